@@ -1,0 +1,105 @@
+"""`pdtransfer check`: validate settings without starting an engine."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pdtransfer.config import PDConfig
+from pdtransfer.config.pair import conflicts
+from pdtransfer.errors import ConfigError
+
+
+def check(
+    file: Annotated[Path, typer.Argument(help="A prefiller's or a decoder's YAML file.")],
+    other: Annotated[
+        Path | None, typer.Argument(help="The other side's file, to check them as a pair.")
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the resolved settings as JSON.")
+    ] = False,
+) -> None:
+    """Validate a config file, or a pair of them. No device is needed."""
+    logging.basicConfig(format="warning: %(message)s")
+    paths = [file] if other is None else [file, other]
+    configs = _load(paths)
+    if as_json:
+        shown = [_public(config) for config in configs]
+        typer.echo(json.dumps(shown[0] if other is None else shown, indent=2))
+        return
+    for path, config in zip(paths, configs, strict=True):
+        typer.echo(f"{path}: ok, {_summary(config)}")
+    if other is not None:
+        typer.echo("The two work as a pair.")
+    _show_machine(configs)
+
+
+def _load(paths: list[Path]) -> list[PDConfig]:
+    """Load every file, so that one run reports on both."""
+    configs, problems = [], []
+    for path in paths:
+        try:
+            configs.append(PDConfig.load(path))
+        except ConfigError as error:
+            problems.append(str(error))
+            continue
+        if _does_nothing(configs[-1]):
+            problems.append(
+                f"{path}: pd_role: unset or turned off by enable_pd, so this file enables "
+                "nothing; write enable_pd: true, and pd_role: sender, receiver or both"
+            )
+    if len(configs) == 2 and not problems:
+        problems = [f"{paths[0]}, {paths[1]}: {reason}" for reason in conflicts(*configs)]
+    for problem in problems:
+        typer.echo(f"error: {problem}", err=True)
+    if problems:
+        raise typer.Exit(1)
+    return configs
+
+
+def _does_nothing(config: PDConfig) -> bool:
+    return not (config.pd_role or config.local_cpu or config.local_disk or config.pd_cache_address)
+
+
+def _public(config: PDConfig) -> dict[str, Any]:
+    return {key: value for key, value in dataclasses.asdict(config).items() if key != "pd_secret"}
+
+
+def _summary(config: PDConfig) -> str:
+    if config.pd_role is None:
+        return "a cache with no transfer"
+    device = config.pd_buffer_device or "the KV cache's device"
+    parts = [config.pd_role, f"{config.pd_buffer_size / 2**30:.3g} GiB pool on {device}"]
+    if config.pd_role != "sender":
+        init, alloc = (
+            ",".join(map(str, ports)) if any(ports) else "any"
+            for ports in (config.pd_peer_init_port, config.pd_peer_alloc_port)
+        )
+        parts.append(f"listens on {config.pd_peer_host} (init port {init}, alloc port {alloc})")
+    if config.pd_role != "receiver" and config.pd_proxy_port:
+        quiet = config.pd_skip_proxy_notification
+        parts += [] if quiet else [f"notifies {config.pd_proxy_host}:{config.pd_proxy_port}"]
+    parts.append("secret set" if config.pd_secret else "no secret")
+    return ", ".join(parts)
+
+
+def _show_machine(configs: list[PDConfig]) -> None:
+    """What is missing here is no fault of the file, which may be meant for another machine."""
+    try:
+        from pdtransfer.memory import kernels
+        from pdtransfer.transport.agent import available_backends
+
+        found, backends = kernels(), available_backends()
+    except (ImportError, OSError, ConfigError) as error:
+        typer.echo(f"warning: this machine cannot run a transfer: {error}", err=True)
+        return
+    typer.echo("Kernels here: " + ", ".join(f"{on}: {kernel}" for on, kernel in found.items()))
+    typer.echo("NIXL back ends here: " + (", ".join(backends) or "none"))
+    for name in sorted({name for config in configs for name in config.nixl_backends}):
+        if name not in backends:
+            typer.echo(f"warning: nixl_backends: this machine has no {name}", err=True)
