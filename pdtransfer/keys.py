@@ -1,0 +1,134 @@
+"""Chunk keys: each names everything that decides a chunk's bytes.
+
+They are SHA-256, cut to 128 bits. Clients choose their prompts, so the hash must withstand
+someone who looks for a collision.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from pdtransfer.errors import UsageError
+from pdtransfer.layout import Layout
+
+Tokens = Any  # a sequence of ints, a numpy array or a tensor
+
+_TOKEN_BYTES = 4
+_encode = msgspec.msgpack.encode
+
+
+@dataclass(frozen=True)
+class KeyExtras:
+    """What decides a prompt's KV besides its token ids.
+
+    `media` has a (first token, full hash) pair for each image, clip or run of prompt embeddings.
+    """
+
+    lora: str | None = None
+    salt: str | None = None
+    media: Sequence[tuple[int, str]] = ()
+
+
+class KeySpace:
+    """The keys of one model. They do not depend on how the model is sharded."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.chunk_tokens = layout.chunk_tokens
+        self.windows = layout.windows
+        dtypes = sorted({group.dtype for group in layout.groups})
+        self.root = sha256(_encode(["pdtransfer-key-1", layout.model, dtypes])).digest()
+
+    def prompt(self, tokens: Tokens = (), extras: KeyExtras | None = None) -> Prompt:
+        prompt = Prompt(self, extras)
+        prompt.extend(tokens)
+        return prompt
+
+
+class Prompt:
+    """A growing list of tokens, hashed once and only as far as keys are asked for."""
+
+    def __init__(self, space: KeySpace, extras: KeyExtras | None) -> None:
+        self._space = space
+        self._data = bytearray()
+        self._chain = [space.root]
+        self._media: dict[int, list[tuple[int, str]]] = {}
+        if extras is not None:
+            if extras.lora is not None or extras.salt is not None:
+                self._chain = [sha256(space.root + _encode([extras.lora, extras.salt])).digest()]
+            for first, digest in sorted(extras.media):
+                self._media.setdefault(first // space.chunk_tokens, []).append((first, digest))
+
+    def __len__(self) -> int:
+        return len(self._data) // _TOKEN_BYTES
+
+    def extend(self, tokens: Tokens) -> None:
+        self._data += token_bytes(tokens)
+
+    def key(self, index: int, tokens: int, total: int = 0) -> str:
+        """The key of chunk `index`, when it holds `tokens` tokens of a prompt of `total`.
+
+        A sliding window leaves out what lies before it, so there `total` is part of the key.
+        With a total of 0 nothing is left out.
+        """
+        chain, size = self._chain, self._space.chunk_tokens
+        whole = tokens == size
+        while len(chain) <= index + whole:
+            chain.append(self._digest(len(chain) - 1, size))
+        digest = chain[index + 1] if whole else self._digest(index, tokens)
+        if self._space.windows:
+            left_out = [min(max(total - w - index * size, 0), size) for w in self._space.windows]
+            if any(left_out):
+                digest = sha256(b"window" + digest + _encode(left_out)).digest()
+        return digest[:16].hex()
+
+    def keys(self, first: int, end_token: int, total: int = 0) -> list[str]:
+        """The keys from chunk `first` on, of the tokens before `end_token`."""
+        size = self._space.chunk_tokens
+        return [
+            self.key(start // size, min(size, end_token - start), total)
+            for start in range(first * size, end_token, size)
+        ]
+
+    def candidates(self, index: int, lengths: Iterable[int]) -> Iterable[tuple[str, int]]:
+        """The (key, tokens) that chunk `index` could have, for those lengths that fit."""
+        room = len(self) - index * self._space.chunk_tokens
+        return ((self.key(index, tokens), tokens) for tokens in lengths if tokens <= room)
+
+    def _digest(self, index: int, tokens: int) -> bytes:
+        start = index * self._space.chunk_tokens
+        body = self._data[start * _TOKEN_BYTES : (start + tokens) * _TOKEN_BYTES]
+        digest = sha256(self._chain[index] + body).digest()
+        if self._media:
+            media = [item for item in self._media.get(index, ()) if item[0] < start + tokens]
+            if media:
+                digest = sha256(b"media" + digest + _encode(media)).digest()
+        return digest
+
+
+def token_bytes(tokens: Tokens) -> bytes:
+    """Token ids as little-endian 32-bit integers."""
+    try:
+        if isinstance(tokens, (list, tuple, range)):
+            return struct.pack(f"<{len(tokens)}i", *tokens)
+        array = np.asarray(tokens)
+        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+            raise TypeError(f"got {array.dtype} of shape {array.shape}")
+        narrow = array.astype("<i4", copy=False)
+        if narrow is not array and not np.array_equal(narrow, array):
+            raise TypeError("a value needs more than 32 bits")
+        return narrow.tobytes()
+    except (struct.error, TypeError) as error:
+        raise UsageError(f"tokens must be a flat sequence of 32-bit integers: {error}") from None
+
+
+def tie(checksum: int, key: str, offset: int = 0) -> int:
+    """Bind a slice's checksum to its chunk and place, so that good bytes in the wrong page fail."""
+    return checksum ^ xxh3_64_intdigest(key.encode(), offset)

@@ -1,0 +1,164 @@
+"""ZeroMQ sockets with our limits and, where a secret is set, CURVE."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import ipaddress
+import logging
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+import zmq
+from zmq.utils import z85
+
+from pdtransfer.errors import ConfigError, UsageError
+from pdtransfer.protocol.messages import MAX_MESSAGE_BYTES
+
+log = logging.getLogger(__name__)
+
+ROUTER, DEALER, PUSH, PULL = int(zmq.ROUTER), int(zmq.DEALER), int(zmq.PUSH), int(zmq.PULL)
+
+# pyzmq's enums and Python-level wrappers cost more than the calls themselves.
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_NOWAIT, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+_RCVMORE = int(zmq.RCVMORE)
+_Raw: Any = zmq.backend.Socket
+_QUEUE_MESSAGES = 16_384
+
+
+class Socket:
+    """A socket that never blocks. It belongs to one thread.
+
+    Its `fd` only signals changes, and a send can swallow the signal: after either, call
+    `receive` until it yields nothing.
+    """
+
+    def __init__(self, raw: zmq.Socket[bytes]) -> None:
+        self.raw = raw
+        self.fd = int(raw.fileno())
+        self.port = 0
+
+    def send(self, *frames: bytes) -> bool:
+        """Queue a message. It is dropped, as the network could drop it, when the queue is full."""
+        raw = self.raw
+        try:
+            for frame in frames[:-1]:
+                _Raw.send(raw, frame, _MORE)
+            _Raw.send(raw, frames[-1], _NOWAIT)
+        except zmq.Again:
+            return False
+        return True
+
+    def readable(self) -> bool:
+        return bool(_Raw.get(self.raw, _EVENTS) & _POLLIN)
+
+    def receive(self, limit: int) -> Iterator[list[bytes]]:
+        raw = self.raw
+        for _ in range(limit):
+            if not _Raw.get(raw, _EVENTS) & _POLLIN:
+                return
+            frames = [_Raw.recv(raw, _NOWAIT)]
+            while _Raw.get(raw, _RCVMORE):
+                frames.append(_Raw.recv(raw, _NOWAIT))
+            yield frames
+
+    def close(self, linger_s: float = 0) -> None:
+        self.raw.close(linger=int(linger_s * 1000))
+
+
+class Sockets:
+    """Makes the sockets of one endpoint."""
+
+    def __init__(self, secret: str | None) -> None:
+        if secret and not zmq.has("curve"):
+            raise ConfigError("pd_secret needs CURVE, which this libzmq lacks: use pyzmq's wheel")
+        self._secret = secret
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+
+    def bind(self, kind: int, host: str, port: int, setting: str) -> Socket:
+        """Listen on that address alone. Port 0 takes a free one; `setting` is for errors."""
+        address = _resolve(host, setting)
+        raw = self._open(kind, ipv6=address.version == 6)
+        if self._secret:
+            raw.curve_server = True
+            raw.curve_secretkey = _keys(self._secret, "server")[1]
+        try:
+            raw.bind(_url(str(address), port))
+        except zmq.ZMQError as error:
+            raw.close()
+            raise ConfigError(
+                f"cannot listen on {host}:{port}: {error.strerror}. "
+                f"Free that port, or change {setting} or its host."
+            ) from None
+        bound = Socket(raw)
+        bound.port = int(raw.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        if not self._secret and not address.is_loopback:
+            log.warning(
+                "%s:%d (%s) is open to the network with no secret, so anyone who can reach it is "
+                "trusted. Run `pdtransfer keygen` and set pd_secret_file everywhere.",
+                host,
+                bound.port,
+                setting,
+            )
+        return bound
+
+    def connect(self, kind: int, host: str, port: int) -> Socket:
+        """Connect in the background, now or whenever the peer comes up."""
+        raw = self._open(kind, ipv6=":" in host)
+        if self._secret:
+            raw.curve_serverkey = _keys(self._secret, "server")[0]
+            raw.curve_publickey, raw.curve_secretkey = _keys(self._secret, "client")
+        try:
+            raw.connect(_url(host, port))
+        except zmq.ZMQError as error:
+            raw.close()
+            raise UsageError(f"{host!r}, port {port} is no address: {error.strerror}") from None
+        return Socket(raw)
+
+    def close(self) -> None:
+        """Close what is still open, and wait out the linger of what was closed with one."""
+        self._context.destroy(linger=0)
+
+    def _open(self, kind: int, ipv6: bool) -> zmq.Socket[bytes]:
+        raw = self._context.socket(kind)
+        raw.linger = 0
+        raw.ipv6 = ipv6
+        raw.sndhwm = raw.rcvhwm = _QUEUE_MESSAGES
+        # A little over the limit gets a reply that says so; far over it loses the connection.
+        raw.maxmsgsize = 2 * MAX_MESSAGE_BYTES
+        raw.reconnect_ivl, raw.reconnect_ivl_max = 50, 500
+        # A host that vanishes sends no reset. These make TCP give up, so that we reconnect.
+        raw.connect_timeout = 3000
+        raw.tcp_maxrt = 10_000
+        raw.tcp_keepalive, raw.tcp_keepalive_idle = 1, 10
+        raw.tcp_keepalive_intvl, raw.tcp_keepalive_cnt = 2, 5
+        return raw
+
+
+@functools.lru_cache(maxsize=8)
+def _keys(secret: str, side: str) -> tuple[bytes, bytes]:
+    """A (public, private) CURVE pair.
+
+    CURVE never sends the server's public key, and a client must know it to be let in. Since it
+    is derived from the secret, the handshake proves the secret in both directions.
+    """
+    seed = hashlib.pbkdf2_hmac("sha256", secret.encode(), f"pdtransfer-{side}".encode(), 20_000)
+    private = z85.encode(seed)
+    return zmq.curve_public(private), private
+
+
+def _resolve(host: str, setting: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"cannot listen on {host!r}, the host of {setting}: {error}") from None
+    # Peers that are given a name connect by IPv4.
+    found.sort(key=lambda entry: entry[0] != socket.AF_INET)
+    return ipaddress.ip_address(found[0][4][0])
+
+
+def _url(host: str, port: int) -> str:
+    host = f"[{host.strip('[]')}]" if ":" in host else host
+    return f"tcp://{host}:{port or '*'}"
