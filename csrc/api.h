@@ -1,0 +1,73 @@
+// The plain C interface of both libraries. pdtransfer/memory/_native.py mirrors it.
+#pragma once
+#include <cstdint>
+
+#define PDT_API extern "C" __attribute__((visibility("default")))
+
+// Raised whenever a struct or a signature changes, so that a stale build is refused.
+constexpr int PDT_ABI = 1;
+
+// After a negative status, pdt_error() holds the calling thread's message.
+enum : int { PDT_OK = 0, PDT_PENDING = 1, PDT_USAGE = -1, PDT_FAILED = -2 };
+
+// One layer's address and strides, in bytes.
+struct alignas(16) PdtLayer {
+  int64_t base, part, block, token, head, element;
+};
+
+struct PdtCache {
+  const PdtLayer* layers;  // in the memory of the cache's own device
+  int64_t num_layers, num_blocks, block_size, heads;
+  int64_t parts;       // 2 where K and V have an axis of their own, else 1
+  int64_t part_bytes;  // one token of one head of one part
+  int64_t run_bytes;   // what lies together: part_bytes, or one element if `dim` is strided
+  int64_t alignment;   // a power of two, at most 16, that divides every address and run
+};
+
+struct PdtPool {
+  int64_t address, page_bytes, pages;
+};
+
+// Followed in memory by `count` chunk indexes and `count` pages, as int64.
+struct PdtCopy {
+  const PdtCache* cache;
+  PdtPool pool;
+  int64_t first_layer, layers, first_head, heads, offset;
+  const int32_t* block_ids;
+  int64_t num_block_ids, chunk_tokens, first_token, end_token, unpack, count;
+};
+
+// Followed in memory by `count` pages and `count` lengths, as int64.
+struct PdtScan {
+  PdtPool pool;
+  int64_t count;
+};
+
+PDT_API int pdt_abi();
+PDT_API const char* pdt_error();
+
+// The host library. `sums` has room for `count` values.
+PDT_API int pdt_host_copy(const PdtCopy* copy, uint64_t* sums);
+PDT_API int pdt_host_scan(const PdtScan* scan, uint64_t* sums);
+// Checks a call and does nothing else, so that the torch fallback refuses the same calls.
+PDT_API int pdt_check_copy(const PdtCopy* copy);
+PDT_API int pdt_check_scan(const PdtScan* scan);
+// Limits the vector width, for tests. Returns the width now in use: 8, 32 or 64 bytes.
+PDT_API int pdt_host_limit_width(int bytes);
+
+// The CUDA library. Streams and marks are cudaStream_t and cudaEvent_t.
+struct PdtLane;
+struct PdtJob;
+PDT_API int pdt_cuda_probe();
+PDT_API int pdt_lane_open(int device, int use_stream, void* stream, PdtLane** lane);
+PDT_API int pdt_lane_drain(PdtLane* lane);
+PDT_API void pdt_lane_free(PdtLane* lane);
+PDT_API int pdt_lane_mark(PdtLane* lane, void* stream, void** mark);
+PDT_API int pdt_lane_after(PdtLane* lane, void* mark);
+PDT_API int pdt_lane_fence(PdtLane* lane, void* stream);
+PDT_API int pdt_lane_copy(PdtLane* lane, const PdtCopy* copy, int host_pool, PdtJob** job);
+PDT_API int pdt_lane_scan(PdtLane* lane, const PdtScan* scan, int host_pool, PdtJob** job);
+PDT_API void pdt_mark_free(int device, void* mark);
+PDT_API int pdt_job_poll(PdtJob* job, uint64_t* sums);
+PDT_API void pdt_job_wait(PdtJob* job, int fd, double timeout_s);
+PDT_API void pdt_job_free(PdtJob* job);

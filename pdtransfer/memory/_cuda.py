@@ -1,0 +1,148 @@
+"""The CUDA kernels, launched on a stream of the lane's own."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_uint64, c_void_p
+
+import torch
+
+from pdtransfer.errors import ConfigError, TransferFailed, UsageError
+from pdtransfer.memory._backend import Backend, Copy, encode_scan
+from pdtransfer.memory._host import scan_host
+from pdtransfer.memory._job import Job
+from pdtransfer.memory._native import PENDING, Library, cuda_library
+from pdtransfer.memory._pool import Pool
+
+# The private call, which Triton relies on too, builds no Stream object and is far quicker.
+_current_stream: Callable[[int], int] = getattr(
+    torch._C,
+    "_cuda_getCurrentRawStream",
+    lambda index: torch.cuda.current_stream(index).cuda_stream,
+)
+
+
+class _NativeLane:
+    """Jobs live in their lane's scratch, so it is freed only when the last of them is."""
+
+    def __init__(self, library: Library, index: int, stream: torch.cuda.Stream | None) -> None:
+        self.library = library
+        self.stream = stream
+        self.handle = c_void_p()
+        raw = None if stream is None else stream.cuda_stream
+        if status := library.slow.pdt_lane_open(index, stream is not None, raw, byref(self.handle)):
+            raise ConfigError(str(library.error(status)))
+
+    def __del__(self) -> None:
+        self.library.slow.pdt_lane_free(self.handle)
+
+
+class _Mark:
+    __slots__ = ("_free", "_index", "handle")
+
+    def __init__(self, library: Library, index: int, handle: c_void_p) -> None:
+        self._free, self._index, self.handle = library.quick.pdt_mark_free, index, handle
+
+    def __del__(self) -> None:
+        self._free(self._index, self.handle)
+
+
+class _CudaJob(Job):
+    __slots__ = ("_buffer", "_handle", "_lane", "_uses")
+
+    def __init__(self, lane: _NativeLane, handle: c_void_p, count: int, uses: object) -> None:
+        self._sums = None
+        self._lane, self._handle = lane, handle
+        self._buffer = (c_uint64 * count)()
+        self._uses = uses  # the memory that the kernel touches
+
+    def done(self) -> bool:
+        if self._sums is None:
+            library = self._lane.library
+            status = library.quick.pdt_job_poll(self._handle, self._buffer)
+            if status == PENDING:
+                return False
+            if status:
+                raise library.error(status)
+            self._sums, self._uses = self._buffer[:], None
+        return True
+
+    def wait(self, fd: int, timeout_s: float) -> None:
+        library = self._lane.library
+        if self._sums is None and library.quick.pdt_job_poll(self._handle, None) == PENDING:
+            library.slow.pdt_job_wait(self._handle, fd, timeout_s)
+
+    def __del__(self) -> None:
+        self._lane.library.quick.pdt_job_free(self._handle)
+
+
+class CudaBackend(Backend):
+    kernel = "cuda"
+
+    def __init__(self, device: torch.device, stream: torch.cuda.Stream | None) -> None:
+        # A job is held until it is done, so dropping it frees neither its scratch nor its memory.
+        self._running: deque[_CudaJob] = deque()
+        self._index = device.index
+        self._library = cuda_library()
+        self._quick = self._library.quick
+        self._lane = _NativeLane(self._library, self._index, stream)
+        self._handle = self._lane.handle
+
+    def copy(self, copy: Copy) -> Job:
+        pool = copy.pool
+        if pool.gpu_address is None:
+            raise UsageError("the GPU cannot reach this host pool; make it with for_device")
+        call = copy.encode(pool.gpu_address)
+        return self._launch(self._quick.pdt_lane_copy, call, pool, len(copy.chunks), copy.kv)
+
+    def scan(self, pool: Pool, pages: Sequence[int], lengths: Sequence[int]) -> Job:
+        if pool.gpu_address is None:  # no earlier work of this lane can have touched it
+            return Job(scan_host(pool.address, pool.page_bytes, pool.pages, pages, lengths))
+        call = encode_scan(pool.gpu_address, pool.page_bytes, pool.pages, pages, lengths)
+        return self._launch(self._quick.pdt_lane_scan, call, pool, len(pages), None)
+
+    def _launch(
+        self, launch: Callable[..., int], call: bytes, pool: Pool, count: int, kv: object
+    ) -> Job:
+        running, handle, uses = self._running, c_void_p(), (kv, pool.tensor)
+        if status := launch(self._handle, call, pool.on_host, byref(handle)):
+            raise self._library.error(status)
+        job = _CudaJob(self._lane, handle, count, uses)
+        while running and _over(running[0]):
+            running.popleft()
+        running.append(job)
+        return job
+
+    def mark(self) -> object:
+        handle, stream = c_void_p(), _current_stream(self._index)
+        if status := self._quick.pdt_lane_mark(self._handle, stream, byref(handle)):
+            raise self._library.error(status)
+        return _Mark(self._library, self._index, handle)
+
+    def after(self, mark: object) -> None:
+        if not isinstance(mark, _Mark):
+            super().after(mark)
+        elif status := self._quick.pdt_lane_after(self._handle, mark.handle):
+            raise self._library.error(status)
+
+    def fence(self) -> None:
+        if status := self._quick.pdt_lane_fence(self._handle, _current_stream(self._index)):
+            raise self._library.error(status)
+
+    def close(self) -> None:
+        if self._running:
+            # A device error is each job's to report.
+            self._library.slow.pdt_lane_drain(self._handle)
+        while self._running:
+            _over(self._running.popleft())
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def _over(job: Job) -> bool:
+    try:
+        return job.done()
+    except TransferFailed:
+        return True

@@ -1,0 +1,27 @@
+"""The outcome of a pack, an unpack or a checksum."""
+
+from __future__ import annotations
+
+from pdtransfer.errors import UsageError
+
+
+class Job:
+    """A host job is born done. The GPU's kinds override `done` and `wait`."""
+
+    __slots__ = ("_sums",)
+
+    def __init__(self, sums: list[int] | None) -> None:
+        self._sums = sums
+
+    def done(self) -> bool:
+        """Never blocks. Raises TransferFailed after a device error."""
+        return True
+
+    def wait(self, fd: int, timeout_s: float) -> None:
+        """Block, without the GIL, until done, until `fd` (if >= 0) is readable, or time is up."""
+
+    def checksums(self) -> list[int]:
+        """One unsigned 64-bit value for each chunk."""
+        if not self.done() or self._sums is None:
+            raise UsageError("the job is still running; ask for checksums once done() is true")
+        return self._sums

@@ -1,0 +1,152 @@
+"""An ordered queue of copies between paged blocks and the pages of a pool."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from numbers import Integral
+
+import numpy as np
+import torch
+
+from pdtransfer.errors import ConfigError, UsageError
+from pdtransfer.memory._backend import Backend, Copy
+from pdtransfer.memory._cuda import CudaBackend
+from pdtransfer.memory._devices import CPU, resolve
+from pdtransfer.memory._fallback import TorchBackend
+from pdtransfer.memory._host import HostBackend
+from pdtransfer.memory._job import Job
+from pdtransfer.memory._paged import PagedKV, Region
+from pdtransfer.memory._pool import Pool
+
+_INT32 = np.dtype(np.int32)
+
+
+class Lane:
+    """Used by one background thread, except for `mark` and `fence`, which are the engine's.
+
+    On a GPU it runs on `stream`, or on a side stream of its own. `reference` picks the torch
+    reference in place of the native kernels.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        chunk_tokens: int,
+        *,
+        stream: torch.cuda.Stream | None = None,
+        reference: bool = False,
+    ) -> None:
+        if not isinstance(chunk_tokens, Integral) or chunk_tokens < 1:
+            raise UsageError(f"chunk_tokens must be a positive integer, not {chunk_tokens!r}")
+        self.device = resolve(device)
+        self.chunk_tokens = int(chunk_tokens)
+        if stream is not None and stream.device != self.device:
+            raise UsageError(f"the stream is on {stream.device}, but the lane on {self.device}")
+        backend = _choose_backend(self.device, stream, reference)
+        self._backend: Backend | None = backend
+        self.kernel = backend.kernel
+
+    def mark(self) -> object | None:
+        """Note how far the calling thread's current stream has got. None on the host."""
+        return self._open().mark()
+
+    def after(self, mark: object | None) -> None:
+        """Make the lane's later work wait for a mark."""
+        if mark is not None:
+            self._open().after(mark)
+
+    def fence(self) -> None:
+        """Make the calling thread's current stream wait for all that the lane has launched."""
+        if backend := self._backend:  # a closed lane has nothing left to wait for
+            backend.fence()
+
+    def pack(
+        self,
+        kv: PagedKV,
+        pool: Pool,
+        region: Region,
+        block_ids: np.ndarray,
+        chunks: Sequence[int],
+        pages: Sequence[int],
+        end_token: int,
+        first_token: int = 0,
+    ) -> Job:
+        """Copy chunks[j] to pages[j]. Blocks wholly before `first_token` are packed as zeros."""
+        size = self.chunk_tokens
+        return self._copy(
+            Copy(kv, pool, region, block_ids, chunks, pages, size, first_token, end_token, False)
+        )
+
+    def unpack(
+        self,
+        kv: PagedKV,
+        pool: Pool,
+        region: Region,
+        block_ids: np.ndarray,
+        chunks: Sequence[int],
+        pages: Sequence[int],
+        end_token: int,
+        first_token: int = 0,
+    ) -> Job:
+        """Copy pages[j] to chunks[j]. Blocks wholly before `first_token` are left as they are."""
+        size = self.chunk_tokens
+        return self._copy(
+            Copy(kv, pool, region, block_ids, chunks, pages, size, first_token, end_token, True)
+        )
+
+    def checksum(self, pool: Pool, pages: Sequence[int], lengths: Sequence[int]) -> Job:
+        """The checksum of the first lengths[j] bytes of pages[j]."""
+        _memory = self._hold(pool)
+        return self._open().scan(pool, pages, lengths)
+
+    def close(self) -> None:
+        """Wait for what was launched. Its jobs can still be asked afterwards."""
+        if backend := self._backend:
+            backend.close()
+            self._backend = None
+
+    def _copy(self, copy: Copy) -> Job:
+        if copy.kv.device != self.device:
+            raise UsageError(f"the cache is on {copy.kv.device}, but the lane on {self.device}")
+        ids = copy.block_ids
+        if not isinstance(ids, np.ndarray) or ids.dtype != _INT32 or ids.ndim != 1:
+            raise UsageError("block_ids must be a numpy array of int32 with one axis")
+        if not ids.flags.c_contiguous:
+            copy = copy._replace(block_ids=np.ascontiguousarray(ids))
+        _memory = self._hold(copy.pool)
+        return self._open().copy(copy)
+
+    def _hold(self, pool: Pool) -> torch.Tensor:
+        """The pool's memory, to be held in case another thread closes the pool during a call."""
+        if not pool.on_host and pool.device != self.device:
+            raise UsageError(
+                f"a lane on {self.device} cannot reach a pool on {pool.device}; "
+                "put the pool on the cache's device or in host memory"
+            )
+        return pool.tensor
+
+    def _open(self) -> Backend:
+        backend = self._backend
+        if backend is None:
+            raise UsageError("the lane is closed")
+        return backend
+
+
+def _choose_backend(
+    device: torch.device, stream: torch.cuda.Stream | None, reference: bool
+) -> Backend:
+    if reference:
+        return TorchBackend(device, stream)
+    if device == CPU:
+        return HostBackend()
+    try:
+        return CudaBackend(device, stream)
+    except ConfigError as error:
+        warnings.warn(
+            f"pdtransfer copies KV on {device} with torch, which is many times slower, "
+            f"because its CUDA kernels are unusable: {error}",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+        return TorchBackend(device, stream)
