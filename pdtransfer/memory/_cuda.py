@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_uint64, c_void_p
@@ -15,6 +16,9 @@ from pdtransfer.memory._job import Job
 from pdtransfer.memory._native import PENDING, Library, cuda_library
 from pdtransfer.memory._pool import Pool
 
+# A launch blocks once the driver's queue is full, and must not hold the GIL then.
+_DEEP_QUEUE = 64
+
 # The private call, which Triton relies on too, builds no Stream object and is far quicker.
 _current_stream: Callable[[int], int] = getattr(
     torch._C,
@@ -24,7 +28,7 @@ _current_stream: Callable[[int], int] = getattr(
 
 
 class _NativeLane:
-    """Jobs live in their lane's scratch, so it is freed only when the last of them is."""
+    """Held by each job too, so that freeing it, which waits for the device, is without the GIL."""
 
     def __init__(self, library: Library, index: int, stream: torch.cuda.Stream | None) -> None:
         self.library = library
@@ -88,29 +92,30 @@ class CudaBackend(Backend):
         self._quick = self._library.quick
         self._lane = _NativeLane(self._library, self._index, stream)
         self._handle = self._lane.handle
+        # Unlike __del__, this keeps the running jobs alive while a cycle around us is collected.
+        weakref.finalize(self, _drain, self._lane, self._running).atexit = False
 
     def copy(self, copy: Copy) -> Job:
         pool = copy.pool
         if pool.gpu_address is None:
             raise UsageError("the GPU cannot reach this host pool; make it with for_device")
         call = copy.encode(pool.gpu_address)
-        return self._launch(self._quick.pdt_lane_copy, call, pool, len(copy.chunks), copy.kv)
+        return self._launch("pdt_lane_copy", call, pool, len(copy.chunks), copy.kv)
 
     def scan(self, pool: Pool, pages: Sequence[int], lengths: Sequence[int]) -> Job:
         if pool.gpu_address is None:  # no earlier work of this lane can have touched it
             return Job(scan_host(pool.address, pool.page_bytes, pool.pages, pages, lengths))
         call = encode_scan(pool.gpu_address, pool.page_bytes, pool.pages, pages, lengths)
-        return self._launch(self._quick.pdt_lane_scan, call, pool, len(pages), None)
+        return self._launch("pdt_lane_scan", call, pool, len(pages), None)
 
-    def _launch(
-        self, launch: Callable[..., int], call: bytes, pool: Pool, count: int, kv: object
-    ) -> Job:
+    def _launch(self, function: str, call: bytes, pool: Pool, count: int, kv: object) -> Job:
         running, handle, uses = self._running, c_void_p(), (kv, pool.tensor)
-        if status := launch(self._handle, call, pool.on_host, byref(handle)):
-            raise self._library.error(status)
-        job = _CudaJob(self._lane, handle, count, uses)
         while running and _over(running[0]):
             running.popleft()
+        view = self._quick if len(running) < _DEEP_QUEUE else self._library.slow
+        if status := getattr(view, function)(self._handle, call, pool.on_host, byref(handle)):
+            raise self._library.error(status)
+        job = _CudaJob(self._lane, handle, count, uses)
         running.append(job)
         return job
 
@@ -131,14 +136,14 @@ class CudaBackend(Backend):
             raise self._library.error(status)
 
     def close(self) -> None:
-        if self._running:
-            # A device error is each job's to report.
-            self._library.slow.pdt_lane_drain(self._handle)
-        while self._running:
-            _over(self._running.popleft())
+        _drain(self._lane, self._running)
 
-    def __del__(self) -> None:
-        self.close()
+
+def _drain(lane: _NativeLane, running: deque[_CudaJob]) -> None:
+    if running:
+        lane.library.slow.pdt_lane_drain(lane.handle)  # a device error is each job's to report
+    while running:
+        _over(running.popleft())
 
 
 def _over(job: Job) -> bool:

@@ -39,13 +39,13 @@ class Lane:
     ) -> None:
         if not isinstance(chunk_tokens, Integral) or chunk_tokens < 1:
             raise UsageError(f"chunk_tokens must be a positive integer, not {chunk_tokens!r}")
-        self.device = resolve(device)
-        self.chunk_tokens = int(chunk_tokens)
+        self.device: torch.device = resolve(device)
+        self.chunk_tokens: int = int(chunk_tokens)
         if stream is not None and stream.device != self.device:
             raise UsageError(f"the stream is on {stream.device}, but the lane on {self.device}")
         backend = _choose_backend(self.device, stream, reference)
         self._backend: Backend | None = backend
-        self.kernel = backend.kernel
+        self.kernel: str = backend.kernel
 
     def mark(self) -> object | None:
         """Note how far the calling thread's current stream has got. None on the host."""
