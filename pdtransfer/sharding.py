@@ -155,8 +155,7 @@ def _same(what: str, sender: object, receiver: object, fix: str) -> None:
 def _check_engines(sender: Layout, receiver: Layout) -> None:
     _same("model", sender.model, receiver.model, "Serve the same model on both sides.")
     _same("chunk_size", sender.chunk_tokens, receiver.chunk_tokens, "Set it alike on both sides.")
-    if sender.ranks.pp_size == receiver.ranks.pp_size == 1:
-        _same("layout's sliding window", sender.windows, receiver.windows, _SAME_FLAGS)
+    _same("layout's sliding window", sender.windows, receiver.windows, _SAME_FLAGS)
     if sender.ranks.pp_size == 1:
         missing = sorted(set(receiver.layer_ids) - set(sender.layer_ids))
     else:

@@ -10,7 +10,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from pdtransfer.errors import PDError, ProtocolError, from_code
+from pdtransfer.errors import PDError, PeerLost, PoolFull, ProtocolError, from_code
 from pdtransfer.layout import MAX_LAYERS, Layout, Name, Rank, Size, World
 
 VERSION = 1
@@ -20,6 +20,8 @@ MAX_CHUNKS = 1 << 20  # in one request
 MAX_TRANSFERS = 1 << 17  # from one sender to one receiver at a time
 MAX_SENDERS = 4096  # that one receiver knows at a time
 MAX_ID_CHARS = 256
+
+STOCK_PEER = "the peer is stock LMCache, whose wire has no commit: both sides need pdtransfer"
 
 Id = Annotated[str, Meta(max_length=MAX_ID_CHARS)]
 Key = Annotated[str, Meta(max_length=448)]
@@ -52,12 +54,18 @@ class Fault(Struct, frozen=True):
         return cls(error.code, str(error)[:2000], error.retryable)
 
     def error(self) -> PDError:
-        return from_code(self.code, self.message)
+        code = {STALE.code: PeerLost.code, AGAIN.code: PoolFull.code}.get(self.code, self.code)
+        return from_code(code, self.message)
 
 
-# Two codes ask the sender to act, and do not reach its caller if it can.
-STALE = "stale"  # shake hands again: the receiver restarted or forgot this sender
-AGAIN = "again"  # start the request again: its pages went to an older one
+# These two ask the sender to start again, and reach its caller only where it cannot.
+STALE = Fault("stale", "the receiver restarted, or has forgotten this sender", True)
+AGAIN = Fault(
+    "again",
+    "the receiver's pool filled with unfinished requests: give total_tokens in the TransferSpec, "
+    "or raise the receiver's pd_buffer_size",
+    True,
+)
 
 
 class Process(Struct, frozen=True):
@@ -72,8 +80,6 @@ class Hello(Struct, frozen=True):
     version: int
     boot: Id
     layout: Layout
-    receiver_rank: Rank
-    receiver_world: World
     bands: Annotated[int, Meta(ge=1, le=MAX_LAYERS)] = 1
     process: Process | None = None
 
@@ -124,6 +130,7 @@ class AllocRequest(Message):
     total_tokens: Count = 0
     streamed: bool = False
     origin: Id = ""
+    proxy: Name = ""
     timeout_s: Seconds | None = None
 
 
@@ -195,6 +202,7 @@ class Heartbeat(Message):
 
 
 class HeartbeatResponse(Message):
+    receiver: Id
     beat: Count
     failed: dict[Count, Fault] = {}
     error: Fault | None = None

@@ -162,3 +162,18 @@ def _resolve(host: str, setting: str) -> ipaddress.IPv4Address | ipaddress.IPv6A
 def _url(host: str, port: int) -> str:
     host = f"[{host.strip('[]')}]" if ":" in host else host
     return f"tcp://{host}:{port or '*'}"
+
+
+def is_loopback(host: str) -> bool:
+    return _resolve(host, "pd_peer_host").is_loopback
+
+
+def advertised(bound: str, configured: str | None) -> str:
+    """The host that peers are told. A wildcard would send them to themselves."""
+    if configured or bound.strip("[]") not in ("0.0.0.0", "::"):
+        return configured or bound
+    name = socket.gethostname()
+    try:
+        return socket.gethostbyname(name)
+    except OSError:
+        return name

@@ -1,0 +1,1 @@
+"""Threads that connect the state machines to sockets, NIXL and the kernels."""

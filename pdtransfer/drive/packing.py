@@ -1,0 +1,191 @@
+"""A sender whose chunks are packed from the engine's paged blocks."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pdtransfer.config import PDConfig
+from pdtransfer.drive.engine import BlockIds, EngineKV, region, snapshot
+from pdtransfer.drive.sending import SendFuture, Sending
+from pdtransfer.errors import PDError, UsageError
+from pdtransfer.keys import KeyExtras, KeySpace, Prompt, Tokens
+from pdtransfer.memory import Job
+from pdtransfer.protocol.outbound import Batch, Outbound, Step
+from pdtransfer.sharding import bands_done
+from pdtransfer.spec import TransferSpec
+from pdtransfer.transport.agent import Range
+
+_REMEMBERED_TOKENS = 64
+
+
+@dataclass(eq=False, slots=True)
+class _Source:
+    spec: TransferSpec
+    prompt: Prompt
+    tables: list[np.ndarray] = field(default_factory=list)
+    # The calling thread's: how many tokens it has passed, and the last of them.
+    passed: int = 0
+    tail: list[int] = field(default_factory=list)
+    final: bool = False
+
+
+class Packing(Sending):
+    def __init__(self, config: PDConfig, engine: EngineKV) -> None:
+        super().__init__(config, engine.layout, engine.device)
+        self._engine = engine
+        self._space = KeySpace(engine.layout)
+        self._layers = len(engine.layout.layer_ids)
+        self._unfinished: dict[tuple[object, ...], Outbound] = {}
+        self.start()
+
+    # ---- the engine's thread
+
+    def send(
+        self,
+        spec: TransferSpec,
+        tokens: Tokens,
+        block_ids: BlockIds,
+        is_last: bool,
+        layers_done: int | None,
+        extras: KeyExtras | None,
+    ) -> SendFuture:
+        if not isinstance(spec, TransferSpec):
+            raise UsageError("spec must be a TransferSpec; from_dict reads a proxy's disagg_spec")
+        name = spec.req_id, spec.addresses, spec.proxy_host, spec.proxy_port
+        request = self._unfinished.get(name)
+        if request is not None and not _continues(request.context, tokens):
+            self.call(self.machine.fail, request, UsageError("a new prompt took its req_id"))
+            request = None
+        fresh = snapshot(tokens, request.context.passed if request else 0)
+        count = len(tokens)
+        total = self._total(spec, count, is_last)
+        tables = self._engine.tables(block_ids, 0, count, total)
+        if spec.flow == "held":
+            self.query_address()
+        bands = self.bands
+        if layers_done is not None:
+            bands = bands_done(max(layers_done, 0), self._layers, bands)
+        future = self.new_future()
+        if request is None:
+            source = _Source(spec, self._space.prompt((), extras))
+            request = self.new_request(spec, total, source)
+        last = is_last and bands == self.bands
+        if last:
+            self._unfinished.pop(name, None)
+        else:
+            self._unfinished[name] = request
+            source = request.context
+            source.passed, source.tail, source.final = count, _tail(tokens, count), is_last
+        chunks = self.layout.chunks(count) if is_last else count // self.layout.chunk_tokens
+        step = Step(chunks, bands, last, future)
+        self.call(self._step, request, step, fresh, tables, is_last, self.lane.mark())
+        return future
+
+    def cancel(self, req_id: str) -> None:
+        for name in [name for name in list(self._unfinished) if name[0] == req_id]:
+            self._unfinished.pop(name, None)
+        super().cancel(req_id)
+
+    def _total(self, spec: TransferSpec, count: int, is_last: bool) -> int:
+        total = spec.total_tokens
+        if total is None:
+            if self.layout.windows and not is_last:
+                raise UsageError("with a sliding window, chunked prefill needs total_tokens")
+            return count if is_last else 0
+        if count > total or (is_last and count != total):
+            raise UsageError(f"total_tokens is {total}, but this call passes {count} tokens")
+        return total
+
+    # ---- the driver's thread
+
+    def _step(
+        self,
+        request: Outbound,
+        step: Step,
+        fresh: Tokens,
+        tables: list[np.ndarray],
+        is_last: bool,
+        mark: object | None,
+        now: float,
+    ) -> None:
+        source: _Source = request.context
+        source.tables, size = tables, self.layout.chunk_tokens
+        keys, last_chunk_tokens = [], None
+        try:
+            source.prompt.extend(fresh)
+        except PDError as error:
+            self.machine.fail(request, error, now)
+        if not request.error:
+            end = min(len(source.prompt), step.chunks * size)
+            keys = source.prompt.keys(len(request.keys), end, request.total_tokens)
+            last_chunk_tokens = (end - 1) % size + 1 if is_last else None
+        self.add_step(request, step, keys, last_chunk_tokens, mark, now)
+
+    def tick(self, now: float) -> None:
+        super().tick(now)
+        # A failed request answers its later steps with its error, but not for ever.
+        for name, request in list(self._unfinished.items()):
+            over = request.computed and request not in self.machine.requests
+            if (over or request.error) and now >= request.deadline + self.limits.progress_s:
+                self._unfinished.pop(name, None)
+
+    def pack(self, batch: Batch) -> list[Job]:
+        request, size = batch.leg.request, self.layout.chunk_tokens
+        source: _Source = request.context
+        end = min(len(source.prompt), (batch.chunks[-1] + 1) * size)
+        jobs = []
+        for piece in batch.slices:
+            number = piece.source.group
+            group = self.layout.groups[number]
+            first = group.first_token(request.total_tokens)
+            skip = bisect_left(batch.chunks, first // size)
+            jobs.append(
+                self.lane.pack(
+                    self._engine.groups[number],
+                    self.pool,
+                    region(piece, piece.source),
+                    source.tables[number],
+                    batch.chunks[skip:],
+                    batch.pages[skip:],
+                    group.moved_tokens(end),
+                    first,
+                )
+            )
+        return jobs
+
+    def ranges(self, batch: Batch) -> list[Range]:
+        request, size = batch.leg.request, self.layout.chunk_tokens
+        end = len(request.context.prompt)
+        our_bytes, their_bytes = self.pool.page_bytes, batch.peer.welcome.layout.chunk_bytes
+        parts = []
+        for piece in batch.slices:
+            group = self.layout.groups[piece.source.group]
+            first = group.first_token(request.total_tokens) // size
+            parts.append((piece, first, group.moved_tokens(end)))
+        return [
+            (
+                ours * our_bytes + piece.source.offset,
+                theirs * their_bytes + piece.target.offset,
+                piece.token_bytes * min(size, moved - index * size),
+            )
+            for index, ours, theirs in zip(
+                batch.chunks, batch.pages, batch.remote_pages, strict=True
+            )
+            for piece, first, moved in parts
+            if index >= first
+        ]
+
+
+def _tail(tokens: Tokens, end: int) -> list[int]:
+    tail = tokens[max(0, end - _REMEMBERED_TOKENS) : end]
+    return list(tail.tolist() if hasattr(tail, "tolist") else tail)
+
+
+def _continues(source: _Source, tokens: Tokens) -> bool:
+    """Comparing every token at every step would make a long prompt cost its square."""
+    if len(tokens) < source.passed or (source.final and len(tokens) > source.passed):
+        return False
+    return _tail(tokens, source.passed) == source.tail

@@ -1,0 +1,346 @@
+"""Runs the sender's state machine. A subclass says how a batch gets into the pool."""
+
+from __future__ import annotations
+
+import functools
+import ipaddress
+import threading
+from abc import abstractmethod
+from collections import deque
+from concurrent.futures import Future
+from time import monotonic
+from typing import NamedTuple
+
+import torch
+
+from pdtransfer.config import PDConfig
+from pdtransfer.drive.driver import Driver, log
+from pdtransfer.errors import Cancelled, PDError
+from pdtransfer.keys import tie
+from pdtransfer.layout import Layout
+from pdtransfer.memory import Job, Lane
+from pdtransfer.protocol import messages as wire
+from pdtransfer.protocol.held import Holder
+from pdtransfer.protocol.inbound import Caller, Reply
+from pdtransfer.protocol.outbound import (
+    Batch,
+    BlocksFree,
+    Connect,
+    Disconnect,
+    GiveUp,
+    Outbound,
+    Pack,
+    Report,
+    Step,
+    StepEnded,
+    Write,
+)
+from pdtransfer.protocol.sender import SenderMachine
+from pdtransfer.spec import TransferSpec
+from pdtransfer.stats import Stats
+from pdtransfer.transport.agent import Range, merged
+from pdtransfer.transport.process import this_process
+from pdtransfer.transport.sockets import PUSH
+
+# On the host a pack blocks this thread, and what it wrote should still be in cache for the write.
+_HOST_BATCH_BYTES = 8 << 20
+# NIXL gives no signal, so a write is polled: at once while it is young, then ever more lazily.
+_SPIN_S = 0.002
+_LONGEST_NAP_S = 0.005
+_FAREWELL_S = 0.25
+
+
+class SendFuture(Future[None]):
+    """Ends when the receiver has this call's chunks. `blocks_free` may end sooner, or later."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.blocks_free: Future[None] = Future()
+
+
+class _Await(NamedTuple):
+    request: Outbound
+    step: Step
+    mark: object
+
+
+class Sending(Driver):
+    """A request's `context` must have a `spec`; a step's is its SendFuture."""
+
+    role = "sender"
+
+    def __init__(
+        self, config: PDConfig, layout: Layout, device: torch.device, *, in_place: bool = False
+    ) -> None:
+        super().__init__(config, layout, device)
+        layers = len(layout.layer_ids)
+        self.bands = min(config.pd_layer_groups, layers) if config.use_layerwise else 1
+        on_host = device.type == "cpu"
+        self.machine = SenderMachine(
+            wire.Hello(wire.VERSION, self.agent.name, layout, self.bands, this_process()),
+            self.agent.greeting,
+            self.limits,
+            pages=self.pool.pages,
+            batch_chunks=max(1, _HOST_BATCH_BYTES // layout.chunk_bytes) if on_host else 1 << 20,
+            in_place=in_place,
+            allowed=functools.partial(_is_allowed, config.pd_allowed_receivers),
+        )
+        self.out = self.machine.out
+        self.holder = Holder(self.machine)
+        self._query_port = 0
+        self._launching = threading.Lock()
+        self._writes: dict[Batch, tuple[int, int]] = {}  # each with its handle and its bytes
+        self._last_post_at = 0.0
+        # Steps wait for the engine on a stream of their own. On the packs' stream, one request's
+        # unfinished step would hold up the finished chunks of all others.
+        self._gate = Lane(device, layout.chunk_tokens)
+        self._gated: deque[tuple[Job, Outbound, Step]] = deque()
+        self.performers |= {
+            Connect: self._connect,
+            Disconnect: lambda action: self.agent.disconnect(action.peer.welcome.boot),
+            Pack: self._pack,
+            Write: self._write,
+            GiveUp: self._give_up,
+            BlocksFree: lambda action: self.resolve(action.step.context.blocks_free, None),
+            StepEnded: lambda action: self.resolve(action.step.context, action.error),
+            Report: self._report,
+            _Await: self._await,
+        }
+
+    @abstractmethod
+    def pack(self, batch: Batch) -> list[Job]:
+        """Launch one job for each of a batch's slices, to give a checksum for each chunk."""
+
+    @abstractmethod
+    def ranges(self, batch: Batch) -> list[Range]:
+        """What to write, as offsets into our pool and into the receiver's."""
+
+    # ---- for other threads
+
+    def new_future(self) -> SendFuture:
+        future = SendFuture()
+        self.track(future)
+        self.track(future.blocks_free)
+        return future
+
+    def new_request(self, spec: TransferSpec, total_tokens: int, context: object) -> Outbound:
+        proxy = self._proxy(spec)
+        return Outbound(
+            spec.req_id,
+            list(spec.addresses),
+            streamed=spec.flow != "staged",
+            origin=spec.engine_id,
+            proxy=f"{proxy[0]}:{proxy[1]}" if proxy else "",
+            total_tokens=total_tokens,
+            context=context,
+        )
+
+    def query_address(self) -> tuple[str, int]:
+        if not self._query_port:
+            self.check_open()
+            with self.machine_lock():
+                self._query_port = self._query_port or self.listen("pd_peer_query_port")
+            self.hub.wake()
+        return self.host, self._query_port
+
+    def cancel(self, req_id: str) -> None:
+        with self.machine_lock() as now:
+            for request in [each for each in self.machine.requests if each.req_id == req_id]:
+                self.machine.fail(request, Cancelled("cancelled by the sender"), now)
+        # A pack is either launched by now, and the engine's stream must follow it, or never will be.
+        with self._launching:
+            self.lane.fence()
+
+    # ---- on the machine
+
+    def add_step(
+        self,
+        request: Outbound,
+        step: Step,
+        keys: list[str],
+        last_chunk_tokens: int | None,
+        mark: object | None,
+        now: float,
+    ) -> None:
+        if not request.computed and not request.addresses and not request.error:
+            self.holder.hold(request, now)
+        self.machine.step(request, step, keys, last_chunk_tokens, now)
+        if mark is None:
+            self.machine.computed(request, step)
+        else:
+            self.out.append(_Await(request, step, mark))
+
+    def advance(self, now: float) -> None:
+        self.machine.advance(now)
+
+    def tick(self, now: float) -> None:
+        self.machine.tick(now)
+        self.holder.tick()
+
+    def current_stats(self) -> Stats:
+        return self.machine.stats()
+
+    def on_request(self, caller: Caller, message: wire.Message | PDError, now: float) -> None:
+        if isinstance(message, PDError):
+            self.out.append(Reply(caller, wire.ErrorResponse(wire.Fault.of(message))))
+        else:
+            self.holder.receive(caller, message, now)
+
+    def on_reply(self, host: str, port: int, message: wire.Message | PDError, now: float) -> None:
+        if isinstance(message, PDError):
+            self.machine.garbled(host, port, message, now)
+        else:
+            self.machine.receive(host, port, message, now)
+
+    def fail_all(self, error: PDError, now: float) -> None:
+        self.machine.close(error, now)
+
+    def is_quiet(self, closing_s: float) -> bool:
+        unheard = any(peer.owed_beat for peer in self.machine.peers.by_boot.values())
+        return not self._writes and (not unheard or closing_s >= _FAREWELL_S)
+
+    def poll(self, now: float) -> tuple[float, Job | None]:
+        patience_s = self.limits.tick_s
+        if self._writes:
+            self._poll_writes()
+            age_s = now - self._last_post_at
+            patience_s = 0 if age_s < _SPIN_S else min(age_s / 32, _LONGEST_NAP_S)
+        while self._gated:
+            job, request, step = self._gated[0]
+            try:
+                if not job.done():
+                    return patience_s, job
+                self.call(
+                    lambda request, step, now: self.machine.computed(request, step), request, step
+                )
+            except PDError as error:
+                self.call(self.machine.fail, request, error)
+            self._gated.popleft()
+        return patience_s, None
+
+    def release_memory(self) -> None:
+        self._gate.close()
+        super().release_memory()
+
+    # ---- actions
+
+    def _await(self, action: _Await) -> None:
+        try:
+            self._gate.after(action.mark)
+            self._gated.append(
+                (self._gate.checksum(self.pool, [], []), action.request, action.step)
+            )
+        except PDError as error:
+            self.call(self.machine.fail, action.request, error)
+
+    def _connect(self, action: Connect) -> None:
+        try:
+            self.agent.connect(action.peer.welcome.boot, action.metadata)
+        except PDError as error:
+            self.call(self.machine.unreachable, action.peer, error)
+
+    def _pack(self, action: Pack) -> None:
+        batch = action.batch
+        try:
+            with self._launching:
+                jobs = [] if batch.leg.closed else self.pack(batch)
+        except PDError as error:
+            # Some slices may have been launched, and their pages are not free until they have run.
+            return self.after_lane(functools.partial(self.machine.packed, batch, error))
+        if jobs:
+            self.watch(jobs, functools.partial(self._packed, batch))
+        else:
+            self.call(self.machine.packed, batch, [])
+
+    def _packed(self, batch: Batch, result: list[list[int]] | PDError, now: float) -> None:
+        if not isinstance(result, PDError):
+            keys = batch.leg.request.keys
+            result = [
+                [
+                    tie(checksum, keys[index], piece.target.offset)
+                    # Chunks before a sliding window have no bytes, and so no checksum of them.
+                    for index, checksum in zip(
+                        batch.chunks, [0] * (len(batch.chunks) - len(row)) + row, strict=True
+                    )
+                ]
+                for piece, row in zip(batch.slices, result, strict=True)
+            ]
+        self.machine.packed(batch, result, now)
+
+    def _write(self, action: Write) -> None:
+        batch, welcome, base = action.batch, action.batch.peer.welcome, self.pool.address
+        ranges = merged([(base + a, welcome.address + b, n) for a, b, n in self.ranges(batch)])
+        nbytes = sum(n for _, _, n in ranges)
+        try:
+            handle = self.agent.post(welcome.boot, welcome.device, ranges) if ranges else None
+        except PDError as error:
+            return self.call(self.machine.written, batch, error)
+        if handle is None:
+            self.call(self.machine.written, batch, nbytes)
+        else:
+            self._writes[batch] = handle, nbytes
+            self._last_post_at = monotonic()
+
+    def _poll_writes(self) -> None:
+        pending = set()
+        for batch, (handle, nbytes) in list(self._writes.items()):
+            # Writes to one peer end in order, or nearly, so only the oldest is worth asking about.
+            if batch.peer in pending:
+                continue
+            result: int | PDError = nbytes
+            try:
+                if not self.agent.poll(batch.peer.welcome.boot, handle):
+                    pending.add(batch.peer)
+                    continue
+            except PDError as error:
+                result = error
+            del self._writes[batch]
+            self.call(self.machine.written, batch, result)
+
+    def _give_up(self, action: GiveUp) -> None:
+        if entry := self._writes.pop(action.batch, None):
+            self.agent.release(entry[0])
+
+    def _report(self, report: Report) -> None:
+        request, rank, error = report
+        spec: TransferSpec = request.context.spec
+        proxy = self._proxy(spec)
+        if proxy is None:
+            return
+        # A stock proxy knows no failure, so it is notified anyway, and the decoder recomputes.
+        message: wire.Message = wire.ProxyNotif(spec.req_id, rank)
+        if error and (spec.report_failures or self.config.pd_notify_failures):
+            fault = wire.Fault.of(error)
+            message = wire.ProxyFailure(
+                spec.req_id, rank, fault.code, fault.message, fault.retryable
+            )
+        try:
+            self.hub.send(self.hub.connection(PUSH, *proxy, monotonic()), wire.encode(message))
+        except PDError as cause:
+            log.warning("sender: request %r: cannot tell the proxy: %s", spec.req_id, cause)
+
+    def _proxy(self, spec: TransferSpec) -> tuple[str, int] | None:
+        config = self.config
+        if spec.proxy_host and spec.proxy_port:
+            return spec.proxy_host, spec.proxy_port
+        if config.pd_skip_proxy_notification or spec.flow == "held":
+            return None
+        if config.pd_proxy_host and config.pd_proxy_port:
+            return config.pd_proxy_host, config.pd_proxy_port
+        return None
+
+
+def _is_allowed(entries: tuple[str, ...], address: wire.Address) -> bool:
+    """Entries are hosts, host:port or networks. Names are compared as written, never resolved."""
+    host = address.host.strip("[]").lower()
+    bracketed = f"[{host}]" if ":" in host else host
+    spellings = {host, bracketed, *(f"{bracketed}:{port}" for port in address[1:])}
+    for entry in entries:
+        if entry.lower() in spellings:
+            return True
+        try:
+            if "/" in entry and ipaddress.ip_address(host) in ipaddress.ip_network(entry, False):
+                return True
+        except ValueError:
+            continue
+    return not entries

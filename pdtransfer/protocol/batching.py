@@ -1,0 +1,103 @@
+"""Cuts granted chunks into batches, and lends them the sender's pages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from pdtransfer.protocol.inbound import SKIP
+from pdtransfer.protocol.limits import window
+from pdtransfer.protocol.messages import MAX_KEYS
+from pdtransfer.protocol.outbound import Batch, Leg, Peer
+from pdtransfer.protocol.pages import Pages
+
+
+class Batcher:
+    def __init__(self, pages: int, batch_chunks: int, in_place: bool) -> None:
+        """At most `batch_chunks` are being packed at a time, so that writes overlap with packs.
+
+        With `in_place`, the caller's chunks lie in the pool already, and no page is lent.
+        """
+        self.pages = Pages(pages, rotate=False)
+        self.packing = 0
+        self._batch_chunks = min(batch_chunks, MAX_KEYS)
+        self._in_place = in_place
+        self._window = pages if in_place else window(pages)
+        self._line: dict[Leg, None] = {}
+        self._next_number = 1
+
+    def __len__(self) -> int:
+        return len(self._line)
+
+    def offer(self, leg: Leg) -> None:
+        self._line[leg] = None
+
+    def withdraw(self, leg: Leg) -> None:
+        self._line.pop(leg, None)
+
+    def give_back(self, batch: Batch) -> None:
+        batch.peer.pages_out -= len(batch.pages)
+        for page in batch.pages:
+            self.pages.give(page)
+
+    def cut(self, now: float) -> Iterator[tuple[Leg, Batch | None]]:
+        """Each leg that moved on, with its new batch unless its chunks were all skipped.
+
+        A leg that was served goes to the back, so a long prompt does not hold up a short one.
+        """
+        line = list(self._line)
+        for leg in line:
+            peer = leg.peer
+            assert peer is not None
+            room = self._batch_chunks - self.packing
+            if room <= 0:
+                return
+            room = min(room, self.pages.count, self._window - peer.pages_out)
+            numbers, start, end = self._next_range(leg, peer)
+            if not numbers:
+                self._line.pop(leg, None)
+                continue
+            chunks: list[int] = []
+            for index in range(start, end):
+                if leg.answers[index] != SKIP:
+                    if len(chunks) >= room:
+                        end = index
+                        break
+                    chunks.append(index)
+            if end == start:
+                continue
+            for number in numbers:
+                leg.launched[number] = end
+            del self._line[leg]
+            self._line[leg] = None
+            line.append(leg)
+            yield leg, self._batch(leg, peer, numbers, chunks, now) if chunks else None
+
+    def _next_range(self, leg: Leg, peer: Peer) -> tuple[list[int], int, int]:
+        """The slices that lag furthest behind, and the chunks that all of them can take next."""
+        request, granted = leg.request, len(leg.answers)
+        numbers: list[int] = []
+        start = end = granted
+        # Only a call whose blocks are not yet free vouches for what is in them.
+        if leg.closed or not request.steps or request.steps[-1].freed:
+            return numbers, start, end
+        for number, piece in enumerate(peer.plan.slices):
+            cursor, limit = leg.launched[number], min(request.computed[piece.band], granted)
+            if cursor >= limit or cursor > start:
+                continue
+            if cursor < start:
+                numbers, start, end = [], cursor, limit
+            numbers.append(number)
+            end = min(end, limit)
+        return numbers, start, end
+
+    def _batch(
+        self, leg: Leg, peer: Peer, numbers: list[int], chunks: list[int], now: float
+    ) -> Batch:
+        pages = [] if self._in_place else self.pages.take(len(chunks))
+        slices = [peer.plan.slices[number] for number in numbers]
+        remote_pages = [leg.answers[index] for index in chunks]
+        number = self._next_number
+        self._next_number += 1
+        self.packing += len(chunks)
+        peer.pages_out += len(pages)
+        return Batch(number, leg, peer, numbers, slices, chunks, pages, remote_pages, now)

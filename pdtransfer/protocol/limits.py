@@ -1,0 +1,29 @@
+"""The deadlines and bounds that both state machines obey."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limits:
+    allocation_s: float
+    lease_s: float
+    progress_s: float
+    quarantine_s: float
+    waiting_requests: int
+
+    @property
+    def heartbeat_s(self) -> float:
+        """Also how long a message goes unanswered before it is sent again."""
+        return min(1.0, self.lease_s / 4)
+
+    @property
+    def tick_s(self) -> float:
+        """How often deadlines are looked at, and so how late one can fire."""
+        return min(self.heartbeat_s, self.allocation_s, self.progress_s) / 4
+
+
+def window(pages: int) -> int:
+    """The most pages that one stream or one peer may tie up, so that a stalled one leaves room."""
+    return (pages + 1) // 2

@@ -1,0 +1,188 @@
+"""The NIXL agent: one registered pool, and one-sided copies to and from peers' pools."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+import uuid
+from collections.abc import Iterator, Sequence
+from importlib import import_module
+from typing import Any
+
+from pdtransfer.errors import ConfigError, TransferFailed
+
+HOST = -1  # in place of a GPU's index
+
+Range = tuple[int, int, int]  # our address, the peer's address, bytes
+
+# With no delay, which is all that NIXL's Python wrapper offers, an idle agent spins a whole core.
+# The thread still wakes for each event, so the delay costs no latency.
+_PROGRESS_DELAY_US = 100_000
+_UCX_DEFAULTS = {
+    "UCX_CMA_SEG_SIZE": "16m",  # UCX would cut a copy between processes into 512 KiB calls
+    "UCX_TCP_CONN_NB": "y",  # or a peer behind a firewall would block us inside connect()
+}
+_environment_lock = threading.Lock()
+
+
+@functools.cache
+def _nixl() -> Any:
+    try:
+        return import_module("nixl._bindings")
+    except ImportError as error:
+        raise ConfigError(f"NIXL cannot be loaded ({error}): pip install nixl") from error
+
+
+def available_backends() -> list[str]:
+    nixl = _nixl()
+    return sorted(nixl.nixlAgent(uuid.uuid4().hex, nixl.nixlAgentConfig()).getAvailPlugins())
+
+
+class Agent:
+    """Used by one thread at a time, and never the engine's: a write can block while it copies."""
+
+    def __init__(
+        self,
+        backends: Sequence[str],
+        address: int,
+        nbytes: int,
+        device: int,
+        *,
+        loopback: bool = False,
+    ) -> None:
+        nixl = self._nixl = _nixl()
+        # A new name at each start, because a peer refuses new metadata under a name it knows.
+        self.name = uuid.uuid4().hex
+        self.open_handles = 0
+        self._device = device
+        self._remotes: dict[str, bool] = {}  # each with whether it is still usable
+        config = nixl.nixlAgentConfig()
+        config.useProgThread, config.pthrDelay = True, _PROGRESS_DELAY_US
+        config.useListenThread = False
+        config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
+        self._agent = nixl.nixlAgent(self.name, config)
+        defaults = _UCX_DEFAULTS | ({"UCX_NET_DEVICES": "lo"} if loopback else {})
+        have = self._agent.getAvailPlugins()
+        for backend in backends:
+            if backend not in have:
+                raise ConfigError(f"nixl_backends: there is no {backend} here, only {sorted(have)}")
+        try:
+            with _environment(defaults):
+                for backend in backends:
+                    self._agent.createBackend(backend, {})
+            # Taken before the pool is registered, so that it gives no access to any memory.
+            self.greeting: bytes = self._agent.getLocalMD()
+            self._pool = nixl.nixlRegDList(
+                self._kind(device), [(address, nbytes, max(device, 0), "")]
+            )
+            self._agent.registerMem(self._pool)
+        except Exception as error:
+            raise ConfigError(
+                f"NIXL could not start {list(backends)} with a pool of {nbytes} bytes: {error!r}. "
+                "Check UCX_TLS, UCX_NET_DEVICES, pd_buffer_device and `ulimit -l`."
+            ) from error
+        self.metadata: bytes = self._agent.getLocalMD()
+
+    def connect(self, name: str, metadata: bytes) -> None:
+        if self._remotes.get(name):
+            return
+        self.disconnect(name)
+        try:
+            loaded = self._agent.loadRemoteMD(metadata)
+        except Exception as error:
+            raise TransferFailed(f"NIXL cannot reach the peer: {error!r}") from None
+        if loaded not in (name, name.encode()):
+            raise TransferFailed("the peer's NIXL metadata is someone else's")
+        self._remotes[name] = True
+
+    def disconnect(self, name: str) -> None:
+        if self._remotes.pop(name, None) is not None:
+            with contextlib.suppress(Exception):  # NIXL drops a dead peer by itself
+                self._agent.invalidateRemoteMD(name)
+
+    def post(
+        self, name: str, device: int, ranges: Sequence[Range], *, read: bool = False
+    ) -> int | None:
+        """Start a write, or a read. Returns a handle to poll, or None if it is done already."""
+        nixl, ours, theirs = self._nixl, max(self._device, 0), max(device, 0)
+        handle = None
+        try:
+            handle = self._agent.createXferReq(
+                nixl.NIXL_READ if read else nixl.NIXL_WRITE,
+                nixl.nixlXferDList(self._kind(self._device), [(a, n, ours) for a, _, n in ranges]),
+                nixl.nixlXferDList(self._kind(device), [(b, n, theirs) for _, b, n in ranges]),
+                name,
+            )
+            self.open_handles += 1
+            status = self._agent.postXferReq(handle, b"")
+        except Exception as error:
+            raise self._failed(name, handle, error) from None
+        return None if self._is_done(name, handle, status) else handle
+
+    def poll(self, name: str, handle: int) -> bool:
+        """True once the bytes have landed. After that, or an error, the handle is gone."""
+        try:
+            status = self._agent.getXferStatus(handle)
+        except Exception as error:
+            raise self._failed(name, handle, error) from None
+        return self._is_done(name, handle, status)
+
+    def release(self, handle: int) -> None:
+        """This does not cancel: a write under way goes on reading its source."""
+        self.open_handles -= 1
+        with contextlib.suppress(Exception):
+            self._agent.releaseXferReq(handle)
+
+    def close(self) -> None:
+        """Stop NIXL's threads. The pool must stay mapped until this returns."""
+        for name in list(self._remotes):
+            self.disconnect(name)
+        with contextlib.suppress(Exception):
+            self._agent.deregisterMem(self._pool)
+        self._agent = None
+
+    def _is_done(self, name: str, handle: int, status: Any) -> bool:
+        if status == self._nixl.NIXL_IN_PROG:
+            return False
+        if status != self._nixl.NIXL_SUCCESS:
+            raise self._failed(name, handle, status)
+        self.release(handle)
+        return True
+
+    def _failed(self, name: str, handle: int | None, cause: object) -> TransferFailed:
+        if handle is not None:
+            self.release(handle)
+        if name in self._remotes:
+            self._remotes[name] = False
+        return TransferFailed(f"the NIXL transfer failed: {cause!r}")
+
+    def _kind(self, device: int) -> Any:
+        return self._nixl.DRAM_SEG if device == HOST else self._nixl.VRAM_SEG
+
+
+def merged(ranges: Sequence[Range]) -> list[Range]:
+    """Join ranges that are adjacent on both sides."""
+    joined: list[Range] = []
+    for ours, theirs, nbytes in ranges:
+        if joined:
+            last_ours, last_theirs, last_bytes = joined[-1]
+            if ours == last_ours + last_bytes and theirs == last_theirs + last_bytes:
+                joined[-1] = last_ours, last_theirs, last_bytes + nbytes
+                continue
+        joined.append((ours, theirs, nbytes))
+    return joined
+
+
+@contextlib.contextmanager
+def _environment(defaults: dict[str, str]) -> Iterator[None]:
+    """UCX reads its settings from the environment. The user's win, and ours do not stay."""
+    with _environment_lock:
+        added = [name for name in defaults if name not in os.environ]
+        os.environ.update({name: defaults[name] for name in added})
+        try:
+            yield
+        finally:
+            for name in added:
+                del os.environ[name]
