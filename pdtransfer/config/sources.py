@@ -6,6 +6,7 @@ import codecs
 import os
 import re
 import textwrap
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,10 @@ _MAX_FILE_BYTES = 1 << 20
 
 # What word processors, chat programs and web pages do to text that is pasted from them.
 _PLAIN = str.maketrans(
-    dict.fromkeys("\t\u00a0\u2009\u202f\u3000", " ")
+    {"\t": " "}
     | dict.fromkeys("\u2018\u2019", "'")
     | dict.fromkeys("\u201c\u201d\u201e", '"')
     | dict.fromkeys("\u200b\ufeff\x1a", "")
-    | {"\uff1a": ":"}
 )
 
 
@@ -55,7 +55,8 @@ def read_text(path: str | os.PathLike[str]) -> str:
 def read_yaml(path: str | os.PathLike[str]) -> list[Entry]:
     """The top-level settings of a file. Scalars stay text, since YAML 1.1 would read the port
     07300 as octal and the secret 1e5 as a number."""
-    text = textwrap.dedent(read_text(path).translate(_PLAIN))
+    text = unicodedata.normalize("NFKC", read_text(path)).translate(_PLAIN)
+    text = textwrap.dedent(re.sub(r"(?m)^ *```\w* *$", "", text))
     text = re.sub(r"(?m)^([A-Za-z_][\w-]*) *(?:=|:(?=\S))", r"\1: ", text)
     entries: list[Entry] = []
     try:

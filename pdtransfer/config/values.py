@@ -140,7 +140,7 @@ def ports(value: Any) -> tuple[int, ...]:
 
 
 def host(value: Any) -> str:
-    if isinstance(value, list) and len(value) == 1:  # YAML reads an unquoted [::1] as a list.
+    if isinstance(value, list) and len(value) == 1:  # YAML reads [fd00::1] as a list.
         value = value[0]
     name = text(value).removeprefix("[").removesuffix("]")
     if name == "*":
