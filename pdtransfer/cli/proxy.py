@@ -1,0 +1,80 @@
+"""`pdtransfer proxy`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from pdtransfer.config import keys
+from pdtransfer.proxy.options import ProxyOptions, read_secret
+
+
+def proxy(
+    prefiller: Annotated[
+        list[str] | None, Option(metavar="URL", help="A prefiller. Repeat for more.")
+    ] = None,
+    decoder: Annotated[
+        list[str] | None,
+        Option(metavar="URL", help="A decoder. dns+http://name:port is one for each address."),
+    ] = None,
+    engines: Annotated[
+        Path | None, Option(help="A YAML file of `prefillers` and `decoders`. It is reread.")
+    ] = None,
+    host: Annotated[str, Option(help="Where clients connect.")] = ProxyOptions.host,
+    port: int = ProxyOptions.port,
+    proxy_host: Annotated[str, Option(help="Where prefillers report.")] = ProxyOptions.proxy_host,
+    proxy_port: Annotated[
+        int, Option(help="0 is a free port. For LMCache, the prefillers' pd_proxy_port.")
+    ] = ProxyOptions.proxy_port,
+    secret_file: Annotated[Path | None, Option(help="Holds the engines' pd_secret.")] = None,
+    routing: Annotated[str, Option(help="cache-aware or round-robin.")] = ProxyOptions.routing,
+    min_prefill_tokens: Annotated[
+        int, Option(min=0, help="A shorter prompt goes straight to a decoder.")
+    ] = ProxyOptions.min_prefill_tokens,
+    max_requests: Annotated[
+        int, Option(help="Requests in flight. More get 429.")
+    ] = ProxyOptions.max_requests,
+    max_body_size: Annotated[str, Option(metavar="SIZE", help="Larger gets 413.")] = "64MiB",
+    prefill_timeout: Annotated[
+        float, Option(help="Seconds for a prefiller to answer.")
+    ] = ProxyOptions.prefill_timeout,
+    transfer_timeout: Annotated[
+        float, Option(help="Seconds from that answer until the decoder has the KV.")
+    ] = ProxyOptions.transfer_timeout,
+    request_timeout: Annotated[
+        float, Option(help="Seconds for a whole request.")
+    ] = ProxyOptions.request_timeout,
+    health_interval: Annotated[
+        float, Option(help="Seconds between health checks and rereads.")
+    ] = ProxyOptions.health_interval,
+    drain_timeout: Annotated[
+        float, Option(help="Seconds that requests get to finish after SIGTERM.")
+    ] = ProxyOptions.drain_timeout,
+) -> None:
+    """Serve the OpenAI API in front of prefillers and decoders."""
+    options = ProxyOptions(
+        prefillers=tuple(prefiller or ()),
+        decoders=tuple(decoder or ()),
+        engines=engines,
+        host=host,
+        port=port,
+        proxy_host=proxy_host,
+        proxy_port=proxy_port,
+        secret=read_secret(secret_file),
+        api_key=os.environ.get("OPENAI_API_KEY"),
+        routing=routing,
+        min_prefill_tokens=min_prefill_tokens,
+        max_requests=max_requests,
+        max_body_size=keys.parse("pd_buffer_size", max_body_size, "--max-body-size") or 0,
+        prefill_timeout=prefill_timeout,
+        transfer_timeout=transfer_timeout,
+        request_timeout=request_timeout,
+        health_interval=health_interval,
+        drain_timeout=drain_timeout,
+    )
+    from pdtransfer.proxy.server import run
+
+    run(options)

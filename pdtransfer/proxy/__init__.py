@@ -1,0 +1,1 @@
+"""The OpenAI-compatible routing proxy. Nothing here imports torch."""

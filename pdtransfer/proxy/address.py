@@ -1,0 +1,88 @@
+"""How an operator names an engine, and where a decoder's ranks listen."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from urllib.parse import parse_qsl, urlsplit
+
+from pdtransfer.config import PDConfig, values
+from pdtransfer.errors import ConfigError
+
+WILDCARDS = ("0.0.0.0", "::", "")
+
+
+@dataclass(frozen=True)
+class Rank:
+    host: str
+    init_port: int
+    alloc_port: int
+
+
+@dataclass(frozen=True)
+class Address:
+    scheme: str
+    host: str
+    port: int
+    path: str = ""
+    dns: bool = False  # One engine for each address of the host.
+    ports: tuple[tuple[int, int], ...] = ()  # (init, alloc) for each rank, if stated.
+
+    @classmethod
+    def parse(cls, text: str) -> Address:
+        try:
+            url = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
+            scheme = url.scheme.removeprefix("dns+")
+            if scheme not in ("http", "https") or not url.hostname or url.username:
+                raise ValueError("write http://host:port or dns+http://name:port")
+            return cls(
+                scheme,
+                values.host(url.hostname),
+                url.port or (443 if scheme == "https" else 80),
+                url.path.rstrip("/").removesuffix("/v1"),
+                dns=scheme != url.scheme,
+                ports=_ports(dict(parse_qsl(url.query, keep_blank_values=True))),
+            )
+        except ValueError as error:
+            raise ConfigError(f"engine {text.rpartition('@')[2]!r}: {error}") from None
+
+    @property
+    def url(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{self.scheme}://{host}:{self.port}{self.path}"
+
+    @property
+    def ranks(self) -> tuple[Rank, ...]:
+        return tuple(Rank(self.host, init, alloc) for init, alloc in self.ports)
+
+    def at(self, host: str) -> Address:
+        return replace(self, host=host, dns=False)
+
+
+def _ports(query: dict[str, str]) -> tuple[tuple[int, int], ...]:
+    if not query:
+        return ()
+    if set(query) == {"config"}:
+        config = PDConfig.load(query["config"])
+        init, alloc = config.pd_peer_init_port, config.pd_peer_alloc_port
+    elif set(query) == {"init_port", "alloc_port"}:
+        init, alloc = values.ports(query["init_port"]), values.ports(query["alloc_port"])
+    else:
+        raise ValueError("after ?, write init_port=7300&alloc_port=7400, or config=FILE")
+    if not init or len(init) != len(alloc) or 0 in init + alloc:
+        raise ValueError("give one fixed init port and one fixed alloc port for each rank")
+    return tuple(zip(init, alloc, strict=True))
+
+
+def refuse_shared_ports(decoders: Iterable[Address]) -> None:
+    owners: dict[tuple[str, int], str] = {}
+    for decoder in decoders:
+        for port in itertools.chain(*decoder.ports):
+            owner = owners.setdefault((decoder.host, port), decoder.url)
+            if owner != decoder.url:
+                raise ConfigError(
+                    f"the decoders {owner} and {decoder.url} would both use port {port}. A list "
+                    "of init or alloc ports has one entry for each tensor-parallel rank of one "
+                    "decoder, not one for each decoder; give each decoder ports of its own"
+                )

@@ -1,0 +1,61 @@
+"""The proxy's settings. docs/proxy.md explains each under its flag."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pdtransfer.config import PDConfig
+from pdtransfer.errors import ConfigError
+from pdtransfer.proxy.routing import POLICIES
+
+_SECRET_KEYS = ("pd_secret", "pd_secret_file")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProxyOptions:
+    prefillers: tuple[str, ...] = ()
+    decoders: tuple[str, ...] = ()
+    engines: Path | None = None
+    host: str = "127.0.0.1"
+    port: int = 8000
+    proxy_host: str = "127.0.0.1"
+    proxy_port: int = 0
+    secret: str | None = field(default=None, repr=False)
+    api_key: str | None = field(default=None, repr=False)
+    lend_api_key: bool = False  # To clients that bring none, as LMCache's proxy does.
+    routing: str = "cache-aware"
+    min_prefill_tokens: int = 0
+    max_requests: int = 2048
+    max_body_size: int = 64 << 20
+    prefill_timeout: float = 300.0
+    transfer_timeout: float = 30.0
+    request_timeout: float = 3600.0
+    health_interval: float = 2.0
+    drain_timeout: float = 60.0
+
+    def __post_init__(self) -> None:
+        if not self.decoders and self.engines is None:
+            raise ConfigError("no decoder is named; pass --decoder URL or --engines FILE")
+        if self.routing not in POLICIES:
+            raise ConfigError(f"--routing: {self.routing!r}; write {' or '.join(POLICIES)}")
+        for name, value in vars(self).items():
+            flag = "--" + name.replace("_", "-")
+            if name.endswith("port") and not 0 <= value <= 65535:
+                raise ConfigError(f"{flag}: {value} is not a port; write 0 to 65535")
+            bounded = name.startswith("max_") or name.endswith(("_timeout", "_interval"))
+            if bounded and not 0 < value < math.inf:
+                raise ConfigError(f"{flag}: {value}; write a finite number above 0")
+
+
+def read_secret(path: Path | None) -> str | None:
+    """The secret in `path`, or else the one that an engine would take from the environment."""
+    if path is not None:
+        return PDConfig.from_dict({"pd_secret_file": path}).pd_secret
+    for prefix in ("PDTRANSFER_", "LMCACHE_"):
+        found = {key: os.environ.get(prefix + key.upper()) for key in _SECRET_KEYS}
+        if any(found.values()):
+            return PDConfig.from_dict(found).pd_secret
+    return None
