@@ -1,0 +1,1 @@
+"""A small transformers engine on paged KV, and the launcher of `pdtransfer demo`."""
