@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -31,6 +32,9 @@ class PagedModel:
                 f"Hugging Face, or a folder with one ({str(error).strip().splitlines()[0]})"
             ) from None
         self._model = model.to(self.device).eval()
+        # transformers renamed this argument within version 5.
+        renamed = "cache" in inspect.signature(model.forward).parameters
+        self._cache_argument = "cache" if renamed else "past_key_values"
         ends = model.generation_config.eos_token_id
         self.end_tokens = {*(ends if isinstance(ends, list) else [ends])} - {None}
 
@@ -60,7 +64,7 @@ class PagedModel:
     @torch.no_grad()
     def _forward(self, tokens: Sequence[int], cache: Any) -> int:
         ids = torch.tensor([tokens], device=self.device)
-        output = self._model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        output = self._model(ids, use_cache=True, logits_to_keep=1, **{self._cache_argument: cache})
         return int(output.logits[0, -1].argmax())
 
     def poison(self, blocks: Sequence[int]) -> None:

@@ -141,7 +141,7 @@ class Monitor:
             if self._may_ask(engine):
                 await engine.call(self._describe(authorization), _DESCRIBE_TIMEOUT_SEC)
             elif not engine.role:
-                self._say(logging.INFO, "up", "for the staged flow")
+                self._say(logging.INFO, "up", "healthy")
         except EngineFailed as failure:
             self._say(logging.WARNING, "up, but has not told its ports", str(failure))
         engine.introduced = engine.healthy
