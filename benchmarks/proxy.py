@@ -1,0 +1,280 @@
+"""The proxy's own cost, against instant fake engines, beside vllm-router in the same run.
+
+    python benchmarks/proxy.py [--vllm-router PATH] [--json FILE]
+
+Each router runs on one core, and the engines and the client on the others. Both routers call a
+prefiller and a decoder for each request; "direct" calls only the decoder.
+"""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import collections
+import contextlib
+import json
+import multiprocessing
+import os
+import resource
+import shutil
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import uvloop
+import zmq
+from aiohttp import web
+from rich.console import Console
+from rich.table import Table
+
+from pdtransfer.protocol.messages import ProxyNotif, encode
+
+CHOICE = {"index": 0, "text": " word", "finish_reason": None}
+EVENT = f"data: {json.dumps({'id': 'cmpl-' + '0' * 32, 'choices': [CHOICE]})}\n\n".encode()
+HOST = "127.0.0.1"
+
+
+class Engines:
+    """A prefiller and a decoder that compute nothing."""
+
+    def __init__(self) -> None:
+        self._proxies: dict[int, zmq.Socket] = {}
+        self._prefilled: dict[str, asyncio.Event] = collections.defaultdict(asyncio.Event)
+        self._crowd: list[tuple[web.StreamResponse, asyncio.Event]] = []
+
+    async def serve(self, ports: list[int]) -> None:
+        app = web.Application()
+        app.router.add_post("/v1/completions", self._complete)
+        app.router.add_get("/{any:.*}", self._models)
+        runner = web.AppRunner(app, access_log=None)
+        await runner.setup()
+        for port in ports:
+            await web.TCPSite(runner, HOST, port, backlog=4096).start()
+        await asyncio.Event().wait()
+
+    async def _models(self, _: web.Request) -> web.Response:
+        return web.json_response({"data": [{"id": "m"}]})
+
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
+        body = await request.json()
+        params = body.get("kv_transfer_params") or {}
+        if params.get("pd_describe"):
+            port = [request.url.port]
+            engine = {"receiver_host": [HOST], "receiver_init_port": port}
+            engine |= {"receiver_alloc_port": port, "role": "both"}
+            return web.json_response({"kv_transfer_params": {"pd_engine": engine}})
+        if spec := params.get("disagg_spec"):
+            self._notify(spec)
+        if not body.get("stream"):
+            reply = {"choices": [CHOICE], "kv_transfer_params": {"do_remote_prefill": True}}
+            return web.json_response(reply)
+        if req_id := params.get("pd_req_id"):  # As a real decoder, wait for the prefiller.
+            await self._prefilled[req_id].wait()
+            del self._prefilled[req_id]
+
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        await response.write(EVENT)
+        if crowd := body.get("user"):
+            await self._join(response, body["max_tokens"] - 1, *map(int, crowd.split()))
+        await response.write_eof(b"data: [DONE]\n\n")
+        return response
+
+    def _notify(self, spec: dict[str, Any]) -> None:
+        port = spec["proxy_port"]
+        if port not in self._proxies:
+            self._proxies[port] = zmq.Context.instance().socket(zmq.PUSH)
+            self._proxies[port].connect(f"tcp://{HOST}:{port}")
+        self._proxies[port].send(encode(ProxyNotif(spec["req_id"])))
+        self._prefilled[spec["req_id"]].set()
+
+    async def _join(self, response: web.StreamResponse, steps: int, size: int, rate: int) -> None:
+        """Once all are open, step them as a batch: one write for each event of each stream."""
+        done = asyncio.Event()
+        self._crowd.append((response, done))
+        if len(self._crowd) < size:
+            await done.wait()
+            return
+        crowd, self._crowd = self._crowd, []
+        start = time.perf_counter()
+        for step in range(steps):
+            for stream, _ in crowd:
+                await stream.write(EVENT)
+            await asyncio.sleep(start + (step + 1) * size / rate - time.perf_counter())
+        for _, finished in crowd:
+            finished.set()
+
+
+def run_engines(ports: list[int]) -> None:
+    uvloop.run(Engines().serve(ports))
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
+        return [server.getsockname()[1] for server in held]
+
+
+def cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+@contextlib.contextmanager
+def on_core(core: int, command: list[Any]) -> Iterator[int]:
+    process = subprocess.Popen(
+        list(map(str, command)),
+        stdout=subprocess.DEVNULL,
+        preexec_fn=lambda: os.sched_setaffinity(0, {core}),
+    )
+    try:
+        yield process.pid
+    finally:
+        process.kill()
+        process.wait()
+
+
+def request_body(number: int, prompt_bytes: int, **more: Any) -> dict[str, Any]:
+    prompt = f"{number} ".ljust(prompt_bytes, "x")
+    return {"model": "m", "prompt": prompt, "max_tokens": 1, "stream": True} | more
+
+
+async def first_token_ms(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> float:
+    start = time.perf_counter()
+    async with session.post(f"{url}/v1/completions", json=body) as response:
+        response.raise_for_status()
+        await response.content.readuntil(b"\n\n")
+        elapsed = time.perf_counter() - start
+        await response.read()
+    return 1e3 * elapsed
+
+
+async def wait_until_serving(session: aiohttp.ClientSession, url: str) -> None:
+    for _ in range(600):
+        with contextlib.suppress(aiohttp.ClientError):
+            await first_token_ms(session, url, request_body(0, 1))
+            return
+        await asyncio.sleep(0.1)
+    sys.exit(f"{url} did not start")
+
+
+async def crowd(
+    session: aiohttp.ClientSession, url: str, pid: int | None, args: argparse.Namespace
+) -> dict[str, Any]:
+    """Hold every stream open at once, then time the events that follow."""
+    steps = args.seconds * args.rate // args.streams
+    opened, start = 0, (0.0, 0.0)
+
+    async def stream(number: int) -> bool:
+        nonlocal opened, start
+        crowd = f"{args.streams} {args.rate}"
+        body = request_body(number, args.prompt_bytes, max_tokens=steps + 1, user=crowd)
+        async with session.post(f"{url}/v1/completions", json=body) as response:
+            response.raise_for_status()
+            first = await response.content.readuntil(b"\n\n")
+            opened += 1
+            if opened == args.streams:
+                start = time.perf_counter(), cpu_seconds(pid) if pid else 0.0
+            return (first + await response.content.read()).count(EVENT) == steps + 1
+
+    whole = sum(await asyncio.gather(*map(stream, range(args.streams))))
+    events = whole * steps
+    return {
+        "whole_streams": whole,
+        "events_per_sec": events / (time.perf_counter() - start[0]),
+        "events_per_cpu_sec": events / (cpu_seconds(pid) - start[1]) if pid else None,
+    }
+
+
+async def measure(
+    targets: dict[str, tuple[str, int | None]], args: argparse.Namespace
+) -> dict[str, dict[str, Any]]:
+    connector = aiohttp.TCPConnector(limit=0)
+    timeout = aiohttp.ClientTimeout(total=120)
+    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
+        for url, _ in targets.values():
+            await wait_until_serving(session, url)
+        times: dict[str, list[float]] = {name: [] for name in targets}
+        for number in range(args.requests):  # In turns, so that noise falls on all alike.
+            for name, (url, _) in targets.items():
+                body = request_body(number, args.prompt_bytes)
+                times[name].append(await first_token_ms(session, url, body))
+        results = {}
+        for name, (url, pid) in targets.items():
+            median = statistics.median(times[name])
+            results[name] = {
+                "ttft_p50_ms": median,
+                "ttft_p99_ms": statistics.quantiles(times[name], n=100)[98],
+                "added_p50_ms": median - statistics.median(times["direct"]),
+            } | await crowd(session, url, pid, args)
+        return results
+
+
+def show(results: dict[str, dict[str, Any]]) -> None:
+    columns = {
+        "ttft_p50_ms": ("first token p50, ms", ".2f"),
+        "ttft_p99_ms": ("p99, ms", ".2f"),
+        "added_p50_ms": ("added, ms", ".2f"),
+        "whole_streams": ("streams at once", ","),
+        "events_per_sec": ("events/s", ",.0f"),
+        "events_per_cpu_sec": ("events a CPU second", ",.0f"),
+    }
+    table = Table("", *(title for title, _ in columns.values()))
+    for name, row in results.items():
+        cells = ("" if row[k] is None else format(row[k], s) for k, (_, s) in columns.items())
+        table.add_row(name, *cells)
+    Console(width=110).print(table)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--vllm-router", default=shutil.which("vllm-router"), metavar="PATH")
+    parser.add_argument("--requests", type=int, default=1000, help="for the time to first token")
+    parser.add_argument("--prompt-bytes", type=int, default=4096)
+    parser.add_argument("--streams", type=int, default=1000)
+    parser.add_argument("--rate", type=int, default=20_000, help="events a second to offer")
+    parser.add_argument("--seconds", type=int, default=5)
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    args = parser.parse_args()
+
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    core, *others = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, others or {core})
+    *engine_ports, ours, theirs, their_metrics = free_ports(5)
+    prefiller, decoder = (f"http://{HOST}:{port}" for port in engine_ports)
+    engines = multiprocessing.Process(target=run_engines, args=(engine_ports,), daemon=True)
+    engines.start()
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(engines.kill)
+        targets: dict[str, tuple[str, int | None]] = {"direct": (decoder, None)}
+        command = [sys.executable, "-m", "pdtransfer", "proxy", "--port", ours]
+        command += ["--prefiller", prefiller, "--decoder", decoder]
+        command += ["--max-requests", 2 * args.streams]
+        targets["pdtransfer"] = f"http://{HOST}:{ours}", stack.enter_context(on_core(core, command))
+        if args.vllm_router:
+            command = [args.vllm_router, "--host", HOST, "--port", theirs, "--log-level", "error"]
+            command += ["--vllm-pd-disaggregation", "--prefill", prefiller, "--decode", decoder]
+            command += ["--prometheus-host", HOST, "--prometheus-port", their_metrics]
+            command += ["--worker-startup-check-interval", 1]
+            pid = stack.enter_context(on_core(core, command))
+            targets["vllm-router"] = f"http://{HOST}:{theirs}", pid
+        results = uvloop.run(measure(targets, args))
+
+    show(results)
+    if not args.vllm_router:
+        print("vllm-router was not found: pip install it, or pass --vllm-router PATH.")
+    if args.json:
+        settings = {k: v for k, v in vars(args).items() if isinstance(v, int)}
+        args.json.write_text(json.dumps({"settings": settings, "results": results}, indent=2))
+
+
+if __name__ == "__main__":
+    main()
