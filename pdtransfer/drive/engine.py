@@ -78,7 +78,7 @@ def region(piece: Slice, place: Place) -> Region:
 
 
 def snapshot(tokens: Tokens, first: int = 0) -> Tokens:
-    """A copy of tokens[first:] that the caller can no longer change. Hashing it is left for later."""
+    """A copy of tokens[first:] that the caller cannot change. Hashing is left for later."""
     if isinstance(tokens, (list, tuple, range)):
         return tokens[first:]
     if isinstance(tokens, torch.Tensor):

@@ -26,11 +26,11 @@ class Receiving(Driver):
     role = "receiver"
 
     def __init__(self, config: PDConfig, layout: Layout, device: torch.device) -> None:
-        room = config.pages(layout.chunk_bytes) * layout.chunk_tokens
-        if room < config.pd_max_prefill_len:
+        needed = layout.chunks(config.pd_max_prefill_len) * layout.chunk_bytes
+        if config.pd_buffer_size < needed:
             raise ConfigError(
-                f"pd_max_prefill_len is {config.pd_max_prefill_len} tokens, but pd_buffer_size "
-                f"holds {room}: raise it to {layout.chunks(config.pd_max_prefill_len) * layout.chunk_bytes}"
+                f"pd_max_prefill_len is {config.pd_max_prefill_len} tokens, which do not fit: "
+                f"raise pd_buffer_size to {needed}"
             )
         super().__init__(config, layout, device, loopback=is_loopback(config.pd_peer_host))
         pool = self.pool

@@ -147,7 +147,7 @@ class Sending(Driver):
         with self.machine_lock() as now:
             for request in [each for each in self.machine.requests if each.req_id == req_id]:
                 self.machine.fail(request, Cancelled("cancelled by the sender"), now)
-        # A pack is either launched by now, and the engine's stream must follow it, or never will be.
+        # Each pack is either launched by now, so the engine's stream follows it, or never will be.
         with self._launching:
             self.lane.fence()
 

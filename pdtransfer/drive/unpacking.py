@@ -33,7 +33,8 @@ class Unpacking(Receiving):
         super().__init__(config, engine.layout, engine.device)
         self._engine = engine
         self._space = KeySpace(engine.layout)
-        self.performers |= {Unpack: self._unpack, LoadEnded: self._load_ended}
+        self.performers[Unpack] = self._unpack
+        self.performers[LoadEnded] = self._load_ended
         self.start_listening()
 
     # ---- the engine's thread

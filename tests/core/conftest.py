@@ -1,4 +1,6 @@
 import contextlib
+import itertools
+import threading
 
 import pytest
 
@@ -46,3 +48,39 @@ def loads_right(receiver, tokens, **options):
     ids = receiver.cache.take(tokens)
     count = receiver.load(tokens, ids, **options).result(30)
     return count == len(tokens) and receiver.cache.holds(tokens, ids)
+
+
+class HeldWrites:
+    """Stands between a sender and NIXL. Writes wait, and go out for real when let go."""
+
+    def __init__(self, sender):
+        agent = sender._driver.agent
+        self._post, self._poll = agent.post, agent.poll
+        agent.post, agent.poll = self._hold, self._look
+        self.posted, self._go = threading.Event(), threading.Event()
+        self.let_go = self._go.set
+        self.ranges = []
+
+    def _hold(self, name, device, ranges):
+        self.ranges += ranges
+        self.posted.set()
+        return {"arguments": (name, device, ranges)}
+
+    def _look(self, name, write):
+        if not self._go.is_set():
+            return False
+        if "handle" not in write:
+            write["handle"] = self._post(*write["arguments"])
+        return write["handle"] is None or self._poll(name, write["handle"])
+
+
+def fail_writes(sender, when):
+    """Fail the writes whose number, from 1, passes the test."""
+    agent, numbers = sender._driver.agent, itertools.count(1)
+    post = agent.post
+
+    def flaky(name, device, ranges):
+        # NIXL itself refuses an address that the peer never registered.
+        return post(name, device, [(ranges[0][0], 8, 8)] if when(next(numbers)) else ranges)
+
+    agent.post = flaky

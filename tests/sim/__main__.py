@@ -1,0 +1,14 @@
+import sys
+
+from tests.sim.scenario import simulate
+
+first, count = map(int, sys.argv[1:])
+failed = 0
+for seed in range(first, first + count):
+    try:
+        simulate(seed)
+    except Exception as error:
+        failed += 1
+        print(f"seed {seed}: {error!r}", flush=True)
+print(f"{count - failed} of {count} seeds kept every invariant")
+sys.exit(failed > 0)
