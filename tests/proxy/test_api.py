@@ -9,6 +9,7 @@ import pytest
 from tests.proxy.openai_cases import CASES, ask
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # The client, on /v1/completions.
 @pytest.mark.parametrize("ours", [True, False], ids=["streamed", "staged"])
 async def test_the_openai_client_gets_one_engines_answers(rig, ours):
     prefiller, decoder, single = await rig.engines("sender", "receiver", "receiver", ours=ours)
@@ -30,7 +31,7 @@ async def test_the_openai_client_gets_one_engines_answers(rig, ours):
 
 async def test_the_streamed_contract(rig):
     prefiller, decoder = await rig.engines("sender", "receiver", ranks=2)
-    await rig.proxy(prefiller, decoder, proxy_host="127.0.0.1")
+    await rig.proxy(prefiller, decoder)
     await rig.ask(
         headers={"authorization": "Bearer theirs"},
         n=2,

@@ -11,6 +11,7 @@ import pytest
 from pdtransfer.errors import ConfigError
 from pdtransfer.proxy import discovery, lmcache_flags
 from pdtransfer.proxy.address import Address
+from pdtransfer.proxy.fleet import Fleet
 from pdtransfer.proxy.options import ProxyOptions
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -107,3 +108,12 @@ async def test_sigterm_drains(rig, script):
         assert (await response.read()).endswith(b"[DONE]\n\n")
     assert await process.wait() == 0
     assert len(prefiller.requests) == 1
+
+
+async def test_a_wildcard_is_replaced_by_the_address_that_faces_the_engine(rig):
+    (decoder,) = await rig.engines("receiver")
+    options = ProxyOptions(decoders=(decoder.url,), proxy_host="0.0.0.0")
+    fleet = Fleet(options, discovery.Discovery(options), rig.http)
+    rig.stack.push_async_callback(fleet.close)
+    await fleet.start()
+    assert fleet.decoders[0].facing_host == "127.0.0.1"
