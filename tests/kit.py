@@ -70,8 +70,11 @@ class Cache:
         count = -(-len(tokens) // self.block)
         assert count <= len(self._free)
         ids, self._free = self._free[:count], self._free[count:] + self._free[:count]
-        self._cells[:, ids] = POISON
+        self.poison(ids)
         return ids
+
+    def poison(self, ids):
+        self._cells[:, ids] = POISON
 
     def fill(self, tokens, ids=None):
         ids = self.take(tokens) if ids is None else ids

@@ -7,15 +7,17 @@ import sys
 
 import typer
 
-from pdtransfer.cli import check, demo, proxy, replay
+from pdtransfer.cli import bench, check, demo, keygen, proxy, replay
 from pdtransfer.errors import PDError
 
 # Tracebacks stay plain: typer's would print local variables, and with them the secret.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo.demo)
 app.command()(check.check)
+app.command()(keygen.keygen)
 app.command()(proxy.proxy)
 app.command()(replay.replay)
+app.add_typer(bench.app, name="bench")
 
 
 @app.callback()

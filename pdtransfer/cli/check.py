@@ -23,11 +23,19 @@ def check(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the resolved settings as JSON.")
     ] = False,
+    connect: Annotated[
+        bool, typer.Option("--connect", help="Try the live receiver that the files name.")
+    ] = False,
+    model: Annotated[
+        str | None, typer.Option(help="With --connect, the model that it should serve.")
+    ] = None,
 ) -> None:
     """Validate a config file, or a pair of them. No device is needed."""
     logging.basicConfig(format="warning: %(message)s")
     paths = [file] if other is None else [file, other]
     configs = _load(paths)
+    if (as_json and connect) or (model and not connect):
+        raise typer.BadParameter("--model needs --connect, which does not go with --json")
     if as_json:
         shown = [_public(config) for config in configs]
         typer.echo(json.dumps(shown[0] if other is None else shown, indent=2))
@@ -36,7 +44,18 @@ def check(
         typer.echo(f"{path}: ok, {_summary(config)}")
     if other is not None:
         typer.echo("The two work as a pair.")
-    _show_machine(configs)
+    if connect:
+        _connect(configs, model)
+    else:
+        _show_machine(configs)
+
+
+def _connect(configs: list[PDConfig], model: str | None) -> None:
+    from pdtransfer.selftest import try_receiver
+
+    by_role = sorted(configs, key=lambda c: {"sender": 0, "receiver": 2}.get(c.pd_role or "", 1))
+    for line in try_receiver(by_role[0], by_role[-1], model):
+        typer.echo(line, err=line.startswith("warning"))
 
 
 def _load(paths: list[Path]) -> list[PDConfig]:

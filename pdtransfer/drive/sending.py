@@ -196,7 +196,7 @@ class Sending(Driver):
         self.machine.close(error, now)
 
     def is_quiet(self, closing_s: float) -> bool:
-        unheard = any(peer.owed_beat for peer in self.machine.peers.by_boot.values())
+        unheard = any(peer.failed for peer in self.machine.peers.by_boot.values())
         return not self._writes and (not unheard or closing_s >= _FAREWELL_S)
 
     def poll(self, now: float) -> tuple[float, Job | None]:
@@ -331,13 +331,13 @@ class Sending(Driver):
 
 
 def _is_allowed(entries: tuple[str, ...], address: wire.Address) -> bool:
-    """Entries are hosts, host:port or networks. Names are compared as written, never resolved."""
+    """Entries are hosts, networks, or host:port for both ports. Names are never resolved."""
     host = address.host.strip("[]").lower()
     bracketed = f"[{host}]" if ":" in host else host
-    spellings = {host, bracketed, *(f"{bracketed}:{port}" for port in address[1:])}
+    listed = {entry.lower() for entry in entries}
+    if listed & {host, bracketed} or {f"{bracketed}:{port}" for port in address[1:]} <= listed:
+        return True
     for entry in entries:
-        if entry.lower() in spellings:
-            return True
         try:
             if "/" in entry and ipaddress.ip_address(host) in ipaddress.ip_network(entry, False):
                 return True

@@ -79,7 +79,7 @@ class Process(Struct, frozen=True):
 class Hello(Struct, frozen=True):
     version: int
     boot: Id
-    layout: Layout
+    layout: Layout | None  # None only asks the receiver to describe itself
     bands: Annotated[int, Meta(ge=1, le=MAX_LAYERS)] = 1
     process: Process | None = None
 

@@ -14,7 +14,8 @@ from pdtransfer.protocol.outbound import Connect, Disconnect, Leg, Peer, Send
 
 class Peers:
     def __init__(self, hello: wire.Hello, metadata: bytes, limits: Limits, out: list[Any]) -> None:
-        self._hello, self._limits, self._out = hello, limits, out
+        assert hello.layout is not None
+        self._hello, self._layout, self._limits, self._out = hello, hello.layout, limits, out
         self._greeting = wire.NixlInitRequest(metadata, hello)
         self.by_boot: dict[str, Peer] = {}
         self.by_address: dict[Address, Peer] = {}
@@ -40,7 +41,7 @@ class Peers:
             raise IncompatiblePeer(f"{address} is not pdtransfer: {wire.STOCK_PEER}")
         peer = self.by_boot.get(welcome.boot)
         if peer is None:
-            plan = sharding.plan(self._hello.layout, welcome.layout, self._hello.bands)
+            plan = sharding.plan(self._layout, welcome.layout, self._hello.bands)
             peer = self.by_boot[welcome.boot] = Peer(welcome, plan, address, now, now)
         peer.address, peer.heard_at, peer.replaced = address, now, False
         self.by_address[address] = peer

@@ -35,6 +35,7 @@ class ReceiverMachine:
         self.requests = Requests(self._layout, welcome.pages, limits, self.out)
         self.sessions: dict[str, Session] = {}
         self._closed: PDError | None = None
+        self._last_refusal: Fault | None = None
         self._handlers: dict[type, Callable[[Caller, Any, float], None]] = {
             wire.NixlInitRequest: self._hello,
             wire.AllocRequest: self._alloc,
@@ -94,12 +95,18 @@ class ReceiverMachine:
     # ---- messages
 
     def _hello(self, caller: Caller, message: wire.NixlInitRequest, now: float) -> None:
+        hello, welcome = message.pdtransfer, self.welcome
         try:
-            self._greet(message.pdtransfer, now)
+            self._greet(hello, now)
         except PDError as error:
-            response = wire.NixlInitResponse(str(error), b"", error=self._refuse(error))
+            self._last_refusal = self._refuse(error)
+            response = wire.NixlInitResponse(str(error), b"", error=self._last_refusal)
         else:
-            response = wire.NixlInitResponse(self.welcome.boot, self._metadata, self.welcome)
+            if hello and hello.layout:
+                self._last_refusal = None
+                response = wire.NixlInitResponse(welcome.boot, self._metadata, welcome)
+            else:
+                response = wire.NixlInitResponse(welcome.boot, b"", welcome, self._last_refusal)
         self._reply(caller, response)
 
     def _greet(self, hello: wire.Hello | None, now: float) -> None:
@@ -110,7 +117,7 @@ class ReceiverMachine:
                 f"the sender speaks protocol {hello.version} and the receiver {wire.VERSION}: "
                 "upgrade the older one"
             )
-        if hello.boot in self.sessions:
+        if hello.layout is None or hello.boot in self.sessions:
             return
         plan = sharding.plan(hello.layout, self._layout, hello.bands)
         if len(self.sessions) >= wire.MAX_SENDERS:

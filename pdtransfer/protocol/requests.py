@@ -221,7 +221,6 @@ class Requests:
         load.started_at = now
         if load.req_id is None:
             return self._load_arrived(load, now)
-        self.for_stream.pop(load.req_id)
         unclaimed = [each for each in self.by_id.get(load.req_id, ()) if not each.load]
         if inbound := next((each for each in unclaimed if agrees(self._layout, load, each)), None):
             self._attach(load, inbound)
@@ -236,6 +235,7 @@ class Requests:
         elif error := self.for_load.pop(load.req_id):
             self._finish(load, error, now)
         else:
+            self.for_stream.pop(load.req_id)
             self.waiting_loads.setdefault(load.req_id, []).append(load)
 
     def abandon(self, load: Load, error: PDError, now: float) -> None:

@@ -53,6 +53,7 @@ class SenderMachine:
         in_place: bool = False,
         allowed: Callable[[Address], bool] = lambda address: True,
     ) -> None:
+        assert hello.layout is not None
         self._hello, self._layout, self._limits = hello, hello.layout, limits
         self._in_place, self._allowed = in_place, allowed
         group = self._layout.groups[0]

@@ -20,10 +20,6 @@ Range = tuple[int, int, int]  # our address, the peer's address, bytes
 # With no delay, which is all that NIXL's Python wrapper offers, an idle agent spins a whole core.
 # The thread still wakes for each event, so the delay costs no latency.
 _PROGRESS_DELAY_US = 100_000
-_UCX_DEFAULTS = {
-    "UCX_CMA_SEG_SIZE": "16m",  # UCX would cut a copy between processes into 512 KiB calls
-    "UCX_TCP_CONN_NB": "y",  # or a peer behind a firewall would block us inside connect()
-}
 _environment_lock = threading.Lock()
 
 
@@ -63,13 +59,12 @@ class Agent:
         config.useListenThread = False
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
         self._agent = nixl.nixlAgent(self.name, config)
-        defaults = _UCX_DEFAULTS | ({"UCX_NET_DEVICES": "lo"} if loopback else {})
         have = self._agent.getAvailPlugins()
         for backend in backends:
             if backend not in have:
                 raise ConfigError(f"nixl_backends: there is no {backend} here, only {sorted(have)}")
         try:
-            with _environment(defaults):
+            with _environment(_ucx_defaults(loopback)):
                 for backend in backends:
                     self._agent.createBackend(backend, {})
             # Taken before the pool is registered, so that it gives no access to any memory.
@@ -154,9 +149,16 @@ class Agent:
     def _failed(self, name: str, handle: int | None, cause: object) -> TransferFailed:
         if handle is not None:
             self.release(handle)
-        if name in self._remotes:
+        # UCX keeps the sockets of a healthy connection that is dropped, so one that was not even
+        # tried is kept.
+        if name in self._remotes and (handle is not None or not self._knows(name)):
             self._remotes[name] = False
         return TransferFailed(f"the NIXL transfer failed: {cause!r}")
+
+    def _knows(self, name: str) -> bool:
+        nixl = self._nixl
+        status = self._agent.checkRemoteMD(name, nixl.nixlXferDList(nixl.DRAM_SEG))
+        return bool(status == nixl.NIXL_SUCCESS)
 
     def _kind(self, device: int) -> Any:
         return self._nixl.DRAM_SEG if device == HOST else self._nixl.VRAM_SEG
@@ -173,6 +175,18 @@ def merged(ranges: Sequence[Range]) -> list[Range]:
                 continue
         joined.append((ours, theirs, nbytes))
     return joined
+
+
+def _ucx_defaults(loopback: bool) -> dict[str, str]:
+    defaults = {"UCX_NET_DEVICES": "lo"} if loopback else {}
+    # UCX warns of a setting for a transport that is turned off.
+    listed = os.environ.get("UCX_TLS", "all")
+    names = set(listed.lstrip("^").split(","))
+    if bool(names & {"all", "sm", "shm", "cma"}) != listed.startswith("^"):
+        defaults["UCX_CMA_SEG_SIZE"] = "16m"  # or a copy is cut into calls of 512 KiB
+    if bool(names & {"all", "tcp"}) != listed.startswith("^"):
+        defaults["UCX_TCP_CONN_NB"] = "y"  # or a firewall would block us inside connect()
+    return defaults
 
 
 @contextlib.contextmanager

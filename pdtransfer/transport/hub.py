@@ -96,7 +96,10 @@ class Hub:
             self._hang_up(name)
 
     def close(self, linger_s: float) -> None:
-        for socket in (*self._connections.values(), *(s for s, _ in self._readers.values())):
+        """Only what expects no reply lingers long: a question's answer would come too late."""
+        for socket, _ in self._readers.values():
+            socket.close(linger_s / 10)
+        for socket in self._connections.values():
             socket.close(linger_s)
         self._sockets.close()
         self._epoll.close()

@@ -197,7 +197,10 @@ def test_every_wait_for_a_missing_party_ends(lab):
         (send(sender, TransferSpec("a", HOST, nobody, nobody), tokens), PeerLost),
         (receiver.load(tokens, ids, req_id="b"), DeadlineExceeded),
         (receiver.load(tokens, ids, "c", sources=[(HOST, nobody)]), (PeerLost, DeadlineExceeded)),
-        (send(sender, spec_for("d", receiver, flow="streamed"), tokens), (DeadlineExceeded, PeerLost)),
+        (
+            send(sender, spec_for("d", receiver, flow="streamed"), tokens),
+            (DeadlineExceeded, PeerLost),
+        ),
     ]
     send(sender, spec_for("e", receiver), tokens, is_last_prefill=False)
     assert all(isinstance(future.exception(WAIT_S), kind) for future, kind in waits)

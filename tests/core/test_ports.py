@@ -133,7 +133,8 @@ def test_the_proxys_socket_takes_only_reports_with_the_secret(lab):
 
 def test_a_sender_can_be_held_to_a_list_of_receivers(lab):
     receiver, other = lab.receiver(), lab.receiver()
-    sender = lab.sender(pd_allowed_receivers=[f"{HOST}:{other.init_port}", "127.0.0.8/30"])
+    ports = other.init_port, other.alloc_port, receiver.init_port
+    sender = lab.sender(pd_allowed_receivers=["127.0.0.8/30", *(f"{HOST}:{p}" for p in ports)])
     with pytest.raises(NotAllowed, match="pd_allowed_receivers"):
         send(sender, spec_for("r", receiver), prompt(1, 5)).result(WAIT_S)
     assert not receiver._driver.machine.sessions

@@ -83,7 +83,9 @@ class SenderNode(Node):
             return
         failed = not there or self.world.chance(self.world.errors)
         count = self.world.rng.randrange(len(batch.chunks) + 1) if failed else len(batch.chunks)
-        for ours, theirs in zip(batch.pages[:count] if there else (), batch.remote_pages, strict=False):
+        for ours, theirs in zip(
+            batch.pages[:count] if there else (), batch.remote_pages, strict=False
+        ):
             assert self.in_use[ours] is batch, "a write's source was reused"
             for piece in batch.slices:
                 target.write(theirs, cells(self.layout, piece.source, piece), self.pool[ours])
@@ -149,7 +151,9 @@ class ReceiverNode(Node):
         ledger, inbounds = self.ledger, self.requests.inbounds()
         ledger.check()
         for key, chunk in ledger.chunks.items():
-            assert self.pool[chunk.page] == dict.fromkeys(self.cells, key), "a wrong byte is readable"
+            assert self.pool[chunk.page] == dict.fromkeys(self.cells, key), (
+                "a wrong byte is readable"
+            )
         self.ever_readable.update(ledger.chunks)
         holders = Counter(chunk for each in inbounds for chunk in each.held.values())
         holders.update(chunk for action in self.unpacking for _, chunk in action[1])

@@ -67,7 +67,9 @@ class Job:
     def begin(self):
         world, rng = self.world, self.world.rng
         self.senders, self.receivers = list(self.prefiller.nodes), list(self.decoder.nodes)
-        ends = [*sorted(rng.sample(range(len(self.tokens)), min(rng.randrange(3), len(self.tokens))))]
+        ends = [
+            *sorted(rng.sample(range(len(self.tokens)), min(rng.randrange(3), len(self.tokens))))
+        ]
         addresses = [] if self.flow == "held" else [node.address for node in self.receivers]
         for node in self.senders:
             part = SimpleNamespace(job=self, computed=[0] * node.bands, blocks_reused=False)
@@ -110,7 +112,9 @@ class Job:
         for node in self.decoder.nodes:
             tokens = [*self.tokens, *[7] * self.world.rng.randrange(2)]
             context = SimpleNamespace(job=self, blocks={})
-            load = Load(self.space.prompt(tokens), self.start, self.req_id if by_id else None, context)
+            load = Load(
+                self.space.prompt(tokens), self.start, self.req_id if by_id else None, context
+            )
             node.later(self.world.delay(), node.start_load, load, sources)
 
     def _cancel(self):
@@ -144,7 +148,9 @@ class Job:
     def loaded(self, node, load, outcome):
         if isinstance(outcome, PDError):
             return self.note(outcome)
-        for index in range(self.start // CHUNK, -(-outcome // CHUNK) if outcome > self.start else 0):
+        for index in range(
+            self.start // CHUNK, -(-outcome // CHUNK) if outcome > self.start else 0
+        ):
             key = load.prompt.key(index, min(CHUNK, outcome - index * CHUNK))
             assert load.context.blocks.get(index) == dict.fromkeys(node.cells, key), "a wrong byte"
         self.successes += outcome >= len(self.tokens)
@@ -197,7 +203,9 @@ def simulate(seed):
     troubled = start_jobs(rng.randint(2, 5), within_s)
     for _ in range(rng.randrange(3)):
         engine = rng.choice(engines)
-        world.after(rng.random() * (within_s + 0.03), strike, engine, rng.randrange(len(engine.nodes)))
+        world.after(
+            rng.random() * (within_s + 0.03), strike, engine, rng.randrange(len(engine.nodes))
+        )
     world.after(2 * FAULTS_S, setattr, world, "faulty", False)
     come_to_rest(troubled)
     come_to_rest(start_jobs(4, 0.005))

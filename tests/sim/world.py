@@ -10,6 +10,7 @@ LIMITS = Limits(allocation_s=6, lease_s=4, progress_s=9, quarantine_s=25, waitin
 # A write that outlasts the quarantine is the design's one exception, so none does here.
 LONGEST_PAUSE_S = LONGEST_WRITE_S = 7
 TICK_S = 0.5
+MOST_EVENTS = 20_000
 
 
 class World:
@@ -48,7 +49,9 @@ class World:
 
     def run_until(self, done, longest_s):
         deadline = self.now + longest_s
-        while self._events and self.now < deadline:
+        for _ in range(MOST_EVENTS):
+            if not self._events or self.now >= deadline:
+                break
             self.now, _, function, arguments = heapq.heappop(self._events)
             function(*arguments)
         assert done() and not self._events, f"no rest after {longest_s} s"

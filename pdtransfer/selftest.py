@@ -1,0 +1,145 @@
+"""Tries a live receiver as a sender would: its ports, its secret, its model, and a real write."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+import uuid
+from collections.abc import Iterator
+
+import torch
+
+from pdtransfer.config import PDConfig
+from pdtransfer.errors import ConfigError, IncompatiblePeer
+from pdtransfer.keys import KeyExtras
+from pdtransfer.layout import Layout
+from pdtransfer.memory import PagedKV, Pool
+from pdtransfer.protocol import messages as wire
+from pdtransfer.sender import Sender
+from pdtransfer.spec import TransferSpec
+from pdtransfer.transport import probe
+from pdtransfer.transport.agent import HOST, Agent
+
+SLOW_BYTES_PER_S = 1.25e9  # 10 Gbit/s: below it, moving an 8B model's KV rivals computing it
+_TIMEOUT_S = 3.0
+_TEST_BYTES = 256 << 20
+
+
+def try_receiver(ours: PDConfig, theirs: PDConfig, model: str | None) -> Iterator[str]:
+    """Yields a line for each finding, and raises at the first thing that is wrong."""
+    host = theirs.pd_advertised_host or theirs.pd_peer_host
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    init, alloc = theirs.pd_peer_init_port, theirs.pd_peer_alloc_port
+    if not (init and alloc and all(init + alloc)):
+        raise ConfigError("--connect needs the receiver's pd_peer_init_port and pd_peer_alloc_port")
+    with probe.ucx_choices() as transports:
+        greeting = _greeting(ours)
+        welcomes = []
+        for rank, ports in enumerate(zip(init, alloc, strict=True)):
+            address = wire.Address(host, *ports)
+            welcome, refused = _describe(ours, address, greeting)
+            _compare(ours, model, welcome.layout, rank, len(init))
+            welcomes.append(welcome)
+            yield f"rank {rank} at {address}: {_summary(welcome)}"
+            if refused:
+                yield f"warning: the last sender to call on it was refused: {refused.message}"
+        nbytes, seconds = _time_a_transfer(ours, TransferSpec("-", host, init, alloc), welcomes)
+        used = ", ".join(transports())
+    yield f"transport: {', '.join(ours.nixl_backends)}" + (f" over {used}" if used else "")
+    yield f"speed: {nbytes / seconds / 1e9:.3g} GB/s, for {nbytes / 2**20:.3g} MiB"
+    if nbytes / seconds < SLOW_BYTES_PER_S:
+        yield (
+            "warning: that is under 10 Gbit/s. If the link is faster, UCX has fallen back to a "
+            "slow transport: check UCX_TLS and UCX_NET_DEVICES on both sides."
+        )
+
+
+def _greeting(config: PDConfig) -> bytes:
+    """Valid NIXL metadata, without which a stock LMCache receiver would stop answering."""
+    pool = Pool(torch.device("cpu"), 4096, 1)
+    agent = Agent(config.nixl_backends, pool.address, pool.nbytes, HOST)
+    agent.close()
+    return agent.greeting
+
+
+def _describe(
+    ours: PDConfig, address: wire.Address, greeting: bytes
+) -> tuple[wire.Welcome, wire.Fault | None]:
+    secret = ours.pd_secret
+    probe.check_port(address.host, address.init_port, "pd_peer_init_port", bool(secret), _TIMEOUT_S)
+    probe.check_port(
+        address.host, address.alloc_port, "pd_peer_alloc_port", bool(secret), _TIMEOUT_S
+    )
+    hello = wire.NixlInitRequest(greeting, wire.Hello(wire.VERSION, "check", None))
+    reply = probe.ask(address.host, address.init_port, hello, secret, _TIMEOUT_S)
+    if not isinstance(reply, wire.NixlInitResponse):
+        raise IncompatiblePeer(f"port: what listens at {address} is no receiver")
+    if reply.pdtransfer is None:
+        raise reply.error.error() if reply.error else IncompatiblePeer(wire.STOCK_PEER)
+    return reply.pdtransfer, reply.error
+
+
+def _compare(ours: PDConfig, model: str | None, layout: Layout, rank: int, world: int) -> None:
+    if model not in (None, layout.model):
+        raise IncompatiblePeer(f"model: the receiver serves {layout.model!r}, not {model!r}")
+    if ours.chunk_size != layout.chunk_tokens:
+        raise IncompatiblePeer(
+            f"layout: the receiver's chunk_size is {layout.chunk_tokens}, not {ours.chunk_size}"
+        )
+    if (layout.ranks.rank, layout.ranks.world) != (rank, world):
+        raise IncompatiblePeer(
+            f"layout: the ports make this rank {rank} of {world}, but it is rank "
+            f"{layout.ranks.rank} of {layout.ranks.world}. List one port for each rank."
+        )
+
+
+def _summary(welcome: wire.Welcome) -> str:
+    layout, where = welcome.layout, "host memory" if welcome.device == HOST else "a GPU"
+    groups = " and ".join(
+        f"{len(g.layer_ids)} layers of {g.heads} heads of {g.cell_bytes} bytes ({g.dtype})"
+        for g in layout.groups
+    )
+    return f"{layout.model}, {groups}, {welcome.pages} pages in {where}"
+
+
+def _time_a_transfer(
+    ours: PDConfig, spec: TransferSpec, welcomes: list[wire.Welcome]
+) -> tuple[int, float]:
+    """Send random bytes under a salt that no prompt has, from a one-rank mirror of the receiver."""
+    on_gpu = ours.pd_buffer_device != "cpu" and torch.cuda.is_available()
+    device, layout = torch.device("cuda" if on_gpu else "cpu"), welcomes[0].layout
+    groups = [g for w in welcomes if w.layout.ranks.tp_rank == 0 for g in w.layout.groups]
+    kv = []
+    for group in groups:
+        shape = 1, group.total_heads, group.block_size, group.cell_bytes
+        layer = torch.randint(256, shape, dtype=torch.uint8, device=device)
+        layers = [layer.view(getattr(torch, group.dtype))] * len(group.layer_ids)
+        options = {"total_heads": group.total_heads, "window": group.window}
+        dims = "block head token dim"
+        kv.append(PagedKV(layers, dims, layer_ids=group.layer_ids, opaque=group.opaque, **options))
+    chunk_bytes = layout.chunk_tokens * sum(
+        len(g.layer_ids) * g.total_heads * g.cell_bytes for g in groups
+    )
+    chunks = max(1, min(_TEST_BYTES // chunk_bytes, min(w.pages for w in welcomes) // 4))
+    config = dataclasses.replace(
+        ours,
+        pd_role="sender",
+        pd_buffer_size=2 * chunks * chunk_bytes,
+        pd_buffer_device=None if on_gpu and ours.pd_buffer_device != "cpu" else "cpu",
+        pd_skip_proxy_notification=True,
+    )
+    tokens = [0] * (chunks * layout.chunk_tokens)
+    tables = [[0] * len(tokens)] * len(kv)
+    times = []
+    with Sender(config, kv, layout.model) as sender:
+        for _ in range(3):  # the first also pays for the connection
+            name = f"check-{uuid.uuid4().hex}"
+            began = time.monotonic()
+            try:
+                request = dataclasses.replace(spec, req_id=name)
+                sender.send(request, tokens, tables, extras=KeyExtras(salt=name)).result()
+                times.append(time.monotonic() - began)
+            finally:
+                for host, _, port in spec.addresses:
+                    probe.ask(host, port, wire.CancelRequest(name), ours.pd_secret, _TIMEOUT_S)
+        return sender.stats().sent_bytes // len(times), min(times)
