@@ -1,0 +1,1 @@
+"""Thin adapters for other packages, and the only importers of them."""

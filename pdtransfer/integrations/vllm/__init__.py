@@ -1,0 +1,17 @@
+"""vLLM's plugin. It runs in each of vLLM's processes, so it imports nothing of weight."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from importlib import import_module
+
+
+def register() -> None:
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    name = "PDTransferConnector"
+    with contextlib.suppress(ValueError):  # vLLM may load its plugins twice in one process
+        KVConnectorFactory.register_connector(name, f"{__name__}.connector", name)
+    if os.environ.get("PDTRANSFER_LMCACHE", "").strip().lower() in ("1", "true"):
+        import_module("pdtransfer.integrations.lmcache").register()

@@ -1,0 +1,33 @@
+"""An engine's PDConfig, from the usual sources and from --kv-transfer-config."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from pdtransfer.config import PDConfig
+from pdtransfer.config.settings import PORT_KEYS
+from pdtransfer.errors import ConfigError
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+_ROLES = {"kv_producer": "sender", "kv_consumer": "receiver", "kv_both": "both"}
+
+
+def load_config(vllm: VllmConfig) -> PDConfig:
+    transfer, parallel = vllm.kv_transfer_config, vllm.parallel_config
+    config = PDConfig.load(**transfer.kv_connector_extra_config)
+    roles = {_ROLES[transfer.kv_role], config.pd_role or "both"} - {"both"}
+    if len(roles) > 1:
+        raise ConfigError(
+            f"kv_role is {transfer.kv_role}, but pd_role is {config.pd_role}; leave pd_role out"
+        )
+    changes: dict[str, Any] = {"pd_role": roles.pop() if roles else "both"}
+    # Data-parallel ranks read one file, and may share a host.
+    offset = parallel.data_parallel_index * parallel.world_size
+    for key in PORT_KEYS:
+        changes[key] = tuple(port and port + offset for port in getattr(config, key))
+    # With micro-batches, a layer's hook fires when only a part of the step has passed it.
+    changes["use_layerwise"] = config.use_layerwise and not parallel.use_ubatching
+    return replace(config, **changes)
