@@ -1,0 +1,167 @@
+"""A sender of chunks that LMCache has packed into the pool."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any
+
+import torch
+
+from pdtransfer.config import PDConfig
+from pdtransfer.drive.sending import SendFuture, Sending
+from pdtransfer.errors import PDError, UsageError
+from pdtransfer.integrations.lmcache._objects import ChunkObject
+from pdtransfer.integrations.lmcache._staging import Staging
+from pdtransfer.layout import Layout
+from pdtransfer.memory import Job
+from pdtransfer.protocol.outbound import Batch, Outbound, Report, Step
+from pdtransfer.spec import TransferSpec
+from pdtransfer.stats import Stats
+from pdtransfer.transport.agent import Range
+
+_SPEC_FIELDS = ("req_id", "receiver_host", "receiver_init_port", "receiver_alloc_port")
+_MOST_KEY_CHARS = 448  # the wire's limit
+
+
+@dataclass(eq=False, slots=True)
+class _Source:
+    spec: TransferSpec
+    receiver_ranks: int
+    places: list[tuple[int, int]] = field(default_factory=list)  # each chunk's page and bytes
+    keys: set[str] = field(default_factory=set)
+
+
+class Outbox(Sending):
+    def __init__(
+        self, config: PDConfig, layout: Layout, device: torch.device, *, alone: bool
+    ) -> None:
+        """`alone`: this rank holds the KV of all, and sends it to the receiver's first rank."""
+        super().__init__(config, layout, device, in_place=True)
+        self.staging = Staging(self.pool, config.pd_allocation_timeout_sec)
+        self._alone = alone
+        self._chunk_bytes, self._token_bytes = layout.chunk_bytes, layout.token_bytes
+        self._unfinished: dict[tuple[object, ...], Outbound] = {}
+        self.start()
+
+    # ---- the engine's thread
+
+    def put(self, disagg_spec: Any, keys: Sequence[str], chunks: Sequence[Any]) -> SendFuture:
+        """Send one prefill step's chunks. The current stream must follow their packing."""
+        is_last = bool(getattr(disagg_spec, "is_last_prefill", True))
+        request = self._request(disagg_spec, is_last)
+        source: _Source = request.context
+        # vLLM's workers forget how far they got, and then store a prompt from its start again.
+        # A part chunk before the end will come again too, whole and under another key.
+        new = [
+            (key, chunk)
+            for key, chunk in zip(keys, chunks, strict=True)
+            if key not in source.keys and (is_last or chunk.get_size() == self._chunk_bytes)
+        ]
+        ready: list[tuple[str, ChunkObject]] = []
+        try:
+            self._check(new)
+            for key, chunk in new:
+                if request.error:
+                    break
+                if self.staging.holds(chunk):
+                    chunk.ref_count_up()
+                else:
+                    if ready and not self.staging.free_pages:
+                        self._submit(request, ready, False)
+                        ready = []
+                    chunk = self.staging.copy_in(chunk)
+                ready.append((key, chunk))
+        except PDError as error:
+            # The failure goes first, or the chunks so far would pass for the whole request.
+            self.call(self.machine.fail, request, error)
+        return self._submit(request, ready, is_last)
+
+    def cancel(self, req_id: str) -> None:
+        for name in [name for name in list(self._unfinished) if name[0] == req_id]:
+            self._unfinished.pop(name, None)
+        super().cancel(req_id)
+
+    def close(self) -> None:
+        self.staging.close()
+        super().close()
+
+    def _request(self, disagg_spec: Any, is_last: bool) -> Outbound:
+        spec = TransferSpec.from_dict(
+            {key: getattr(disagg_spec, key, None) for key in _SPEC_FIELDS}
+        )
+        total_chunks = getattr(disagg_spec, "total_chunks", 0) or 0
+        name = spec.req_id, spec.addresses, total_chunks
+        request = self._unfinished.pop(name, None) if is_last else self._unfinished.get(name)
+        if request is None:
+            source = _Source(spec, len(spec.addresses))
+            request = self.new_request(spec, total_chunks * self.layout.chunk_tokens, source)
+            request.deadline = monotonic()  # so that `tick` remembers even one that fails at once
+            if self._alone:
+                del request.addresses[1:]
+            if not is_last:
+                self._unfinished[name] = request
+        return request
+
+    def _check(self, new: list[tuple[str, Any]]) -> None:
+        for number, (key, chunk) in enumerate(new, 1):
+            nbytes = chunk.get_size()
+            if nbytes != self._chunk_bytes and (number < len(new) or nbytes % self._token_bytes):
+                raise UsageError(
+                    f"a chunk has {nbytes} bytes, where LMCache's metadata gave {self._chunk_bytes}"
+                )
+            if len(key) > _MOST_KEY_CHARS:
+                raise UsageError(f"a key has over {_MOST_KEY_CHARS} characters: shorten its tags")
+
+    def _submit(
+        self, request: Outbound, ready: list[tuple[str, ChunkObject]], is_last: bool
+    ) -> SendFuture:
+        """Takes over one reference to each chunk."""
+        source: _Source = request.context
+        keys, chunks = [key for key, _ in ready], [chunk for _, chunk in ready]
+        source.keys.update(keys)
+        source.places += [(chunk.meta.address, chunk.get_size()) for chunk in chunks]
+        last_chunk_tokens = None
+        if is_last:
+            nbytes = source.places[-1][1] if source.places else self._chunk_bytes
+            last_chunk_tokens = nbytes // self._token_bytes
+        future = self.new_future()
+        self.staging.lend()
+        future.blocks_free.add_done_callback(lambda _: self.staging.take_back(chunks))
+        step = Step(len(source.places), self.bands, is_last, future)
+        self.call(self.add_step, request, step, keys, last_chunk_tokens, self.lane.mark())
+        return future
+
+    # ---- the driver's thread
+
+    def pack(self, batch: Batch) -> list[Job]:
+        places = batch.leg.request.context.places
+        pages, lengths = zip(*(places[index] for index in batch.chunks), strict=True)
+        return [self.lane.checksum(self.pool, pages, lengths)]
+
+    def ranges(self, batch: Batch) -> list[Range]:
+        places, size = batch.leg.request.context.places, self._chunk_bytes
+        return [
+            (places[index][0] * size, theirs * size, places[index][1])
+            for index, theirs in zip(batch.chunks, batch.remote_pages, strict=True)
+        ]
+
+    def tick(self, now: float) -> None:
+        super().tick(now)
+        # A failed request swallows its later steps, so that it is reported once; but not for ever.
+        for name, request in list(self._unfinished.items()):
+            if request.error and now >= request.deadline + self.limits.progress_s:
+                self._unfinished.pop(name, None)
+
+    def current_stats(self) -> Stats:
+        stats = super().current_stats()
+        stats.available_pages = self.staging.free_pages
+        stats.filling_pages = stats.total_pages - stats.available_pages
+        return stats
+
+    def _report(self, report: Report) -> None:
+        # The proxy counts a message for each of the receiver's ranks, also for those left out.
+        ranks = range(report.request.context.receiver_ranks) if self._alone else [report.rank]
+        for rank in ranks:
+            super()._report(report._replace(rank=rank))
