@@ -69,6 +69,7 @@ class Holder:
 class _Pull:
     load: Load
     message: wire.PullRequest
+    sources: list[Source]
     unanswered: set[Source]
     sent_at: float = 0.0
     tries: int = 0
@@ -89,7 +90,7 @@ class Puller:
         message = wire.PullRequest(
             load.req_id or "", number, ranks.rank, ranks.world, self._address
         )
-        self._pulls[number] = pull = _Pull(load, message, set(sources))
+        self._pulls[number] = pull = _Pull(load, message, sources, set(sources))
         self._send(pull, now)
 
     def cancel(self, req_id: str, sources: list[Source]) -> None:
@@ -106,9 +107,12 @@ class Puller:
 
     def tick(self, now: float) -> None:
         for pull in list(self._pulls.values()):
-            if not pull.unanswered or pull.load.outcome is not None:
+            if (pull.load.inbound and not pull.unanswered) or pull.load.outcome is not None:
                 del self._pulls[pull.message.load]
             elif now >= pull.sent_at + self._limits.heartbeat_s:
+                if not pull.unanswered:
+                    # A sender that fails or dies before it begins has no other way to tell us.
+                    pull.unanswered, pull.tries = set(pull.sources), 0
                 if pull.tries < _PULL_TRIES:
                     self._send(pull, now)
                     continue

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from pdtransfer import KeyExtras, TransferSpec, UsageError
+from pdtransfer import Cancelled, IncompatiblePeer, KeyExtras, TransferSpec, UsageError
 from tests.core.conftest import loads_right, send
 from tests.kit import (
     BLOCK,
@@ -130,6 +130,14 @@ def test_held(lab):
     sent.result(WAIT_S)
     assert lab.proxy.is_silent()
     assert is_clean(sender, receiver)
+
+
+def test_a_held_load_hears_of_a_sender_that_fails_after_the_pull(lab):
+    sender, receiver, tokens = lab.sender(), lab.receiver(model="org/other"), prompt(1, CHUNK)
+    sent = send(sender, TransferSpec("r", flow="held"), tokens)
+    loaded = receiver.load(tokens, receiver.cache.take(tokens), "r", sources=[sender.listen()])
+    assert isinstance(sent.exception(WAIT_S), IncompatiblePeer)
+    assert isinstance(loaded.exception(WAIT_S), Cancelled)
 
 
 def test_layers_leave_as_they_finish(lab):
