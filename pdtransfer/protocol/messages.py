@@ -5,7 +5,7 @@ Fields may be added, with defaults. None may be removed or change its meaning.
 
 from __future__ import annotations
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -106,7 +106,7 @@ class NixlInitRequest(Message):
 
 
 class NixlInitResponse(Message):
-    remote_agent_name: str
+    remote_agent_name: Any  # never read; LMCache declares a string, and sends bytes
     remote_meta_bytes: bytes
     pdtransfer: Welcome | None = None
     error: Fault | None = None
