@@ -53,5 +53,7 @@ if stale pdtransfer "$sources" || [ ! -e pdtransfer/memory/libpdt_host.so ]; the
   echo "$sources" >"$venv/pdtransfer.stamp"
 fi
 
+# Each server imports vLLM in three processes or more. Without bytecode that takes minutes.
+unset PYTHONDONTWRITEBYTECODE
 # A path among the arguments narrows the run; without one, this folder is run.
 exec "$python" -m pytest -o testpaths=tests/vllm "$@"

@@ -107,7 +107,7 @@ class Caches:
     def tables(self, blocks: Blocks) -> Tables:
         tables = []
         for kind in self._kinds:
-            ids = np.array(blocks[kind.group], np.int32)
+            ids: np.ndarray = np.array(blocks[kind.group], np.int32)
             if kind.split > 1:
                 ids = (ids[:, None] * kind.split + np.arange(kind.split, dtype=np.int32)).ravel()
             tables.append(ids)

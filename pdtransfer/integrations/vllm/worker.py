@@ -22,6 +22,7 @@ from pdtransfer.stats import Stats
 log = logging.getLogger("pdtransfer.vllm")
 
 _STATS_EVERY_S = 1.0
+_ACTIVE_STATS_EVERY_S = 0.1
 
 
 @dataclass(slots=True)
@@ -46,10 +47,10 @@ class Worker:
         # The store's threads append to these, so a step with no news costs next to nothing.
         self._loaded: deque[tuple[str, bool]] = deque()
         self._packed: deque[str] = deque()
-        self._sends: set[SendFuture] = set()
         self._busy = False
         self._changed = False
-        self._stats_at = 0.0
+        self._active = False  # as of the last stats
+        self._stats_due = 0.0
 
     def cancel(self, orders: Orders) -> None:
         for name in orders.cancels:
@@ -108,13 +109,16 @@ class Worker:
     def stats(self) -> dict[str, Stats] | None:
         """Now and then, and once more when work has ended, since an idle engine takes no steps."""
         now = monotonic()
-        if not self._changed and now < self._stats_at + _STATS_EVERY_S:
+        if not self._changed and now < self._stats_due:
             return None
-        self._changed, self._stats_at = False, now
-        return self._store.stats()
+        self._changed = False
+        by_role = self._store.stats()
+        self._active = any(stats.active_requests for stats in by_role.values())
+        self._stats_due = now + (_ACTIVE_STATS_EVERY_S if self._active else _STATS_EVERY_S)
+        return by_role
 
     def report(self) -> Report | None:
-        busy = bool(self._sends) or self._changed
+        busy = self._active or self._changed
         if busy == self._busy and not self._found:
             return None
         report = Report(self._found, busy - self._busy)
@@ -162,10 +166,7 @@ class Worker:
         if future is None:
             return self._packed.append(name)
         future.blocks_free.add_done_callback(lambda _: self._packed.append(name))
+        future.add_done_callback(self._note_change)
 
-        def ended(_: object) -> None:
-            self._changed = True
-            self._sends.discard(future)
-
-        self._sends.add(future)
-        future.add_done_callback(ended)
+    def _note_change(self, _: object) -> None:
+        self._changed = True

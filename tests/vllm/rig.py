@@ -1,0 +1,267 @@
+"""vLLM's own scheduler and KV tensors around the connector, in one process and with no model.
+
+In the model's place, each step checks every byte that its tokens would attend to, and writes
+predictable KV. Free blocks are poisoned at each step. A test takes the steps, so it decides what
+happens between them.
+"""
+
+import copy
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from vllm import SamplingParams
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.engine.arg_utils import EngineArgs
+from vllm.utils.hashing import sha256
+from vllm.v1.core import kv_cache_utils as utils
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
+from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec
+from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.worker.utils import allocate_kv_cache
+
+from pdtransfer.integrations.vllm import connector
+from tests.kit import true_kv, until
+from tests.vllm.servers import fresh_id
+
+CHUNK = 32
+WINDOW = 48
+NAMES = [f"model.layers.{i}.self_attn.attn" for i in range(4)]
+POISON = 255
+
+
+def full(block=16, heads=2, dtype=torch.bfloat16, **fields):
+    return FullAttentionSpec(block, num_kv_heads=heads, head_size=8, dtype=dtype, **fields)
+
+
+def hybrid(heads=2):
+    shape = {"num_kv_heads": heads, "head_size": 8, "dtype": torch.bfloat16}
+    sliding = SlidingWindowSpec(16, sliding_window=WINDOW, **shape)
+    return dict(zip(NAMES, [sliding, full(heads=heads)] * 2, strict=True))
+
+
+def alike(spec):
+    return dict.fromkeys(NAMES, spec)
+
+
+def vllm_config(model, role="kv_both", settings=None, policy="recompute", **arguments):
+    transfer = KVTransferConfig(
+        kv_connector="PDTransferConnector",
+        kv_role=role,
+        kv_load_failure_policy=policy,
+        kv_connector_extra_config={
+            "chunk_size": CHUNK,
+            "pd_buffer_size": "1MiB",
+            **(settings or {}),
+        },
+    )
+    defaults = {"max_model_len": 512, "max_num_seqs": 8, "max_num_batched_tokens": 512}
+    defaults |= {"enable_prefix_caching": False, "skip_tokenizer_init": True, "block_size": 32}
+    return EngineArgs(
+        str(model), enforce_eager=True, kv_transfer_config=transfer, **defaults | arguments
+    ).create_engine_config()
+
+
+class Engine:
+    """`specs` has each layer's KV as one rank holds it. The model has two KV heads."""
+
+    def __init__(
+        self,
+        model,
+        specs=None,
+        *,
+        tp=1,
+        pp=1,
+        layout="LBNHC",
+        kernel_block=None,
+        blocks=128,
+        total_heads=2,
+        draft=False,
+        kv_dtype="auto",
+        **arguments,
+    ):
+        specs = specs or alike(full())
+        vllm = vllm_config(model, num_gpu_blocks_override=blocks, **arguments)
+        vllm.cache_config.kv_cache_layout, vllm.cache_config.cache_dtype = layout, kv_dtype
+        vllm.cache_config.num_gpu_blocks = blocks
+        vllm.cache_config.block_size = min(spec.block_size for spec in specs.values())
+        register_all_kvcache_specs(vllm)
+        self._names = list(specs)
+        share = len(specs) // pp
+        stages = [dict(list(specs.items())[i * share : (i + 1) * share]) for i in range(pp)]
+        caches = utils.get_kv_cache_configs(vllm, stages, [1 << 30] * pp)
+        self.ranks, ports = [], {}
+        for stage, cache in enumerate(caches):
+            for tp_rank in range(tp):
+                sizes = kernel_block and [kernel_block] * len(cache.kv_cache_groups)
+                tensors = allocate_kv_cache(
+                    cache, torch.device("cpu"), KVCacheLayout[layout], sizes
+                )
+                own = copy.copy(vllm)
+                layers = dict.fromkeys(stages[stage])
+                own.compilation_config = SimpleNamespace(static_forward_context=layers)
+                if draft:
+                    own.speculative_config = SimpleNamespace(draft_model_config=vllm.model_config)
+                worker = connector.PDTransferConnector(own, KVConnectorRole.WORKER, cache)
+                with mock.patch.multiple(
+                    connector,
+                    get_tp_group=_group(tp_rank, tp),
+                    get_pp_group=_group(stage, pp),
+                    current_platform=SimpleNamespace(is_cuda=lambda: True),
+                ):
+                    worker.register_kv_caches(tensors)
+                ports[stage, tp_rank] = worker.get_handshake_metadata()
+                self.ranks.append(
+                    SimpleNamespace(
+                        connector=worker,
+                        tensors={name: tensors[name].view(torch.uint8) for name in layers},
+                        groups=cache.kv_cache_groups,
+                        first_head=tp_rank * total_heads // tp,
+                    )
+                )
+        cache = utils.generate_scheduler_kv_cache_config(caches)
+        block, hashed = utils.resolve_kv_cache_block_sizes(cache, vllm)
+        utils.init_none_hash(sha256)
+        self._hasher = utils.get_request_block_hasher(hashed, sha256)
+        self.scheduler = Scheduler(vllm, cache, StructuredOutputManager(vllm), block, hashed)
+        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(ports)
+        self.pool = self.scheduler.kv_cache_manager.block_pool
+        self._aggregator = KVOutputAggregator(len(self.ranks))
+        self.computed, self.replies, self.stats = {}, {}, {}
+        self.after_layer = lambda name: None
+
+    def add(self, tokens, params=None, name=None, max_tokens=1, **fields):
+        sampling = SamplingParams(max_tokens=max_tokens, extra_args={"kv_transfer_params": params})
+        name = name or fresh_id()
+        request = Request(name, tokens, sampling, None, block_hasher=self._hasher, **fields)
+        self.computed[name] = 0
+        self.scheduler.add_request(request)
+        return request
+
+    def spec(self, req_id, **fields):
+        request = self.add([1], {"pd_describe": True})
+        run(request, self)
+        return {"req_id": req_id, **self.replies[request.request_id]["pd_engine"], **fields}
+
+    def step(self):
+        if not self.scheduler.has_requests():
+            return
+        plan = self.scheduler.schedule()
+        names = list(plan.num_scheduled_tokens)
+        sampled = [[] if self.scheduler.requests[x].is_prefill_chunk else [5] for x in names]
+        places = {name: i for i, name in enumerate(names)}
+        outputs = [
+            ModelRunnerOutput(names, places, sampled, kv_connector_output=self._execute(x, plan))
+            for x in self.ranks
+        ]
+        output = self._aggregator.aggregate(outputs)
+        if stats := output.kv_connector_output.kv_connector_stats:
+            self.stats |= stats.data
+        for name, count in plan.num_scheduled_tokens.items():
+            self.computed[name] += count
+        for batch in self.scheduler.update_from_output(plan, output).values():
+            self.replies |= {each.request_id: each.kv_transfer_params for each in batch.outputs}
+
+    def total(self, counter):
+        return sum(stats[counter] for stats in self.stats.values())
+
+    def is_idle(self):
+        free = self.pool.get_num_free_blocks() == self.pool.num_gpu_blocks - 1
+        return free and not self.scheduler.has_requests()
+
+    def close(self):
+        for rank in self.ranks:
+            rank.connector.shutdown()
+
+    def _execute(self, rank, plan):
+        worker = rank.connector
+        worker.handle_preemptions(plan.kv_connector_metadata)
+        caching = self.scheduler.cache_config.enable_prefix_caching
+        free = [
+            block.block_id
+            for block in self.pool.blocks
+            if block.is_null or not (block.ref_cnt or (caching and block.block_hash))
+        ]
+        for tensor in rank.tensors.values():
+            tensor.unflatten(0, (self.pool.num_gpu_blocks, -1))[free] = POISON
+        worker.bind_connector_metadata(plan.kv_connector_metadata)
+        for layer, tensor in rank.tensors.items():
+            for name, count in plan.num_scheduled_tokens.items():
+                self._attend(rank, layer, self.scheduler.requests[name], count)
+            worker.save_kv_layer(layer, tensor, None)
+            self.after_layer(layer)
+        worker.wait_for_save()
+        results = worker.get_transfer_results(plan.finished_req_ids)
+        output = KVConnectorOutput(
+            finished_sending=results.finished_sending,
+            finished_recving=results.finished_recving,
+            failed_recving=results.failed_recving,
+            kv_connector_stats=worker.get_kv_connector_stats(),
+            kv_connector_worker_meta=worker.build_connector_worker_meta(),
+        )
+        worker.clear_connector_metadata()
+        return output
+
+    def _attend(self, rank, layer, request, count):
+        tensor, end = rank.tensors[layer], request.num_computed_tokens
+        index = next(i for i, group in enumerate(rank.groups) if layer in group.layer_names)
+        spec = rank.groups[index].kv_cache_spec
+        table = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)[index]
+        position = torch.arange(end)
+        slots = torch.tensor(table)[position // spec.block_size] * spec.block_size
+        slots += position % spec.block_size
+        block, token = slots // tensor.shape[2], slots % tensor.shape[2]
+        heads = range(rank.first_head, rank.first_head + tensor.shape[1])
+        truth = true_kv(
+            request.all_token_ids[:end], [self._names.index(layer)], heads, tensor.shape[3]
+        )
+        truth = (truth[0] % 251).to(torch.uint8)
+        start = end - count
+        seen = slice(max(0, start + 1 - (getattr(spec, "sliding_window", 0) or end)), start)
+        assert torch.equal(tensor[block[seen], :, token[seen]], truth[seen]), f"wrong KV in {layer}"
+        tensor[block[start:], :, token[start:]] = truth[start:]
+
+
+def _group(rank, size):
+    return lambda: SimpleNamespace(rank_in_group=rank, world_size=size)
+
+
+def step_until(condition, *engines):
+    def stepped():
+        for engine in engines:
+            engine.step()
+        return condition()
+
+    until(stepped)
+
+
+def run(request, *engines):
+    step_until(request.is_finished, *engines)
+
+
+def settle(*engines):
+    step_until(lambda: all(engine.is_idle() for engine in engines), *engines)
+
+
+def hold(prefiller, tokens, **fields):
+    request = prefiller.add(tokens, {"do_remote_decode": True}, **fields)
+    run(request, prefiller)
+    return prefiller.replies[request.request_id]
+
+
+def decode(prefiller, decoder, tokens, params, **fields):
+    """How many tokens the decoder had to compute."""
+    request = decoder.add(tokens, params, **fields)
+    run(request, prefiller, decoder)
+    settle(prefiller, decoder)
+    return decoder.computed[request.request_id]
+
+
+def transfer(prefiller, decoder, tokens, **fields):
+    return decode(prefiller, decoder, tokens, hold(prefiller, tokens, **fields), **fields)

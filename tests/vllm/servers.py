@@ -1,0 +1,177 @@
+"""Real vLLM servers and routers, each in a process group of its own."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from pathlib import Path
+
+import pytest
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.kit import HOST, free_port, until
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHUNK = 64
+BLOCK = 32
+START_S = 420
+REQUEST_S = 90  # under the connector's own deadline, so a load that waits in vain fails its test
+BIN = Path(sys.executable).parent
+ENVIRONMENT = {
+    "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+    "OMP_NUM_THREADS": "1",
+    "TORCH_COMPILE_DISABLE": "1",  # the sampler is compiled even in eager mode
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_CACHE_ROOT": str(BIN.parent / "cache"),
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "LMCACHE_TRACK_USAGE": "false",
+    "VLLM_HOST_IP": HOST,
+    "GLOO_SOCKET_IFNAME": "lo",
+    "UCX_NET_DEVICES": "lo",
+}
+
+
+class Process:
+    def __init__(self, command, port, log):
+        self.url, self.log = f"http://{HOST}:{port}", log
+        self._command = list(map(str, command))
+        self.start()
+
+    def start(self):
+        with self.log.open("a") as log:
+            self._process = subprocess.Popen(
+                self._command,
+                env=os.environ | ENVIRONMENT,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def ready(self):
+        deadline, pause = time.monotonic() + START_S, threading.Event()
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(requests.RequestException):
+                if requests.get(f"{self.url}/health", timeout=5).ok:
+                    return self
+            pause.wait(0.2)
+        pytest.fail(f"{self._command[:3]} did not start:\n{self.log.read_text()[-8000:]}")
+
+    def signal(self, number):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, number)
+
+    def kill(self):
+        self.signal(signal.SIGKILL)
+        self._process.wait(30)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.signal(signal.SIGCONT)
+        self.signal(signal.SIGTERM)  # so that vLLM removes its shared memory
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(10)
+        self.kill()
+
+    def post(self, prompt, params=None, **fields):
+        body = {"model": "m", "prompt": prompt, "max_tokens": 6, "temperature": 0, "logprobs": 3}
+        if params is not None:
+            body["kv_transfer_params"] = params
+        return requests.post(f"{self.url}/v1/completions", json=body | fields, timeout=REQUEST_S)
+
+    def complete(self, prompt, params=None, **fields):
+        response = self.post(prompt, params, **fields)
+        assert response.ok, response.text
+        return response.json()
+
+    def metric(self, name, **labels):
+        text = requests.get(f"{self.url}/metrics", timeout=REQUEST_S).text
+        lines = "\n".join(line for line in text.splitlines() if line.startswith(name))
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(lines)
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+
+class Server(Process):
+    """It plays either side."""
+
+    def __init__(self, model, log, *flags, ranks=1, **settings):
+        port, self.ranks = free_port(), ranks
+        transfer = {
+            "kv_connector": "PDTransferConnector",
+            "kv_role": "kv_both",
+            "kv_load_failure_policy": "recompute",
+            "kv_connector_extra_config": {"chunk_size": CHUNK, "pd_buffer_size": "64MiB"}
+            | settings,
+        }
+        command = [BIN / "vllm", "serve", model, "--served-model-name", "m", "--enforce-eager"]
+        command += ["--host", HOST, "--port", port, "--dtype", "float32", "--block-size", BLOCK]
+        command += ["--max-model-len", 1024, "--kv-cache-memory-bytes", 192 << 20]
+        command += ["--max-num-seqs", 8, "--kv-transfer-config", json.dumps(transfer), *flags]
+        super().__init__(command, port, log)
+
+    def alone(self, prompt, **fields):
+        """One server's answer. The salt keeps every cache out of it, now and later."""
+        return self.complete(prompt, **fields | {"cache_salt": fresh_id()})
+
+    def spec(self, req_id, **fields):
+        reply = self.complete([1], {"pd_describe": True}, max_tokens=1)
+        return {"req_id": req_id, **reply["kv_transfer_params"]["pd_engine"], **fields}
+
+    def loaded(self):
+        return self.metric("pdtransfer_loaded_tokens_total", role="receiver") / self.ranks
+
+    def computed(self):
+        return self.metric("vllm:prompt_tokens_by_source_total", source="local_compute")
+
+    def is_clean(self):
+        busy = ["vllm:kv_cache_usage_perc", "vllm:num_requests_waiting", "pdtransfer_requests"]
+        pages = self.metric("pdtransfer_pages")
+        return not any(map(self.metric, busy)) and pages == self.metric(
+            "pdtransfer_pages", state="available"
+        )
+
+    @contextlib.contextmanager
+    def loading(self, tokens):
+        """Check that just so many tokens are loaded. The counter follows the reply by a step."""
+        before = self.loaded()
+        yield
+        until(lambda: self.loaded() >= before + tokens, f"{tokens} loaded tokens")
+        assert self.loaded() == before + tokens
+
+
+def proxy(prefiller, decoder, log):
+    port = free_port()
+    command = [sys.executable, "-m", "pdtransfer", "proxy", "--port", port]
+    command += ["--prefiller", prefiller.url, "--decoder", decoder.url]
+    return Process(command, port, log)
+
+
+def routing(proxy):
+    """Wait until a proxy has both of its engines."""
+    proxy.ready()
+    until(lambda: requests.get(f"{proxy.url}/health", timeout=5).json()["prefillers"])
+    return proxy
+
+
+def fresh_id():
+    return uuid.uuid4().hex
+
+
+def assert_same(answer, expected, tolerance=1e-4):
+    for got, want in zip(answer["choices"], expected["choices"], strict=True):
+        assert got["logprobs"]["tokens"] == want["logprobs"]["tokens"]
+        assert got["logprobs"]["token_logprobs"] == pytest.approx(
+            want["logprobs"]["token_logprobs"], abs=tolerance
+        )

@@ -1,0 +1,232 @@
+"""The life of a request in vLLM's own scheduler, one step at a time."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1.request import RequestStatus
+
+from pdtransfer.integrations.vllm.prompts import extras_of
+from pdtransfer.keys import KeySpace
+from pdtransfer.layout import Group, Layout
+from tests.kit import HOST, Proxy, prompt, until
+from tests.vllm.flows import waiting_for
+from tests.vllm.rig import (
+    CHUNK,
+    NAMES,
+    alike,
+    decode,
+    full,
+    hold,
+    hybrid,
+    run,
+    settle,
+    transfer,
+)
+
+TOKENS = prompt(0, 200)
+
+
+@pytest.fixture
+def proxy():
+    proxy = Proxy()
+    proxy.fields = {"proxy_host": HOST, "proxy_port": proxy.port, "report_failures": True}
+    yield proxy
+    proxy.close()
+
+
+def stream(prefiller, decoder, tokens, req_id="r", proxy=None, **fields):
+    spec = decoder.spec(req_id, flow="streamed", **(proxy.fields if proxy else {}))
+    return prefiller.add(tokens, {"disagg_spec": spec}, **fields)
+
+
+def live(engine, role):
+    """A rank's counters now, not as of its last step."""
+    return engine.ranks[0].connector._worker._store.stats()[role]
+
+
+def test_a_steps_chunks_leave_before_the_next_step(engine):
+    prefiller, decoder = engine(max_num_batched_tokens=2 * CHUNK), engine()
+    stream(prefiller, decoder, TOKENS)
+    request = decoder.add(TOKENS, waiting_for("r"))
+    decoder.step()
+    prefiller.step()
+    until(lambda: live(decoder, "receiver").received_bytes == 2 * CHUNK * 4 * 2 * 32)
+    run(request, prefiller, decoder)
+    assert decoder.computed[request.request_id] == 1
+
+
+def test_layers_leave_while_later_ones_are_computed(engine):
+    prefiller = engine(settings={"use_layerwise": True, "pd_layer_groups": 2})
+    decoder, seen = engine(), []
+    stream(prefiller, decoder, TOKENS)
+    request = decoder.add(TOKENS, waiting_for("r"))
+    decoder.step()
+
+    def half_is_sent(layer):
+        if layer == NAMES[1] and not seen:
+            seen.append(until(lambda: live(prefiller, "sender").sent_bytes == 199 * 2 * 2 * 32))
+
+    prefiller.after_layer = half_is_sent
+    run(request, prefiller, decoder)
+    assert seen and decoder.computed[request.request_id] == 1
+
+
+def test_blocks_stay_until_they_are_packed(engine):
+    prefiller, decoder = engine(), engine()
+    run(stream(prefiller, decoder, TOKENS), prefiller)
+    for _ in range(5):
+        prefiller.step()
+    assert not prefiller.is_idle()
+    assert decode(prefiller, decoder, TOKENS, waiting_for("r")) == 1
+
+
+@pytest.mark.parametrize("specs", [alike(full()), hybrid()], ids=["full", "hybrid"])
+@pytest.mark.parametrize("flow", ["streamed", "held"])
+def test_a_prefiller_that_preempts(engine, proxy, specs, flow):
+    prefiller, decoder = engine(specs, max_num_batched_tokens=64), engine(specs)
+    if flow == "held":
+        request = prefiller.add(TOKENS, {"do_remote_decode": True})
+    else:
+        request = stream(prefiller, decoder, TOKENS, proxy=proxy)
+        waiting = decoder.add(TOKENS, waiting_for("r"))
+        decoder.step()
+    prefiller.step()
+    if flow == "streamed":
+        until(lambda: live(decoder, "receiver").received_bytes)
+    assert prefiller.scheduler.reset_prefix_cache(reset_running_requests=True)
+    run(request, prefiller)
+    assert request.num_preemptions == 1
+    if flow == "held":
+        assert decode(prefiller, decoder, TOKENS, prefiller.replies[request.request_id]) == 1
+    else:
+        run(waiting, decoder)
+        assert decoder.computed[waiting.request_id] == len(TOKENS)
+        assert proxy.next()["type"] == "ProxyFailure"
+        settle(prefiller, decoder)
+        assert proxy.is_silent()
+
+
+@pytest.mark.parametrize("steps", [0, 1, 4], ids=["queued", "prefilling", "decoding"])
+def test_an_abort_at_the_prefiller_frees_its_blocks(engine, steps):
+    prefiller = engine(hybrid(), max_num_batched_tokens=64)
+    request = prefiller.add(TOKENS, {"do_remote_decode": True}, max_tokens=9)
+    for _ in range(steps):
+        prefiller.step()
+    prefiller.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+    settle(prefiller)
+    assert live(prefiller, "sender").active_requests == 0
+
+
+@pytest.mark.parametrize("steps", [0, 2], ids=["queued", "loading"])
+def test_an_abort_at_the_decoder_turns_the_sender_away(engine, proxy, steps):
+    prefiller, decoder = engine(), engine(alike(full(heads=1)), tp=2)
+    sent = stream(prefiller, decoder, TOKENS, proxy=proxy)
+    request = decoder.add(TOKENS, waiting_for("r"))
+    for _ in range(steps):
+        decoder.step()
+    decoder.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+    settle(decoder)
+    run(sent, prefiller)
+    assert proxy.next()["code"] == "cancelled"
+    settle(prefiller)
+
+
+def test_a_load_that_nobody_sends_ends_in_a_recompute(engine):
+    decoder = engine(settings={"pd_progress_timeout_sec": 0.2})
+    assert decode(decoder, decoder, TOKENS, waiting_for("r")) == len(TOKENS)
+
+
+def test_the_fail_policy_is_warned_of_and_obeyed(engine, caplog):
+    decoder = engine(policy="fail", settings={"pd_progress_timeout_sec": 0.2})
+    assert "kv_load_failure_policy" in caplog.text
+    request = decoder.add(TOKENS, waiting_for("r"))
+    run(request, decoder)
+    assert request.status == RequestStatus.FINISHED_ERROR
+    settle(decoder)
+
+
+def test_a_shorter_prompt_under_the_same_id_is_not_taken_for_the_whole(engine):
+    prefiller, decoder = engine(), engine()
+    assert decode(prefiller, decoder, TOKENS, hold(prefiller, TOKENS[:100])) == len(TOKENS)
+
+
+def test_a_prompt_of_one_token_still_notifies(engine, proxy):
+    prefiller, decoder = engine(), engine()
+    stream(prefiller, decoder, [7], proxy=proxy)
+    assert decode(prefiller, decoder, [7], waiting_for("r")) == 1
+    assert proxy.next()["type"] == "ProxyNotif"
+
+
+def test_the_samples_of_one_prompt_are_sent_and_loaded_once(engine):
+    prefiller, decoder = engine(), engine(enable_prefix_caching=True)
+    names = [f"{sample}_cmpl-a-0-0123abcd" for sample in range(3)]
+    replies = [hold(prefiller, TOKENS, name=name) for name in names]
+    assert replies[0] == replies[1] == replies[2]
+    for name in names:
+        decoder.add(TOKENS, replies[0], name=name)
+    settle(prefiller, decoder)
+    assert [decoder.computed[name] for name in names] == [1, 200 % 16, 200 % 16]
+    assert decoder.total("loaded_tokens") == 199
+
+
+def test_each_prompt_of_a_call_has_its_own_id(engine, proxy):
+    prefiller, decoder = engine(), engine()
+    for index in range(2):
+        name = f"cmpl-a-7-{index}-01234567"
+        stream(prefiller, decoder, prompt(index, 50), proxy=proxy, name=name)
+        assert decode(prefiller, decoder, prompt(index, 50), waiting_for("r"), name=name) == 1
+    assert [proxy.next()["req_id"] for _ in range(2)] == ["r", "r#1"]
+
+
+def test_a_lookup_takes_the_least_over_the_ranks(engine, proxy):
+    prefiller, decoder = engine(), engine(alike(full(heads=1)), tp=2)
+    run(prefiller.add(TOKENS, {"disagg_spec": decoder.spec("r", **proxy.fields)}), prefiller)
+    assert [proxy.next()["type"] for _ in range(2)] == ["ProxyNotif"] * 2
+    decoder.ranks[1].connector._worker._store.lookup = lambda prompt: 2 * CHUNK
+    assert decode(prefiller, decoder, TOKENS, None) == len(TOKENS) - 2 * CHUNK
+
+
+@pytest.mark.parametrize(
+    "fields", [{"cache_salt": "a"}, {"lora_request": LoRARequest("a", 1, "/adapters/a")}]
+)
+def test_kv_loads_only_under_its_own_salt_and_adapter(engine, fields):
+    prefiller, decoder = engine(), engine()
+    assert decode(prefiller, decoder, TOKENS, hold(prefiller, TOKENS, **fields)) == len(TOKENS)
+    assert transfer(prefiller, decoder, TOKENS, **fields) == 1
+
+
+def test_keys_cover_all_that_decides_the_kv():
+    def image(identifier, offset=3, length=4):
+        place = PlaceholderRange(offset=offset, length=length)
+        return {"mm_features": [MultiModalFeatureSpec(None, "image", identifier, place)]}
+
+    def key(**fields):
+        absent = dict.fromkeys(
+            ["prompt_embeds", "prompt_is_token_ids", "lora_request", "cache_salt"]
+        )
+        request = SimpleNamespace(**absent | {"mm_features": []} | fields)
+        space = KeySpace(Layout("m", CHUNK, (Group((0,), 1, 1, 2, "float16", 16),)))
+        return space.prompt(TOKENS, extras_of(request)).key(1, CHUNK)
+
+    embeds = torch.zeros(200, 8, dtype=torch.bfloat16)
+    variants = [
+        {},
+        {"cache_salt": "a"},
+        {"cache_salt": "b"},
+        {"lora_request": LoRARequest("a", 1, "/adapters/a")},
+        {"lora_request": LoRARequest("b", 1, "/adapters/a")},
+        {"lora_request": LoRARequest("a", 1, "/adapters/b")},
+        image("0" * 64),
+        image("0" * 63 + "1"),
+        image("0" * 64, offset=4),
+        image("0" * 64, length=5),
+        {"prompt_embeds": embeds},
+        {"prompt_embeds": embeds + 1},
+        {"prompt_embeds": embeds, "prompt_is_token_ids": [True] * 200},
+    ]
+    keys = [key(**fields) for fields in variants]
+    assert len(set(keys)) == len(variants)
+    assert keys == [key(**fields) for fields in variants]

@@ -1,0 +1,69 @@
+import subprocess
+import sys
+
+import pytest
+
+from pdtransfer import ConfigError
+from pdtransfer.integrations.vllm import register
+from pdtransfer.integrations.vllm.connector import PDTransferConnector
+from pdtransfer.integrations.vllm.identity import model_identity
+from pdtransfer.integrations.vllm.settings import load_config
+from tests.kit import prompt
+from tests.vllm.flows import waiting_for
+from tests.vllm.rig import decode, hold, run, transfer, vllm_config
+
+
+def test_the_plugin_is_light():
+    code = "import sys, pdtransfer.integrations.vllm; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.parametrize(("value", "expected"), [("", 0), ("0", 0), ("1", 1), ("True", 1)])
+def test_the_plugin_registers_with_lmcache_when_asked(monkeypatch, value, expected):
+    calls = []
+    monkeypatch.setenv("PDTRANSFER_LMCACHE", value)
+    module = type("Module", (), {"register": lambda: calls.append(1)})
+    monkeypatch.setitem(sys.modules, "pdtransfer.integrations.lmcache", module)
+    register()
+    assert len(calls) == expected
+
+
+def test_the_flag_overrides_the_file(tiny_model, tmp_path, monkeypatch):
+    (path := tmp_path / "pd.yaml").write_text("pd_role: sender\nchunk_size: 512\npd_lease_sec: 7")
+    monkeypatch.setenv("PDTRANSFER_CONFIG_FILE", str(path))
+    config = load_config(vllm_config(tiny_model))
+    assert (config.pd_role, config.chunk_size, config.pd_lease_sec) == ("sender", 32, 7)
+    with pytest.raises(ConfigError, match="kv_consumer"):
+        load_config(vllm_config(tiny_model, "kv_consumer"))
+
+
+def test_data_parallel_ranks_get_ports_of_their_own(tiny_model):
+    vllm = vllm_config(tiny_model, settings={"pd_peer_init_port": [7300, 7301]})
+    vllm.parallel_config.data_parallel_index, vllm.parallel_config.world_size = 2, 2
+    config = load_config(vllm)
+    assert (config.pd_peer_init_port, config.pd_peer_alloc_port) == ((7304, 7305), ())
+
+
+def test_only_layer_wise_sending_asks_for_piecewise_graphs():
+    assert not PDTransferConnector.requires_piecewise_for_cudagraph({})
+    assert PDTransferConnector.requires_piecewise_for_cudagraph({"use_layerwise": "true"})
+
+
+def test_a_model_has_one_name_online_and_offline(tiny_model):
+    vllm = vllm_config(tiny_model)
+    vllm.model_config.model = "/hub/models--org--name/snapshots/0123abcd"
+    assert model_identity(vllm, []) == "org/name"
+    vllm.model_config.hf_overrides = {"rope_theta": 5}
+    assert model_identity(vllm, []).startswith("org/name overrides=")
+
+
+def test_an_engine_plays_only_its_own_side(engine):
+    prefiller, decoder = engine(role="kv_producer"), engine(role="kv_consumer")
+    tokens = prompt(0, 100)
+    assert transfer(prefiller, decoder, tokens) == 1
+    assert hold(decoder, tokens) is None
+    assert decode(decoder, prefiller, tokens, waiting_for("r")) == len(tokens)
+    request = prefiller.add([1], {"pd_describe": True})
+    run(request, prefiller)
+    assert prefiller.replies[request.request_id] == {"pd_engine": {"role": "sender"}}
+    assert decoder.spec("r")["role"] == "receiver"
