@@ -209,9 +209,13 @@ class Driver(ABC):
     def after_lane(self, function: Callable[[float], None]) -> None:
         """Call `function` once all that the lane has launched has run."""
         try:
-            self.watch([self.lane.checksum(self.pool, [], [])], lambda _, now: function(now))
+            self.watch([self.barrier(self.lane)], lambda _, now: function(now))
         except PDError:
             self.call(function)  # the device has failed, so nothing is running
+
+    def barrier(self, lane: Lane) -> Job:
+        """A job that ends after all that is on a lane. One without bytes would be born done."""
+        return lane.checksum(self.pool, [0], [1])
 
     def _run(self) -> None:
         error: PDError = self._closed()

@@ -227,9 +227,7 @@ class Sending(Driver):
     def _await(self, action: _Await) -> None:
         try:
             self._gate.after(action.mark)
-            self._gated.append(
-                (self._gate.checksum(self.pool, [], []), action.request, action.step)
-            )
+            self._gated.append((self.barrier(self._gate), action.request, action.step))
         except PDError as error:
             self.call(self.machine.fail, action.request, error)
 
