@@ -146,6 +146,18 @@ class Engine:
         chunk = inbox.requests.ledger.chunks[self._keys(tokens)[index].to_string()]
         inbox.pool.tensor[chunk.page, 5] ^= 1
 
+    def damage_in_flight(self, index):
+        """Flip a bit in a chunk of the next request, between its checksum and its write."""
+        outbox = self.backend._outbox
+        ranges = outbox.ranges
+
+        def flip(batch):
+            outbox.ranges = ranges
+            outbox.pool.tensor.view(-1)[ranges(batch)[index][0]] ^= 1
+            return ranges(batch)
+
+        outbox.ranges = flip
+
     def halt_before_write(self, how):
         """Send ourselves that signal when pages are granted, and nothing is written yet."""
         outbox = self.backend._outbox

@@ -145,13 +145,31 @@ def test_close_with_a_request_under_way(cluster):
 @pytest.mark.parametrize("mode", ["async", "sync"])
 def test_a_damaged_chunk_is_not_handed_over(cluster, mode):
     sender, receiver = cluster.sender(), cluster.receiver(pd_backend_mode=mode)
+    sender.damage_in_flight(2)
     cluster.send(sender, "a", A, receiver)
-    receiver.damage(A, 2)
     assert receiver.retrieve(A) == 2 * CHUNK
     assert receiver.stats().failures == {"checksum": 1}
     assert is_clean(receiver)
     cluster.send(sender, "again", A, receiver)
     assert receiver.retrieve(A) == len(A)
+    receiver.damage(A, 1)
+    assert receiver.retrieve(A) == CHUNK
+
+
+def test_a_write_that_outlasts_the_quarantine_is_not_handed_over(cluster):
+    paused, other = cluster.sender(), cluster.sender()
+    receiver = cluster.receiver(2, pd_lease_sec=2, pd_quarantine_sec=0.1)
+    cluster.send(paused, "first", first := prompt(2, CHUNK), receiver)  # UCX is connected now
+    receiver.retrieve(first)
+    paused.halt_before_write(signal.SIGSTOP)
+    paused.begin("store", "late", A[: 2 * CHUNK], receiver.address)
+    until(lambda: receiver.stats().expired_quarantine_pages == 2)
+    cluster.send(other, "b", B, receiver)
+    os.kill(paused.process.pid, signal.SIGCONT)
+    paused.result()
+    until(lambda: is_clean(paused))
+    assert receiver.retrieve(B) == 0
+    assert receiver.stats().failures["checksum"] == 1
 
 
 def test_cancel_mid_prefill(cluster):

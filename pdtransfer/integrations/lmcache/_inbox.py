@@ -6,7 +6,9 @@ import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from time import monotonic
+from typing import NamedTuple
 
 import torch
 
@@ -14,12 +16,18 @@ from pdtransfer.config import PDConfig
 from pdtransfer.drive.receiving import Receiving
 from pdtransfer.errors import ChecksumError, DeadlineExceeded, PDError, UsageError
 from pdtransfer.integrations.lmcache._objects import ChunkObject, Form, Views
+from pdtransfer.integrations.lmcache._sums import Picked, Sum
 from pdtransfer.keys import tie
 from pdtransfer.layout import Layout
 from pdtransfer.memory import Job
-from pdtransfer.protocol.inbound import Phase, Problem
+from pdtransfer.protocol import messages as wire
+from pdtransfer.protocol.inbound import Caller, Phase, Problem
 from pdtransfer.protocol.ledger import Chunk
 from pdtransfer.stats import Stats
+
+
+class _Arrived(NamedTuple):
+    chunks: list[Chunk]
 
 
 class Inbox(Receiving):
@@ -31,7 +39,9 @@ class Inbox(Receiving):
         self._form, self._token_bytes = form, layout.token_bytes
         self._ledger = self.requests.ledger
         self._views = Views(self.pool)
-        self._reading = threading.Lock()  # guards the lane, which the driver's thread leaves alone
+        self._reading = threading.Lock()  # guards the lane, the views and the sums
+        self._sums: dict[int, tuple[Chunk, Sum]] = {}  # made on arrival, by page
+        self.performers[_Arrived] = self._sum_arrived
         self._pins: dict[str, deque[tuple[Chunk, float]]] = {}  # each with its deadline
         # The collector may free an object on any thread, in the midst of anything, so no lock.
         self._returned: deque[Chunk] = deque()
@@ -118,24 +128,39 @@ class Inbox(Receiving):
         return chunks
 
     def _verify(self, chunks: list[Chunk], objects: list[ChunkObject]) -> list[int]:
-        """Wrap the chunks while one launch sums them all. Returns the places of the bad ones."""
+        """Wrap the chunks while they are being summed. Returns the places of the bad ones."""
         forms = {tokens: self._form(tokens) for tokens in {chunk.tokens for chunk in chunks}}
         if any(form.nbytes != tokens * self._token_bytes for tokens, form in forms.items()):
             raise UsageError("LMCache's metadata gives another chunk size than it did at the start")
         with self._reading:
             self.check_open()
-            lengths = [chunk.tokens * self._token_bytes for chunk in chunks]
-            job = self.lane.checksum(self.pool, [chunk.page for chunk in chunks], lengths)
+            # A sum from a chunk's arrival serves its first read, unless a sender that was given up
+            # on may still write into the pool.
+            if self.requests.stats.expired_quarantine_pages:
+                self._sums.clear()
+            self._sum(chunks)
+            job = Picked([self._sums[chunk.page][1] for chunk in chunks])
+            for chunk in chunks:
+                self._sums.pop(chunk.page, None)
             for chunk in chunks:
                 on_free = functools.partial(self._give_back, chunk)
                 objects.append(self._views.wrap(chunk.page, forms[chunk.tokens], on_free))
-            checksums = self._wait(job)
+        checksums = self._wait(job)
         return [
             index
             for index, (chunk, checksum) in enumerate(zip(chunks, checksums, strict=True))
             for piece, expected in chunk.checksums.items()
             if tie(checksum, chunk.key, piece.target.offset) != expected
         ]
+
+    def _sum(self, chunks: list[Chunk]) -> None:
+        """One launch for all those that have no sum yet."""
+        sums = self._sums
+        missing = [c for c in chunks if c.page not in sums or sums[c.page][0] is not c]
+        if missing:
+            lengths = [chunk.tokens * self._token_bytes for chunk in missing]
+            job = self.lane.checksum(self.pool, [chunk.page for chunk in missing], lengths)
+            sums.update((chunk.page, (chunk, (job, place))) for place, chunk in enumerate(missing))
 
     def _wait(self, job: Job) -> list[int]:
         deadline = monotonic() + self.limits.progress_s
@@ -165,6 +190,23 @@ class Inbox(Receiving):
             self.call(self.advance)
 
     # ---- on the machine
+
+    def on_request(self, caller: Caller, message: wire.Message | PDError, now: float) -> None:
+        super().on_request(caller, message, now)
+        if isinstance(message, wire.CommitRequest):
+            session = self.machine.sessions.get(message.sender)
+            if feed := session and session.feeds.get(message.transfer):
+                held = feed.inbound.held
+                self.out.append(_Arrived([held[i] for i in message.chunks if i in held]))
+
+    def _sum_arrived(self, action: _Arrived) -> None:
+        """This overlaps with the reply and the proxy's work. What is left out, `read` makes up."""
+        if self._reading.acquire(blocking=False):
+            try:
+                with suppress(PDError):
+                    self._sum([chunk for chunk in action.chunks if not chunk.read])
+            finally:
+                self._reading.release()
 
     def advance(self, now: float) -> None:
         self._collect()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import monotonic
@@ -14,6 +15,7 @@ from pdtransfer.drive.sending import SendFuture, Sending
 from pdtransfer.errors import PDError, UsageError
 from pdtransfer.integrations.lmcache._objects import ChunkObject
 from pdtransfer.integrations.lmcache._staging import Staging
+from pdtransfer.integrations.lmcache._sums import Picked, Sum
 from pdtransfer.layout import Layout
 from pdtransfer.memory import Job
 from pdtransfer.protocol.outbound import Batch, Outbound, Report, Step
@@ -31,6 +33,7 @@ class _Source:
     receiver_ranks: int
     places: list[tuple[int, int]] = field(default_factory=list)  # each chunk's page and bytes
     keys: set[str] = field(default_factory=set)
+    sums: dict[int, Sum] = field(default_factory=dict)
 
 
 class Outbox(Sending):
@@ -43,6 +46,7 @@ class Outbox(Sending):
         self._alone = alone
         self._chunk_bytes, self._token_bytes = layout.chunk_bytes, layout.token_bytes
         self._unfinished: dict[tuple[object, ...], Outbound] = {}
+        self._to_sum: deque[tuple[Outbound, range]] = deque()
         self.start()
 
     # ---- the engine's thread
@@ -130,15 +134,50 @@ class Outbox(Sending):
         self.staging.lend()
         future.blocks_free.add_done_callback(lambda _: self.staging.take_back(chunks))
         step = Step(len(source.places), self.bands, is_last, future)
-        self.call(self.add_step, request, step, keys, last_chunk_tokens, self.lane.mark())
+        self.call(self._step, request, step, keys, last_chunk_tokens, self.lane.mark())
         return future
 
     # ---- the driver's thread
 
+    def _step(
+        self,
+        request: Outbound,
+        step: Step,
+        keys: list[str],
+        last_chunk_tokens: int | None,
+        mark: object | None,
+        now: float,
+    ) -> None:
+        # LMCache packs all requests on one stream, so following it holds up none that is ready.
+        try:
+            self.lane.after(mark)
+        except PDError as error:
+            self.machine.fail(request, error, now)
+        self.add_step(request, step, keys, last_chunk_tokens, None, now)
+        new = range(step.chunks - len(keys), step.chunks)
+        # On the host a checksum blocks this thread, so only the first is made ahead.
+        self._to_sum.append((request, new[:1] if mark is None else new))
+
+    def poll(self, now: float) -> tuple[float, Job | None]:
+        """The AllocRequest has just left, so checksums made now cost no time."""
+        while self._to_sum:
+            request, indexes = self._to_sum.popleft()
+            try:
+                self._sum(request.context, () if request.error else indexes)
+            except PDError as error:
+                self.call(self.machine.fail, request, error)
+        return super().poll(now)
+
     def pack(self, batch: Batch) -> list[Job]:
-        places = batch.leg.request.context.places
-        pages, lengths = zip(*(places[index] for index in batch.chunks), strict=True)
-        return [self.lane.checksum(self.pool, pages, lengths)]
+        source: _Source = batch.leg.request.context
+        self._sum(source, batch.chunks)
+        return [Picked([source.sums[index] for index in batch.chunks])]
+
+    def _sum(self, source: _Source, indexes: Sequence[int]) -> None:
+        if missing := [index for index in indexes if index not in source.sums]:
+            pages, lengths = zip(*(source.places[index] for index in missing), strict=True)
+            job = self.lane.checksum(self.pool, pages, lengths)
+            source.sums.update((index, (job, place)) for place, index in enumerate(missing))
 
     def ranges(self, batch: Batch) -> list[Range]:
         places, size = batch.leg.request.context.places, self._chunk_bytes
