@@ -26,9 +26,9 @@ def secret(word):
 def pair(smol_model, tmp_path_factory):
     logs = tmp_path_factory.mktemp("smol")
     tools = "--enable-auto-tool-choice", "--tool-call-parser", "hermes"
-    chunked = "--max-num-batched-tokens", 128
+    # No chunked prefill here: on the CPU, vLLM dies of it when a request has a seed.
     with (
-        Server(smol_model, logs / "p.log", *tools, *chunked, pd_lease_sec=LEASE_S) as prefiller,
+        Server(smol_model, logs / "p.log", *tools, pd_lease_sec=LEASE_S) as prefiller,
         Server(smol_model, logs / "d.log", *tools) as decoder,
     ):
         yield prefiller.ready(), decoder.ready()

@@ -113,7 +113,8 @@ class Worker:
             return None
         self._changed = False
         by_role = self._store.stats()
-        self._active = any(stats.active_requests for stats in by_role.values())
+        # Chunks that wait for a request yet to come are no reason to keep an engine awake.
+        self._active = any(x.active_requests and not x.held_pages for x in by_role.values())
         self._stats_due = now + (_ACTIVE_STATS_EVERY_S if self._active else _STATS_EVERY_S)
         return by_role
 
