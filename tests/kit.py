@@ -1,5 +1,6 @@
 """KV caches whose every byte can be predicted, and other things that many tests need."""
 
+import os
 import random
 import socket
 import threading
@@ -17,6 +18,8 @@ CHUNK, BLOCK, LAYERS, HEADS, DIM = 32, 8, 4, 4, 8
 CHUNK_BYTES = CHUNK * LAYERS * HEADS * 2 * DIM * 2
 POISON = -21846
 WAIT_S = 30
+# Where there is a GPU, NIXL will not start without a transport that reaches its memory.
+TCP_ONLY = {"UCX_TLS": "tcp,cuda_copy" if os.path.exists("/dev/nvidiactl") else "tcp"}
 
 
 def prompt(seed, length):

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures import TimeoutError as NoAnswer
 
 from pdtransfer import PDError, TransferSpec
-from tests.kit import CHUNK, is_clean, until
+from tests.kit import CHUNK, TCP_ONLY, is_clean, until
 from tests.namespaces import two_hosts
 from tests.processes import Died, Remote
 
@@ -37,7 +37,7 @@ class Soak:
         if not self.hosts:
             return Remote(role, pages, environment=quiet, **DEADLINES)
         namespace, device, address = self.hosts[side]
-        environment = quiet | {"UCX_TLS": "tcp", "UCX_NET_DEVICES": device}
+        environment = quiet | TCP_ONLY | {"UCX_NET_DEVICES": device}
         settings = DEADLINES | {"pd_peer_host": address, "pd_secret": "the secret of the soak"}
         return Remote(role, pages, environment=environment, namespace=namespace, **settings)
 

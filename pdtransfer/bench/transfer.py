@@ -56,6 +56,7 @@ class Blocks:
         )
         self.memory.random_()
         self._flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=self.device)
+        self._timing = threading.Event()
         self._rng = np.random.default_rng()
 
     def choose(self, seed: int, length: int) -> None:
@@ -68,6 +69,7 @@ class Blocks:
 
     def digest(self) -> int:
         """Depends on the bytes of the prompt's whole blocks, and on their order."""
+        self._timing.clear()
         whole = len(self.tokens) // self.block_size
         ids = torch.tensor(self.ids[:whole], dtype=torch.int64, device=self.device)
         weights, total = torch.arange(1, whole + 1, device=self.device), 0
@@ -82,13 +84,15 @@ class Blocks:
         self._flush.add_(1)
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+        self._timing.set()
 
     def keep_busy(self) -> None:
-        """Start a thread that never gives up the GIL of its own accord."""
+        """From each `settle` to the next `digest`, have a thread hog the GIL."""
 
         def spin() -> None:
-            while True:
-                pass
+            while self._timing.wait():
+                while self._timing.is_set():
+                    pass
 
         threading.Thread(target=spin, daemon=True).start()
 
@@ -116,6 +120,7 @@ class Side(Blocks):
         return TransferSpec("-", to.host, to.init_port, to.alloc_port, flow=flow, **proxy)
 
     def prepare(self, seed: int, length: int) -> int:
+        self._timing.clear()
         self.choose(seed, length)
         digest = self.digest()
         self.settle()

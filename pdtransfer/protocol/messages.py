@@ -275,7 +275,7 @@ encode = msgspec.msgpack.encode
 
 def decode(data: bytes) -> Message:
     if len(data) > MAX_MESSAGE_BYTES:
-        raise ProtocolError(f"a message of {len(data)} bytes is over the {MAX_MESSAGE_BYTES} limit")
+        raise ProtocolError(f"a message is over the limit of {MAX_MESSAGE_BYTES} bytes")
     try:
         message: Message = _decoder.decode(data)
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:

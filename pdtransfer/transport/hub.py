@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import os
+import platform
 import select
+import struct
 from collections.abc import Callable
 
 from pdtransfer.transport.sockets import Socket, Sockets
@@ -15,9 +17,20 @@ _READ_AT_ONCE = 64
 _IDLE_S = 120.0
 _MOST_CONNECTIONS = 768  # a ZeroMQ context holds 1,023 sockets
 
-# os.eventfd_write gives up the GIL, and the thread it wakes would keep the engine waiting for it.
-_eventfd_write = ctypes.PyDLL(None).eventfd_write
-_eventfd_write.argtypes = ctypes.c_int, ctypes.c_uint64
+# Python's own wrappers give up the GIL even for calls that cannot block, and it can take
+# milliseconds to get it back.
+_keeping_gil, _releasing_gil = ctypes.PyDLL(None), ctypes.CDLL(None)
+_ONE = ctypes.c_uint64(1)
+_ONE_FD = ctypes.c_ulong(1)
+
+
+class _PollFd(ctypes.Structure):
+    _fields_ = (("fd", ctypes.c_int), ("events", ctypes.c_short), ("revents", ctypes.c_short))
+
+
+# The kernel packs struct epoll_event on x86-64 alone. Python puts the descriptor first in `data`.
+_EVENT = struct.Struct("=4xi4x" if platform.machine() == "x86_64" else "=8xi4x")
+_EVENTS_AT_ONCE = 64
 
 
 class Hub:
@@ -26,6 +39,9 @@ class Hub:
         self._epoll = select.epoll()
         self._epoll.register(self._wakeup, select.EPOLLIN)
         self.fd = self._epoll.fileno()
+        self._poll_fd = ctypes.byref(_PollFd(self.fd, select.POLLIN, 0))
+        self._timespec = (ctypes.c_long * 2)()
+        self._events = ctypes.create_string_buffer(_EVENT.size * _EVENTS_AT_ONCE)
         self._sockets = Sockets(secret)
         self._readers: dict[int, tuple[Socket, Reader]] = {}
         self._to_read: dict[int, None] = {}
@@ -36,7 +52,7 @@ class Hub:
         os.close(self._wakeup)  # only now, since other threads may wake us after `close`
 
     def wake(self) -> None:
-        _eventfd_write(self._wakeup, 1)
+        _keeping_gil.eventfd_write(self._wakeup, _ONE)
 
     def listen(self, kind: int, host: str, port: int, setting: str, reader: Reader) -> int:
         socket = self._sockets.bind(kind, host, port, setting)
@@ -76,14 +92,15 @@ class Hub:
                 self._to_read[fd] = None
 
     def wait(self, timeout_s: float) -> None:
-        if self._to_read:
-            timeout_s = 0
-        elif 0 < timeout_s < 0.001:  # epoll would round this up to a millisecond
-            _sleep_until_readable(self.fd, timeout_s)
-            timeout_s = 0
-        for fd, _ in self._epoll.poll(timeout_s):
+        """Note which sockets have input. With a timeout, sleep until one has, or until `wake`."""
+        if timeout_s > 0 and not self._to_read:
+            # epoll itself would round a short timeout up to a millisecond.
+            self._timespec[:] = divmod(int(timeout_s * 1e9), 1_000_000_000)
+            _releasing_gil.ppoll(self._poll_fd, _ONE_FD, self._timespec, None)
+        for index in range(_keeping_gil.epoll_wait(self.fd, self._events, _EVENTS_AT_ONCE, 0)):
+            (fd,) = _EVENT.unpack_from(self._events, index * _EVENT.size)
             if fd == self._wakeup:
-                os.eventfd_read(fd)
+                _keeping_gil.eventfd_read(fd, self._timespec)
             else:
                 self._to_read[fd] = None
 
@@ -116,16 +133,3 @@ class Hub:
             self._to_read.pop(socket.fd, None)
             self._epoll.unregister(socket.fd)
         socket.close()
-
-
-class _PollFd(ctypes.Structure):
-    _fields_ = (("fd", ctypes.c_int), ("events", ctypes.c_short), ("revents", ctypes.c_short))
-
-
-_ppoll = ctypes.CDLL(None).ppoll
-
-
-def _sleep_until_readable(fd: int, timeout_s: float) -> None:
-    """Like select.select, which cannot take a descriptor above 1,023."""
-    timespec = (ctypes.c_long * 2)(0, int(timeout_s * 1e9))
-    _ppoll(ctypes.byref(_PollFd(fd, select.POLLIN, 0)), ctypes.c_ulong(1), timespec, None)

@@ -8,23 +8,18 @@ import ipaddress
 import logging
 import socket
 from collections.abc import Iterator
-from typing import Any
 
 import zmq
 from zmq.utils import z85
 
 from pdtransfer.errors import ConfigError, UsageError
 from pdtransfer.protocol.messages import MAX_MESSAGE_BYTES
+from pdtransfer.transport.frames import Frames, readable
 
 log = logging.getLogger(__name__)
 
 ROUTER, DEALER, PUSH, PULL = int(zmq.ROUTER), int(zmq.DEALER), int(zmq.PUSH), int(zmq.PULL)
 
-# pyzmq's enums and Python-level wrappers cost more than the calls themselves.
-_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
-_NOWAIT, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
-_RCVMORE = int(zmq.RCVMORE)
-_Raw: Any = zmq.backend.Socket
 _QUEUE_MESSAGES = 16_384
 
 
@@ -35,33 +30,21 @@ class Socket:
     `receive` until it yields nothing.
     """
 
-    def __init__(self, raw: zmq.Socket[bytes]) -> None:
-        self.raw = raw
+    def __init__(self, raw: zmq.Socket[bytes], frames: Frames) -> None:
+        self.raw, self._frames = raw, frames
         self.fd = int(raw.fileno())
         self.port = 0
 
-    def send(self, *frames: bytes) -> bool:
-        """Queue a message. It is dropped, as the network could drop it, when the queue is full."""
-        raw = self.raw
-        try:
-            for frame in frames[:-1]:
-                _Raw.send(raw, frame, _MORE)
-            _Raw.send(raw, frames[-1], _NOWAIT)
-        except zmq.Again:
-            return False
-        return True
+    def send(self, *frames: bytes) -> None:
+        self._frames.send(self.raw, frames)
 
     def readable(self) -> bool:
-        return bool(_Raw.get(self.raw, _EVENTS) & _POLLIN)
+        return readable(self.raw)
 
     def receive(self, limit: int) -> Iterator[list[bytes]]:
-        raw = self.raw
         for _ in range(limit):
-            if not _Raw.get(raw, _EVENTS) & _POLLIN:
+            if (frames := self._frames.receive(self.raw)) is None:
                 return
-            frames = [_Raw.recv(raw, _NOWAIT)]
-            while _Raw.get(raw, _RCVMORE):
-                frames.append(_Raw.recv(raw, _NOWAIT))
             yield frames
 
     def close(self, linger_s: float = 0) -> None:
@@ -74,7 +57,7 @@ class Sockets:
     def __init__(self, secret: str | None) -> None:
         if secret and not zmq.has("curve"):
             raise ConfigError("pd_secret needs CURVE, which this libzmq lacks: use pyzmq's wheel")
-        self._secret = secret
+        self._secret, self._frames = secret, Frames()
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
 
     def bind(self, kind: int, host: str, port: int, setting: str) -> Socket:
@@ -92,7 +75,7 @@ class Sockets:
                 f"cannot listen on {host}:{port}: {error.strerror}. "
                 f"Free that port, or change {setting} or its host."
             ) from None
-        bound = Socket(raw)
+        bound = Socket(raw, self._frames)
         bound.port = int(raw.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
         if not self._secret and not address.is_loopback:
             log.warning(
@@ -115,7 +98,7 @@ class Sockets:
         except zmq.ZMQError as error:
             raw.close()
             raise UsageError(f"{host!r}, port {port} is no address: {error.strerror}") from None
-        return Socket(raw)
+        return Socket(raw, self._frames)
 
     def close(self) -> None:
         """Close what is still open, and wait out the linger of what was closed with one."""

@@ -13,7 +13,18 @@ from pdtransfer import IncompatiblePeer, PDError, Ranks, selftest
 from pdtransfer.cli import app
 from pdtransfer.transport.agent import Agent
 from tests.core.conftest import send
-from tests.kit import CHUNK, HOST, WAIT_S, Cache, config, free_port, is_clean, prompt, spec_for
+from tests.kit import (
+    CHUNK,
+    HOST,
+    TCP_ONLY,
+    WAIT_S,
+    Cache,
+    config,
+    free_port,
+    is_clean,
+    prompt,
+    spec_for,
+)
 
 
 def ports_of(*receivers):
@@ -36,7 +47,7 @@ def test_it_reports_the_transport_and_the_speed(lab, tmp_path):
     file = tmp_path / "decoder.yaml"
     file.write_text("".join(f"{k}: {v}\n" for k, v in (settings | ports_of(*ranks)).items()))
     command = [sys.executable, "-m", "pdtransfer", "check", file, "--connect"]
-    environment = os.environ | {"UCX_TLS": "tcp"}
+    environment = os.environ | TCP_ONLY
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=90)
     assert done.returncode == 0, done.stderr
     assert "rank 1 at" in done.stdout

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pdtransfer import PDError, PeerLost, TransferSpec
-from tests.kit import CHUNK, WAIT_S, is_clean, spec_for, until
+from tests.kit import CHUNK, TCP_ONLY, WAIT_S, is_clean, spec_for, until
 from tests.processes import Died, Remote
 
 A, B = [(1, 3 * CHUNK + 5)], [(2, 3 * CHUNK + 5)]
@@ -22,7 +22,7 @@ def start(request):
     started = []
 
     def make(role, pages=16, environment=(), **settings):
-        transport = {"UCX_TLS": "tcp"} if request.param == "tcp" else {}
+        transport = TCP_ONLY if request.param == "tcp" else {}
         environment = transport | dict(environment)
         started.append(Remote(role, pages, environment=environment, **settings))
         return started[-1]

@@ -1,0 +1,1 @@
+"""pdtransfer beside its peers: `python -m benchmarks --help`. See docs/benchmarks.md."""
