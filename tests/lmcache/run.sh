@@ -31,6 +31,8 @@ if [ ! -e pdtransfer/memory/libpdt_host.so ]; then
   PDTRANSFER_SKIP_CUDA=1 "$python" setup.py --quiet build_ext --inplace
 fi
 
+# Nothing was compiled at the install, so let what is imported be compiled only once.
+unset PYTHONDONTWRITEBYTECODE
 runs=()
 for version in "${versions[@]}"; do
   PYTHONPATH="$PWD:$PWD/$venv/lmcache-$version" "$python" -m pytest -q -p no:cacheprovider \
