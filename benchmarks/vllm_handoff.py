@@ -64,6 +64,7 @@ class Engine:
             **os.environ,
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "86400",  # connections outlast a pair's pause
             "DO_NOT_TRACK": "1",
             "LMCACHE_TRACK_USAGE": "false",
             "VLLM_HOST_IP": "127.0.0.1",
