@@ -75,6 +75,8 @@ class Engine:
         self.engine = lm("cache_engine").LMCacheEngineBuilder.get_or_create(
             "test", config, metadata, self.connector, lambda *_: None, lambda *_: None
         )
+        # LMCache 0.4.5 broadcasts MLA's chunks to the other ranks by way of a GPU.
+        self.engine._broadcast_or_receive_memory_objs = self._broadcast
         self.engine.post_init()
         backends = self.engine.storage_manager.storage_backends
         self.backend = backends.get("PDBackend") or backends["pdtransfer"]
@@ -169,6 +171,10 @@ class Engine:
             return ranges(batch)
 
         outbox.ranges = halt
+
+    def _broadcast(self, chunks, mask):
+        for _, chunk, _, _ in chunks:
+            assert chunk.raw_tensor.nbytes == chunk.metadata.get_size()  # what other ranks expect
 
     def _keys(self, tokens):
         return [key for _, _, key in self.engine.token_database.process_tokens(tokens)]

@@ -68,9 +68,10 @@ class Views:
     def wrap(self, page: int, form: Form, on_free: Callable[[], None]) -> ChunkObject:
         known = self._pages.get(page)
         if known is None or known[0] != form:
-            memory, view = self._pool.tensor[page], None
+            # With MLA, LMCache broadcasts this memory to ranks that expect just the chunk's bytes.
+            memory, view = self._pool.tensor[page, : form.nbytes], None
             if len(form.shapes) == 1:
-                view = memory[: form.nbytes].view(form.dtypes[0]).view(form.shapes[0])
+                view = memory.view(form.dtypes[0]).view(form.shapes[0])
             known = self._pages[page] = form, memory, view
         return ChunkObject(known[1], form, page, known[2], on_free)
 
