@@ -1,4 +1,4 @@
-"""NIXL writing the engine's blocks directly, with prepared descriptors, as vLLM's connector does."""
+"""NIXL writing the engine's blocks directly, from prepared lists, as vLLM's connector does."""
 
 from __future__ import annotations
 

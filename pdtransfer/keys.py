@@ -21,6 +21,7 @@ from pdtransfer.layout import Layout
 
 Tokens = Any  # a sequence of ints, a numpy array or a tensor
 
+KEY_BYTES = 16
 _TOKEN_BYTES = 4
 _encode = msgspec.msgpack.encode
 
@@ -87,7 +88,7 @@ class Prompt:
             left_out = [min(max(total - w - index * size, 0), size) for w in self._space.windows]
             if any(left_out):
                 digest = sha256(b"window" + digest + _encode(left_out)).digest()
-        return digest[:16].hex()
+        return digest[:KEY_BYTES].hex()
 
     def keys(self, first: int, end_token: int, total: int = 0) -> list[str]:
         """The keys from chunk `first` on, of the tokens before `end_token`."""
@@ -96,6 +97,17 @@ class Prompt:
             self.key(start // size, min(size, end_token - start), total)
             for start in range(first * size, end_token, size)
         ]
+
+    def packed_keys(self) -> bytes:
+        """The keys of all whole chunks, as KEY_BYTES each, with nothing left out of any."""
+        chain, data = self._chain, self._data
+        if self._media:
+            self.keys(0, len(self))
+        step = self._space.chunk_tokens * _TOKEN_BYTES
+        digest = chain[-1]
+        for start in range((len(chain) - 1) * step, len(data) - step + 1, step):
+            chain.append(digest := sha256(digest + data[start : start + step]).digest())
+        return b"".join([digest[:KEY_BYTES] for digest in chain[1:]])
 
     def candidates(self, index: int, lengths: Iterable[int]) -> Iterable[tuple[str, int]]:
         """The (key, tokens) that chunk `index` could have, for those lengths that fit."""

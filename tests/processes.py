@@ -18,8 +18,10 @@ from tests.namespaces import enter_namespace
 
 SLOTS, SLOT_BLOCKS = 48, 128
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([__name__, "pdtransfer.sender", "pdtransfer.receiver"])
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
+    [__name__, "pdtransfer.sender", "pdtransfer.receiver", "tests.cache.test_crashes"]
+)
 
 
 class Died(Exception):
@@ -135,8 +137,8 @@ class Remote:
         self.start()
 
     def start(self):
-        pipe, theirs = _context.Pipe()
-        self.process = _context.Process(target=_serve, args=(theirs, *self._arguments), daemon=True)
+        pipe, theirs = FORKS.Pipe()
+        self.process = FORKS.Process(target=_serve, args=(theirs, *self._arguments), daemon=True)
         self.process.start()
         theirs.close()
         with self._lock:

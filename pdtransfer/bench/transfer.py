@@ -116,8 +116,10 @@ class Side(Blocks):
 
     def spec(self, flow: str) -> TransferSpec:
         to = self.receiver
-        proxy = {"proxy_host": to.host, "proxy_port": self.proxy.port, "report_failures": True}
-        return TransferSpec("-", to.host, to.init_port, to.alloc_port, flow=flow, **proxy)
+        proxy: dict[str, Any] = {"proxy_host": to.host, "proxy_port": self.proxy.port}
+        return TransferSpec(
+            "-", to.host, to.init_port, to.alloc_port, flow=flow, report_failures=True, **proxy
+        )
 
     def prepare(self, seed: int, length: int) -> int:
         self._timing.clear()

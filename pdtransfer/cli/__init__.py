@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from pdtransfer.cli import bench, check, demo, keygen, proxy, replay
+from pdtransfer.cli import bench, cache, check, demo, keygen, proxy, replay
 from pdtransfer.errors import PDError
 
 # Tracebacks stay plain: typer's would print local variables, and with them the secret.
@@ -17,6 +17,7 @@ app.command()(check.check)
 app.command()(keygen.keygen)
 app.command()(proxy.proxy)
 app.command()(replay.replay)
+app.add_typer(cache.app, name="cache")
 app.add_typer(bench.app, name="bench")
 
 

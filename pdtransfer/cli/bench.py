@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -40,3 +42,33 @@ def transfer(
     from pdtransfer.bench import transfer as bench
 
     bench.report(_device(device), tokens, repeats)
+
+
+@app.command()
+def cache(
+    device: Device = None,
+    tokens: Annotated[int, typer.Option(min=256, help="The prompt's length.")] = 8192,
+    repeats: Repeats = 5,
+    disk: Annotated[
+        Path, typer.Option(exists=True, file_okay=False, help="A folder on the disk to measure.")
+    ] = Path("."),
+    trace: Annotated[
+        Path | None, typer.Option(help="Replay this Mooncake-format trace instead.")
+    ] = None,
+    ram_blocks: Annotated[int, typer.Option(min=1, help="With --trace: the RAM tier.")] = 1000,
+    disk_blocks: Annotated[int, typer.Option(min=0, help="With --trace: the SSD tier.")] = 15_000,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Hits from RAM and from the SSD, lookups and start-up; or the hit rate on a trace."""
+    from pdtransfer.bench import cache as bench
+    from pdtransfer.bench import cache_trace
+
+    if trace:
+        rates = cache_trace.replay(trace, ram_blocks, disk_blocks, disk)
+        lines = (f"{name.replace('_', ' '):<15}{rate:6.1%}" for name, rate in rates.items())
+        return typer.echo(json.dumps(rates) if as_json else "\n".join(lines))
+    rows = bench.hits(_device(device), tokens // 256 * 256, disk, repeats)
+    rows += bench.lookups() + bench.start_up(disk, 100_000)
+    if as_json:
+        return typer.echo(json.dumps([row._asdict() for row in rows]))
+    bench.print_rows(rows)

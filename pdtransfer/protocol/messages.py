@@ -273,11 +273,11 @@ _decoder = msgspec.msgpack.Decoder(
 encode = msgspec.msgpack.encode
 
 
-def decode(data: bytes) -> Message:
+def decode(data: bytes, decoder: msgspec.msgpack.Decoder[Any] = _decoder) -> Message:
     if len(data) > MAX_MESSAGE_BYTES:
         raise ProtocolError(f"a message is over the limit of {MAX_MESSAGE_BYTES} bytes")
     try:
-        message: Message = _decoder.decode(data)
+        message: Message = decoder.decode(data)
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
         raise ProtocolError(f"unreadable message: {str(error)[:300]}") from None
     return message

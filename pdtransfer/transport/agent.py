@@ -46,11 +46,12 @@ class Agent:
         nbytes: int,
         device: int,
         *,
+        name: str | None = None,
         loopback: bool = False,
     ) -> None:
         nixl = self._nixl = _nixl()
         # A new name at each start, because a peer refuses new metadata under a name it knows.
-        self.name = uuid.uuid4().hex
+        self.name = name or uuid.uuid4().hex
         self.open_handles = 0
         self._device = device
         self._remotes: dict[str, bool] = {}  # each with whether it is still usable

@@ -95,7 +95,7 @@ class Hub:
         """Note which sockets have input. With a timeout, sleep until one has, or until `wake`."""
         if timeout_s > 0 and not self._to_read:
             # epoll itself would round a short timeout up to a millisecond.
-            self._timespec[:] = divmod(int(timeout_s * 1e9), 1_000_000_000)
+            self._timespec[:] = [*divmod(int(timeout_s * 1e9), 1_000_000_000)]
             _releasing_gil.ppoll(self._poll_fd, _ONE_FD, self._timespec, None)
         for index in range(_keeping_gil.epoll_wait(self.fd, self._events, _EVENTS_AT_ONCE, 0)):
             (fd,) = _EVENT.unpack_from(self._events, index * _EVENT.size)

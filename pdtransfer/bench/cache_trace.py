@@ -1,0 +1,63 @@
+"""Replays a trace through a real cache server, with one tiny chunk for each of its blocks."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from pdtransfer.bench.cache import serving
+from pdtransfer.cache.disk import FOLDER_OVERHEAD_BYTES
+from pdtransfer.cache.messages import ALIGNMENT
+from pdtransfer.cache.tiers import DISK_OVERHEAD_BYTES
+from pdtransfer.errors import ChecksumError
+from pdtransfer.memory import PagedKV
+from pdtransfer.proxy.replay import read_trace
+
+_WORDS = 32  # in a chunk of one token
+
+
+def replay(path: Path, ram_blocks: int, disk_blocks: int, folder: Path) -> dict[str, float]:
+    numbers: dict[int | str, int] = {}
+    prompts = [
+        [numbers.setdefault(name, len(numbers)) for name in request.hash_ids]
+        for request in read_trace(path)
+    ]
+    blocks = torch.zeros(max(map(len, prompts)), 1, _WORDS, dtype=torch.int64)
+    memory, hits = blocks.numpy()[:, 0], 0
+    disk_bytes = disk_blocks and FOLDER_OVERHEAD_BYTES + disk_blocks * (
+        ALIGNMENT + DISK_OVERHEAD_BYTES
+    )
+    kv = PagedKV([blocks], "block token dim")
+    with (
+        tempfile.TemporaryDirectory(dir=folder) as store,
+        serving(kv, 1, ram_blocks * ALIGNMENT, store if disk_blocks else None, disk_bytes) as bench,
+    ):
+        for tokens in prompts:
+            right, ids = _contents(tokens), range(len(tokens))
+            hit = bench.index.lookup(tokens).result()
+            memory[:] = 0
+            bench.client.load(tokens[: hit.tokens], ids).result()
+            if not np.array_equal(memory[: hit.tokens], right[: hit.tokens]):
+                raise ChecksumError("the cache gave back other bytes than it was given")
+            memory[: len(tokens)] = right
+            bench.client.save("", tokens, ids, hit.tokens).result()
+            hit.release()
+            hits += hit.tokens
+        stats = bench.settle()
+    total = sum(map(len, prompts))
+    return {
+        "hit_rate": hits / total,
+        "ram_hit_rate": stats.ram.hit_chunks / total,
+        "disk_hit_rate": stats.disk.hit_chunks / total,
+    }
+
+
+def _contents(tokens: list[int]) -> np.ndarray:
+    """Like real KV, a block's bytes depend on all the blocks before it."""
+    ids = np.array(tokens, np.uint64) + np.uint64(1)
+    history = np.cumsum(ids * ids * np.arange(1, len(ids) + 1, dtype=np.uint64))
+    odd = np.arange(1, 2 * _WORDS, 2, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    return np.outer(history, odd).view(np.int64)

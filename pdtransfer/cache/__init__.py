@@ -1,0 +1,1 @@
+"""A RAM and SSD cache of whole chunks, shared by a host's engines. See docs/cache.md."""

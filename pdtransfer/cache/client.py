@@ -1,0 +1,341 @@
+"""One rank's use of the cache: it saves whole chunks from its blocks, and loads them back."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+import threading
+from concurrent.futures import Future
+from time import monotonic
+
+import numpy as np
+
+from pdtransfer.cache import messages as wire
+from pdtransfer.cache import shards, shared_memory
+from pdtransfer.cache.access import Access, Mapped, Remote, batches
+from pdtransfer.cache.connection import Connection, Until, Work
+from pdtransfer.config import PDConfig
+from pdtransfer.drive.driver import use_device
+from pdtransfer.drive.engine import BlockIds, EngineKV, region, snapshot
+from pdtransfer.drive.loop import log
+from pdtransfer.errors import Cancelled, ChecksumError, Closed, DeadlineExceeded, PDError, PeerLost
+from pdtransfer.keys import KEY_BYTES, KeyExtras, KeySpace, Tokens, tie
+from pdtransfer.memory import Job, Lane, PagedKV, Pool, Region
+from pdtransfer.sharding import Slice, bands_done
+from pdtransfer.transport.process import this_process
+
+_HOST_BATCH_BYTES = 256 << 20  # a host copy blocks the loop, which should stay responsive
+
+
+class Saving(Future[int]):
+    """Ends with how many chunks were new. Once it has ended in any way, the blocks are free."""
+
+    def __init__(self, req_id: str) -> None:
+        super().__init__()
+        self.req_id, self.called_off = req_id, False
+        self.marks: list[object | None] = []  # one for each band that is computed
+
+
+class Loading(Future[int]):
+    """Ends with how many leading tokens are in place. `bands` end, verified, one by one."""
+
+    def __init__(self, bands: int) -> None:
+        super().__init__()
+        self.bands: list[Future[None]] = [Future() for _ in range(bands)]
+
+
+class CacheClient(Connection):
+    def __init__(self, config: PDConfig, address: str, engine: EngineKV) -> None:
+        self._engine, self.layout = engine, engine.layout
+        self._shard, self._slot_bytes = shards.shard_id(self.layout), shards.slot_bytes(self.layout)
+        self._slices, self._space = shards.slices(self.layout), KeySpace(self.layout)
+        self._bands = max(piece.band for piece in self._slices) + 1
+        self._sums = struct.Struct(f"<{len(self._slices)}Q")
+        # Two lanes, because a save waits for the engine's step and a load should not.
+        self._packs, self._unpacks = (Lane(engine.device, config.chunk_size) for _ in range(2))
+        self._launching = threading.Lock()
+        self._saves: dict[Saving, None] = {}
+        self._accesses: dict[str, Future[Access]] = {}
+        self._remote: Remote | None = None
+        self._process = this_process()
+        super().__init__(config, address)
+        self.start()
+
+    # ---- the engine's thread
+
+    def save(
+        self,
+        req_id: str,
+        tokens: Tokens,
+        block_ids: BlockIds,
+        start: int = 0,
+        extras: KeyExtras | None = None,
+        *,
+        layerwise: bool = False,
+    ) -> Saving:
+        """Save the whole chunks that end after token `start`, as far as there is room.
+
+        With `layerwise`, nothing is computed yet: `layers_done` must follow, up to the last layer.
+        """
+        size = self.layout.chunk_tokens
+        first, end = start // size, len(tokens) // size * size
+        tables = self._engine.tables(block_ids, first * size, end, None)
+        saving = Saving(req_id)
+        if not layerwise:
+            saving.marks = [self._packs.mark()] * self._bands
+        self.run(self._save(saving, snapshot(tokens), tables, first, extras), saving)
+        self._saves[saving] = None
+        saving.add_done_callback(lambda _: self._saves.pop(saving))
+        return saving
+
+    def layers_done(self, saving: Saving, layers: int) -> None:
+        bands = self.band_count(layers)
+        if bands > len(saving.marks):
+            saving.marks += [self._packs.mark()] * (bands - len(saving.marks))
+            self.hub.wake()
+
+    def band_count(self, layers: int) -> int:
+        """How many bands lie within so many layers. Layer i is in band `band_count(i)`."""
+        return bands_done(layers, len(self.layout.layer_ids), self._bands)
+
+    def cancel(self, req_id: str) -> None:
+        """Call off a request's saves. On return, work on this stream may overwrite its blocks."""
+        with self._launching:
+            for saving in list(self._saves):
+                saving.called_off |= saving.req_id == req_id
+            self._packs.fence()
+        self.hub.wake()
+
+    def load(
+        self, tokens: Tokens, block_ids: BlockIds, start: int = 0, extras: KeyExtras | None = None
+    ) -> Loading:
+        """Load `tokens` from `start` on, or fail. They end at a whole chunk, as a Hit does."""
+        tables = self._engine.tables(block_ids, start, len(tokens), None)
+        loading = Loading(self._bands)
+        for band in loading.bands:
+            self.track(band)
+        work = self._load(loading, snapshot(tokens), tables, start, extras, self._unpacks.mark())
+        self.run(work, loading)
+        loading.add_done_callback(self._end_bands)
+        return loading
+
+    # ---- the loop's thread
+
+    def enter_thread(self) -> None:
+        use_device(self._engine.device)
+
+    def on_new_server(self, boot: str) -> None:
+        """Attach now, since pinning a large cache takes seconds that no request should pay."""
+        self._accesses = {}
+        with contextlib.suppress(Closed):
+            self._accesses[boot] = self.run(self._attach(boot))
+
+    def release_resources(self) -> None:
+        self._packs.close()
+        self._unpacks.close()
+        if self._remote:
+            self._remote.agent.close()
+        self._accesses, self._remote = {}, None
+
+    def _attach(self, boot: str) -> Work[Access]:
+        device = self._engine.device
+        try:
+            if memory := shared_memory.attach(boot):
+                return Mapped(memory, self._slot_bytes, device)
+            reply = yield wire.CacheAttach(*self.names())
+            self._remote = self._remote or Remote(self.config, self._slot_bytes, device)
+            self._remote.point_at(reply.boot, reply.metadata, reply.address)
+        except PDError as error:
+            log.warning("cannot reach the cache's memory: %s", error)
+            if error.retryable:
+                self.boot = ""  # the next ping tries again
+            raise
+        return self._remote
+
+    def _access(self, boot: str) -> Work[Access]:
+        attaching = self._accesses.get(boot)
+        if attaching is not None and not attaching.done():
+            yield Until(attaching.done)
+        self._check_server(boot)
+        assert attaching is not None
+        if isinstance(error := attaching.exception(), PDError):
+            raise type(error)(str(error))
+        return attaching.result()
+
+    def _check_server(self, boot: str) -> None:
+        """Slots mean nothing to the server that came after the one that named them."""
+        if boot not in self._accesses:
+            raise PeerLost("the cache server restarted")
+
+    def _save(
+        self,
+        saving: Saving,
+        tokens: Tokens,
+        tables: list[np.ndarray],
+        first: int,
+        extras: KeyExtras | None,
+    ) -> Work[int]:
+        keys = self._keys(tokens, extras)
+        if first * KEY_BYTES >= len(keys):
+            return 0
+        names = *self.names(), self._shard, self._slot_bytes
+        reply = yield wire.CacheReserve(*names, keys, first, self._process)
+        chunks = [first + i for i, slot in enumerate(reply.slots) if slot != wire.SKIP]
+        slots = [slot for slot in reply.slots if slot != wire.SKIP]
+        checksums: list[bytes] = []
+        still_writing = False
+        try:
+            access = yield from self._access(reply.boot)
+            for part in batches(len(chunks), self._batch_chunks(access)):
+                pages = yield from access.borrow(slots[part])
+                try:
+                    rows = yield from self._pack(saving, access, tables, chunks[part], pages)
+                    self._check_server(reply.boot)
+                    yield from access.exchange(pages, slots[part], read=False)
+                finally:
+                    still_writing = not pages
+                    access.give_back(pages)
+                checksums += self._tied(keys, chunks[part], rows)
+        finally:
+            if chunks and not still_writing:  # otherwise the server's quarantine must keep them
+                self.finish(reply, checksums=checksums)
+        return len(chunks)
+
+    def _pack(
+        self,
+        saving: Saving,
+        access: Access,
+        tables: list[np.ndarray],
+        chunks: list[int],
+        pages: list[int],
+    ) -> Work[list[list[int]]]:
+        jobs: dict[Slice, Job] = {}
+        deadline = monotonic() + self.config.pd_lease_sec
+        try:
+            for piece in sorted(self._slices, key=lambda piece: piece.band):
+
+                def may_go(band: int = piece.band) -> bool:
+                    return band < len(saving.marks) or saving.called_off or monotonic() > deadline
+
+                if not may_go():
+                    yield Until(may_go)
+                with self._launching:
+                    if saving.called_off:
+                        raise Cancelled("the save was called off")
+                    if piece.band >= len(saving.marks):
+                        raise DeadlineExceeded("the layers of a save were never computed")
+                    self._packs.after(saving.marks[piece.band])
+                    jobs[piece] = self._packs.pack(
+                        *self._copy(piece, access, tables, chunks, pages)
+                    )
+        except PDError:
+            yield from _finished(list(jobs.values()))
+            raise
+        yield from _finished(list(jobs.values()))
+        return [jobs[piece].checksums() for piece in self._slices]
+
+    def _load(
+        self,
+        loading: Loading,
+        tokens: Tokens,
+        tables: list[np.ndarray],
+        start: int,
+        extras: KeyExtras | None,
+        mark: object | None,
+    ) -> Work[int]:
+        size, keys = self.layout.chunk_tokens, self._keys(tokens, extras)
+        chunks = list(range(start // size, self.layout.chunks(len(tokens))))
+        if start >= len(tokens):
+            return start
+        reply = yield wire.CacheLookup(*self.names(), [self._shard], keys, chunks[0], locate=True)
+        corrupt: list[int] = []
+        try:
+            if reply.count < len(chunks):
+                raise PeerLost("the cache no longer holds these chunks")
+            access = yield from self._access(reply.boot)
+            self._unpacks.after(mark)
+            for part in batches(len(chunks), self._batch_chunks(access)):
+                pages = yield from access.borrow(reply.slots[part])
+                jobs: dict[int, Job] = {}
+                try:
+                    self._check_server(reply.boot)
+                    yield from access.exchange(pages, reply.slots[part], read=True)
+                    # On the host each launch is the copy itself, so bands are verified in between.
+                    ahead = self._engine.device.type != "cpu"
+                    order = sorted(enumerate(self._slices), key=lambda item: item[1].band)
+                    for step, (number, piece) in enumerate(order):
+                        for later, other in order[step : None if ahead else step + 1]:
+                            if later not in jobs:
+                                copy = self._copy(other, access, tables, chunks[part], pages)
+                                jobs[later] = self._unpacks.unpack(*copy, start)
+                        yield from _finished([jobs[number]])
+                        stored = reply.checksums[part]
+                        bad = self._mismatches(keys, chunks[part], number, jobs[number], stored)
+                        if bad:
+                            corrupt += [index - chunks[0] for index in bad]
+                            raise ChecksumError(f"chunks {bad} changed after they were saved")
+                        if (
+                            part.stop >= len(chunks)
+                            and step
+                            and order[step - 1][1].band < piece.band
+                        ):
+                            self.resolve(loading.bands[piece.band - 1], None)
+                except PDError:
+                    yield from _finished(list(jobs.values()))
+                    raise
+                finally:
+                    access.give_back(pages)
+        finally:
+            if reply.count:
+                self.finish(reply, corrupt=corrupt)
+        return len(tokens)
+
+    def _end_bands(self, loading: Future[int]) -> None:
+        assert isinstance(loading, Loading)
+        for band in loading.bands:
+            self.resolve(band, loading.exception())
+
+    def _keys(self, tokens: Tokens, extras: KeyExtras | None) -> bytes:
+        return self._space.prompt(tokens, extras).packed_keys()[: wire.MAX_KEYS * KEY_BYTES]
+
+    def _batch_chunks(self, access: Access) -> int:
+        on_host = self._engine.device.type == "cpu"
+        most = max(1, _HOST_BATCH_BYTES // self._slot_bytes) if on_host else wire.MAX_KEYS
+        return min(most, access.most_pages)
+
+    def _copy(
+        self,
+        piece: Slice,
+        access: Access,
+        tables: list[np.ndarray],
+        chunks: list[int],
+        pages: list[int],
+    ) -> tuple[PagedKV, Pool, Region, np.ndarray, list[int], list[int], int]:
+        group, end = piece.target.group, (chunks[-1] + 1) * self.layout.chunk_tokens
+        kv = self._engine.groups[group]
+        return kv, access.pool, region(piece, piece.target), tables[group], chunks, pages, end
+
+    def _tie(self, keys: bytes, index: int, number: int, checksum: int) -> int:
+        key = keys[index * KEY_BYTES : (index + 1) * KEY_BYTES].hex()
+        return tie(checksum, key, self._slices[number].target.offset)
+
+    def _tied(self, keys: bytes, chunks: list[int], rows: list[list[int]]) -> list[bytes]:
+        return [
+            self._sums.pack(*(self._tie(keys, index, n, row[i]) for n, row in enumerate(rows)))
+            for i, index in enumerate(chunks)
+        ]
+
+    def _mismatches(
+        self, keys: bytes, chunks: list[int], number: int, job: Job, stored: list[bytes]
+    ) -> list[int]:
+        return [
+            index
+            for index, checksum, sums in zip(chunks, job.checksums(), stored, strict=True)
+            if sums[8 * number : 8 * number + 8]
+            != self._tie(keys, index, number, checksum).to_bytes(8, "little")
+        ]
+
+
+def _finished(jobs: list[Job]) -> Work[None]:
+    if jobs and not jobs[-1].done():
+        yield Until(jobs[-1].done, jobs[-1])

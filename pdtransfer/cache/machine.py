@@ -1,0 +1,338 @@
+"""The cache server's state machine: lookups, reservations, and work for the disk."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pdtransfer.cache import messages as wire
+from pdtransfer.cache.messages import SKIP, CacheResponse, CacheStats
+from pdtransfer.cache.tiers import Entry, Tiers
+from pdtransfer.errors import PoolFull, TooLarge
+from pdtransfer.keys import KEY_BYTES
+from pdtransfer.protocol.inbound import Caller, Reply
+from pdtransfer.protocol.limits import Limits
+from pdtransfer.protocol.messages import Fault, Process
+
+ROOM_WAIT_S = 1.0  # for the disk to catch up, while the engine holds its blocks
+READ_WAIT_S = 10.0  # for the next chunk from the disk
+_DISK_REST_S = 5.0  # after a failed write
+_WRITE_AT_ONCE_BYTES, _WRITE_AT_ONCE = 256 << 20, 64
+
+
+class Read(NamedTuple):
+    """Read an entry's file into its slot, then call `was_read`."""
+
+    entry: Entry
+
+
+class Update(NamedTuple):
+    """Delete, then write, then stamp these files. Then call `updated`. One runs at a time."""
+
+    delete: list[Entry]
+    write: list[Entry]
+    stamp: list[Entry]
+
+
+@dataclass(eq=False, slots=True)
+class _Claim:
+    caller: Caller
+    request: wire.CacheLookup | wire.CacheReserve
+    deadline: float
+    pinned: list[Entry] = field(default_factory=list)
+    wanted: list[Entry] = field(default_factory=list)  # a lookup's: chunk by chunk, then by shard
+    prefix: list[Entry] = field(default_factory=list)  # a reservation's, from the prompt's start
+    filling: list[Entry] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
+    ready: int = 0
+    quarantined: bool = False
+
+
+class CacheMachine:
+    def __init__(self, boot: str, tiers: Tiers, limits: Limits, epoch_s: float) -> None:
+        """`epoch_s` is the time of day at which `now` was 0."""
+        self._boot, self.tiers, self._limits, self._epoch_s = boot, tiers, limits, epoch_s
+        self.out: list[Any] = []
+        self._claims: dict[tuple[str, int], _Claim] = {}
+        self._waiting: dict[_Claim, None] = {}
+        self._clearing: list[tuple[Caller, int, float]] = []
+        self._reading: set[Entry] = set()
+        self._update: Update | None = None
+        self._disk_is_slow = False
+        self._rest_until = self._stamp_at = 0.0
+        self._missed = 0
+
+    @property
+    def disk_is_idle(self) -> bool:
+        tiers = self.tiers
+        return not (self._update or tiers.unwritten or tiers.to_delete or tiers.to_stamp)
+
+    def claim(
+        self, caller: Caller, request: wire.CacheLookup | wire.CacheReserve, now: float
+    ) -> None:
+        name = request.client, request.number
+        if name in self._claims:
+            return
+        if len(self._claims) >= 16 * self._limits.waiting_requests:
+            return self.reply(caller, request, error=Fault.of(PoolFull("the cache is overloaded")))
+        if isinstance(request, wire.CacheReserve) and request.slot_bytes > self.tiers.arena.nbytes:
+            error = TooLarge(f"the cache's RAM cannot hold one chunk of {request.slot_bytes} bytes")
+            return self.reply(caller, request, error=Fault.of(error))
+        claim = self._claims[name] = _Claim(caller, request, now + ROOM_WAIT_S)
+        if isinstance(request, wire.CacheLookup):
+            self._begin_lookup(claim, request, now)
+        else:
+            self._begin_reserve(claim, request, now)
+        self._waiting[claim] = None
+        self._pursue(claim, now)
+
+    def finish(self, message: wire.CacheFinish, now: float) -> None:
+        claim = self._claims.get((message.client, message.number))
+        if claim is None or message.boot != self._boot:
+            return
+        tiers = self.tiers
+        for index in message.corrupt:
+            if index < len(claim.wanted):
+                tiers.ram_stats.errors += 1
+                tiers.drop(claim.wanted[index])
+        for entry, checksums in zip(claim.filling, message.checksums, strict=False):
+            if entry.listed:
+                tiers.enter_ram(entry, checksums)
+                tiers.ram_stats.stored_chunks += 1
+                if tiers.disk_stats.capacity_bytes and now >= self._rest_until:
+                    tiers.enter_disk(entry)
+                    tiers.unwritten[entry] = None
+        tiers.touch(claim.prefix, self._stamp(now))
+        tiers.trim_disk()
+        self._end(claim)
+
+    def clear(self, caller: Caller, request: wire.CacheClear, now: float) -> None:
+        """Answered once the files are gone, so that a restart cannot bring them back."""
+        index = self.tiers.index
+        for shard in list(index) if request.shards is None else request.shards:
+            for entry in list(index.get(shard, {}).values()):
+                self.tiers.drop(entry)
+        self._clearing.append((caller, request.number, now))
+
+    def reply(self, caller: Caller, request: wire.Request, **fields: Any) -> None:
+        self.out.append(Reply(caller, CacheResponse(request.number, self._boot, **fields)))
+
+    def stats(self) -> CacheStats:
+        tiers = self.tiers
+        tiers.ram_stats.used_bytes, tiers.ram_stats.chunks = tiers.arena.used_bytes, len(tiers.ram)
+        tiers.disk_stats.chunks = len(tiers.disk)
+        claims = self._claims.values()
+        return CacheStats(
+            tiers.ram_stats,
+            tiers.disk_stats,
+            self._missed,
+            len(tiers.unwritten),
+            len({entry for claim in claims for entry in claim.pinned}),
+            sum(len(claim.filling) for claim in claims),
+        )
+
+    # ---- the disk
+
+    def was_read(self, entry: Entry, checksums: bytes | None, now: float) -> None:
+        tiers = self.tiers
+        self._reading.remove(entry)
+        if checksums is None:
+            tiers.disk_stats.errors += entry in tiers.disk
+            tiers.drop(entry)
+        elif entry.listed:
+            tiers.enter_ram(entry, checksums)
+        tiers.unpin([entry])
+
+    def updated(self, update: Update, written: int, now: float) -> None:
+        """The first `written` of its writes succeeded."""
+        tiers = self.tiers
+        self._update, self._disk_is_slow = None, False
+        tiers.disk_stats.stored_chunks += written
+        for entry in update.write[:written]:
+            tiers.unwritten.pop(entry, None)
+        if written < len(update.write):
+            tiers.disk_stats.errors += 1
+            self._rest_until = now + _DISK_REST_S
+            for entry in list(tiers.unwritten):
+                tiers.leave_disk(entry)
+        tiers.unpin(update.write)
+
+    # ---- time
+
+    def advance(self, now: float) -> None:
+        for claim in list(self._waiting):
+            self._pursue(claim, now)
+        tiers = self.tiers
+        if self._update is not None:
+            return
+        if self._clearing and not tiers.to_delete:
+            for caller, number, _ in self._clearing:
+                self.out.append(Reply(caller, CacheResponse(number, self._boot)))
+            self._clearing.clear()
+        write: list[Entry] = []
+        nbytes, stamp = 0, []
+        for entry in tiers.unwritten:
+            if nbytes >= _WRITE_AT_ONCE_BYTES or len(write) >= _WRITE_AT_ONCE:
+                break
+            write.append(entry)
+            entry.pins += 1
+            nbytes += entry.size
+            tiers.to_stamp.pop(entry, None)
+        if now >= self._stamp_at and tiers.to_stamp:
+            stamp, self._stamp_at = list(tiers.to_stamp), now + self._limits.heartbeat_s
+            tiers.to_stamp.clear()
+        if write or stamp or tiers.to_delete:
+            self._update, tiers.to_delete = Update(tiers.to_delete, write, stamp), []
+            self.out.append(self._update)
+
+    def tick(self, now: float, is_gone: Callable[[Process], bool]) -> None:
+        for claim in list(self._claims.values()):
+            process = getattr(claim.request, "process", None)
+            if claim in self._waiting:
+                continue
+            if process and is_gone(process):
+                self._end(claim)
+            elif now >= claim.deadline and claim.filling and not claim.quarantined:
+                # Its client may still be writing these slots. Others may save the keys meanwhile.
+                for entry in claim.filling:
+                    self.tiers.drop(entry)
+                claim.quarantined, claim.deadline = True, now + self._limits.quarantine_s
+            elif now >= claim.deadline:
+                self._end(claim)
+        self.tiers.arena.drop_unused_sizes()
+
+    # ---- claims
+
+    def _begin_lookup(self, claim: _Claim, request: wire.CacheLookup, now: float) -> None:
+        tiers, keys = self.tiers, _split(request.keys)[request.first :]
+        columns = [self._leading(shard, keys) for shard in request.shards]
+        count = min(map(len, columns), default=0)
+        self._missed += (len(keys) - count) * len(columns)
+        if len(columns) == 1:
+            claim.wanted = columns[0]
+        else:
+            claim.wanted = [entry for row in zip(*columns, strict=False) for entry in row]
+        # Pinned before anything is read, so that a read cannot evict what this lookup has found.
+        claim.pinned = [entry for entry in claim.wanted if entry.slot is not None]
+        for entry in claim.pinned:
+            entry.pins += 1
+        if not request.locate:
+            tiers.ram_stats.hit_chunks += len(claim.pinned)
+            tiers.disk_stats.hit_chunks += len(claim.wanted) - len(claim.pinned)
+        # A prefix that the engine holds itself is still what makes the rest worth keeping.
+        head = _split(request.keys[: request.first * KEY_BYTES])
+        for shard in request.shards if head else ():
+            claim.prefix += self._leading(shard, head)
+        claim.prefix += claim.wanted
+        if len(claim.pinned) == len(claim.wanted) and not self._reading:
+            claim.ready = len(claim.wanted)
+
+    def _begin_reserve(self, claim: _Claim, request: wire.CacheReserve, now: float) -> None:
+        known = self.tiers.index.get(request.shard, {})
+        keys = _split(request.keys)
+        claim.prefix = [known[key] for key in keys[: request.first] if key in known]
+        # A long prompt must not push its own head out of RAM.
+        claim.pinned = [e for e in map(known.get, keys) if e and e.checksums is not None]
+        for entry in claim.pinned:
+            entry.pins += 1
+
+    def _leading(self, shard: str, keys: Iterable[bytes]) -> list[Entry]:
+        found, disk = [], self.tiers.disk
+        for entry in map(self.tiers.index.get(shard, {}).get, keys):
+            if entry is None or (entry.checksums is None and entry not in disk):
+                break
+            found.append(entry)
+        return found
+
+    def _pursue(self, claim: _Claim, now: float) -> None:
+        request = claim.request
+        hurry = now >= claim.deadline or self._disk_is_slow or not self.tiers.unwritten
+        if isinstance(request, wire.CacheLookup):
+            answer = self._fetch(claim, request, hurry, now)
+        else:
+            answer = self._reserve(claim, request, hurry)
+        if answer is None:
+            return
+        self._disk_is_slow |= now >= claim.deadline and self._update is not None
+        del self._waiting[claim]
+        claim.deadline = now + self._limits.lease_s
+        self.reply(claim.caller, request, **answer)
+        if not claim.filling:
+            self.tiers.touch(claim.prefix, self._stamp(now))
+            claim.prefix = []
+            if not answer.get("count"):
+                self._end(claim)
+
+    def _reserve(
+        self, claim: _Claim, request: wire.CacheReserve, hurry: bool
+    ) -> dict[str, Any] | None:
+        tiers = self.tiers
+        for key in _split(request.keys)[request.first + len(claim.slots) :]:
+            entry = tiers.index.get(request.shard, {}).get(key)
+            if entry is None:
+                entry = tiers.add(request.shard, key, request.slot_bytes)
+                if not tiers.place(entry, hurry=hurry):
+                    tiers.drop(entry)
+                    if hurry:
+                        break
+                    return None
+                entry.pins += 1
+                claim.pinned.append(entry)
+                claim.filling.append(entry)
+            claim.prefix.append(entry)
+            is_ours = bool(claim.filling) and claim.filling[-1] is entry
+            claim.slots.append(entry.slot if is_ours and entry.slot is not None else SKIP)
+        return {"slots": claim.slots}
+
+    def _fetch(
+        self, claim: _Claim, request: wire.CacheLookup, hurry: bool, now: float
+    ) -> dict[str, Any] | None:
+        """Bring what a lookup found into RAM, in prefix order, as far as there is room."""
+        tiers, wanted = self.tiers, claim.wanted
+        pinned = set(claim.pinned) if claim.ready < len(wanted) else ()
+        placed_all, end = True, len(wanted)
+        for position in range(claim.ready, end):
+            entry = wanted[position]
+            if not entry.listed or (entry.slot is None and not tiers.place(entry, hurry=hurry)):
+                placed_all, end = hurry or not entry.listed, position
+                if placed_all:
+                    del wanted[position:]
+                break
+            if entry not in pinned:
+                entry.pins += 1
+                claim.pinned.append(entry)
+            if entry.checksums is None and entry not in self._reading:
+                entry.pins += 1
+                self._reading.add(entry)
+                self.out.append(Read(entry))
+                claim.deadline = now + READ_WAIT_S
+        while claim.ready < end and wanted[claim.ready].checksums is not None:
+            claim.ready += 1
+            claim.deadline = max(claim.deadline, now + READ_WAIT_S * placed_all)
+        if claim.ready < len(wanted) and now < claim.deadline:
+            return None
+        shards = len(request.shards) or 1
+        count = claim.ready // shards
+        if not request.locate:
+            return {"count": count}
+        ours = wanted[: count * shards : shards]
+        return {
+            "count": count,
+            "slots": [entry.slot for entry in ours],
+            "checksums": [entry.checksums for entry in ours],
+        }
+
+    def _end(self, claim: _Claim) -> None:
+        del self._claims[claim.request.client, claim.request.number]
+        self._waiting.pop(claim, None)
+        self.tiers.unpin(claim.pinned)
+
+    def _stamp(self, now: float) -> int:
+        return int((self._epoch_s + now) * 1e9)
+
+
+def _split(keys: bytes) -> list[bytes]:
+    whole = keys[: len(keys) - len(keys) % KEY_BYTES]
+    return [key for (key,) in struct.iter_unpack(f"{KEY_BYTES}s", whole)]

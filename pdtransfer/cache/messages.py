@@ -1,0 +1,124 @@
+"""The cache's wire. Keys travel packed, since a long prompt has hundreds."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from pdtransfer.keys import KEY_BYTES
+from pdtransfer.layout import MAX_LAYERS, MAX_RANKS
+from pdtransfer.protocol import messages as wire
+from pdtransfer.protocol.messages import Count, Fault, Id, Index, Message, Process
+
+DEFAULT_PORT = 7600
+ALIGNMENT = 4096  # of every slot in RAM and of every file's payload, as direct I/O needs
+MAX_KEYS = 1 << 16
+SKIP = -1  # in place of a slot: the chunk is stored already
+
+ShardId = Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
+Shards = Annotated[list[ShardId], Meta(max_length=MAX_RANKS)]
+Keys = Annotated[bytes, Meta(max_length=MAX_KEYS * KEY_BYTES)]
+Checksums = Annotated[bytes, Meta(max_length=8 * MAX_LAYERS // 4)]  # 8 bytes for each slice
+
+
+class Request(Message):
+    client: Id
+    number: Count
+
+
+class CachePing(Request):
+    pass
+
+
+class CacheAttach(Request):
+    """Asks for NIXL access, from a client that cannot map the server's memory."""
+
+
+class CacheLookup(Request):
+    """Finds the longest run from chunk `first` that all shards hold, and pins it in RAM."""
+
+    shards: Shards
+    keys: Keys
+    first: Index = 0
+    locate: bool = False  # also say where the first shard's chunks are
+
+
+class CacheReserve(Request):
+    """Asks for slots for the chunks from `first` on."""
+
+    shard: ShardId
+    slot_bytes: Annotated[int, Meta(ge=ALIGNMENT, le=1 << 40, multiple_of=ALIGNMENT)]
+    keys: Keys
+    first: Index = 0
+    process: Process | None = None
+
+
+class CacheFinish(Request):
+    """Ends the lookup or the reservation with this number. It has no reply.
+
+    A reservation's first len(checksums) slots are committed, and the rest given back.
+    """
+
+    boot: Id
+    checksums: Annotated[list[Checksums], Meta(max_length=MAX_KEYS)] = field(default_factory=list)
+    corrupt: Annotated[list[Index], Meta(max_length=MAX_KEYS)] = field(
+        default_factory=list
+    )  # among a lookup's chunks
+
+
+class CacheClear(Request):
+    shards: Shards | None = None  # None is all
+
+
+class CacheStatsRequest(Request):
+    pass
+
+
+class TierStats(Struct):
+    capacity_bytes: int = 0
+    used_bytes: int = 0
+    chunks: int = 0
+    hit_chunks: int = 0
+    stored_chunks: int = 0
+    evicted_chunks: int = 0
+    errors: int = 0
+
+
+class CacheStats(Struct):
+    ram: TierStats
+    disk: TierStats
+    missed_chunks: int = 0
+    unwritten_chunks: int = 0  # in RAM, and still to go to the disk
+    pinned_chunks: int = 0
+    filling_chunks: int = 0
+
+
+class CacheResponse(Message):
+    number: Count
+    boot: Id
+    count: Index = 0
+    slots: list[int] = field(default_factory=list)
+    checksums: list[bytes] = field(default_factory=list)
+    metadata: bytes = b""
+    address: Count = 0
+    stats: CacheStats | None = None
+    error: Fault | None = None
+
+
+_decoder = msgspec.msgpack.Decoder(
+    CachePing
+    | CacheAttach
+    | CacheLookup
+    | CacheReserve
+    | CacheFinish
+    | CacheClear
+    | CacheStatsRequest
+    | CacheResponse
+    | wire.ErrorResponse
+)
+
+
+def decode(data: bytes) -> Message:
+    return wire.decode(data, _decoder)

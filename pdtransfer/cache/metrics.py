@@ -1,0 +1,44 @@
+"""A cache server's figures for Prometheus."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from pdtransfer.cache.messages import CacheStats
+
+_BY_TIER = {
+    "capacity_bytes": (GaugeMetricFamily, "The tier's size."),
+    "used_bytes": (GaugeMetricFamily, "How much of it is taken."),
+    "chunks": (GaugeMetricFamily, "Chunks in the tier."),
+    "hit_chunks": (CounterMetricFamily, "Chunks that lookups found there."),
+    "stored_chunks": (CounterMetricFamily, "Chunks saved to it."),
+    "evicted_chunks": (CounterMetricFamily, "Chunks that left it to make room."),
+    "errors": (CounterMetricFamily, "Damaged chunks and failed writes."),
+}
+_OVERALL = {
+    "missed_chunks": (CounterMetricFamily, "Chunks that lookups did not find."),
+    "unwritten_chunks": (GaugeMetricFamily, "Chunks that wait to be written to the disk."),
+    "pinned_chunks": (GaugeMetricFamily, "Chunks that requests count on."),
+    "filling_chunks": (GaugeMetricFamily, "Slots that clients may be writing."),
+}
+
+
+def families(stats: CacheStats) -> Iterator[Metric]:
+    for name, (kind, about) in _BY_TIER.items():
+        family = kind(f"pdtransfer_cache_{name}", about, labels=["tier"])
+        family.add_metric(["ram"], getattr(stats.ram, name))
+        family.add_metric(["disk"], getattr(stats.disk, name))
+        yield family
+    for name, (kind, about) in _OVERALL.items():
+        yield kind(f"pdtransfer_cache_{name}", about, value=getattr(stats, name))
+
+
+class CacheCollector(Collector):
+    def __init__(self, source: Callable[[], CacheStats]) -> None:
+        self._source = source
+
+    def collect(self) -> Iterator[Metric]:
+        return families(self._source())

@@ -1,0 +1,48 @@
+"""Namespaces. What one rank stores is kept apart from all that differs in model, dtype or shape."""
+
+from __future__ import annotations
+
+from hashlib import sha256
+
+import msgspec
+
+from pdtransfer import sharding
+from pdtransfer.cache.messages import ALIGNMENT
+from pdtransfer.errors import ConfigError
+from pdtransfer.layout import Layout
+
+# A chunk is always stored as this many bands of layers, so that engines with and without
+# use_layerwise share it. Like everything in this file, it is part of the SSD format.
+BANDS = 4
+
+
+def shard_id(layout: Layout) -> str:
+    """Ranks that hold the same bytes, as under MLA, get the same id, and store them once."""
+    if layout.windows:
+        raise ConfigError(
+            "the cache cannot keep sliding-window layers, whose blocks the engine frees early: "
+            "turn the cache off, or start vLLM with --disable-hybrid-kv-cache-manager"
+        )
+    ranks = layout.ranks
+    groups = [
+        [
+            list(group.layer_ids),
+            group.first_head(ranks.tp_rank, ranks.tp_size),
+            group.heads,
+            group.total_heads,
+            group.cell_bytes,
+            group.dtype,
+            group.block_size if group.opaque else 0,
+        ]
+        for group in layout.groups
+    ]
+    described = ["pdtransfer-shard-1", layout.model, layout.chunk_tokens, groups]
+    return sha256(msgspec.msgpack.encode(described)).hexdigest()[:32]
+
+
+def slot_bytes(layout: Layout) -> int:
+    return -(-layout.chunk_bytes // ALIGNMENT) * ALIGNMENT
+
+
+def slices(layout: Layout) -> tuple[sharding.Slice, ...]:
+    return sharding.plan(layout, layout, min(BANDS, len(layout.layer_ids))).slices
