@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import threading
 import time
 from time import monotonic
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +18,6 @@ from pdtransfer.bench.transfer import Setup, Side
 from tests.namespaces import Host, enter_namespace
 
 STEP_TOKENS = 2048
-STEP_S = 0.05  # what an H100 needs for that many tokens of an 8B model
 
 
 class Worker(Side):
@@ -29,51 +30,50 @@ class Worker(Side):
             setup = setup._replace(settings={**setup.settings, **own})
         super().__init__(role, setup)
 
-    def send_in_steps(self, spec: TransferSpec, step_s: float = 0) -> tuple[float, float]:
+    def send_in_steps(self, spec: TransferSpec) -> tuple[float, float]:
         """Like `send`, timed from the first step."""
         began = monotonic()
-        self._steps(spec, step_s)
+        self._prefill(spec, compute=False)[0].result()
         return began, 0
 
     def send_at_a_prefills_pace(self, spec: TransferSpec) -> tuple[float, float]:
-        """Like `send`, timed from the last step."""
-        return self._steps(spec, STEP_S)
-
-    def _steps(self, spec: TransferSpec, step_s: float) -> tuple[float, float]:
-        total = len(self.tokens)
-        spec, so_far = dataclasses.replace(spec, req_id=self.req_id, total_tokens=total), []
-        for first in range(0, total, STEP_TOKENS):
-            so_far += self.tokens[first : first + STEP_TOKENS]
-            ids = self.ids[: -(-len(so_far) // self.block_size)]
-            if step_s:
-                time.sleep(step_s)
-            began = monotonic()
-            future = self.sender.send(spec, so_far, ids, len(so_far) == total)
-            held_s = monotonic() - began
+        """Like `send`, timed from the moment the GPU ends the last step."""
+        future, held_s = self._prefill(spec, compute=True)
+        ended = monotonic()
         future.result()
-        return began, held_s
+        return ended, held_s
 
     def prefill_ms(self, spec: TransferSpec | None) -> float:
-        """An 8B prefill's matrix products in steps, with each step's KV sent or not."""
-        if not hasattr(self, "_weights"):
-            sizes = (4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096)
-            make = {"device": self.device, "dtype": torch.bfloat16}
-            self._weights = [
-                (torch.randn(STEP_TOKENS, n, **make), torch.randn(n, m, **make)) for n, m in sizes
-            ]
-        total = len(self.tokens)
-        spec = spec and dataclasses.replace(spec, req_id=self.req_id, total_tokens=total)
         began = monotonic()
-        for end in range(STEP_TOKENS, total + 1, STEP_TOKENS):
-            for _ in range(self.setup.shape.model.layers):
-                for inputs, weights in self._weights:
-                    torch.mm(inputs, weights)
-            future = spec and self.sender.send(spec, self.tokens[:end], self.ids, end == total)
-        torch.cuda.current_stream().synchronize()
+        future, _ = self._prefill(spec, compute=True)
         elapsed_s = monotonic() - began
         if future:
             future.result()
         return elapsed_s * 1e3
+
+    def _prefill(self, spec: TransferSpec | None, compute: bool) -> tuple[Any, float]:
+        """As an engine does: launch a step, call `send`, and then wait for the step."""
+        total, so_far, future, held_s = len(self.tokens), [], None, 0.0
+        spec = spec and dataclasses.replace(spec, req_id=self.req_id, total_tokens=total)
+        for first in range(0, total, STEP_TOKENS):
+            so_far += self.tokens[first : first + STEP_TOKENS]
+            ids = self.ids[: -(-len(so_far) // self.block_size)]
+            for inputs, weights in self._products * len(self.kv.layers) if compute else ():
+                torch.mm(inputs, weights)
+            if spec:
+                began = monotonic()
+                future = self.sender.send(spec, so_far, ids, len(so_far) == total)
+                held_s = monotonic() - began
+            if compute:
+                torch.cuda.current_stream().synchronize()
+        return future, held_s
+
+    @functools.cached_property
+    def _products(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """The matrix products of one layer of an 8B model, for one step."""
+        sizes = (4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096)
+        make = functools.partial(torch.randn, device=self.device, dtype=torch.bfloat16)
+        return [(make(STEP_TOKENS, n), make(n, m)) for n, m in sizes]
 
     def load_arrived(self) -> int:
         self.finish_load("staged")

@@ -16,7 +16,7 @@ def test_bench_cache_replays_a_trace_through_both_tiers(tmp_path):
     prompts = [[0, 1, 2], [3, 4, 5], [0, 1, 6], [], [3, 4, 5]]
     trace = tmp_path / "trace.jsonl"
     trace.write_text("".join(json.dumps({"hash_ids": ids}) + "\n" for ids in prompts))
-    sizes = ["--ram-blocks", "6", "--disk-blocks", "9", "--disk", str(tmp_path)]
+    sizes = ["--ram-blocks", "4", "--disk-blocks", "9", "--disk", str(tmp_path)]
     result = CliRunner().invoke(app, ["bench", "cache", "--trace", str(trace), *sizes, "--json"])
     rates = json.loads(result.stdout)
     assert rates["hit_rate"] == 5 / 12

@@ -44,6 +44,8 @@ from pdtransfer.transport.sockets import PUSH
 
 # On the host a pack blocks this thread, and what it wrote should still be in cache for the write.
 _HOST_BATCH_BYTES = 8 << 20
+# On a GPU all batches are launched at once, and the first is written while the next is packed.
+_GPU_BATCH_BYTES = 256 << 20
 # NIXL gives no signal, so a write is polled: at once while it is young, then ever more lazily.
 _SPIN_S = 0.002
 _LONGEST_NAP_S = 0.005
@@ -76,12 +78,16 @@ class Sending(Driver):
         layers = len(layout.layer_ids)
         self.bands = min(config.pd_layer_groups, layers) if config.use_layerwise else 1
         on_host = device.type == "cpu"
+        batch_chunks = max(
+            1, (_HOST_BATCH_BYTES if on_host else _GPU_BATCH_BYTES) // layout.chunk_bytes
+        )
         self.machine = SenderMachine(
             wire.Hello(wire.VERSION, self.agent.name, layout, self.bands, this_process()),
             self.agent.greeting,
             self.limits,
             pages=self.pool.pages,
-            batch_chunks=max(1, _HOST_BATCH_BYTES // layout.chunk_bytes) if on_host else 1 << 20,
+            batch_chunks=batch_chunks,
+            packing_chunks=batch_chunks if on_host else None,
             in_place=in_place,
             allowed=functools.partial(_is_allowed, config.pd_allowed_receivers),
         )
@@ -168,6 +174,7 @@ class Sending(Driver):
         if mark is None:
             self.machine.computed(request, step)
         else:
+            self.machine.advance(now)  # so that the request for pages is on its way first
             self.out.append(_Await(request, step, mark))
 
     def advance(self, now: float) -> None:

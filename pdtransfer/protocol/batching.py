@@ -12,14 +12,15 @@ from pdtransfer.protocol.pages import Pages
 
 
 class Batcher:
-    def __init__(self, pages: int, batch_chunks: int, in_place: bool) -> None:
-        """At most `batch_chunks` are being packed at a time, so that writes overlap with packs.
+    def __init__(self, pages: int, batch_chunks: int, packing_chunks: int, in_place: bool) -> None:
+        """A batch has at most `batch_chunks`, and at most `packing_chunks` are packed at a time.
 
         With `in_place`, the caller's chunks lie in the pool already, and no page is lent.
         """
         self.pages = Pages(pages, rotate=False)
         self.packing = 0
         self._batch_chunks = min(batch_chunks, MAX_KEYS)
+        self._packing_chunks = packing_chunks
         self._in_place = in_place
         self._window = pages if in_place else window(pages)
         self._line: dict[Leg, None] = {}
@@ -48,7 +49,7 @@ class Batcher:
         for leg in line:
             peer = leg.peer
             assert peer is not None
-            room = self._batch_chunks - self.packing
+            room = min(self._batch_chunks, self._packing_chunks - self.packing)
             if room <= 0:
                 return
             room = min(room, self.pages.count, self._window - peer.pages_out)

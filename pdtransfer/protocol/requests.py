@@ -345,7 +345,8 @@ class Requests:
                     feed.ask = None
         for load in self._to_unpack:
             if load.ready:
-                self._out.append(Unpack(load, sorted(load.ready, key=lambda item: item[0])))
+                # First, since the decoder waits for this and nobody waits for a commit's reply.
+                self._out.insert(0, Unpack(load, sorted(load.ready, key=lambda item: item[0])))
                 load.ready = []
         self._to_unpack.clear()
 

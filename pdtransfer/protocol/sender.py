@@ -50,6 +50,7 @@ class SenderMachine:
         *,
         pages: int,
         batch_chunks: int,
+        packing_chunks: int | None = None,
         in_place: bool = False,
         allowed: Callable[[Address], bool] = lambda address: True,
     ) -> None:
@@ -60,7 +61,7 @@ class SenderMachine:
         self._shape = [1, len(self._layout.layer_ids), self._layout.chunk_tokens, group.cell_bytes]
         self.out: list[Any] = []
         self.peers = Peers(hello, metadata, limits, self.out)
-        self.batcher = Batcher(pages, batch_chunks, in_place)
+        self.batcher = Batcher(pages, batch_chunks, packing_chunks or pages, in_place)
         self.requests: dict[Outbound, None] = {}
         self.writing: dict[Batch, None] = {}
         self._touched: dict[Outbound, None] = {}

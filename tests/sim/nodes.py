@@ -25,8 +25,8 @@ class SenderNode(Node):
         self.layout, self.bands, self.port = layout, bands, port
         process = wire.Process("host", self.pid, 0)
         hello = wire.Hello(wire.VERSION, f"s{self.pid}", layout, bands, process)
-        batch_chunks = world.rng.choice((1, 2, 99))
-        self.machine = SenderMachine(hello, b"", LIMITS, pages=pages, batch_chunks=batch_chunks)
+        sizes = {name: world.rng.choice((1, 2, 99)) for name in ("batch_chunks", "packing_chunks")}
+        self.machine = SenderMachine(hello, b"", LIMITS, pages=pages, **sizes)
         self.holder = Holder(self.machine)
         self.out, self.advance = self.machine.out, self.machine.advance
         self.on_reply, self.on_request = self.machine.receive, self.holder.receive

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint test-vllm test-lmcache soak simulate clean
+
+demo: $(VENV)/installed
+	$(BIN)/pdtransfer demo
+
+test: $(VENV)/installed
+	$(BIN)/pytest -q --ignore=tests/vllm --ignore=tests/lmcache
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-vllm:
+	bash tests/vllm/run.sh
+
+test-lmcache:
+	bash tests/lmcache/run.sh
+
+soak: $(VENV)/installed
+	$(BIN)/python -m tests.soak
+
+simulate: $(VENV)/installed
+	$(BIN)/python -m tests.sim 0 100000
+
+$(VENV)/installed: setup.cfg setup.py constraints.txt $(wildcard csrc/*)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -c constraints.txt torch
+	$(BIN)/pip install -q -c constraints.txt -e '.[demo,test,lint,bench]'
+	touch $@
+
+clean:
+	rm -rf .venv .venv-* build dist *.egg-info pdtransfer/memory/*.so
