@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-vllm test-lmcache soak simulate clean
+.PHONY: demo test lint test-vllm test-lmcache soak simulate
 
 demo: $(VENV)/installed
 	$(BIN)/pdtransfer demo
@@ -33,6 +33,3 @@ $(VENV)/installed: setup.cfg setup.py constraints.txt $(wildcard csrc/*)
 	$(BIN)/pip install -q -c constraints.txt torch
 	$(BIN)/pip install -q -c constraints.txt -e '.[demo,test,lint,bench]'
 	touch $@
-
-clean:
-	rm -rf .venv .venv-* build dist *.egg-info pdtransfer/memory/*.so

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import os
@@ -97,8 +98,11 @@ class Worker(Side):
     def load_many(self, first: int, count: int) -> float:
         """Load each as the proxy hears of it. Returns when the last was loaded."""
         prompts = self._short_prompts(first, count)
-        loads = [self.receiver.load(prompts[int(self.notified())], self.ids) for _ in prompts]
-        assert all(load.result() == 256 for load in loads)
+        loads = collections.deque()
+        for left in reversed(range(count)):
+            loads.append(self.receiver.load(prompts[int(self.notified())], self.ids))
+            while loads and (loads[0].done() or not left):
+                assert loads.popleft().result() == 256
         return monotonic()
 
     def idle_percent(self, seconds: float) -> float:

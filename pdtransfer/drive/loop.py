@@ -86,6 +86,10 @@ class Loop(ABC):
         """Look at what gives no signal. Returns how soon to look again, and a job to wait for."""
         return self.tick_s, None
 
+    def flush(self) -> None:
+        """Called after each round of actions, for those that are better done together."""
+        return None
+
     def enter_thread(self) -> None:
         return None
 
@@ -200,6 +204,7 @@ class Loop(ABC):
                 out.clear()
             for action in actions:
                 performers[type(action)](action)
+            self.flush()
             if self._close_by is not None and not self._calls:
                 closing_at = closing_at or now
                 if now >= self._close_by or (not self._jobs and self.is_quiet(now - closing_at)):

@@ -30,6 +30,7 @@ from pdtransfer.protocol.outbound import (
     GiveUp,
     Outbound,
     Pack,
+    Peer,
     Report,
     Step,
     StepEnded,
@@ -95,7 +96,9 @@ class Sending(Driver):
         self.holder = Holder(self.machine)
         self._query_port = 0
         self._launching = threading.Lock()
-        self._writes: dict[Batch, tuple[int, int]] = {}  # each with its handle and its bytes
+        self._to_write: dict[Peer, list[Batch]] = {}
+        # By its first batch, each write's handle and the bytes of all its batches.
+        self._writes: dict[Batch, tuple[int, dict[Batch, int]]] = {}
         self._last_post_at = 0.0
         # Steps wait for the engine on a stream of their own. On the packs' stream, one request's
         # unfinished step would hold up the finished chunks of all others.
@@ -273,34 +276,51 @@ class Sending(Driver):
         self.machine.packed(batch, result, now)
 
     def _write(self, action: Write) -> None:
-        batch, welcome, base = action.batch, action.batch.peer.welcome, self.pool.address
-        ranges = merged([(base + a, welcome.address + b, n) for a, b, n in self.ranges(batch)])
-        nbytes = sum(n for _, _, n in ranges)
-        try:
-            handle = self.agent.post(welcome.boot, welcome.device, ranges) if ranges else None
-        except PDError as error:
-            return self.call(self.machine.written, batch, error)
-        if handle is None:
-            self.call(self.machine.written, batch, nbytes)
-        else:
-            self._writes[batch] = handle, nbytes
-            self._last_post_at = monotonic()
+        self._to_write.setdefault(action.batch.peer, []).append(action.batch)
+
+    def flush(self) -> None:
+        """All that is ready for a peer goes as one write, since NIXL charges for each."""
+        while self._to_write:
+            peer, batches = self._to_write.popitem()
+            welcome, base = peer.welcome, self.pool.address
+            ranges, sizes = [], {}
+            for batch in batches:
+                ours = [(base + a, welcome.address + b, n) for a, b, n in self.ranges(batch)]
+                ranges += ours
+                sizes[batch] = sum(n for _, _, n in ours)
+            try:
+                handle = (
+                    self.agent.post(welcome.boot, welcome.device, merged(ranges))
+                    if ranges
+                    else None
+                )
+            except PDError as error:
+                self._written(sizes, error)
+                continue
+            if handle is None:
+                self._written(sizes, None)
+            else:
+                self._writes[batches[0]] = handle, sizes
+                self._last_post_at = monotonic()
 
     def _poll_writes(self) -> None:
         pending = set()
-        for batch, (handle, nbytes) in list(self._writes.items()):
+        for first, (handle, sizes) in list(self._writes.items()):
             # Writes to one peer end in order, or nearly, so only the oldest is worth asking about.
-            if batch.peer in pending:
+            if first.peer in pending:
                 continue
-            result: int | PDError = nbytes
             try:
-                if not self.agent.poll(batch.peer.welcome.boot, handle):
-                    pending.add(batch.peer)
+                if not self.agent.poll(first.peer.welcome.boot, handle):
+                    pending.add(first.peer)
                     continue
+                self._written(sizes, None)
             except PDError as error:
-                result = error
-            del self._writes[batch]
-            self.call(self.machine.written, batch, result)
+                self._written(sizes, error)
+            del self._writes[first]
+
+    def _written(self, sizes: dict[Batch, int], error: PDError | None) -> None:
+        for batch, nbytes in sizes.items():
+            self.call(self.machine.written, batch, error or nbytes)
 
     def _give_up(self, action: GiveUp) -> None:
         if entry := self._writes.pop(action.batch, None):

@@ -58,6 +58,8 @@ class Outbound:
     turn: Leg | None = None  # its place at the receiver's turnstile
     pulls: dict[int, Address] = field(default_factory=dict)
     reading: list[Batch] = field(default_factory=list)  # batches that use the caller's memory
+    bound: bool = False  # each leg has its peer, and the request its turn
+    over: bool = False
     any_freed: bool = False
     deadline: float = 0.0
     error: PDError | None = None

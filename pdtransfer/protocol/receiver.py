@@ -332,6 +332,8 @@ class ReceiverMachine:
         feed.ask = feed.waiter = None
         if feed.inbound.phase is Phase.ENDED:
             self.requests.review_quarantine(feed.inbound)
+        if feed.inbound.all_joined and all(each.stopped for each in feed.inbound.feeds):
+            feed.inbound.feeds = []  # or the garbage collector would have a cycle to find
 
     def _lose(self, session: Session, error: PDError, now: float) -> None:
         for feed in session.feeds.values():

@@ -329,6 +329,8 @@ class Requests:
             self.stats.loaded_tokens += outcome - load.start
             self.stats.observe("load", now - load.started_at)
         self._out.append(LoadEnded(load, outcome))
+        if load.inbound:
+            load.inbound.load = None  # its prompt need not wait for the sender's next heartbeat
 
     # ---- time
 

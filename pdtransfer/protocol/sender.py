@@ -381,7 +381,12 @@ class SenderMachine:
     # ---- one request
 
     def _drive(self, request: Outbound, now: float) -> None:
-        if request in self.requests and request.legs and self._bind(request, now):
+        if (
+            request in self.requests
+            and request.legs
+            and (request.bound or self._bind(request, now))
+        ):
+            request.bound = True
             for leg in request.legs:
                 if leg.peer is not None and not leg.closed:
                     self._drive_leg(leg, leg.peer, now)
@@ -469,7 +474,7 @@ class SenderMachine:
         """Tell each call of `send` whether its blocks are free, and whether it has ended."""
         error = request.error
         for step in request.steps:
-            if not error and not (request.legs and all(_launched(x, step) for x in request.legs)):
+            if not (error or request.over or _all_launched(request, step)):
                 continue
             if not step.freed and not any(_within(batch, step) for batch in request.reading):
                 step.freed = request.any_freed = True
@@ -480,6 +485,9 @@ class SenderMachine:
                 if step.last and not error:
                     self._stats.observe("send", now - step.started_at)
         request.steps = [step for step in request.steps if not (step.freed and step.ended)]
+        if not request.steps and request not in self.requests:
+            # Cycles would be left to the garbage collector, whose full passes stop the engine.
+            request.legs, request.turn, request.over = [], None, True
 
     def _plan_legs(self, request: Outbound, now: float) -> None:
         ranks, world = self._layout.ranks, len(request.addresses)
@@ -500,6 +508,7 @@ class SenderMachine:
     def _restart(self, leg: Leg, fault: Fault, now: float) -> None:
         request = leg.request
         self._close(leg, fault)
+        request.bound = False
         fresh = Leg(request, leg.rank, leg.notifies, now)
         if leg is request.turn:
             request.turn = fresh
@@ -571,6 +580,10 @@ def _read_answers(response: wire.AllocResponse, asked: int, pages: int) -> list[
 
 def _within(batch: Batch, step: Step) -> bool:
     return batch.chunks[0] < step.chunks and any(x.band < step.bands for x in batch.slices)
+
+
+def _all_launched(request: Outbound, step: Step) -> bool:
+    return bool(request.legs) and all(_launched(leg, step) for leg in request.legs)
 
 
 def _launched(leg: Leg, step: Step) -> bool:

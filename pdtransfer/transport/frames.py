@@ -7,6 +7,7 @@ keeps it for up to 5 ms. So we call pyzmq's own libzmq directly, where its symbo
 from __future__ import annotations
 
 import ctypes
+import errno
 import mmap
 import sys
 from typing import Any
@@ -25,9 +26,10 @@ _BUFFER_BYTES = MAX_MESSAGE_BYTES + 1
 
 def _find_libzmq() -> Any:
     try:
-        library = ctypes.PyDLL(sys.modules[_Raw.__module__].__file__)
+        library = ctypes.PyDLL(sys.modules[_Raw.__module__].__file__, use_errno=True)
         for function in (library.zmq_send, library.zmq_recv):
             function.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+        library.zmq_getsockopt.argtypes = ctypes.c_void_p, ctypes.c_int, *[ctypes.c_void_p] * 2
     except (AttributeError, OSError):
         return None
     return library
@@ -46,6 +48,8 @@ class Frames:
     def __init__(self) -> None:
         self._buffer = mmap.mmap(-1, _BUFFER_BYTES, mmap.MAP_PRIVATE)  # untouched, it costs nothing
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._buffer))
+        self._more = ctypes.c_int()
+        self._more_arguments = ctypes.pointer(self._more), ctypes.pointer(ctypes.c_size_t(4))
 
     def send(self, raw: zmq.Socket[bytes], frames: tuple[bytes, ...]) -> None:
         """A message is dropped, as the network could drop it, when its socket's queue is full."""
@@ -60,12 +64,14 @@ class Frames:
                     return
 
     def receive(self, raw: zmq.Socket[bytes]) -> list[bytes] | None:
-        if not readable(raw):
-            return None
+        if _libzmq is None:
+            return raw.recv_multipart(_NOWAIT) if readable(raw) else None
         handle, frames = raw.underlying, list[bytes]()
-        while not frames or _Raw.get(raw, _RCVMORE):
-            size = (
-                _libzmq.zmq_recv(handle, self._address, _BUFFER_BYTES, _NOWAIT) if _libzmq else -1
-            )
-            frames.append(self._buffer[:size] if size >= 0 else _Raw.recv(raw, _NOWAIT))
+        while not frames or self._more.value:
+            size = _libzmq.zmq_recv(handle, self._address, _BUFFER_BYTES, _NOWAIT)
+            if size >= 0:
+                frames.append(self._buffer[:size])
+                _libzmq.zmq_getsockopt(handle, _RCVMORE, *self._more_arguments)
+            elif not frames and ctypes.get_errno() != errno.EINTR:
+                return None
         return frames

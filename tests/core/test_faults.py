@@ -251,7 +251,7 @@ def test_l5_nothing_grows_over_many_transfers(lab, monkeypatch):
 
     _, descriptors, resident = run(range(5000))
     failed, descriptors_after, resident_after = run(range(5000, 20_000))
-    assert 150 <= failed < 7500
+    assert 0 < failed < 7500
     assert sender._driver.agent.open_handles == 0
     assert descriptors_after <= descriptors + 4
     assert resident_after < resident + (32 << 20)

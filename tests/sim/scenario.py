@@ -48,10 +48,10 @@ class Job:
         self.world, self.prefiller, self.decoder = world, prefiller, decoder
         rng = world.rng
         self.must_succeed = not world.faulty
-        self.flow = rng.choice(("staged", "staged", "streamed", "held"))
+        self.flow = rng.choice(world.flows)
         room = min(node.ledger.pages.total for node in decoder.nodes)
         most = room if self.flow == "staged" and not world.chance(0.1) else 2 * room
-        length = rng.randint(1, most * CHUNK)
+        length = max(rng.randint(1, most * CHUNK) for _ in range(1 + self.must_succeed))
         shared = rng.randint(0, length)
         self.tokens = [rng.randrange(2)] * shared + [world.number()] * (length - shared)
         self.req_id = "1" if world.chance(0.3) else f"q{world.number()}"
@@ -208,7 +208,9 @@ def simulate(seed):
         )
     world.after(2 * FAULTS_S, setattr, world, "faulty", False)
     come_to_rest(troubled)
-    come_to_rest(start_jobs(4, 0.005))
+    # A burst on one pair, so that requests fight for the same pools.
+    prefillers, decoders = [rng.choice(prefillers)], [rng.choice(decoders)]
+    come_to_rest(start_jobs(4, 0.002))
     return sum(job.successes for job in troubled)
 
 

@@ -24,6 +24,7 @@ class World:
         )
         self.ended_pids = set()
         self.loads_by_id = seed % 2 == 0
+        self.flows = rng.choice((("staged",), ("staged", "streamed", "held"), ("streamed", "held")))
         self.same_host = rng.random() < 0.5
         self._events = []
         self._count = 0
