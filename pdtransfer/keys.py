@@ -6,6 +6,7 @@ someone who looks for a collision.
 
 from __future__ import annotations
 
+import operator
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -37,6 +38,22 @@ class KeyExtras:
     salt: str | None = None
     media: Sequence[tuple[int, str]] = ()
 
+    def __post_init__(self) -> None:
+        try:
+            media = tuple((operator.index(first), digest) for first, digest in self.media)
+        except (TypeError, ValueError):
+            raise UsageError("media must be (first token, hash) pairs") from None
+        texts = [x for x in (self.lora, self.salt) if x is not None] + [x for _, x in media]
+        if not all(isinstance(x, str) for x in texts) or any(
+            not 0 <= n < 1 << 31 for n, _ in media
+        ):
+            raise UsageError("lora, salt and media hashes must be strings, and positions tokens")
+        # A client's salt may hold half a surrogate pair, which has no UTF-8.
+        for text in texts:
+            if not text.isascii() and text != text.encode(errors="ignore").decode():
+                raise UsageError(f"{text!r:.80} is not valid Unicode")
+        object.__setattr__(self, "media", media)
+
 
 class KeySpace:
     """The keys of one model. They do not depend on how the model is sharded."""
@@ -62,6 +79,8 @@ class Prompt:
         self._chain = [space.root]
         self._media: dict[int, list[tuple[int, str]]] = {}
         if extras is not None:
+            if not isinstance(extras, KeyExtras):
+                raise UsageError(f"extras must be a KeyExtras, not {type(extras).__name__}")
             if extras.lora is not None or extras.salt is not None:
                 self._chain = [sha256(space.root + _encode([extras.lora, extras.salt])).digest()]
             for first, digest in sorted(extras.media):

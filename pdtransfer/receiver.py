@@ -76,6 +76,11 @@ class Receiver:
         """Fail what is unfinished, and return within pd_shutdown_timeout_sec."""
         self._driver.close()
 
+    def _forget_idle_chunks(self) -> None:
+        """For an engine whose weights have changed, which keys do not see."""
+        with self._driver.machine_lock():
+            self._driver.requests.ledger.forget_idle()
+
     def __enter__(self) -> Receiver:
         return self
 

@@ -14,7 +14,6 @@ from pdtransfer.config import PDConfig
 from pdtransfer.drive.driver import pool_device
 from pdtransfer.errors import DeadlineExceeded, PDError, PoolFull
 from pdtransfer.memory import Pool
-from pdtransfer.protocol.limits import window
 from pdtransfer.protocol.pages import Pages
 from pdtransfer.transport.agent import HOST, Agent, merged
 
@@ -25,7 +24,7 @@ class Access(Protocol):
     pool: Pool
     most_pages: int  # in one `borrow`
 
-    def borrow(self, slots: list[int]) -> Work[list[int]]:
+    def borrow(self, slots: list[int], *, saving: bool) -> Work[list[int]]:
         """The pages of `pool` that stand for these slots."""
 
     def exchange(self, pages: list[int], slots: list[int], *, read: bool) -> Work[None]: ...
@@ -40,7 +39,7 @@ class Mapped:
         self.pool = Pool.over(memory, slot_bytes, device)
         self.most_pages = self.pool.pages
 
-    def borrow(self, slots: list[int]) -> Work[list[int]]:
+    def borrow(self, slots: list[int], *, saving: bool) -> Work[list[int]]:
         yield from ()
         return slots
 
@@ -54,9 +53,9 @@ class Mapped:
 class Remote:
     def __init__(self, config: PDConfig, slot_bytes: int, device: torch.device) -> None:
         self._timeout_s = config.pd_allocation_timeout_sec
-        pages = min(config.pages(slot_bytes), max(2, _STAGING_BYTES // slot_bytes))
+        pages = max(2, min(config.pages(slot_bytes), _STAGING_BYTES // slot_bytes))
         self.pool = pool = Pool(pool_device(config, device), slot_bytes, pages, for_device=device)
-        self.most_pages = window(pages)
+        self.most_pages = pages // 2
         index = HOST if pool.on_host else pool.device.index
         self.agent = Agent(config.nixl_backends, pool.address, pool.nbytes, index)
         self._pages = Pages(pages, rotate=False)
@@ -68,12 +67,14 @@ class Remote:
         self.agent.disconnect(self._server[0])
         self._server = boot, metadata, address
 
-    def borrow(self, slots: list[int]) -> Work[list[int]]:
+    def borrow(self, slots: list[int], *, saving: bool) -> Work[list[int]]:
         deadline = monotonic() + self._timeout_s
-        while self._pages.count < len(slots):
+        # A save can wait for layers that the engine computes only after a load, so it leaves room.
+        needed = len(slots) + self.most_pages * saving
+        while self._pages.count < needed:
             if monotonic() >= deadline:
                 raise PoolFull("earlier copies to or from the cache have not ended")
-            yield Until(lambda: self._reap() >= len(slots) or monotonic() >= deadline, polled=True)
+            yield Until(lambda: self._reap() >= needed or monotonic() >= deadline, polled=True)
         return self._pages.take(len(slots))
 
     def exchange(self, pages: list[int], slots: list[int], *, read: bool) -> Work[None]:

@@ -78,7 +78,7 @@ class CacheClient(Connection):
         With `layerwise`, nothing is computed yet: `layers_done` must follow, up to the last layer.
         """
         size = self.layout.chunk_tokens
-        first, end = start // size, len(tokens) // size * size
+        first, end = int(start) // size, len(tokens) // size * size
         tables = self._engine.tables(block_ids, first * size, end, None)
         saving = Saving(req_id)
         if not layerwise:
@@ -114,7 +114,9 @@ class CacheClient(Connection):
         loading = Loading(self._bands)
         for band in loading.bands:
             self.track(band)
-        work = self._load(loading, snapshot(tokens), tables, start, extras, self._unpacks.mark())
+        work = self._load(
+            loading, snapshot(tokens), tables, int(start), extras, self._unpacks.mark()
+        )
         self.run(work, loading)
         loading.add_done_callback(self._end_bands)
         return loading
@@ -129,6 +131,11 @@ class CacheClient(Connection):
         self._accesses = {}
         with contextlib.suppress(Closed):
             self._accesses[boot] = self.run(self._attach(boot))
+
+    def fail_all(self, error: PDError, now: float) -> None:
+        for saving in list(self._saves):
+            saving.called_off = True
+        super().fail_all(error, now)
 
     def release_resources(self) -> None:
         self._packs.close()
@@ -187,7 +194,7 @@ class CacheClient(Connection):
         try:
             access = yield from self._access(reply.boot)
             for part in batches(len(chunks), self._batch_chunks(access)):
-                pages = yield from access.borrow(slots[part])
+                pages = yield from access.borrow(slots[part], saving=True)
                 try:
                     rows = yield from self._pack(saving, access, tables, chunks[part], pages)
                     self._check_server(reply.boot)
@@ -196,9 +203,12 @@ class CacheClient(Connection):
                     still_writing = not pages
                     access.give_back(pages)
                 checksums += self._tied(keys, chunks[part], rows)
-        finally:
+        except PDError:
             if chunks and not still_writing:  # otherwise the server's quarantine must keep them
                 self.finish(reply, checksums=checksums)
+            raise
+        if chunks:
+            yield from self.finish_and_wait(reply, checksums=checksums)
         return len(chunks)
 
     def _pack(
@@ -255,7 +265,7 @@ class CacheClient(Connection):
             access = yield from self._access(reply.boot)
             self._unpacks.after(mark)
             for part in batches(len(chunks), self._batch_chunks(access)):
-                pages = yield from access.borrow(reply.slots[part])
+                pages = yield from access.borrow(reply.slots[part], saving=False)
                 jobs: dict[int, Job] = {}
                 try:
                     self._check_server(reply.boot)

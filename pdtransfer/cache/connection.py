@@ -5,6 +5,7 @@ It yields what it waits for, and is resumed with the outcome, or has a PDError t
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import uuid
 from collections.abc import Callable, Generator
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 from pdtransfer.cache import messages as wire
 from pdtransfer.config import PDConfig
 from pdtransfer.drive.loop import Loop, log
-from pdtransfer.errors import ConfigError, DeadlineExceeded, PDError, PeerLost
+from pdtransfer.errors import Closed, ConfigError, DeadlineExceeded, PDError, PeerLost
 from pdtransfer.memory import Job
 from pdtransfer.protocol.inbound import Caller
 from pdtransfer.protocol.messages import Message
@@ -97,6 +98,13 @@ class Connection(Loop):
         message = wire.CacheFinish(self._name, reply.number, reply.boot, **fields)
         self.call(lambda now: self.out.append(Send(*self._server, message)))
 
+    def finish_and_wait(self, reply: wire.CacheResponse, **fields: Any) -> Work[None]:
+        """Like `finish`, and then all of the server's other clients see its effect."""
+        message = wire.CacheFinish(self._name, reply.number, reply.boot, **fields)
+        self.performers[Send](Send(*self._server, message))
+        with contextlib.suppress(PDError):
+            yield wire.CachePing(*self.names())
+
     def on_new_server(self, boot: str) -> None:
         return None
 
@@ -105,13 +113,18 @@ class Connection(Loop):
     def on_reply(self, host: str, port: int, message: Message | PDError, now: float) -> None:
         if not isinstance(message, wire.CacheResponse):
             return self._go_down(PeerLost(f"what answers at {host}:{port} is no cache server"))
+        if isinstance(self._down, Closed):
+            return
         if self._down:
             log.warning("the cache server at %s:%d is back", host, port)
         self._heard_at, self._down = now, None
+        asked = self._asked.pop(message.number, None)
         if message.boot != self.boot:
+            if self.boot:
+                self._fail_asked(PeerLost("the cache server restarted"))
             self.boot = message.boot
             self.on_new_server(message.boot)
-        if asked := self._asked.pop(message.number, None):
+        if asked:
             self.out.append(_Resume(asked[0], message.error.error() if message.error else message))
         elif message.count or message.slots:
             self.finish(message)  # we gave up on it, so it should not keep its room
@@ -150,6 +163,9 @@ class Connection(Loop):
             self.out.append(_Resume(self._asked.pop(number)[0], error))
 
     def fail_all(self, error: PDError, now: float) -> None:
+        for number in self._asked:
+            self.out.append(Send(*self._server, wire.CacheFinish(self._name, number, self.boot)))
+        self._down = error
         self._fail_asked(error)
 
     def is_quiet(self, closing_s: float) -> bool:

@@ -36,7 +36,7 @@ class CacheIndex:
         self, tokens: Tokens, start: int = 0, extras: KeyExtras | None = None
     ) -> Future[Hit]:
         """Ends when the hit is in RAM. A server that is away gives a miss, which is `start`."""
-        return self._connection.run(self._lookup(snapshot(tokens), start, extras))
+        return self._connection.run(self._lookup(snapshot(tokens), int(start), extras))
 
     def clear(self) -> Future[None]:
         """Drop this engine's chunks from both tiers."""

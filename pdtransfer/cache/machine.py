@@ -48,6 +48,7 @@ class _Claim:
     slots: list[int] = field(default_factory=list)
     ready: int = 0
     quarantined: bool = False
+    cleared: bool = False  # what it would save is from before the clear
 
 
 class CacheMachine:
@@ -57,7 +58,8 @@ class CacheMachine:
         self.out: list[Any] = []
         self._claims: dict[tuple[str, int], _Claim] = {}
         self._waiting: dict[_Claim, None] = {}
-        self._clearing: list[tuple[Caller, int, float]] = []
+        self._clearing: list[Reply] = []
+        self._after_update: list[Reply] = []
         self._reading: set[Entry] = set()
         self._update: Update | None = None
         self._disk_is_slow = False
@@ -101,7 +103,10 @@ class CacheMachine:
             if entry.listed:
                 tiers.enter_ram(entry, checksums)
                 tiers.ram_stats.stored_chunks += 1
-                if tiers.disk_stats.capacity_bytes and now >= self._rest_until:
+        # Also those of the prefix that a failed write or a full disk left in RAM alone.
+        if claim.filling and tiers.disk_stats.capacity_bytes and now >= self._rest_until:
+            for entry in claim.prefix:
+                if entry in tiers.ram and entry not in tiers.disk:
                     tiers.enter_disk(entry)
                     tiers.unwritten[entry] = None
         tiers.touch(claim.prefix, self._stamp(now))
@@ -114,7 +119,10 @@ class CacheMachine:
         for shard in list(index) if request.shards is None else request.shards:
             for entry in list(index.get(shard, {}).values()):
                 self.tiers.drop(entry)
-        self._clearing.append((caller, request.number, now))
+        for claim in self._waiting:
+            ours = getattr(claim.request, "shard", None)
+            claim.cleared |= request.shards is None or ours in request.shards
+        self._clearing.append(Reply(caller, CacheResponse(request.number, self._boot)))
 
     def reply(self, caller: Caller, request: wire.Request, **fields: Any) -> None:
         self.out.append(Reply(caller, CacheResponse(request.number, self._boot, **fields)))
@@ -149,6 +157,8 @@ class CacheMachine:
         """The first `written` of its writes succeeded."""
         tiers = self.tiers
         self._update, self._disk_is_slow = None, False
+        self.out += self._after_update
+        self._after_update.clear()
         tiers.disk_stats.stored_chunks += written
         for entry in update.write[:written]:
             tiers.unwritten.pop(entry, None)
@@ -167,10 +177,8 @@ class CacheMachine:
         tiers = self.tiers
         if self._update is not None:
             return
-        if self._clearing and not tiers.to_delete:
-            for caller, number, _ in self._clearing:
-                self.out.append(Reply(caller, CacheResponse(number, self._boot)))
-            self._clearing.clear()
+        (self._after_update if tiers.to_delete else self.out).extend(self._clearing)
+        self._clearing.clear()
         write: list[Entry] = []
         nbytes, stamp = 0, []
         for entry in tiers.unwritten:
@@ -269,7 +277,8 @@ class CacheMachine:
         self, claim: _Claim, request: wire.CacheReserve, hurry: bool
     ) -> dict[str, Any] | None:
         tiers = self.tiers
-        for key in _split(request.keys)[request.first + len(claim.slots) :]:
+        rest = [] if claim.cleared else _split(request.keys)[request.first + len(claim.slots) :]
+        for key in rest:
             entry = tiers.index.get(request.shard, {}).get(key)
             if entry is None:
                 entry = tiers.add(request.shard, key, request.slot_bytes)

@@ -30,6 +30,7 @@ class SharedMemory:
         os.fchmod(self._fd, 0o600)
         os.ftruncate(self._fd, nbytes)
         self.memory = _map(self._fd)
+        self._closed = threading.Event()
         self._door = socket.socket(socket.AF_UNIX)
         self._door.bind(_name(boot))
         self._door.listen(128)
@@ -37,6 +38,7 @@ class SharedMemory:
         self._thread.start()
 
     def close(self) -> None:
+        self._closed.set()
         self._door.shutdown(socket.SHUT_RDWR)
         self._thread.join(_TIMEOUT_S)
         self._door.close()
@@ -46,10 +48,10 @@ class SharedMemory:
         while True:
             try:
                 guest, _ = self._door.accept()
-            except ConnectionAbortedError:
+            except OSError:  # closed, or out of descriptors for the moment
+                if self._closed.wait(0.05):
+                    return
                 continue
-            except OSError:
-                return
             with guest, contextlib.suppress(OSError):
                 guest.settimeout(_TIMEOUT_S)
                 if _is_same_user(guest):

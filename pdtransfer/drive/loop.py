@@ -53,6 +53,7 @@ class Loop(ABC):
         self._jobs: deque[tuple[list[Job], JobsDone]] = deque()
         self._futures: dict[Future[Any], None] = {}
         self._sleeping = False
+        self._closing = False
         self._close_by: float | None = None
         self.is_stopped = False
         self._logs_left = _LOGS_PER_TICK
@@ -138,7 +139,7 @@ class Loop(ABC):
             self.resolve(future, self._closed())
 
     def check_open(self) -> None:
-        if self._close_by is not None or self.is_stopped:
+        if self._closing or self.is_stopped:
             raise self._closed()
 
     def resolve(self, future: Future[Any], outcome: object) -> None:
@@ -152,10 +153,10 @@ class Loop(ABC):
         if os.getpid() != self._pid:
             return  # a forked child has the objects, but not the thread
         timeout_s = self._shutdown_s
-        if self._close_by is None:
-            self._close_by = monotonic() + 0.7 * timeout_s
+        if not self._closing:
+            self._closing = True
             atexit.unregister(self.close)
-            self.call(self.fail_all, self._closed())
+            self.call(self._begin_to_close)
         if threading.current_thread() is not self._thread:
             self._thread.join(0.95 * timeout_s)
             self._end_futures(self._closed())
@@ -192,7 +193,7 @@ class Loop(ABC):
             now = monotonic()
             patience_s, job = self.poll(now)
             with self._lock:
-                self._collect_jobs(now)
+                job = self._collect_jobs(now) or job
                 self._run_calls(now)
                 hub.read()
                 if now >= tick_at:
@@ -205,7 +206,7 @@ class Loop(ABC):
             for action in actions:
                 performers[type(action)](action)
             self.flush()
-            if self._close_by is not None and not self._calls:
+            if self._close_by is not None and not self._calls and not actions:
                 closing_at = closing_at or now
                 if now >= self._close_by or (not self._jobs and self.is_quiet(now - closing_at)):
                     return
@@ -215,11 +216,15 @@ class Loop(ABC):
                 hub.wait(0)
             else:
                 timeout_s = max(0.0, min(patience_s, tick_at - now))
-                if job := (self._jobs[0][0][-1] if self._jobs else job):
+                if job:
                     job.wait(hub.fd, timeout_s)
                     timeout_s = 0
                 hub.wait(timeout_s)
             self._sleeping = False
+
+    def _begin_to_close(self, now: float) -> None:
+        self._close_by = now + 0.7 * self._shutdown_s
+        self.fail_all(self._closed(), now)
 
     def _run_calls(self, now: float) -> bool:
         count = len(self._calls)
@@ -228,20 +233,24 @@ class Loop(ABC):
             function(*arguments, now)
         return count > 0
 
-    def _collect_jobs(self, now: float) -> None:
+    def _collect_jobs(self, now: float) -> Job | None:
+        """Returns the job to wait for next."""
         while self._jobs:
             jobs, done = self._jobs[0]
             result: list[list[int]] | PDError
             try:
-                if not jobs[-1].done():
-                    return
+                # A job without bytes is born done, so the last says nothing of the others.
+                if running := [job for job in jobs if not job.done()]:
+                    return running[-1]
                 result = [job.checksums() for job in jobs]
             except PDError as error:
                 result = error
             self._jobs.popleft()
             done(result, now)
+        return None
 
     def _read_request(self, socket: Socket, frames: list[bytes]) -> None:
+        self._run_calls(monotonic())  # a peer may have heard that such a call has returned
         message = self._decode(frames[-1])
         if len(frames) > _MOST_ENVELOPE_FRAMES:
             frames, message = [*frames[:2], b""], ProtocolError("a message must be one frame")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Sized
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,26 +11,45 @@ import numpy as np
 from pdtransfer.config import PDConfig
 from pdtransfer.drive.engine import BlockIds, EngineKV, region, snapshot
 from pdtransfer.drive.sending import SendFuture, Sending
-from pdtransfer.errors import PDError, UsageError
+from pdtransfer.errors import Cancelled, PDError, UsageError
 from pdtransfer.keys import KeyExtras, KeySpace, Prompt, Tokens
 from pdtransfer.memory import Job
+from pdtransfer.protocol.messages import MAX_CHUNKS
 from pdtransfer.protocol.outbound import Batch, Outbound, Step
 from pdtransfer.sharding import bands_done
 from pdtransfer.spec import TransferSpec
 from pdtransfer.transport.agent import Range
 
-_REMEMBERED_TOKENS = 64
-
 
 @dataclass(eq=False, slots=True)
 class _Source:
     spec: TransferSpec
+    extras: KeyExtras | None
     prompt: Prompt
     tables: list[np.ndarray] = field(default_factory=list)
-    # The calling thread's: how many tokens it has passed, and the last of them.
-    passed: int = 0
-    tail: list[int] = field(default_factory=list)
+    # The calling thread's: what its latest call passed.
+    tokens: Tokens = ()
     final: bool = False
+    bands: int = 0
+
+    def is_extended_by(self, tokens: Tokens) -> bool:
+        """Every token is compared: one that differed would put KV under another prompt's key."""
+        kept, count = self.tokens, len(self.tokens)
+        if len(tokens) < count or (self.final and len(tokens) > count):
+            return False
+        if isinstance(kept, list) and isinstance(tokens, list):
+            kept += tokens[count:]  # far cheaper than a copy of the long part
+            same = kept == tokens
+            del kept[count:]
+            return same
+        return np.array_equal(kept, snapshot(tokens)[:count])
+
+    def remember(self, tokens: Tokens, final: bool, bands: int) -> None:
+        if isinstance(self.tokens, list) and isinstance(tokens, list):
+            self.tokens += tokens[len(self.tokens) :]
+        else:
+            self.tokens = snapshot(tokens)
+        self.final, self.bands = final, bands
 
 
 class Packing(Sending):
@@ -54,31 +74,31 @@ class Packing(Sending):
     ) -> SendFuture:
         if not isinstance(spec, TransferSpec):
             raise UsageError("spec must be a TransferSpec; from_dict reads a proxy's disagg_spec")
+        bands = self.bands
+        if layers_done is not None:
+            bands = bands_done(max(int(layers_done), 0), self._layers, bands)
         name = spec.req_id, spec.addresses, spec.proxy_host, spec.proxy_port
-        request = self._unfinished.get(name)
-        if request is not None and not _continues(request.context, tokens):
-            self.call(self.machine.fail, request, UsageError("a new prompt took its req_id"))
+        earlier = request = self._unfinished.get(name)
+        if request and not _goes_on(request, spec, extras, tokens, is_last, bands):
             request = None
-        fresh = snapshot(tokens, request.context.passed if request else 0)
+        fresh = snapshot(tokens, len(request.context.tokens) if request else 0)
         count = len(tokens)
         total = self._total(spec, count, is_last)
         tables = self._engine.tables(block_ids, 0, count, total)
         if spec.flow == "held":
             self.query_address()
-        bands = self.bands
-        if layers_done is not None:
-            bands = bands_done(max(layers_done, 0), self._layers, bands)
-        future = self.new_future()
         if request is None:
-            source = _Source(spec, self._space.prompt((), extras))
+            source = _Source(spec, extras, self._space.prompt((), extras))
             request = self.new_request(spec, total, source)
+            if earlier:
+                self.call(self.machine.fail, earlier, Cancelled("a new request took its req_id"))
+        future = self.new_future()
         last = is_last and bands == self.bands
         if last:
             self._unfinished.pop(name, None)
         else:
             self._unfinished[name] = request
-            source = request.context
-            source.passed, source.tail, source.final = count, _tail(tokens, count), is_last
+            request.context.remember(tokens, is_last, bands)
         chunks = self.layout.chunks(count) if is_last else count // self.layout.chunk_tokens
         step = Step(chunks, bands, last, future)
         self.call(self._step, request, step, fresh, tables, is_last, self.lane.mark())
@@ -91,6 +111,8 @@ class Packing(Sending):
 
     def _total(self, spec: TransferSpec, count: int, is_last: bool) -> int:
         total = spec.total_tokens
+        if self.layout.chunks(total or count) > MAX_CHUNKS:
+            raise UsageError(f"{total or count} tokens are over the limit of {MAX_CHUNKS} chunks")
         if total is None:
             if self.layout.windows and not is_last:
                 raise UsageError("with a sliding window, chunked prefill needs total_tokens")
@@ -129,7 +151,8 @@ class Packing(Sending):
         # A failed request answers its later steps with its error, but not for ever.
         for name, request in list(self._unfinished.items()):
             over = request.computed and request not in self.machine.requests
-            if (over or request.error) and now >= request.deadline + self.limits.progress_s:
+            stale = (over or request.error) and now >= request.deadline + self.limits.progress_s
+            if stale and self._unfinished.get(name) is request:
                 self._unfinished.pop(name, None)
 
     def pack(self, batch: Batch) -> list[Job]:
@@ -179,13 +202,23 @@ class Packing(Sending):
         ]
 
 
-def _tail(tokens: Tokens, end: int) -> list[int]:
-    tail = tokens[max(0, end - _REMEMBERED_TOKENS) : end]
-    return list(tail.tolist() if hasattr(tail, "tolist") else tail)
-
-
-def _continues(source: _Source, tokens: Tokens) -> bool:
-    """Comparing every token at every step would make a long prompt cost its square."""
-    if len(tokens) < source.passed or (source.final and len(tokens) > source.passed):
+def _goes_on(
+    request: Outbound,
+    spec: TransferSpec,
+    extras: KeyExtras | None,
+    tokens: Tokens,
+    is_last: bool,
+    bands: int,
+) -> bool:
+    """Whether a call is a request's next step, and not another prompt or a retry."""
+    source: _Source = request.context
+    if (source.spec.flow, source.spec.engine_id, source.extras) != (
+        spec.flow,
+        spec.engine_id,
+        extras,
+    ):
         return False
-    return _tail(tokens, source.passed) == source.tail
+    if not isinstance(tokens, Sized) or not source.is_extended_by(tokens):
+        return False
+    adds = len(tokens) > len(source.tokens) or is_last > source.final or bands > source.bands
+    return adds or not request.error

@@ -58,10 +58,11 @@ class Unpacking(Receiving):
         copied = snapshot(tokens)
         _check_start(start, len(copied))
         tables = self._engine.tables(block_ids, start, len(copied), None)
+        prompt = self._space.prompt((), extras)
         future: Future[int] = Future()
         self.track(future)
         target = _Target(tables, future, self.lane.mark())
-        load = Load(self._space.prompt((), extras), int(start), req_id, target)
+        load = Load(prompt, int(start), req_id, target)
         self.call(self._load, load, copied, sources)
         return future
 

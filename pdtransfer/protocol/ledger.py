@@ -104,6 +104,10 @@ class Ledger:
         if not self._lengths[chunk.tokens]:
             del self._lengths[chunk.tokens]
 
+    def forget_idle(self) -> None:
+        for chunk in [chunk for chunk in self.chunks.values() if not chunk.holders]:
+            self.forget(chunk)
+
     def quarantine(self, filling: Filling) -> None:
         self.filling -= 1
         self.quarantined += 1

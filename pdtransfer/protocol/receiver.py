@@ -224,7 +224,7 @@ class ReceiverMachine:
             or (inbound.end_token is not None and end > known)
         ):
             raise PromptMismatch("the sender's ranks disagree about the prompt")
-        if end <= known and (end_token is None or inbound.end_token is not None):
+        if inbound.end_token is not None or (0 < known >= end and end_token is None):
             return  # a repeat, or what another rank has said
         inbound.keys += ask.keys[known - ask.first :]
         if end_token is not None:

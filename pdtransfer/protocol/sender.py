@@ -127,6 +127,8 @@ class SenderMachine:
         if not request.legs:
             self._plan_legs(request, now)
         for leg in self._legs(request):
+            if request.streamed and not (leg.closed or leg.asking or leg.answers):
+                self._announce(leg, now)
             self._close(leg, Fault.of(error))
             self._report(leg, error)
 
@@ -433,6 +435,15 @@ class SenderMachine:
             self._ask(turn, turn.peer, message, now)
         return False
 
+    def _announce(self, leg: Leg, now: float) -> None:
+        """A load may be waiting for a request that fails before it has asked for anything."""
+        address = leg.request.addresses[leg.rank]
+        peer = leg.peer or self.peers.by_address.get(address)
+        if peer and leg.notifies and self._allowed(address) and not self._wrong_rank(leg, peer):
+            if leg.peer is None:
+                self.peers.begin(leg, peer, now)
+            self.peers.send(peer, self._alloc_request(leg, peer, [], last=False))
+
     def _drive_leg(self, leg: Leg, peer: Peer, now: float) -> None:
         request, first = leg.request, len(leg.answers)
         final = request.last_chunk_tokens is not None
@@ -441,26 +452,7 @@ class SenderMachine:
                 first : first + (_STREAM_KEYS if request.streamed else wire.MAX_KEYS)
             ]
             last = final and first + len(keys) == len(request.keys)
-            message = wire.AllocRequest(
-                keys,
-                1,
-                self._shape,
-                self._layout.groups[0].dtype,
-                (last and request.last_chunk_tokens) or self._layout.chunk_tokens,
-                request.req_id,
-                last,
-                self._total_chunks(request),
-                self._hello.boot,
-                peer.welcome.boot,
-                leg.transfer,
-                first,
-                request.total_tokens,
-                request.streamed,
-                request.origin,
-                request.proxy,
-                self._limits.allocation_s,
-            )
-            self._ask(leg, peer, message, now)
+            self._ask(leg, peer, self._alloc_request(leg, peer, keys, last=last), now)
         if min(leg.launched, default=first) < first:
             self.batcher.offer(leg)
         elif leg.asked_all and not leg.batches:
@@ -469,6 +461,30 @@ class SenderMachine:
             elif leg.asking is None:
                 names = self._hello.boot, peer.welcome.boot, leg.transfer
                 self._ask(leg, peer, wire.CommitRequest(*names, 0, [], [], [], wait=True), now)
+
+    def _alloc_request(
+        self, leg: Leg, peer: Peer, keys: list[str], *, last: bool
+    ) -> wire.AllocRequest:
+        request, first = leg.request, len(leg.answers)
+        return wire.AllocRequest(
+            keys,
+            1,
+            self._shape,
+            self._layout.groups[0].dtype,
+            (last and request.last_chunk_tokens) or self._layout.chunk_tokens,
+            request.req_id,
+            last,
+            self._total_chunks(request),
+            self._hello.boot,
+            peer.welcome.boot,
+            leg.transfer,
+            first,
+            request.total_tokens,
+            request.streamed,
+            request.origin,
+            request.proxy,
+            self._limits.allocation_s,
+        )
 
     def _settle(self, request: Outbound, now: float) -> None:
         """Tell each call of `send` whether its blocks are free, and whether it has ended."""

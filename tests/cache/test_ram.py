@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -228,3 +229,33 @@ def test_what_cannot_work_is_refused_at_the_start(site):
         CacheServer.embedded(config(local_cpu=True, max_local_cpu_size=1 << 20))
     with pytest.raises(ConfigError, match="max_local_disk_size"):
         CacheServer.embedded(config(local_disk=str(site.folder)))
+
+
+def test_what_was_saved_is_found_at_once(site):
+    site.serve()
+    engine = site.engine()
+    for seed in range(100):
+        engine.save(prompt(seed, CHUNK), start=np.int64(0))
+        assert engine.lookup(prompt(seed, CHUNK), start=np.int64(0)) == CHUNK
+
+
+def test_a_client_that_closes_gives_its_slots_back(site):
+    server, tokens = site.serve(), prompt(1, CHUNK)
+    engine = site.engine()
+    engine.client.save("r", tokens, engine.cache.fill(tokens), layerwise=True)
+    until(lambda: server.stats().filling_chunks)
+    engine.client.close()
+    until(lambda: server.stats().ram.used_bytes == 0)
+
+
+def test_saves_that_wait_for_layers_leave_a_remote_load_room(site, monkeypatch):
+    monkeypatch.setattr(shared_memory, "attach", lambda boot: None)
+    server, engine = site.serve(**SECRET), site.engine(pages=4, **SECRET)
+    known, *others = (prompt(seed, 2 * CHUNK) for seed in range(3))
+    engine.save(known)
+    saves = [engine.client.save("r", x, engine.cache.fill(x), layerwise=True) for x in others]
+    until(lambda: server.stats().filling_chunks == 4)
+    assert engine.restore(known) == 2 * CHUNK
+    for saving in saves:
+        engine.client.layers_done(saving, LAYERS)
+    assert [saving.result(WAIT_S) for saving in saves] == [2, 2]

@@ -1,0 +1,100 @@
+"""Callers that retry, reuse ids, and pass what they should not."""
+
+import numpy as np
+import pytest
+
+from pdtransfer import Cancelled, KeyExtras, TransferSpec, UsageError
+from pdtransfer.memory import Job, Lane
+from tests.core.conftest import fail_writes, loads_right, send
+from tests.kit import CHUNK, WAIT_S, Cache, is_clean, prompt, spec_for, until
+
+
+@pytest.mark.parametrize("form", [list, np.array])
+def test_another_prompt_under_an_unfinished_id_is_another_request(lab, form):
+    sender, receiver, document = lab.sender(), lab.receiver(), prompt(9, 5 * CHUNK)
+    first, second, spec = [1, *document], [2, *document], spec_for("r", receiver)
+    ids = sender.cache.fill(first)
+    sender.send(spec, form(first[: 3 * CHUNK]), ids, False).result(WAIT_S)
+    sender.send(spec, form(second), sender.cache.fill(second)).result(WAIT_S)
+    assert receiver.lookup(first) == 3 * CHUNK
+    assert loads_right(receiver, second)
+    until(lambda: is_clean(sender, receiver))
+
+
+def test_another_adapter_under_an_unfinished_id_is_another_request(lab):
+    sender, receiver, tokens = lab.sender(), lab.receiver(), prompt(1, 2 * CHUNK)
+    spec, (one, two) = spec_for("r", receiver), (KeyExtras("one"), KeyExtras("two"))
+    send(sender, spec, tokens[:CHUNK], is_last_prefill=False, extras=one).result(WAIT_S)
+    send(sender, spec, tokens, extras=two).result(WAIT_S)
+    assert [receiver.lookup(tokens, extras=x) for x in (one, two)] == [CHUNK, 2 * CHUNK]
+
+
+def test_repeating_a_failed_step_starts_again(lab):
+    sender, receiver, tokens = lab.sender(), lab.receiver(), prompt(1, 2 * CHUNK)
+    fail_writes(sender, lambda number: number == 1)
+    spec, ids = spec_for("r", receiver), sender.cache.fill(tokens)
+    assert sender.send(spec, tokens[:CHUNK], ids, False).exception(WAIT_S)
+    sender.send(spec, tokens[:CHUNK], ids, False).result(WAIT_S)
+    sender.send(spec, tokens, ids).result(WAIT_S)
+    assert loads_right(receiver, tokens)
+
+
+def test_a_load_hears_of_a_request_that_was_cancelled_before_its_first_chunk(lab):
+    sender, receiver, tokens = lab.sender(), lab.receiver(), prompt(1, 2 * CHUNK)
+    send(sender, spec_for("earlier", receiver), tokens).result(WAIT_S)
+    loaded = receiver.load(tokens, receiver.cache.take(tokens), "r")
+    send(sender, spec_for("r", receiver, flow="streamed"), tokens[:3], is_last_prefill=False)
+    sender.cancel("r")
+    assert isinstance(loaded.exception(WAIT_S), Cancelled)
+
+
+def test_a_pull_cannot_overtake_its_send(lab):
+    sender, receiver, tokens = lab.sender(), lab.receiver(), prompt(1, 9)
+    driver, sources = sender._driver, [sender.listen()]
+    (socket, _), *_ = driver.hub._readers.values()
+    ids, blocks, loads = sender.cache.fill(tokens), receiver.cache.take(tokens), []
+
+    def between_the_calls_and_the_sockets(now):
+        sender.send(TransferSpec("r", flow="held"), tokens, ids)
+        loads.append(receiver.load(tokens, blocks, "r", sources=sources))
+        until(socket.readable)
+        driver.hub._to_read[socket.fd] = None
+
+    driver.call(between_the_calls_and_the_sockets)
+    assert until(lambda: loads)[0].result(WAIT_S) == 9
+
+
+def test_a_job_without_bytes_does_not_vouch_for_the_one_before_it(lab, monkeypatch):
+    class Slow(Job):
+        """As on a GPU, where only a job that has chunks takes any time."""
+
+        looks = 0
+
+        def done(self):
+            self.looks += 1
+            return self.looks > 3 or not self._sums
+
+    copy = Lane._copy
+    monkeypatch.setattr(Lane, "_copy", lambda *arguments: Slow(copy(*arguments).checksums()))
+    sides = [[Cache(layer_ids=(0, 1)), Cache(layer_ids=(2, 3), window=8)] for _ in range(2)]
+    sender, receiver = lab.sender(1, sides[0]), lab.receiver(1, sides[1])
+    tokens = prompt(1, 3 * CHUNK)
+    blocks = [cache.take(tokens) for cache in sides[1]]
+    loaded = receiver.load(tokens, blocks, "r")
+    sender.send(spec_for("r", receiver), tokens, [cache.fill(tokens) for cache in sides[0]])
+    assert loaded.result(WAIT_S) == len(tokens)
+    assert sides[1][0].holds(tokens, blocks[0])
+
+
+def test_bad_arguments_are_refused_and_harm_no_other_request(lab):
+    sender, receiver, tokens = lab.sender(), lab.receiver(), prompt(1, CHUNK)
+    for bad in ({"lora": 3}, {"salt": "\ud800"}, {"media": [3]}, {"media": [(-1, "h")]}):
+        with pytest.raises(UsageError):
+            KeyExtras(**bad)
+    with pytest.raises(UsageError, match="KeyExtras"):
+        send(sender, spec_for("r", receiver), tokens, extras={"lora": "a"})
+    with pytest.raises(UsageError, match="limit"):
+        send(sender, spec_for("r", receiver, total_tokens=2**31 - 1), tokens, is_last_prefill=False)
+    extras = KeyExtras(media=[(np.int64(3), "h")])
+    send(sender, spec_for("r", receiver), tokens, extras=extras).result(WAIT_S)
+    assert loads_right(receiver, tokens, extras=KeyExtras(media=[(3, "h")]))
