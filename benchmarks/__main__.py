@@ -12,8 +12,15 @@ import torch
 from benchmarks import figures, plot, tables
 
 TABLES = {
-    "cuda": (tables.kernels, tables.handoff, tables.nixl, tables.exposed, tables.matmul),
-    "cpu": (tables.handoff, tables.link, tables.rate, tables.length),
+    "cuda": (
+        tables.kernels,
+        tables.handoff,
+        tables.nixl,
+        tables.exposed,
+        tables.matmul,
+        tables.cache,
+    ),
+    "cpu": (tables.handoff, tables.link, tables.rate, tables.length, tables.cache),
 }
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import gc
 import os
-import threading
+import queue
 import time
 from time import monotonic
 from typing import Any
@@ -80,26 +81,27 @@ class Worker(Side):
         self.finish_load("staged")
         return self.digest()
 
-    def _short_prompts(self, first: int, count: int) -> list[list[int]]:
-        return np.random.default_rng(first).integers(128_000, size=(count, 256)).tolist()
+    def prepare_many(self, seed: int, count: int, spec: TransferSpec) -> None:
+        self._prompts = np.random.default_rng(seed).integers(128_000, size=(count, 256)).tolist()
+        self._specs = [dataclasses.replace(spec, req_id=str(number)) for number in range(count)]
+        gc.freeze()  # as vLLM does with what it makes at start-up
 
-    def send_many(self, spec: TransferSpec, first: int, count: int, in_flight: int) -> float:
+    def send_many(self, in_flight: int) -> float:
         """One-chunk requests, all from the same blocks. Returns when the first was sent."""
-        prompts, room = self._short_prompts(first, count), threading.Semaphore(in_flight)
-        specs = [dataclasses.replace(spec, req_id=str(number)) for number in range(count)]
+        prompts, specs, ended = self._prompts, self._specs, queue.SimpleQueue()
         began = monotonic()
-        for each, tokens in zip(specs, prompts, strict=True):
-            room.acquire()
-            self.sender.send(each, tokens, self.ids).add_done_callback(lambda _: room.release())
+        for number, tokens in enumerate(prompts):
+            if number >= in_flight:
+                ended.get().result()
+            self.sender.send(specs[number], tokens, self.ids).add_done_callback(ended.put)
         for _ in range(in_flight):
-            room.acquire()
+            ended.get().result()
         return began
 
-    def load_many(self, first: int, count: int) -> float:
+    def load_many(self) -> float:
         """Load each as the proxy hears of it. Returns when the last was loaded."""
-        prompts = self._short_prompts(first, count)
-        loads = collections.deque()
-        for left in reversed(range(count)):
+        prompts, loads = self._prompts, collections.deque()
+        for left in reversed(range(len(prompts))):
             loads.append(self.receiver.load(prompts[int(self.notified())], self.ids))
             while loads and (loads[0].done() or not left):
                 assert loads.popleft().result() == 256

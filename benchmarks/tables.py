@@ -15,6 +15,7 @@ from typing import Any
 from benchmarks import direct
 from benchmarks.figures import Row, spread
 from benchmarks.sides import Worker
+from pdtransfer.bench import cache as cache_bench
 from pdtransfer.bench import pack
 from pdtransfer.bench.pair import Child, pair
 from pdtransfer.bench.transfer import Setup, Times, measure
@@ -58,7 +59,8 @@ def handoff(options: Options) -> list[Row]:
                     times = measure(sender, receiver, tokens, flow, repeats)
                     what = {"what": f"pdtransfer, {flow}", "tokens": tokens, "busy": busy}
                     rows.append(what | _timed(times))
-        for mode in ("sync", "async") if options.lmcache_python else ():
+        modes = ("sync", "async") if busy else ("sync", "async", "pdtransfer")
+        for mode in modes if options.lmcache_python else ():
             rows += _lmcache(options, mode, sizes, repeats, busy)
     return rows
 
@@ -99,6 +101,22 @@ def matmul(options: Options) -> list[Row]:
         spread("alone_ms", alone[2:])
         | spread("sending_ms", sending[2:])
         | {"slower_percent": round(100 * slower, 2)}
+    ]
+
+
+def cache(options: Options) -> list[Row]:
+    found = cache_bench.hits(options.device, 8192, options.out, 5) + cache_bench.lookups()
+    if options.device == "cpu":
+        found += cache_bench.start_up(options.out, 100_000)
+    if options.lmcache_python:
+        arguments = ["--device", options.device, "--disk", options.out]
+        peer = run_script("peers/lmcache_cache.py", arguments, options.lmcache_python)
+        for name, times in peer.items():
+            ms = statistics.median(times["retrieve_ms"])
+            found.append(cache_bench.Row(f"LMCache, {name} hit, loaded", ms, 2**30 / ms / 1e6))
+    return [
+        {name: x if name == "what" else round(x, 2) for name, x in row._asdict().items() if x}
+        for row in found
     ]
 
 
@@ -153,10 +171,12 @@ def length(options: Options) -> list[Row]:
 
 
 def _requests_per_s(sender: Child, receiver: Child, run: int, count: int) -> float:
-    spec, expected = receiver("spec", "staged"), sender("prepare", run, 256)
+    for side in (sender, receiver):
+        side("prepare_many", run, count, receiver("spec", "staged"))
+    expected = sender("prepare", run, 256)
     receiver("prepare", run, 256)
-    receiver.begin("load_many", run, count)
-    began = sender("send_many", spec, run, count, 64)
+    receiver.begin("load_many")
+    began = sender("send_many", 64)
     ended = receiver.result()
     assert receiver("digest") == expected
     return count / (ended - began)
@@ -174,9 +194,10 @@ def _timed(times: list[Times]) -> Row:
 def _lmcache(options: Options, mode: str, sizes: list[int], repeats: int, busy: bool) -> list[Row]:
     arguments = ["--device", options.device, "--backend", mode, "--repeats", repeats]
     arguments += ["--tokens", *sizes, *["--busy"] * busy]
+    what = "LMCache over pdtransfer" if mode == "pdtransfer" else f"LMCache, {mode}"
     results = run_script("peers/lmcache_pd.py", arguments, options.lmcache_python)
     return [
-        {"what": f"LMCache, {mode}", "tokens": int(tokens), "busy": busy}
+        {"what": what, "tokens": int(tokens), "busy": busy}
         | spread("ms", times["loaded_ms"])
         | spread("send_holds_ms", times["held_ms"])
         for tokens, times in results["sizes"].items()

@@ -89,7 +89,7 @@ class Side:
             register()
         bind = zmq.Socket.bind  # LMCache's async receiver would listen on every interface
         zmq.Socket.bind = lambda self, url: bind(self, url.replace("//*:", f"//{HOST}:"))
-        config = lm("config").LMCacheEngineConfig.from_defaults(
+        defaults = dict(
             chunk_size=CHUNK,
             local_cpu=False,
             enable_pd=True,
@@ -97,8 +97,8 @@ class Side:
             pd_buffer_device=options.device,
             pd_buffer_size=2 * -(-most // CHUNK) * CHUNK_BYTES,
             pd_backend_mode="sync" if options.backend == "sync" else "async",
-            **settings,
         )
+        config = lm("config").LMCacheEngineConfig.from_defaults(**defaults | settings)
         config.validate()
         facts = lm("metadata").LMCacheMetadata(
             "org/8b", 1, 1, 0, 0, torch.bfloat16, (LAYERS, 2, CHUNK, HEADS, DIM)

@@ -65,9 +65,9 @@ class EngineKV:
                     f"but block_ids has {len(table)}"
                 )
             first = max(start, group.first_token(end if total is None else total))
-            used = table[first // group.block_size : needed].view(np.uint32)
-            if len(used) and used.max() >= kv.num_blocks:
-                bad = used[used >= kv.num_blocks].view(np.int32)[0]
+            used = table[first // group.block_size : needed]
+            # As unsigned, a negative id is the largest. argmax has far less to set up than max.
+            if len(used) and not 0 <= (bad := used[used.view(np.uint32).argmax()]) < kv.num_blocks:
                 raise UsageError(f"block id {bad} is outside this cache's {kv.num_blocks} blocks")
             tables.append(table)
         return tables
