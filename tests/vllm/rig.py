@@ -96,7 +96,7 @@ class Engine:
         share = len(specs) // pp
         stages = [dict(list(specs.items())[i * share : (i + 1) * share]) for i in range(pp)]
         caches = utils.get_kv_cache_configs(vllm, stages, [1 << 30] * pp)
-        self.ranks, ports = [], {}
+        self.ranks = []
         for stage, cache in enumerate(caches):
             for tp_rank in range(tp):
                 sizes = kernel_block and [kernel_block] * len(cache.kv_cache_groups)
@@ -116,7 +116,6 @@ class Engine:
                     current_platform=SimpleNamespace(is_cuda=lambda: True),
                 ):
                     worker.register_kv_caches(tensors)
-                ports[stage, tp_rank] = worker.get_handshake_metadata()
                 self.ranks.append(
                     SimpleNamespace(
                         connector=worker,
@@ -129,12 +128,13 @@ class Engine:
         block, hashed = utils.resolve_kv_cache_block_sizes(cache, vllm)
         utils.init_none_hash(sha256)
         self._hasher = utils.get_request_block_hasher(hashed, sha256)
-        self.scheduler = Scheduler(vllm, cache, StructuredOutputManager(vllm), block, hashed)
-        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(ports)
+        grammars = StructuredOutputManager(vllm)
+        self.scheduler = Scheduler(vllm, cache, grammars, block, hashed, log_stats=True)
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self._aggregator = KVOutputAggregator(len(self.ranks))
         self.computed, self.replies, self.stats = {}, {}, {}
-        self.after_layer = lambda name: None
+        self.after_layer, self.cache, self._wrong = lambda name: None, {}, set()
+        settle(self)  # as vLLM does before its first request
 
     def add(self, tokens, params=None, name=None, max_tokens=1, **fields):
         sampling = SamplingParams(max_tokens=max_tokens, extra_args={"kv_transfer_params": params})
@@ -161,12 +161,15 @@ class Engine:
             for x in self.ranks
         ]
         output = self._aggregator.aggregate(outputs)
-        if stats := output.kv_connector_output.kv_connector_stats:
-            self.stats |= stats.data
+        assert output.kv_connector_output.invalid_block_ids or not self._wrong, "wrong KV was used"
+        self._wrong.clear()
         for name, count in plan.num_scheduled_tokens.items():
             self.computed[name] += count
         for batch in self.scheduler.update_from_output(plan, output).values():
             self.replies |= {each.request_id: each.kv_transfer_params for each in batch.outputs}
+            if batch.scheduler_stats:
+                self.stats |= batch.scheduler_stats.kv_connector_stats or {}
+                self.cache = self.stats.pop("cache", self.cache)
 
     def total(self, counter):
         return sum(stats[counter] for stats in self.stats.values())
@@ -178,6 +181,7 @@ class Engine:
     def close(self):
         for rank in self.ranks:
             rank.connector.shutdown()
+        self.scheduler.connector.shutdown()
 
     def _execute(self, rank, plan):
         worker = rank.connector
@@ -192,6 +196,7 @@ class Engine:
             tensor.unflatten(0, (self.pool.num_gpu_blocks, -1))[free] = POISON
         worker.bind_connector_metadata(plan.kv_connector_metadata)
         for layer, tensor in rank.tensors.items():
+            worker.wait_for_layer_load(layer)
             for name, count in plan.num_scheduled_tokens.items():
                 self._attend(rank, layer, self.scheduler.requests[name], count)
             worker.save_kv_layer(layer, tensor, None)
@@ -202,6 +207,7 @@ class Engine:
             finished_sending=results.finished_sending,
             finished_recving=results.finished_recving,
             failed_recving=results.failed_recving,
+            invalid_block_ids=worker.get_block_ids_with_load_errors(),
             kv_connector_stats=worker.get_kv_connector_stats(),
             kv_connector_worker_meta=worker.build_connector_worker_meta(),
         )
@@ -224,7 +230,10 @@ class Engine:
         truth = (truth[0] % 251).to(torch.uint8)
         start = end - count
         seen = slice(max(0, start + 1 - (getattr(spec, "sliding_window", 0) or end)), start)
-        assert torch.equal(tensor[block[seen], :, token[seen]], truth[seen]), f"wrong KV in {layer}"
+        if not torch.equal(tensor[block[seen], :, token[seen]], truth[seen]):
+            self._wrong.add(request.request_id)
+        if request.request_id in self._wrong:  # it spreads to later layers and ranks
+            truth.fill_(POISON)
         tensor[block[start:], :, token[start:]] = truth[start:]
 
 

@@ -41,8 +41,8 @@ class Loads:
     """A request is forgotten when its load ends or it runs without one. So it loads only once,
     and after a failure or a preemption vLLM computes it."""
 
-    def __init__(self, ranks: int, prefix_caching: bool) -> None:
-        self._ranks, self._prefix_caching = ranks, prefix_caching
+    def __init__(self, prefix_caching: bool) -> None:
+        self.ranks, self._prefix_caching = 0, prefix_caching
         self._wanted: dict[str, _Wanted] = {}
         # Transfer ids, each with the request that took it. A second load would wait in vain.
         self._taken: OrderedDict[str, str] = OrderedDict()
@@ -53,6 +53,9 @@ class Loads:
             self._wanted[request.request_id] = _Wanted(origin, family, Phase.KNOWN, tokens)
         elif tokens and not request.skip_reading_prefix_cache:
             self._wanted[request.request_id] = _Wanted(None, family, Phase.UNKNOWN)
+
+    def awaits_transfer(self, name: str) -> bool:
+        return name in self._wanted and self._wanted[name].origin is not None
 
     def offer(self, request: Request, computed: int, orders: Orders) -> int | None:
         """How many tokens after `computed` can be loaded. None is "ask again"."""
@@ -93,7 +96,7 @@ class Loads:
     def answered(self, name: str, answers: list[int]) -> None:
         if wanted := self._wanted.get(name):
             wanted.answers += answers
-            if len(wanted.answers) == self._ranks:
+            if len(wanted.answers) == self.ranks:
                 wanted.phase, wanted.end = Phase.KNOWN, min(wanted.answers)
                 wanted.answered_at = monotonic()
 

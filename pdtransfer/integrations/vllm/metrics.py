@@ -8,25 +8,53 @@ from typing import Any
 
 import msgspec
 from prometheus_client import REGISTRY
-from prometheus_client.core import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorPromMetrics,
     KVConnectorStats,
 )
 
+from pdtransfer.cache import metrics as cache_metrics
+from pdtransfer.cache.messages import CacheStats
 from pdtransfer.metrics import families
 from pdtransfer.stats import Stats
 
+Labels = tuple[tuple[str, str], ...]
+
+_CACHE = "cache"
+
+
+class CacheFigures(msgspec.Struct):
+    """An engine's use of the cache, and the figures of its server, if that answers."""
+
+    loaded_tokens: int
+    failed_loads: int
+    server: CacheStats | None
+
+    def families(self) -> Iterator[Metric]:
+        for kind, name, about, value in (
+            (CounterMetricFamily, "loaded_tokens", "Tokens loaded from it.", self.loaded_tokens),
+            (CounterMetricFamily, "failed_loads", "Loads that failed.", self.failed_loads),
+            (GaugeMetricFamily, "up", "Whether the server answers.", self.server is not None),
+        ):
+            yield kind(f"pdtransfer_cache_{name}", about, value=int(value))
+        if self.server:
+            yield from cache_metrics.families(self.server)
+
 
 class Snapshots(KVConnectorStats):
-    """Totals since the start, under "ROLE RANK". So the newer simply replaces the older."""
+    """Totals since the start, under "ROLE RANK" or "cache". So the newer replaces the older."""
 
     data: dict[str, Any]
 
     @classmethod
     def of(cls, rank: int, by_role: Mapping[str, Stats]) -> Snapshots:
         return cls({f"{role} {rank}": asdict(stats) for role, stats in by_role.items()})
+
+    @classmethod
+    def of_cache(cls, figures: CacheFigures) -> Snapshots:
+        return cls({_CACHE: msgspec.to_builtins(figures)})
 
     def reset(self) -> None:
         self.data = {}
@@ -36,7 +64,7 @@ class Snapshots(KVConnectorStats):
         return self
 
     def reduce(self) -> dict[str, int | float]:
-        ranks = self.data.values()
+        ranks = [data for name, data in self.data.items() if name != _CACHE]
         totals = {x: sum(rank[x] for rank in ranks) for x in ("sent_bytes", "received_bytes")}
         return totals | {"failures": sum(sum(rank["failures"].values()) for rank in ranks)}
 
@@ -46,14 +74,23 @@ class Snapshots(KVConnectorStats):
 
 class _Latest(Collector):
     def __init__(self) -> None:
-        self.by_labels: dict[tuple[tuple[str, str], ...], dict[str, Any]] = {}
+        self.by_labels: dict[Labels, dict[str, Any]] = {}
+        self.caches: dict[Labels, dict[str, Any]] = {}
 
     def describe(self) -> list[Metric]:
         return []
 
     def collect(self) -> Iterator[Metric]:
         latest = list(self.by_labels.items())
-        return families((dict(labels), msgspec.convert(data, Stats)) for labels, data in latest)
+        yield from families((dict(labels), msgspec.convert(data, Stats)) for labels, data in latest)
+        merged: dict[str, Metric] = {}
+        for labels, data in list(self.caches.items()):
+            for family in msgspec.convert(data, CacheFigures).families():
+                samples, family.samples = family.samples, []
+                merged.setdefault(family.name, family).samples.extend(
+                    sample._replace(labels=dict(labels) | sample.labels) for sample in samples
+                )
+        yield from merged.values()
 
 
 _LATEST = _Latest()
@@ -76,6 +113,9 @@ class Exporter(KVConnectorPromMetrics):
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         for name, data in transfer_stats_data.items():
+            if name == _CACHE:
+                _LATEST.caches[self._labels[engine_idx]] = data
+                continue
             role, rank = name.split()
             labels = (*self._labels[engine_idx], ("role", role), ("rank", rank))
             _LATEST.by_labels[labels] = data

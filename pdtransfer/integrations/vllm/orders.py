@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorWorkerMetadata,
 )
 
 from pdtransfer.keys import KeyExtras
+from pdtransfer.layout import Layout
 from pdtransfer.spec import TransferSpec
 
 Blocks = tuple[list[int], ...]  # the scheduler's block ids, for each of vLLM's KV cache groups
@@ -44,6 +44,26 @@ class Save(NamedTuple):
     blocks: Blocks
 
 
+class CacheSite(NamedTuple):
+    address: str
+    weights: str  # their digest, which joins the model's name in the cache's keys
+
+
+class CacheLoad(NamedTuple):
+    prompt: Prompt
+    start: int
+    blocks: Blocks
+    at_stake: list[int]  # of a layer-wise load: the blocks that are wrong if it fails
+
+
+class CacheSave(NamedTuple):
+    number: int
+    name: str
+    prompt: Prompt
+    blocks: Blocks
+    is_computed: bool  # before this step
+
+
 @dataclass
 class Orders(KVConnectorMetadata):
     """Strings are vLLM's request ids."""
@@ -57,22 +77,44 @@ class Orders(KVConnectorMetadata):
     # Each request that was saved ends in just one of these two.
     cancels: list[str] = field(default_factory=list)
     awaited: list[str] = field(default_factory=list)
+    # The first step's. vLLM's own handshake has room for only one of MultiConnector's connectors.
+    greet: bool = False
+    cache_site: CacheSite | None = None
+    cache_loads: dict[str, CacheLoad] = field(default_factory=dict)
+    cache_saves: list[CacheSave] = field(default_factory=list)
+    cache_cancels: list[str] = field(default_factory=list)
+    reset: bool = False
 
 
 @dataclass
-class Report(KVConnectorWorkerMetadata):
-    found: dict[str, list[int]]  # each rank's answer to a lookup
-    busy: int  # the change in the number of ranks that need more steps
-
-    def aggregate(self, other: Report) -> Report:
-        names = self.found.keys() | other.found.keys()
-        found = {name: self.found.get(name, []) + other.found.get(name, []) for name in names}
-        return Report(found, self.busy + other.busy)
-
-
-@dataclass
-class Ports(KVConnectorHandshakeMetadata):
+class Ports:
     """Where one rank listens. A side that it does not play is None."""
 
     sender: tuple[str, int] | None
     receiver: tuple[str, int, int] | None
+
+
+class Greeting(NamedTuple):
+    rank: int
+    world: int
+    ports: Ports
+    layout: Layout | None  # of its chunks in the cache
+
+
+@dataclass
+class Report(KVConnectorWorkerMetadata):
+    found: dict[str, list[int]] = field(default_factory=dict)  # each rank's answer to a lookup
+    busy: int = 0  # the change in the number of ranks that need more steps
+    greetings: list[Greeting] = field(default_factory=list)
+    saved: list[int] = field(default_factory=list)  # the cache's saves that ended, in any way
+    failed_loads: set[str] = field(default_factory=set)  # from the cache
+
+    def aggregate(self, other: Report) -> Report:
+        names = self.found.keys() | other.found.keys()
+        return Report(
+            {name: self.found.get(name, []) + other.found.get(name, []) for name in names},
+            self.busy + other.busy,
+            self.greetings + other.greetings,
+            self.saved + other.saved,
+            self.failed_loads | other.failed_loads,
+        )

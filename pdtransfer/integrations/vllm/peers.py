@@ -59,6 +59,10 @@ class Peers:
     def cancel(self, spec: TransferSpec) -> None:
         self._sender.cancel(spec.req_id)
 
+    def reset(self) -> None:
+        if "receiver" in self._ends:
+            self._receiver._forget_idle_chunks()
+
     def stats(self) -> dict[str, Stats]:
         return {role: end.stats() for role, end in self._ends.items()}
 

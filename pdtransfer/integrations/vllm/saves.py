@@ -44,6 +44,9 @@ class Saves:
     def add(self, request: Request, spec: TransferSpec) -> None:
         self._saving[request.request_id] = _Saving(request, spec)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._saving
+
     def step(self, output: SchedulerOutput, orders: Orders) -> None:
         if not self._saving:
             return

@@ -1,25 +1,26 @@
-"""The connector's side in vLLM's scheduler. It owns no memory and no socket."""
+"""The connector's side in vLLM's scheduler."""
 
 from __future__ import annotations
 
 import logging
-import re
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
 from vllm.v1.request import RequestStatus
 
+from pdtransfer.config import PDConfig
 from pdtransfer.errors import UsageError
 from pdtransfer.integrations.vllm.loads import Loads
-from pdtransfer.integrations.vllm.orders import Orders, Ports
+from pdtransfer.integrations.vllm.offload.scheduler import Offload
+from pdtransfer.integrations.vllm.orders import Greeting, Orders, Report
 from pdtransfer.integrations.vllm.params import Place, read_origin, read_target
 from pdtransfer.integrations.vllm.prompts import transferred_tokens
 from pdtransfer.integrations.vllm.saves import Saves
+from pdtransfer.integrations.vllm.settings import is_data_parallel, uses_cache
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.v1.core.block_pool import BlockPool
-    from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+    from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.outputs import KVConnectorOutput
@@ -32,27 +33,31 @@ _UNSERVED = (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR)
 
 class Scheduler:
     def __init__(
-        self, vllm: VllmConfig, cache: KVCacheConfig, pool: BlockPool, ranks: list[Ports]
+        self, vllm: VllmConfig, cache: KVCacheConfig, config: PDConfig, manager: KVCacheManager
     ) -> None:
         transfer = vllm.kv_transfer_config
         self._engine_id = sha256(transfer.engine_id.encode()).hexdigest()[:16]
-        self._senders = [list(rank.sender) for rank in ranks if rank.sender]
-        self._receivers = [rank.receiver for rank in ranks if rank.receiver]
-        self._loads = Loads(len(ranks), vllm.cache_config.enable_prefix_caching)
-        self._saves = Saves(cache, pool)
-        self._orders = Orders()
-        self._replies: dict[str, dict[str, Any]] = {}
+        self._sends, self._receives = config.pd_role != "receiver", config.pd_role != "sender"
+        self._greetings: list[Greeting] = []
+        self._is_ready = False  # every rank has greeted
+        # Another connector, such as NixlConnector, answers do_remote_decode and do_remote_prefill.
+        self.cedes_held_flow = False
+        self._loads = Loads(vllm.cache_config.enable_prefix_caching)
+        self._saves = Saves(cache, manager.block_pool)
+        self.offload = Offload(vllm, cache, config, manager) if uses_cache(config) else None
+        self._from_cache = False  # the last offer
+        self._orders = Orders(greet=True, cache_site=self.offload.site if self.offload else None)
+        self._held_ids: dict[str, str] = {}
         self._busy_ranks = 0
-        # vLLM marks a data-parallel rank in the id, and for a dense model nowhere else.
-        self._shares_url = bool(re.search(r"_dp\d+$", transfer.engine_id)) and not (
-            vllm.parallel_config.data_parallel_external_lb
+        self._shares_url = (
+            is_data_parallel(vllm) and not vllm.parallel_config.data_parallel_external_lb
         )
-        if self._receivers and transfer.kv_load_failure_policy == "fail":
+        if self._receives and transfer.kv_load_failure_policy == "fail":
             log.warning(
                 "kv_load_failure_policy is 'fail', so a failed transfer fails its request. Add "
                 '"kv_load_failure_policy": "recompute" to --kv-transfer-config to compute it here.'
             )
-        if self._receivers and self._shares_url:
+        if self._receives and self._shares_url:
             log.warning(
                 "these data-parallel ranks share one URL, so a proxy cannot know which of them "
                 "will decode: use the held flow, or --data-parallel-external-lb"
@@ -60,9 +65,12 @@ class Scheduler:
 
     @property
     def is_busy(self) -> bool:
-        return self._busy_ranks > 0
+        caching = self.offload is not None and self.offload.is_busy
+        return self._busy_ranks > 0 or not self._is_ready or self._orders.reset or caching
 
     def add(self, request: Request) -> None:
+        if self.offload:
+            self.offload.saves.add(request)
         try:
             self._read(request, _params(request))
         except ValueError as error:
@@ -71,22 +79,55 @@ class Scheduler:
                 *(request.request_id, error),
             )
 
-    def offer(self, request: Request, computed: int) -> int | None:
-        return self._loads.offer(request, computed, self._orders)
+    def offer(self, request: Request, computed: int) -> tuple[int | None, bool]:
+        """How many tokens can be loaded, or None for "ask again"; and whether asynchronously."""
+        offload, self._from_cache = self.offload, False
+        if not self._is_ready:
+            return None, False
+        # vLLM's prefix cache offers blocks as soon as their layer-wise load is scheduled.
+        if offload and any(computed > start for start in offload.loads.unverified.values()):
+            return None, False
+        sent = self._loads.offer(request, computed, self._orders)
+        if offload is None or self._awaits_transfer(request, sent):
+            return sent, bool(sent)
+        cached = offload.loads.offer(request, computed)
+        if sent is None or cached is None:
+            return None, False
+        if cached <= sent:
+            return sent, bool(sent)
+        self._from_cache = True
+        return cached, not self._loads_by_layer(request)
 
     def allocated(self, request: Request, blocks: KVCacheBlocks, tokens: int) -> None:
+        """If there are `tokens`, they are those of the last offer."""
+        if self.offload and tokens and self._from_cache:
+            layerwise = self._loads_by_layer(request)
+            self.offload.loads.load(request, blocks, tokens, layerwise, self._orders)
+            tokens = 0
+        elif self.offload:
+            self.offload.loads.forget(request.request_id)
         self._loads.allocated(request, blocks, tokens, self._orders)
 
     def step(self, output: SchedulerOutput) -> Orders:
         orders, self._orders = self._orders, Orders()
         self._saves.step(output, orders)
+        if self.offload:
+            self.offload.step(output, orders)
         return orders
 
+    def reset(self) -> bool:
+        self._orders.reset = True
+        return self.offload is None or self.offload.reset()
+
     def update(self, output: KVConnectorOutput) -> None:
-        if report := output.kv_connector_worker_meta:
-            self._busy_ranks += report.busy
-            for name, answers in report.found.items():
-                self._loads.answered(name, answers)
+        report = output.kv_connector_worker_meta or Report()
+        self._busy_ranks += report.busy
+        if report.greetings:
+            self._greet(report.greetings)
+        for name, answers in report.found.items():
+            self._loads.answered(name, answers)
+        if self.offload:
+            self.offload.update(report, output.finished_recving or set())
         for name in output.finished_recving or ():
             self._loads.ended(name)
         for name in output.finished_sending or ():
@@ -96,42 +137,67 @@ class Scheduler:
         served = request.status not in _UNSERVED
         self._loads.finished(request, self._orders)
         keep_blocks = self._saves.finished(request.request_id, served, self._orders)
-        reply = self._replies.pop(request.request_id, {})
+        if self.offload:
+            self.offload.finished(request.request_id)
+        reply = self._describe() if served and _params(request).get("pd_describe") else {}
+        if held_id := self._held_ids.pop(request.request_id, None):
+            reply = {
+                "do_remote_prefill": True,
+                "do_remote_decode": False,
+                "pd_req_id": held_id,
+                "pd_sources": [list(x.ports.sender) for x in self._greetings if x.ports.sender],
+            }
         if "ret_first_tok" in _params(request) and request.num_output_tokens:
             reply["first_tok"] = request.output_token_ids[0]
         return keep_blocks, reply if served and reply else None
 
+    def _greet(self, greetings: list[Greeting]) -> None:
+        ranks = self._greetings = sorted(self._greetings + greetings, key=lambda each: each.rank)
+        if len(ranks) == ranks[0].world:
+            self._is_ready, self._loads.ranks = True, len(ranks)
+            if self.offload:
+                self.offload.connect([each.layout for each in ranks if each.layout])
+
+    def _awaits_transfer(self, request: Request, offered: int | None) -> bool:
+        """A transfer brings all of the prompt, and the cache only its whole chunks."""
+        if self._loads.awaits_transfer(request.request_id):
+            return offered != 0
+        return self.cedes_held_flow and bool(_params(request).get("do_remote_prefill"))
+
+    def _loads_by_layer(self, request: Request) -> bool:
+        """Not for a prefill that is sent on: what has left cannot be taken back."""
+        layerwise = self.offload is not None and self.offload.layerwise
+        return layerwise and request.request_id not in self._saves
+
     def _read(self, request: Request, params: dict[str, Any]) -> None:
         name, place = request.request_id, Place.of(request.request_id)
         if params.get("pd_describe"):
-            self._replies[name] = self._describe()
-        elif params.get("do_remote_decode") or params.get("disagg_spec") is not None:
-            if not self._senders:
+            return
+        if self.cedes_held_flow and not params.keys() & {"disagg_spec", "pd_req_id"}:
+            params = {}
+        if params.get("do_remote_decode") or params.get("disagg_spec") is not None:
+            if not self._sends:
                 raise UsageError("they ask for a prefiller, but this engine only receives")
             spec = read_target(params, place, transferred_tokens(request), self._engine_id)
             if spec and not place.sample:
                 self._saves.add(request, spec)
             if spec and spec.flow == "held":
-                self._replies[name] = {
-                    "do_remote_prefill": True,
-                    "do_remote_decode": False,
-                    "pd_req_id": spec.req_id,
-                    "pd_sources": self._senders,
-                }
+                self._held_ids[name] = spec.req_id
         elif params.get("do_remote_prefill"):
-            if not self._receivers:
+            if not self._receives:
                 raise UsageError("they ask for a decoder, but this engine only sends")
             if origin := read_origin(params, place):
                 self._loads.add(request, place.family, origin)
-        elif self._receivers:
+        elif self._receives:
             self._loads.add(request, place.family, None)
 
     def _describe(self) -> dict[str, Any]:
-        if not self._receivers or self._shares_url:
-            return {"pd_engine": {"role": "sender"}} if self._senders else {}
-        hosts, init_ports, alloc_ports = map(list, zip(*self._receivers, strict=True))
+        if not self._receives or self._shares_url:
+            return {"pd_engine": {"role": "sender"}} if self._sends else {}
+        receivers = [each.ports.receiver for each in self._greetings if each.ports.receiver]
+        hosts, init_ports, alloc_ports = map(list, zip(*receivers, strict=True))
         engine = {
-            "role": "both" if self._senders else "receiver",
+            "role": "both" if self._sends else "receiver",
             "receiver_host": hosts,
             "receiver_init_port": init_ports,
             "receiver_alloc_port": alloc_ports,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -30,4 +32,16 @@ def load_config(vllm: VllmConfig) -> PDConfig:
         changes[key] = tuple(port and port + offset for port in getattr(config, key))
     # With micro-batches, a layer's hook fires when only a part of the step has passed it.
     changes["use_layerwise"] = config.use_layerwise and not parallel.use_ubatching
+    if config.local_disk and is_data_parallel(vllm):
+        # Each has a cache server of its own, and a server locks its folder.
+        changes["local_disk"] = os.path.join(config.local_disk, f"dp{parallel.data_parallel_index}")
     return replace(config, **changes)
+
+
+def is_data_parallel(vllm: VllmConfig) -> bool:
+    """vLLM marks a data-parallel rank in the id, and for a dense model nowhere else."""
+    return bool(re.search(r"_dp\d+$", vllm.kv_transfer_config.engine_id))
+
+
+def uses_cache(config: PDConfig) -> bool:
+    return bool(config.pd_cache_address or config.local_cpu or config.local_disk)

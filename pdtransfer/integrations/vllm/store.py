@@ -37,6 +37,9 @@ class Store(Protocol):
     def cancel(self, spec: TransferSpec) -> None:
         """Call off a save. On return the engine may overwrite its blocks."""
 
+    def reset(self) -> None:
+        """Forget the KV that no request counts on."""
+
     def stats(self) -> dict[str, Stats]:
         """By role."""
 

@@ -27,6 +27,15 @@ def check(vllm: VllmConfig, cache: KVCacheConfig) -> None:
         raise ConfigError(f"PDTransferConnector cannot serve {problem}")
 
 
+def check_offload(cache: KVCacheConfig) -> None:
+    groups = cache.kv_cache_groups
+    if any(window_of(layer_spec(group, name)) for group in groups for name in group.layer_names):
+        raise ConfigError(
+            "the cache cannot keep sliding-window layers, whose blocks vLLM frees early: "
+            "turn the cache off, or pass --disable-hybrid-kv-cache-manager"
+        )
+
+
 def layer_spec(group: KVCacheGroupSpec, layer: str) -> KVCacheSpec:
     spec = group.kv_cache_spec
     return spec.kv_cache_specs[layer] if isinstance(spec, UniformTypeKVCacheSpecs) else spec

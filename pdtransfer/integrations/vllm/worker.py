@@ -59,6 +59,8 @@ class Worker:
 
     def begin_step(self, orders: Orders) -> None:
         """Before the forward pass, so that loads run beside it."""
+        if orders.reset:
+            self._store.reset()
         for name, load in orders.loads.items():
             self._load(name, load)
         try:
@@ -118,10 +120,8 @@ class Worker:
         self._stats_due = now + (_ACTIVE_STATS_EVERY_S if self._active else _STATS_EVERY_S)
         return by_role
 
-    def report(self) -> Report | None:
+    def report(self) -> Report:
         busy = self._active or self._changed
-        if busy == self._busy and not self._found:
-            return None
         report = Report(self._found, busy - self._busy)
         self._found, self._busy = {}, busy
         return report

@@ -1,0 +1,1 @@
+"""The RAM and SSD cache inside the connector."""
