@@ -39,7 +39,8 @@ ENVIRONMENT = {
 
 
 class Process:
-    def __init__(self, command, port, log):
+    def __init__(self, command, port, log, environment=None):
+        self._environment = ENVIRONMENT | (environment or {})
         self.url, self.log = f"http://{HOST}:{port}", log
         self._command = list(map(str, command))
         self.start()
@@ -48,7 +49,7 @@ class Process:
         with self.log.open("a") as log:
             self._process = subprocess.Popen(
                 self._command,
-                env=os.environ | ENVIRONMENT,
+                env=os.environ | self._environment,
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
@@ -106,7 +107,7 @@ class Process:
 class Server(Process):
     """It plays either side."""
 
-    def __init__(self, model, log, *flags, ranks=1, **settings):
+    def __init__(self, model, log, *flags, ranks=1, beside=None, **settings):
         port, self.ranks = free_port(), ranks
         transfer = {
             "kv_connector": "PDTransferConnector",
@@ -115,11 +116,18 @@ class Server(Process):
             "kv_connector_extra_config": {"chunk_size": CHUNK, "pd_buffer_size": "64MiB"}
             | settings,
         }
+        environment = {"VLLM_SERVER_DEV_MODE": "1"}  # for /reset_prefix_cache
+        if beside:
+            connectors = {"connectors": [transfer, {"kv_connector": beside, "kv_role": "kv_both"}]}
+            transfer = {**transfer, "kv_connector": "MultiConnector"}
+            transfer["kv_connector_extra_config"] = connectors
+            environment["VLLM_NIXL_SIDE_CHANNEL_HOST"] = HOST
+            environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(free_port())
         command = [BIN / "vllm", "serve", model, "--served-model-name", "m", "--enforce-eager"]
         command += ["--host", HOST, "--port", port, "--dtype", "float32", "--block-size", BLOCK]
         command += ["--max-model-len", 1024, "--kv-cache-memory-bytes", 192 << 20]
         command += ["--max-num-seqs", 8, "--kv-transfer-config", json.dumps(transfer), *flags]
-        super().__init__(command, port, log)
+        super().__init__(command, port, log, environment)
 
     def alone(self, prompt, **fields):
         """One server's answer. The salt keeps every cache out of it, now and later."""
@@ -149,6 +157,15 @@ class Server(Process):
         yield
         until(lambda: self.loaded() >= before + tokens, f"{tokens} loaded tokens")
         assert self.loaded() == before + tokens
+
+
+def cache_server(folder, log):
+    port, metrics = free_port(), free_port()
+    command = [sys.executable, "-m", "pdtransfer", "cache", "serve", "--address", f"{HOST}:{port}"]
+    command += ["--ram", "256MiB", "--disk", folder, "--disk-size", "1GiB"]
+    server = Process([*command, "--metrics-port", metrics], metrics, log)
+    server.address = f"{HOST}:{port}"
+    return server
 
 
 def proxy(prefiller, decoder, log):
