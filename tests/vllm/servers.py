@@ -105,9 +105,9 @@ class Process:
 
 
 class Server(Process):
-    """It plays either side."""
+    """It plays either side. `nixl_at` is NixlConnector's place beside ours in MultiConnector."""
 
-    def __init__(self, model, log, *flags, ranks=1, beside=None, **settings):
+    def __init__(self, model, log, *flags, ranks=1, nixl_at=None, **settings):
         port, self.ranks = free_port(), ranks
         transfer = {
             "kv_connector": "PDTransferConnector",
@@ -117,10 +117,11 @@ class Server(Process):
             | settings,
         }
         environment = {"VLLM_SERVER_DEV_MODE": "1"}  # for /reset_prefix_cache
-        if beside:
-            connectors = {"connectors": [transfer, {"kv_connector": beside, "kv_role": "kv_both"}]}
-            transfer = {**transfer, "kv_connector": "MultiConnector"}
-            transfer["kv_connector_extra_config"] = connectors
+        if nixl_at is not None:
+            connectors = [transfer]
+            connectors.insert(nixl_at, {"kv_connector": "NixlConnector", "kv_role": "kv_both"})
+            transfer = transfer | {"kv_connector": "MultiConnector"}
+            transfer["kv_connector_extra_config"] = {"connectors": connectors}
             environment["VLLM_NIXL_SIDE_CHANNEL_HOST"] = HOST
             environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(free_port())
         command = [BIN / "vllm", "serve", model, "--served-model-name", "m", "--enforce-eager"]

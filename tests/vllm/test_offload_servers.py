@@ -5,6 +5,9 @@ import contextlib
 import pytest
 import requests
 
+from pdtransfer import PDConfig
+from pdtransfer.cache import shared_memory
+from pdtransfer.cache.index import CacheIndex
 from tests.kit import prompt, until
 from tests.vllm.flows import held, streamed
 from tests.vllm.servers import CHUNK, REQUEST_S, Server, assert_same, cache_server
@@ -13,6 +16,7 @@ pytestmark = pytest.mark.timeout(600)
 
 FLAGS = "--no-enable-prefix-caching", "--disable-hybrid-kv-cache-manager"
 BUSY = "filling", "unwritten", "pinned"
+FAILED = "pdtransfer_cache_failed_loads_total"
 CHUNKS = 14
 WHOLE, LENGTH = CHUNKS * CHUNK, CHUNKS * CHUNK + 9
 
@@ -32,6 +36,14 @@ def reconnected(engine):
     until(loads, "a load from the cache")
 
 
+def ruin_ram(cache):
+    """Every number in it becomes a NaN."""
+    with contextlib.closing(CacheIndex(PDConfig(), cache.address)) as index:
+        boot = until(lambda: index._connection.boot)
+    with shared_memory.attach(boot) as memory:
+        memory[:] = b"\xff" * len(memory)
+
+
 @contextlib.contextmanager
 def hitting(engine, cache, tier, chunks=CHUNKS):
     """Check that the engine loads just so many chunks from that tier, and computes none of them."""
@@ -44,12 +56,12 @@ def hitting(engine, cache, tier, chunks=CHUNKS):
         )
 
     expected = tuple(count + chunks * CHUNK for count in counters())
-    failed = engine.metric("pdtransfer_cache_failed_loads_total")
+    failed = engine.metric(FAILED)
     yield
     until(lambda: counters()[1] >= expected[1], "the engine's count of the hit")
     assert counters() == expected
     until(engine.is_clean)
-    assert engine.metric("pdtransfer_cache_failed_loads_total") == failed
+    assert engine.metric(FAILED) == failed
 
 
 def test_engines_share_a_cache_that_outlives_them_and_its_server(tiny_model, tmp_path):
@@ -105,16 +117,24 @@ def test_engines_share_a_cache_that_outlives_them_and_its_server(tiny_model, tmp
         all_come_from("disk")
         until(lambda: one.metric("pdtransfer_cache_hit_chunks_total", tier="disk") >= 3 * CHUNKS)
 
+        ruin_ram(cache)
+        for engine, ids, name in [(one, plain, "plain"), (two, shared, "shared")]:
+            failed = engine.metric(FAILED)
+            assert_same(engine.complete(ids), cold[name])
+            until(lambda x=engine, n=failed: x.metric(FAILED) == n + 1, "a failed load")
+        assert "Recovered from KV load failure" in two.log.read_text()  # so it was layer-wise
+        until(lambda: one.is_clean() and two.is_clean())
+
         url = f"{one.url}/reset_prefix_cache?reset_external=true"
         assert requests.post(url, timeout=REQUEST_S).ok
         assert cache.metric("pdtransfer_cache_chunks") == 0
 
 
 def test_an_embedded_cache_inside_multiconnector_beside_nixl(tiny_model, tmp_path):
-    options = {"beside": "NixlConnector", "local_cpu": True, "max_local_cpu_size": "64MiB"}
+    options = {"local_cpu": True, "max_local_cpu_size": "64MiB"}
     with (
-        Server(tiny_model, tmp_path / "p.log", *FLAGS, **options) as prefiller,
-        Server(tiny_model, tmp_path / "d.log", *FLAGS, **options) as decoder,
+        Server(tiny_model, tmp_path / "p.log", *FLAGS, nixl_at=0, **options) as prefiller,
+        Server(tiny_model, tmp_path / "d.log", *FLAGS, nixl_at=1, **options) as decoder,
     ):
         prefiller.ready(), decoder.ready()
         ids = tokens(4)
