@@ -55,8 +55,8 @@ def main() -> None:
         results[name] = known[name](options)
         figures.show(name, results[name])
         (options.out / f"{options.device}.json").write_text(json.dumps(results, indent=1))
-    if "handoff" in results:
-        plot.draw(results, options.out / f"{options.device}.png")
+        if name in ("handoff", "nixl") and "handoff" in results:
+            plot.draw(results, options.out / f"{options.device}.png")
 
 
 if __name__ == "__main__":

@@ -105,9 +105,12 @@ def matmul(options: Options) -> list[Row]:
 
 
 def cache(options: Options) -> list[Row]:
-    found = cache_bench.hits(options.device, 8192, options.out, 5) + cache_bench.lookups()
+    found = cache_bench.hits(options.device, 8192, options.out, 5)
     if options.device == "cpu":
-        found += cache_bench.start_up(options.out, 100_000)
+        found += cache_bench.lookups() + cache_bench.start_up(options.out, 100_000)
+    else:
+        longer = cache_bench.hits(options.device, 32_768, options.out, 3)[:2]
+        found += [row._replace(what=f"{row.what}, 32,768 tokens") for row in longer]
     if options.lmcache_python:
         arguments = ["--device", options.device, "--disk", options.out]
         peer = run_script("peers/lmcache_cache.py", arguments, options.lmcache_python)

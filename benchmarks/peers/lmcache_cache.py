@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from lmcache_pd import CHUNK, CHUNK_BYTES, DEADLINE_S, ENVIRONMENT, Side, run, take
+from lmcache_pd import CHUNK, CHUNK_BYTES, ENVIRONMENT, Side, run, take
 
 
 def hits(options: argparse.Namespace, settings: dict[str, Any]) -> dict[str, list[float]]:
@@ -26,7 +26,7 @@ def hits(options: argparse.Namespace, settings: dict[str, Any]) -> dict[str, lis
     blocks, where = side.choose(count)
     expected = side.digest(blocks)
     side.engine.store(tokens, **where)
-    deadline = time.monotonic() + DEADLINE_S
+    deadline = time.monotonic() + 20
     while side.engine.lookup(tokens) < count and time.monotonic() < deadline:
         time.sleep(0.01)  # the disk is written behind
     for _ in range(1 + options.repeats):
@@ -59,7 +59,8 @@ def main() -> None:
         on_disk = {"local_disk": folder, "max_local_disk_size": gib}
         backends = {
             "CPU": {"local_cpu": True},
-            "disk": {**on_disk, "extra_config": {"use_odirect": True}},
+            # Without a GPU its buffers are not aligned for direct I/O, so it reads the page cache.
+            "disk": {**on_disk, "extra_config": {"use_odirect": options.device == "cuda"}},
         }
         for name, settings in backends.items():
             ours, theirs = context.Pipe()

@@ -65,6 +65,7 @@ class _Await(NamedTuple):
     request: Outbound
     step: Step
     mark: object
+    alone: bool  # no earlier step has chunks left to pack
 
 
 class Sending(Driver):
@@ -100,9 +101,10 @@ class Sending(Driver):
         # By its first batch, each write's handle and the bytes of all its batches.
         self._writes: dict[Batch, tuple[int, dict[Batch, int]]] = {}
         self._last_post_at = 0.0
-        # Steps wait for the engine on a stream of their own. On the packs' stream, one request's
-        # unfinished step would hold up the finished chunks of all others.
+        # On the packs' stream, an unfinished step would hold up the chunks of earlier ones. So
+        # while there are any, it waits for the engine on this stream instead.
         self._gate = Lane(device, layout.chunk_tokens)
+        self._unfreed_steps = 0
         self._gated: deque[tuple[Job, Outbound, Step]] = deque()
         self.performers |= {
             Connect: self._connect,
@@ -110,7 +112,7 @@ class Sending(Driver):
             Pack: self._pack,
             Write: self._write,
             GiveUp: self._give_up,
-            BlocksFree: lambda action: self.resolve(action.step.context.blocks_free, None),
+            BlocksFree: self._blocks_free,
             StepEnded: lambda action: self.resolve(action.step.context, action.error),
             Report: self._report,
             _Await: self._await,
@@ -173,12 +175,13 @@ class Sending(Driver):
     ) -> None:
         if not request.computed and not request.addresses and not request.error:
             self.holder.hold(request, now)
+        self._unfreed_steps += 1
         self.machine.step(request, step, keys, last_chunk_tokens, now)
         if mark is None:
             self.machine.computed(request, step)
         else:
             self.machine.advance(now)  # so that the request for pages is on its way first
-            self.out.append(_Await(request, step, mark))
+            self.out.append(_Await(request, step, mark, self._unfreed_steps == 1))
 
     def advance(self, now: float) -> None:
         self.machine.advance(now)
@@ -220,9 +223,7 @@ class Sending(Driver):
             try:
                 if not job.done():
                     return patience_s, job
-                self.call(
-                    lambda request, step, now: self.machine.computed(request, step), request, step
-                )
+                self.call(self._computed, request, step)
             except PDError as error:
                 self.call(self.machine.fail, request, error)
             self._gated.popleft()
@@ -236,10 +237,20 @@ class Sending(Driver):
 
     def _await(self, action: _Await) -> None:
         try:
+            if action.alone:  # its pack can be launched now, and start the moment the step ends
+                self.lane.after(action.mark)
+                return self.call(self._computed, action.request, action.step)
             self._gate.after(action.mark)
             self._gated.append((self.barrier(self._gate), action.request, action.step))
         except PDError as error:
             self.call(self.machine.fail, action.request, error)
+
+    def _computed(self, request: Outbound, step: Step, now: float) -> None:
+        self.machine.computed(request, step)
+
+    def _blocks_free(self, action: BlocksFree) -> None:
+        self._unfreed_steps -= 1
+        self.resolve(action.step.context.blocks_free, None)
 
     def _connect(self, action: Connect) -> None:
         try:

@@ -22,7 +22,6 @@ from pdtransfer.protocol.limits import Limits
 from pdtransfer.protocol.messages import AGAIN, STALE, Address, Fault
 from pdtransfer.protocol.outbound import (
     Batch,
-    BlocksFree,
     GiveUp,
     Leg,
     Outbound,
@@ -31,10 +30,10 @@ from pdtransfer.protocol.outbound import (
     Report,
     Stage,
     Step,
-    StepEnded,
     Write,
 )
 from pdtransfer.protocol.peers import Peers
+from pdtransfer.protocol.steps import settle
 from pdtransfer.stats import Stats
 
 # A stream is answered a few pages at a time, and each question repeats the unanswered keys.
@@ -397,7 +396,7 @@ class SenderMachine:
                 self._stats.completed_requests += 1
                 if request.turn:
                     self._close(request.turn, None)
-        self._settle(request, now)
+        settle(request, request not in self.requests, self.out, self._stats, now)
 
     def _bind(self, request: Outbound, now: float) -> bool:
         """Find each leg's peer, and wait for the request's turn. True when it may ask for pages."""
@@ -486,25 +485,6 @@ class SenderMachine:
             self._limits.allocation_s,
         )
 
-    def _settle(self, request: Outbound, now: float) -> None:
-        """Tell each call of `send` whether its blocks are free, and whether it has ended."""
-        error = request.error
-        for step in request.steps:
-            if not (error or request.over or _all_launched(request, step)):
-                continue
-            if not step.freed and not any(_within(batch, step) for batch in request.reading):
-                step.freed = request.any_freed = True
-                self.out.append(BlocksFree(step))
-            if not step.ended and (error or all(_landed(leg, step) for leg in request.legs)):
-                step.ended = True
-                self.out.append(StepEnded(step, error))
-                if step.last and not error:
-                    self._stats.observe("send", now - step.started_at)
-        request.steps = [step for step in request.steps if not (step.freed and step.ended)]
-        if not request.steps and request not in self.requests:
-            # Cycles would be left to the garbage collector, whose full passes stop the engine.
-            request.legs, request.turn, request.over = [], None, True
-
     def _plan_legs(self, request: Outbound, now: float) -> None:
         ranks, world = self._layout.ranks, len(request.addresses)
         request.legs = [
@@ -592,27 +572,3 @@ def _read_answers(response: wire.AllocResponse, asked: int, pages: int) -> list[
         return None
     remaining = iter(granted)
     return [SKIP if offset in skipped else next(remaining) for offset in range(count)]
-
-
-def _within(batch: Batch, step: Step) -> bool:
-    return batch.chunks[0] < step.chunks and any(x.band < step.bands for x in batch.slices)
-
-
-def _all_launched(request: Outbound, step: Step) -> bool:
-    return bool(request.legs) and all(_launched(leg, step) for leg in request.legs)
-
-
-def _launched(leg: Leg, step: Step) -> bool:
-    """Whether all that a step covers has been put into batches, or skipped."""
-    if leg.closed or leg.peer is None:
-        return leg.closed
-    return all(
-        cursor >= step.chunks or piece.band >= step.bands
-        for cursor, piece in zip(leg.launched, leg.peer.plan.slices, strict=True)
-    )
-
-
-def _landed(leg: Leg, step: Step) -> bool:
-    if step.last and not (leg.closed or leg.asked_all):
-        return False
-    return not any(_within(batch, step) for batch in leg.batches.values())
