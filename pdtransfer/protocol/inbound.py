@@ -27,6 +27,7 @@ class Session:
     plan: Plan
     process: Process | None
     heard_at: float
+    first_transfer: int
     feeds: dict[int, Feed] = field(default_factory=dict)
     beat: int = -1
     next_transfer: int = 0

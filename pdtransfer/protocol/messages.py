@@ -82,6 +82,7 @@ class Hello(Struct, frozen=True):
     layout: Layout | None  # None only asks the receiver to describe itself
     bands: Annotated[int, Meta(ge=1, le=MAX_LAYERS)] = 1
     process: Process | None = None
+    next_transfer: Count = 0  # earlier transfers belong to a session that the receiver forgot
 
 
 class Welcome(Struct, frozen=True):

@@ -24,6 +24,7 @@ class Peer:
     # Failures to report, each with the first beat that also shows the transfer as ended.
     failed: dict[int, tuple[Fault, int | None]] = field(default_factory=dict)
     owed_beat: int = 0  # the first beat to show every ended transfer, until one is answered
+    first_beat: int = 0  # since the latest handshake
     pages_out: int = 0
     replaced: bool = False  # someone else answers at its address
 

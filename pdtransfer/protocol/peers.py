@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from msgspec import structs
+
 from pdtransfer import sharding
 from pdtransfer.errors import IncompatiblePeer
 from pdtransfer.protocol import messages as wire
@@ -16,7 +18,7 @@ class Peers:
     def __init__(self, hello: wire.Hello, metadata: bytes, limits: Limits, out: list[Any]) -> None:
         assert hello.layout is not None
         self._hello, self._layout, self._limits, self._out = hello, hello.layout, limits, out
-        self._greeting = wire.NixlInitRequest(metadata, hello)
+        self._metadata = metadata
         self.by_boot: dict[str, Peer] = {}
         self.by_address: dict[Address, Peer] = {}
         self.greeting: dict[Address, float] = {}  # handshakes under way, and when last sent
@@ -29,7 +31,9 @@ class Peers:
         peer = self.by_address.get(address)
         if peer is None and now >= self.greeting.get(address, -1e18) + self._limits.heartbeat_s:
             self.greeting[address] = now
-            self._out.append(Send(address.host, address.init_port, self._greeting))
+            hello = structs.replace(self._hello, next_transfer=self._next_transfer)
+            greeting = wire.NixlInitRequest(self._metadata, hello)
+            self._out.append(Send(address.host, address.init_port, greeting))
         return peer
 
     def welcome(self, address: Address, response: wire.NixlInitResponse, now: float) -> None:
@@ -44,6 +48,7 @@ class Peers:
             plan = sharding.plan(self._layout, welcome.layout, self._hello.bands)
             peer = self.by_boot[welcome.boot] = Peer(welcome, plan, address, now, now)
         peer.address, peer.heard_at, peer.replaced = address, now, False
+        peer.first_beat = self._next_beat
         self.by_address[address] = peer
         if peer.plan.slices:
             self._out.append(Connect(peer, response.remote_meta_bytes))

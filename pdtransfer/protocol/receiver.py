@@ -125,14 +125,16 @@ class ReceiverMachine:
             if not idle:
                 raise PoolFull(f"the receiver is busy with {wire.MAX_SENDERS} other senders")
             del self.sessions[min(idle, key=lambda session: session.heard_at).boot]
-        self.sessions[hello.boot] = Session(hello.boot, hello.layout, plan, hello.process, now)
+        self.sessions[hello.boot] = Session(
+            hello.boot, hello.layout, plan, hello.process, now, hello.next_transfer
+        )
 
     def _alloc(self, caller: Caller, ask: wire.AllocRequest, now: float) -> None:
         requests = self.requests
         if not ask.sender:
             return self._reply(caller, refusal(ask, self._refuse(IncompatiblePeer(_NO_HANDSHAKE))))
         session = self._session(ask.sender, ask.receiver, now)
-        if session is None:
+        if session is None or ask.transfer < session.first_transfer:
             return self._reply(caller, refusal(ask, STALE))
         feed = session.feeds.get(ask.transfer)
         if feed is None:
@@ -284,7 +286,8 @@ class ReceiverMachine:
 
     def _turn(self, caller: Caller, message: wire.TurnRequest, now: float) -> None:
         session = self._session(message.sender, message.receiver, now)
-        if session is None or session.has_ended(message.transfer):
+        is_old = session and message.transfer < session.first_transfer
+        if session is None or is_old or session.has_ended(message.transfer):
             return self._reply(caller, wire.TurnResponse(message.transfer, STALE))
         deadline = self._allocation_deadline(message.timeout_s, now)
         self.requests.turnstile.enter(caller, message, deadline)

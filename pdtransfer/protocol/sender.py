@@ -260,7 +260,7 @@ class SenderMachine:
 
     def _beat_answered(self, response: wire.HeartbeatResponse, now: float) -> None:
         peer = self.peers.by_boot.get(response.receiver)
-        if peer is None:
+        if peer is None or (response.error and response.beat < peer.first_beat):
             return
         if response.error:
             return self._replaced(peer, now)

@@ -21,6 +21,12 @@ def test_the_invariants_hold():
     assert sum(simulate(seed) for seed in SEEDS) > len(SEEDS)  # the faults leave work to check
 
 
+@pytest.mark.parametrize("seed", [1274, 5966, 57720, 60489])
+def test_a_sender_that_was_forgotten_starts_clean(seed):
+    """In these, messages from before a new handshake arrive after it."""
+    simulate(seed)  # it asserts the invariants, and that every request succeeds in the end
+
+
 # (class, method, right code, wrong code, what the simulation must say)
 BUGS = {
     "a page is reused while a write may land": (
