@@ -20,7 +20,7 @@ TABLES = {
         tables.matmul,
         tables.cache,
     ),
-    "cpu": (tables.handoff, tables.link, tables.rate, tables.length, tables.cache),
+    "cpu": (tables.handoff, tables.link, tables.rate, tables.length, tables.cache, tables.vllm),
 }
 
 
@@ -40,6 +40,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=40)
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--lmcache-python", help="a Python that has LMCache, to measure it too")
+    parser.add_argument("--vllm-python", help="a Python that has vLLM, for the vllm table")
     options = parser.parse_args()
     known = {table.__name__: table for table in TABLES[options.device]}
     if unknown := set(options.only or ()) - set(known):
@@ -51,6 +52,9 @@ def main() -> None:
     for name in options.only or known:
         if name == "link" and os.geteuid():
             print("\n## link: left out, since network namespaces need root")
+            continue
+        if name == "vllm" and not options.vllm_python:
+            print("\n## vllm: left out, since --vllm-python is not given")
             continue
         results[name] = known[name](options)
         figures.show(name, results[name])

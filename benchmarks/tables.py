@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from pdtransfer.bench import pack
 from pdtransfer.bench.pair import Child, pair
 from pdtransfer.bench.transfer import Setup, Times, measure
 from pdtransfer.memory.shapes import Model, Shape
-from tests.namespaces import two_hosts
+from tests.namespaces import Host, two_hosts
 
 HERE = Path(__file__).parent
 SMALL = Shape(Model("small", layers=2, heads=2, head_size=32, parts=2, block_size=16), "LBNHC")
@@ -124,9 +125,7 @@ def cache(options: Options) -> list[Row]:
 
 
 def link(options: Options) -> list[Row]:
-    with two_hosts() as hosts:
-        for host in hosts:
-            host.shape("tbf", "rate", "1gbit", "burst", "256k", "latency", "50ms")
+    with shaped_link() as hosts:
         setup = Setup("cpu", 1024)
         with pair(Worker, setup, hosts) as (sender, receiver):
             times = measure(sender, receiver, 1024, "streamed", 5)
@@ -173,6 +172,38 @@ def length(options: Options) -> list[Row]:
     return rows
 
 
+def vllm(options: Options) -> list[Row]:
+    """Real servers beside NixlConnector: on loopback, and as root across the shaped link too."""
+    script, arguments = "vllm_handoff.py", ["--repeats", max(3, options.repeats // 2)]
+    found = {"loopback": run_script(script, arguments, options.vllm_python)}
+    with shaped_link() if os.geteuid() == 0 else contextlib.nullcontext(()) as hosts:
+        if hosts:
+            near, far = hosts
+            arguments += ["--prefiller-host", near.address, "--decoder-host", far.address]
+            arguments += ["--decoder-netns", far.namespace]
+            inside = ["ip", "netns", "exec", near.namespace, "env", "HF_HUB_OFFLINE=1"]
+            inside += ["UCX_TLS=tcp", "UCX_NET_DEVICES=all"]
+            found["1 Gbit/s"] = run_script(script, arguments, options.vllm_python, inside)
+    return [
+        {
+            "link": link,
+            "what": row["name"],
+            "ms": round(row["median_ms"]),
+            "ms_p99": round(row["p99_ms"]),
+        }
+        for link, result in found.items()
+        for row in result["rows"]
+    ]
+
+
+@contextlib.contextmanager
+def shaped_link() -> Iterator[list[Host]]:
+    with two_hosts() as hosts:
+        for host in hosts:
+            host.shape("tbf", "rate", "1gbit", "burst", "256k", "latency", "50ms")
+        yield hosts
+
+
 def _requests_per_s(sender: Child, receiver: Child, run: int, count: int) -> float:
     for side in (sender, receiver):
         side("prepare_many", run, count, receiver("spec", "staged"))
@@ -207,10 +238,10 @@ def _lmcache(options: Options, mode: str, sizes: list[int], repeats: int, busy: 
     ]
 
 
-def run_script(name: str, arguments: list[Any], python: str = sys.executable) -> Any:
+def run_script(name: str, arguments: list[Any], python: str, prefix: Sequence[str] = ()) -> Any:
     """Run a benchmark that needs its own environment, and return the JSON that it writes."""
     path = os.pathsep.join(filter(None, (str(HERE.parent), os.environ.get("PYTHONPATH"))))
     with tempfile.NamedTemporaryFile(suffix=".json") as file:
-        command = [python, HERE / name, *map(str, arguments), "--json", file.name]
+        command = [*prefix, python, HERE / name, *map(str, arguments), "--json", file.name]
         subprocess.run(command, check=True, timeout=1800, env=os.environ | {"PYTHONPATH": path})
         return json.loads(Path(file.name).read_text())

@@ -154,9 +154,10 @@ class Side(Blocks):
         return ended, self._held_s
 
     def notified(self) -> str:
-        if not self.proxy.raw.poll(_PATIENCE_S * 1000):
-            raise DeadlineExceeded("the sender never notified")
-        report = wire.decode(self.proxy.raw.recv())
+        while (frames := next(self.proxy.receive(1), None)) is None:
+            if not self.proxy.raw.poll(_PATIENCE_S * 1000):
+                raise DeadlineExceeded("the sender never notified")
+        report = wire.decode(frames[-1])
         if isinstance(report, wire.ProxyFailure):
             raise wire.Fault(report.code, report.message, report.retryable).error()
         assert isinstance(report, wire.ProxyNotif)
