@@ -227,6 +227,8 @@ class SenderMachine:
         for leg in waiting:
             if mismatch := self._wrong_rank(leg, self.peers.by_address[address]):
                 self.fail(leg.request, mismatch, now)
+            # In the order in which they came, even if a later one was touched first.
+            self._touched.pop(leg.request, None)
             self._touched[leg.request] = None
 
     def _answered(self, leg: Leg, peer: Peer, message: Any, now: float) -> None:

@@ -10,8 +10,10 @@ from pdtransfer.keys import KeyExtras, KeySpace
 from pdtransfer.layout import Group, Layout, Ranks
 from pdtransfer.protocol import messages as wire
 from pdtransfer.protocol.limits import Limits
+from pdtransfer.protocol.outbound import Outbound, Send, Step
 from pdtransfer.protocol.pages import Pages
 from pdtransfer.protocol.receiver import ReceiverMachine
+from pdtransfer.protocol.sender import SenderMachine
 from pdtransfer.sharding import plan
 from pdtransfer.transport.frames import _libzmq
 
@@ -89,6 +91,19 @@ def test_l4_renewing_the_oldest_lease_does_not_save_newer_ones():
         10,
         {"peer_lost": 10},
     )
+
+
+def test_requests_that_waited_for_the_handshake_keep_their_order():
+    hello, address = wire.Hello(1, "s", LAYOUT), wire.Address("h", 1, 2)
+    machine = SenderMachine(hello, b"", Limits(9, 4, 99, 2, 99), pages=4, batch_chunks=4)
+    for name in "ab":
+        machine.advance(0)
+        machine.step(Outbound(name, [address]), Step(1, 1, True), [name], 4, 0)
+    welcome = wire.Welcome(1, "r", LAYOUT, 4, 0, -1, 1.0)
+    machine.receive("h", 1, wire.NixlInitResponse("r", b"", welcome), 0)
+    machine.advance(0)
+    sent = [action.message for action in machine.out if isinstance(action, Send)]
+    assert [ask.req_id for ask in sent if isinstance(ask, wire.AllocRequest)] == ["a", "b"]
 
 
 def test_pyzmqs_wheel_lets_us_keep_the_gil():
