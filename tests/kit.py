@@ -113,6 +113,9 @@ def spec_for(req_id, *receivers, **options):
     return TransferSpec(req_id, HOST, init, alloc, **options)
 
 
+_given_ports = set()  # a process that is still starting has not bound its own yet
+
+
 def free_port():
     """Below the ephemeral range, where no outgoing connection can take it in the meantime."""
     while True:
@@ -122,7 +125,9 @@ def free_port():
                 probe.bind((HOST, port))
             except OSError:
                 continue
-            return port
+            if port not in _given_ports:
+                _given_ports.add(port)
+                return port
 
 
 def until(condition, what="the condition"):

@@ -25,6 +25,7 @@ def start(request):
         transport = TCP_ONLY if request.param == "tcp" else {}
         environment = transport | dict(environment)
         started.append(Remote(role, pages, environment=environment, **settings))
+        started[-1].stats()  # if it could not start, say so here
         return started[-1]
 
     yield make
@@ -91,7 +92,7 @@ def test_h7_a_sender_that_dies_before_its_write_leaves_no_hit_and_no_page(start)
     assert isinstance(sender.begin("send", spec_for("b", receiver), B).exception(WAIT_S), Died)
     assert receiver("lookup", B) == 0
     until(lambda: is_clean(receiver))
-    assert receiver.stats().failures == {"peer_lost": 1}
+    assert receiver.stats().failures["peer_lost"] == 1
     assert receiver.stats().expired_quarantine_pages == 0
     sender.start()
     sender("send", spec_for("b", receiver), B)

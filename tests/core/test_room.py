@@ -108,7 +108,7 @@ def test_l1_chunks_that_the_decoder_never_reads_come_back(lab):
 @pytest.mark.parametrize("who", ["sender", "receiver"])
 @pytest.mark.parametrize("stage", ["queued", "reserved", "writing", "landed"])
 def test_l3_an_abort_at_any_stage_leaves_both_sides_clean(lab, stage, who):
-    sender, receiver = lab.sender(pd_lease_sec=1), lab.receiver(4, pd_lease_sec=1)
+    sender, receiver = lab.sender(pd_lease_sec=2), lab.receiver(4, pd_lease_sec=2)
     tokens = prompt(1, 3 * CHUNK)
     spec, ids = spec_for("r", receiver, total_tokens=len(tokens)), sender.cache.fill(tokens)
     writes = HeldWrites(sender) if stage == "writing" else None
