@@ -7,8 +7,6 @@ import torch
 
 from pdtransfer.memory._native import host_library
 
-pytest.register_assert_rewrite("tests.memory.support")
-
 
 @pytest.fixture(autouse=True)
 def one_torch_thread() -> Iterator[None]:
