@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 from pdtransfer.config import PDConfig
-from pdtransfer.drive.loop import Loop, log
+from pdtransfer.drive.loop import Loop
 from pdtransfer.errors import ConfigError, PDError
 from pdtransfer.layout import Layout
 from pdtransfer.memory import Job, Lane, Pool
@@ -18,8 +18,6 @@ from pdtransfer.protocol.limits import Limits
 from pdtransfer.stats import Stats
 from pdtransfer.transport.agent import HOST, Agent
 from pdtransfer.transport.sockets import advertised
-
-__all__ = ["Driver", "log"]
 
 
 class Driver(Loop):

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import torch
 
 from pdtransfer.config import PDConfig
-from pdtransfer.drive.driver import Driver, log
+from pdtransfer.drive.driver import Driver
+from pdtransfer.drive.loop import log
 from pdtransfer.errors import Cancelled, PDError
 from pdtransfer.keys import tie
 from pdtransfer.layout import Layout

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from pdtransfer.drive.driver import log
+from pdtransfer.drive.loop import log
 from pdtransfer.errors import PDError, UsageError
 from pdtransfer.integrations.lmcache import _compat, _settings
 from pdtransfer.integrations.lmcache._allocator import ChunkAllocator
