@@ -1,4 +1,4 @@
-// The plain C interface of both libraries. pdtransfer/memory/_native.py mirrors it.
+// The plain C interface of both libraries. pdtransfer/memory/_native.py and hashing.py mirror it.
 #pragma once
 #include <cstdint>
 
@@ -54,6 +54,21 @@ PDT_API int pdt_check_copy(const PdtCopy* copy);
 PDT_API int pdt_check_scan(const PdtScan* scan);
 // Limits the vector width, for tests. Returns the width now in use: 8, 32 or 64 bytes.
 PDT_API int pdt_host_limit_width(int bytes);
+
+// Chained SHA-256, also in the host library. Each chunk's digest is that of the one before, or of
+// the 32 bytes of `seed`, followed by its tokens as int32. `out` gets `keep` bytes of each digest.
+// These return whether they could: they need the processor's SHA instructions.
+PDT_API int pdt_chain(const char* seed, const char* tokens, int64_t chunk_tokens, int64_t chunks,
+                      int64_t keep, char* out);
+// These two read a CPython list in place, so the GIL must be held. They give up at an item that is
+// not an int from 0 to 2^30 - 1. `zero` and `one` are those two objects.
+struct PdtList;
+struct PdtInt;
+PDT_API int pdt_chain_list(const char* seed, const PdtList* tokens, const PdtInt* zero,
+                           const PdtInt* one, int64_t chunk_tokens, int64_t keep, char* out,
+                           int64_t count);
+PDT_API int pdt_list_to_int32(const PdtList* tokens, const PdtInt* zero, const PdtInt* one,
+                              uint32_t* out, int64_t count);
 
 // The CUDA library. Streams and marks are cudaStream_t and cudaEvent_t.
 struct PdtLane;

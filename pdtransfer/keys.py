@@ -17,13 +17,14 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from pdtransfer import hashing
 from pdtransfer.errors import UsageError
+from pdtransfer.hashing import DIGEST_BYTES, TOKEN_BYTES
 from pdtransfer.layout import Layout
 
 Tokens = Any  # a sequence of ints, a numpy array or a tensor
 
 KEY_BYTES = 16
-_TOKEN_BYTES = 4
 _encode = msgspec.msgpack.encode
 
 
@@ -69,6 +70,22 @@ class KeySpace:
         prompt.extend(tokens)
         return prompt
 
+    def packed_keys(self, tokens: Tokens, extras: KeyExtras | None = None) -> bytes:
+        """What `prompt(tokens, extras).packed_keys()` gives, in one pass over the tokens."""
+        seed, size = self.seed(extras), self.chunk_tokens
+        if extras is not None and extras.media:
+            return self.prompt(tokens, extras).packed_keys()
+        keys = hashing.chain_list(seed, tokens, size, KEY_BYTES)
+        return hashing.chain(seed, token_bytes(tokens), size, KEY_BYTES) if keys is None else keys
+
+    def seed(self, extras: KeyExtras | None) -> bytes:
+        """What the first chunk's digest is chained to."""
+        if extras is not None and not isinstance(extras, KeyExtras):
+            raise UsageError(f"extras must be a KeyExtras, not {type(extras).__name__}")
+        if extras is None or (extras.lora is None and extras.salt is None):
+            return self.root
+        return sha256(self.root + _encode([extras.lora, extras.salt])).digest()
+
 
 class Prompt:
     """A growing list of tokens, hashed once and only as far as keys are asked for."""
@@ -76,18 +93,13 @@ class Prompt:
     def __init__(self, space: KeySpace, extras: KeyExtras | None) -> None:
         self._space = space
         self._data = bytearray()
-        self._chain = [space.root]
+        self._chain = [space.seed(extras)]
         self._media: dict[int, list[tuple[int, str]]] = {}
-        if extras is not None:
-            if not isinstance(extras, KeyExtras):
-                raise UsageError(f"extras must be a KeyExtras, not {type(extras).__name__}")
-            if extras.lora is not None or extras.salt is not None:
-                self._chain = [sha256(space.root + _encode([extras.lora, extras.salt])).digest()]
-            for first, digest in sorted(extras.media):
-                self._media.setdefault(first // space.chunk_tokens, []).append((first, digest))
+        for first, digest in sorted(extras.media) if extras else ():
+            self._media.setdefault(first // space.chunk_tokens, []).append((first, digest))
 
     def __len__(self) -> int:
-        return len(self._data) // _TOKEN_BYTES
+        return len(self._data) // TOKEN_BYTES
 
     def extend(self, tokens: Tokens) -> None:
         self._data += token_bytes(tokens)
@@ -112,6 +124,7 @@ class Prompt:
     def keys(self, first: int, end_token: int, total: int = 0) -> list[str]:
         """The keys from chunk `first` on, of the tokens before `end_token`."""
         size = self._space.chunk_tokens
+        self._hash_up_to(end_token // size)
         return [
             self.key(start // size, min(size, end_token - start), total)
             for start in range(first * size, end_token, size)
@@ -119,23 +132,29 @@ class Prompt:
 
     def packed_keys(self) -> bytes:
         """The keys of all whole chunks, as KEY_BYTES each, with nothing left out of any."""
-        chain, data = self._chain, self._data
-        if self._media:
-            self.keys(0, len(self))
-        step = self._space.chunk_tokens * _TOKEN_BYTES
-        digest = chain[-1]
-        for start in range((len(chain) - 1) * step, len(data) - step + 1, step):
-            chain.append(digest := sha256(digest + data[start : start + step]).digest())
-        return b"".join([digest[:KEY_BYTES] for digest in chain[1:]])
+        self._hash_up_to(len(self) // self._space.chunk_tokens)
+        return b"".join([digest[:KEY_BYTES] for digest in self._chain[1:]])
 
     def candidates(self, index: int, lengths: Iterable[int]) -> Iterable[tuple[str, int]]:
         """The (key, tokens) that chunk `index` could have, for those lengths that fit."""
         room = len(self) - index * self._space.chunk_tokens
         return ((self.key(index, tokens), tokens) for tokens in lengths if tokens <= room)
 
+    def _hash_up_to(self, chunks: int) -> None:
+        """Chain that many whole chunks, each run between media in one call."""
+        chain, size = self._chain, self._space.chunk_tokens
+        chunks, step = min(chunks, len(self) // size), size * TOKEN_BYTES
+        if len(chain) > chunks:
+            return
+        for end in [*(index for index in self._media if len(chain) - 1 <= index < chunks), chunks]:
+            run = hashing.chain(chain[-1], self._data[(len(chain) - 1) * step : end * step], size)
+            chain += [run[at : at + DIGEST_BYTES] for at in range(0, len(run), DIGEST_BYTES)]
+            if end < chunks:
+                chain.append(self._digest(end, size))
+
     def _digest(self, index: int, tokens: int) -> bytes:
         start = index * self._space.chunk_tokens
-        body = self._data[start * _TOKEN_BYTES : (start + tokens) * _TOKEN_BYTES]
+        body = self._data[start * TOKEN_BYTES : (start + tokens) * TOKEN_BYTES]
         digest = sha256(self._chain[index] + body).digest()
         if self._media:
             media = [item for item in self._media.get(index, ()) if item[0] < start + tokens]
@@ -144,9 +163,11 @@ class Prompt:
         return digest
 
 
-def token_bytes(tokens: Tokens) -> bytes:
+def token_bytes(tokens: Tokens) -> bytes | bytearray:
     """Token ids as little-endian 32-bit integers."""
     try:
+        if (data := hashing.int32s(tokens)) is not None:
+            return data
         if isinstance(tokens, (list, tuple, range)):
             return struct.pack(f"<{len(tokens)}i", *tokens)
         array = np.asarray(tokens)
