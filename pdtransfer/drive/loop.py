@@ -24,8 +24,7 @@ from pdtransfer.memory import Job
 from pdtransfer.protocol import messages as wire
 from pdtransfer.protocol.inbound import Caller, Problem, Reply
 from pdtransfer.protocol.outbound import Send
-from pdtransfer.transport.hub import Hub
-from pdtransfer.transport.sockets import DEALER, ROUTER, Socket
+from pdtransfer.transport.hub import Endpoint, Hub
 
 log = logging.getLogger("pdtransfer")
 
@@ -164,7 +163,7 @@ class Loop(ABC):
     # ---- for the loop's own thread
 
     def serve(self, host: str, port: int, setting: str) -> int:
-        return self.hub.listen(ROUTER, host, port, setting, self._read_request)
+        return self.hub.listen(host, port, setting, self._read_request)
 
     def watch(self, jobs: list[Job], done: JobsDone) -> None:
         """Call `done` with the checksums once these jobs, the lane's latest, have run."""
@@ -249,14 +248,14 @@ class Loop(ABC):
             done(result, now)
         return None
 
-    def _read_request(self, socket: Socket, frames: list[bytes]) -> None:
+    def _read_request(self, socket: Endpoint, frames: list[bytes]) -> None:
         self._run_calls(monotonic())  # a peer may have heard that such a call has returned
         message = self._decode(frames[-1])
         if len(frames) > _MOST_ENVELOPE_FRAMES:
             frames, message = [*frames[:2], b""], ProtocolError("a message must be one frame")
         self.on_request((socket, frames[:-1]), message, monotonic())
 
-    def _read_reply(self, host: str, port: int, socket: Socket, frames: list[bytes]) -> None:
+    def _read_reply(self, host: str, port: int, socket: Endpoint, frames: list[bytes]) -> None:
         self.on_reply(host, port, self._decode(frames[-1]), monotonic())
 
     def _reply(self, action: Reply) -> None:
@@ -267,7 +266,7 @@ class Loop(ABC):
         host, port, message = action
         reader = functools.partial(self._read_reply, host, port)
         try:
-            socket = self.hub.connection(DEALER, host, port, monotonic(), reader)
+            socket = self.hub.connection(host, port, monotonic(), reader)
         except PDError as error:
             return self.call(self.on_reply, host, port, error)
         self.hub.send(socket, b"", wire.encode(message))

@@ -42,7 +42,6 @@ from pdtransfer.spec import TransferSpec
 from pdtransfer.stats import Stats
 from pdtransfer.transport.agent import Range, merged
 from pdtransfer.transport.process import this_process
-from pdtransfer.transport.sockets import PUSH
 
 # On the host a pack blocks this thread, and what it wrote should still be in cache for the write.
 _HOST_BATCH_BYTES = 8 << 20
@@ -352,7 +351,7 @@ class Sending(Driver):
                 spec.req_id, rank, fault.code, fault.message, fault.retryable
             )
         try:
-            self.hub.send(self.hub.connection(PUSH, *proxy, monotonic()), wire.encode(message))
+            self.hub.send(self.hub.connection(*proxy, monotonic()), wire.encode(message))
         except PDError as cause:
             log.warning("sender: request %r: cannot tell the proxy: %s", spec.req_id, cause)
 

@@ -1,135 +1,120 @@
-"""One thread's sockets behind one descriptor, which another thread can also wake."""
+"""One thread's sockets: its own where they will do, and libzmq's for a secret or a host's name."""
 
 from __future__ import annotations
 
-import ctypes
-import os
-import platform
-import select
-import struct
-from collections.abc import Callable
+import functools
+from time import monotonic
 
-from pdtransfer.transport.sockets import Socket, Sockets
+from pdtransfer.transport.direct import Dialer, Listener, Reader, numeric
+from pdtransfer.transport.poller import Poller
+from pdtransfer.transport.sockets import DEALER, PUSH, ROUTER, Socket, Sockets
 
-Reader = Callable[[Socket, list[bytes]], None]
+Endpoint = Socket | Listener | Dialer
+_Name = tuple[str, int, bool]  # a host, a port, and whether it answers
 
 _READ_AT_ONCE = 64
 _IDLE_S = 120.0
 _MOST_CONNECTIONS = 768  # a ZeroMQ context holds 1,023 sockets
 
-# Python's own wrappers give up the GIL even for calls that cannot block, and it can take
-# milliseconds to get it back.
-_keeping_gil, _releasing_gil = ctypes.PyDLL(None), ctypes.CDLL(None)
-_ONE = ctypes.c_uint64(1)
-_ONE_FD = ctypes.c_ulong(1)
-
-
-class _PollFd(ctypes.Structure):
-    _fields_ = (("fd", ctypes.c_int), ("events", ctypes.c_short), ("revents", ctypes.c_short))
-
-
-# The kernel packs struct epoll_event on x86-64 alone. Python puts the descriptor first in `data`.
-_EVENT = struct.Struct("=4xi4x" if platform.machine() == "x86_64" else "=8xi4x")
-_EVENTS_AT_ONCE = 64
-
 
 class Hub:
     def __init__(self, secret: str | None) -> None:
-        self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._epoll = select.epoll()
-        self._epoll.register(self._wakeup, select.EPOLLIN)
-        self.fd = self._epoll.fileno()
-        self._poll_fd = ctypes.byref(_PollFd(self.fd, select.POLLIN, 0))
-        self._timespec = (ctypes.c_long * 2)()
-        self._events = ctypes.create_string_buffer(_EVENT.size * _EVENTS_AT_ONCE)
+        self._poller = poller = Poller()
+        self.fd, self.wake, self.wait, self.read = poller.fd, poller.wake, poller.wait, poller.run
+        self._is_plain = not secret
         self._sockets = Sockets(secret)
-        self._readers: dict[int, tuple[Socket, Reader]] = {}
-        self._to_read: dict[int, None] = {}
-        self._connections: dict[tuple[int, str, int], Socket] = {}
-        self._used_at: dict[tuple[int, str, int], float] = {}
+        self._listeners: list[Socket | Listener] = []
+        self._connections: dict[_Name, Socket | Dialer] = {}
+        self._used_at: dict[_Name, float] = {}
 
-    def __del__(self) -> None:
-        os.close(self._wakeup)  # only now, since other threads may wake us after `close`
-
-    def wake(self) -> None:
-        _keeping_gil.eventfd_write(self._wakeup, _ONE)
-
-    def listen(self, kind: int, host: str, port: int, setting: str, reader: Reader) -> int:
-        socket = self._sockets.bind(kind, host, port, setting)
-        self._watch(socket, reader)
-        return socket.port
+    def listen(self, host: str, port: int, setting: str, reader: Reader) -> int:
+        """Bind a ROUTER, and return its port."""
+        listener: Socket | Listener
+        if self._is_plain:
+            listener = Listener(self._poller, host, port, setting, reader)
+        else:
+            listener = self._sockets.bind(ROUTER, host, port, setting)
+            self._watch(listener, reader)
+        self._listeners.append(listener)
+        return listener.port
 
     def connection(
-        self, kind: int, host: str, port: int, now: float, reader: Reader | None = None
-    ) -> Socket:
-        """A socket to that address. It is kept for as long as it is in use."""
-        name = kind, host, port
+        self, host: str, port: int, now: float, reader: Reader | None = None
+    ) -> Socket | Dialer:
+        """A DEALER to that address, or without a reader a PUSH. It is kept while it is in use."""
+        name = host, port, reader is not None
         socket = self._connections.get(name)
         if socket is None:
             if len(self._connections) >= _MOST_CONNECTIONS:
                 self._hang_up(min(self._used_at, key=self._used_at.__getitem__))
-            socket = self._connections[name] = self._sockets.connect(kind, host, port)
-            if reader:
-                self._watch(socket, reader)
+            socket = self._connections[name] = self._connect(host, port, reader)
         self._used_at[name] = now
         return socket
 
-    def send(self, socket: Socket, *frames: bytes) -> None:
+    def send(self, socket: Endpoint, *frames: bytes) -> None:
         socket.send(*frames)
-        if socket.fd in self._readers:
-            self._to_read[socket.fd] = None
-
-    def read(self) -> None:
-        """Pass what has come to the readers, a bounded amount from each socket."""
-        to_read, self._to_read = self._to_read, {}
-        for fd in to_read:
-            socket, reader = self._readers[fd]
-            count = 0
-            for frames in socket.receive(_READ_AT_ONCE):
-                count += 1
-                reader(socket, frames)
-            if count == _READ_AT_ONCE:
-                self._to_read[fd] = None
-
-    def wait(self, timeout_s: float) -> None:
-        """Note which sockets have input. With a timeout, sleep until one has, or until `wake`."""
-        if timeout_s > 0 and not self._to_read:
-            # epoll itself would round a short timeout up to a millisecond.
-            self._timespec[:] = [*divmod(int(timeout_s * 1e9), 1_000_000_000)]
-            _releasing_gil.ppoll(self._poll_fd, _ONE_FD, self._timespec, None)
-        for index in range(_keeping_gil.epoll_wait(self.fd, self._events, _EVENTS_AT_ONCE, 0)):
-            (fd,) = _EVENT.unpack_from(self._events, index * _EVENT.size)
-            if fd == self._wakeup:
-                _keeping_gil.eventfd_read(fd, self._timespec)
-            else:
-                self._to_read[fd] = None
+        if type(socket) is Socket:
+            self._poller.due[socket.fd] = None  # a send can swallow its signal
 
     @property
     def has_input(self) -> bool:
-        return bool(self._to_read)
+        return bool(self._poller.due)
 
     def sweep(self, now: float) -> None:
         for name in [name for name, at in self._used_at.items() if now >= at + _IDLE_S]:
             self._hang_up(name)
+        for socket in self._direct():
+            socket.sweep(now)
 
     def close(self, linger_s: float) -> None:
         """Only what expects no reply lingers long: a question's answer would come too late."""
-        for socket, _ in self._readers.values():
-            socket.close(linger_s / 10)
-        for socket in self._connections.values():
-            socket.close(linger_s)
+        began = monotonic()
+        pushes = [socket for name, socket in self._connections.items() if not name[2]]
+        lingers = {
+            socket: linger_s if socket in pushes else linger_s / 10
+            for socket in (*self._listeners, *self._connections.values())
+        }
+        for socket, patience_s in lingers.items():
+            if isinstance(socket, Socket):
+                self._poller.forget(socket.fd)
+                socket.close(patience_s)
+        for socket in self._direct():
+            socket.stop_reading()
+        for socket in self._direct():
+            while socket.has_unsent and (left_s := began + lingers[socket] - monotonic()) > 0:
+                self.wait(left_s)
+                self.read()
+            socket.close()
         self._sockets.close()
-        self._epoll.close()
+        self._poller.close()
+
+    def _direct(self) -> list[Listener | Dialer]:
+        sockets = (*self._listeners, *self._connections.values())
+        return [socket for socket in sockets if not isinstance(socket, Socket)]
+
+    def _connect(self, host: str, port: int, reader: Reader | None) -> Socket | Dialer:
+        if self._is_plain and (address := numeric(host)):
+            return Dialer(self._poller, address, port, reader)
+        socket = self._sockets.connect(DEALER if reader else PUSH, host, port)
+        if reader:
+            self._watch(socket, reader)
+        return socket
 
     def _watch(self, socket: Socket, reader: Reader) -> None:
-        self._readers[socket.fd] = socket, reader
-        self._to_read[socket.fd] = None
-        self._epoll.register(socket.fd, select.EPOLLIN)
+        self._poller.watch(socket.fd, functools.partial(self._read, socket, reader))
+        self._poller.due[socket.fd] = None
 
-    def _hang_up(self, name: tuple[int, str, int]) -> None:
+    def _read(self, socket: Socket, reader: Reader) -> None:
+        count = 0
+        for frames in socket.receive(_READ_AT_ONCE):
+            count += 1
+            reader(socket, frames)
+        if count == _READ_AT_ONCE:
+            self._poller.due[socket.fd] = None
+
+    def _hang_up(self, name: _Name) -> None:
         socket = self._connections.pop(name)
         del self._used_at[name]
-        if self._readers.pop(socket.fd, None):
-            self._to_read.pop(socket.fd, None)
-            self._epoll.unregister(socket.fd)
+        if isinstance(socket, Socket):
+            self._poller.forget(socket.fd)
         socket.close()

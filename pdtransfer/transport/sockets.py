@@ -20,7 +20,15 @@ log = logging.getLogger(__name__)
 
 ROUTER, DEALER, PUSH, PULL = int(zmq.ROUTER), int(zmq.DEALER), int(zmq.PUSH), int(zmq.PULL)
 
-_QUEUE_MESSAGES = 16_384
+QUEUE_MESSAGES = 16_384
+# A little over the limit gets a reply that says so; this far over it loses the connection.
+DROPPED_BYTES = 2 * MAX_MESSAGE_BYTES
+RECONNECT_MS = 50
+# A host that vanishes sends no reset. These make TCP give up, so that we reconnect.
+CONNECT_MS, UNANSWERED_MS = 3000, 10_000
+KEEPALIVE = 10, 2, 5  # seconds before the first probe, seconds between them, and how many
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
 class Socket:
@@ -62,7 +70,7 @@ class Sockets:
 
     def bind(self, kind: int, host: str, port: int, setting: str) -> Socket:
         """Listen on that address alone. Port 0 takes a free one; `setting` is for errors."""
-        address = _resolve(host, setting)
+        address = resolve(host, setting)
         raw = self._open(kind, ipv6=address.version == 6)
         if self._secret:
             raw.curve_server = True
@@ -71,20 +79,11 @@ class Sockets:
             raw.bind(_url(str(address), port))
         except zmq.ZMQError as error:
             raw.close()
-            raise ConfigError(
-                f"cannot listen on {host}:{port}: {error.strerror}. "
-                f"Free that port, or change {setting} or its host."
-            ) from None
+            raise cannot_listen(host, port, setting, error.strerror) from None
         bound = Socket(raw, self._frames)
         bound.port = int(raw.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
-        if not self._secret and not address.is_loopback:
-            log.warning(
-                "%s:%d (%s) is open to the network with no secret, so anyone who can reach it is "
-                "trusted. Run `pdtransfer keygen` and set pd_secret_file everywhere.",
-                host,
-                bound.port,
-                setting,
-            )
+        if not self._secret:
+            warn_open(address, host, bound.port, setting)
         return bound
 
     def connect(self, kind: int, host: str, port: int) -> Socket:
@@ -108,16 +107,30 @@ class Sockets:
         raw = self._context.socket(kind)
         raw.linger = 0
         raw.ipv6 = ipv6
-        raw.sndhwm = raw.rcvhwm = _QUEUE_MESSAGES
-        # A little over the limit gets a reply that says so; far over it loses the connection.
-        raw.maxmsgsize = 2 * MAX_MESSAGE_BYTES
-        raw.reconnect_ivl, raw.reconnect_ivl_max = 50, 500
-        # A host that vanishes sends no reset. These make TCP give up, so that we reconnect.
-        raw.connect_timeout = 3000
-        raw.tcp_maxrt = 10_000
-        raw.tcp_keepalive, raw.tcp_keepalive_idle = 1, 10
-        raw.tcp_keepalive_intvl, raw.tcp_keepalive_cnt = 2, 5
+        raw.sndhwm = raw.rcvhwm = QUEUE_MESSAGES
+        raw.maxmsgsize = DROPPED_BYTES
+        raw.reconnect_ivl, raw.reconnect_ivl_max = RECONNECT_MS, 10 * RECONNECT_MS
+        raw.connect_timeout, raw.tcp_maxrt = CONNECT_MS, UNANSWERED_MS
+        raw.tcp_keepalive = 1
+        raw.tcp_keepalive_idle, raw.tcp_keepalive_intvl, raw.tcp_keepalive_cnt = KEEPALIVE
         return raw
+
+
+def cannot_listen(host: str, port: int, setting: str, cause: object) -> ConfigError:
+    return ConfigError(
+        f"cannot listen on {host}:{port}: {cause}. Free that port, or change {setting} or its host."
+    )
+
+
+def warn_open(address: Address, host: str, port: int, setting: str) -> None:
+    if not address.is_loopback:
+        log.warning(
+            "%s:%d (%s) is open to the network with no secret, so anyone who can reach it is "
+            "trusted. Run `pdtransfer keygen` and set pd_secret_file everywhere.",
+            host,
+            port,
+            setting,
+        )
 
 
 @functools.lru_cache(maxsize=8)
@@ -132,7 +145,7 @@ def _keys(secret: str, side: str) -> tuple[bytes, bytes]:
     return zmq.curve_public(private), private
 
 
-def _resolve(host: str, setting: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+def resolve(host: str, setting: str) -> Address:
     try:
         found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
@@ -148,7 +161,7 @@ def _url(host: str, port: int) -> str:
 
 
 def is_loopback(host: str) -> bool:
-    return _resolve(host, "pd_peer_host").is_loopback
+    return resolve(host, "pd_peer_host").is_loopback
 
 
 def advertised(bound: str, configured: str | None) -> str:

@@ -51,14 +51,14 @@ def test_a_load_hears_of_a_request_that_was_cancelled_before_its_first_chunk(lab
 def test_a_pull_cannot_overtake_its_send(lab):
     sender, receiver, tokens = lab.sender(), lab.receiver(), prompt(1, 9)
     driver, sources = sender._driver, [sender.listen()]
-    (socket, _), *_ = driver.hub._readers.values()
     ids, blocks, loads = sender.cache.fill(tokens), receiver.cache.take(tokens), []
+    unknown = receiver.load(tokens, blocks, "connects the two", sources=sources)
+    assert unknown.exception(WAIT_S)
 
     def between_the_calls_and_the_sockets(now):
         sender.send(TransferSpec("r", flow="held"), tokens, ids)
         loads.append(receiver.load(tokens, blocks, "r", sources=sources))
-        until(socket.readable)
-        driver.hub._to_read[socket.fd] = None
+        until(lambda: driver.hub.wait(0) or driver.hub.has_input)
 
     driver.call(between_the_calls_and_the_sockets)
     assert until(lambda: loads)[0].result(WAIT_S) == 9
