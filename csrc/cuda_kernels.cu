@@ -13,7 +13,8 @@ constexpr int kThreads = kWarps * 32;
 constexpr int kUnroll = 4;  // loads in flight in each thread
 constexpr int kTile = 32 * kUnroll;
 // PCIe is full with this many thread blocks, and more would only idle on the engine's processors.
-constexpr int64_t kHostPoolGrid = 16;
+// Reads need more of them than writes, because each one waits for its answer.
+constexpr int64_t kHostWriteGrid = 16, kHostReadGrid = 32;
 
 // Division by multiplication, exact below 2^31.
 struct Divisor {
@@ -234,7 +235,8 @@ const Kernel kCopyAny[] = {copy_units<false>, copy_units<true>};
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-void start(Kernel kernel, const Launch& launch, Args& args, int64_t chunks, int64_t items_each) {
+void start(Kernel kernel, const Launch& launch, Args& args, int64_t chunks, int64_t items_each,
+           bool reads_pool) {
   if (items_each == 0) return;
   if (items_each > INT32_MAX / kWarps / chunks)
     fail(PDT_USAGE, "%ld chunks are too many for one launch; pass fewer at a time", chunks);
@@ -243,7 +245,8 @@ void start(Kernel kernel, const Launch& launch, Args& args, int64_t chunks, int6
   args.sums = launch.sums;
   args.device_table = launch.device_table;
   if (!launch.device_table) std::copy(launch.table.begin(), launch.table.end(), args.inline_table);
-  unsigned grid = launch.host_pool ? std::min<int64_t>(args.items, kHostPoolGrid) : args.items;
+  int64_t host_grid = reads_pool ? kHostReadGrid : kHostWriteGrid;
+  unsigned grid = launch.host_pool ? std::min<int64_t>(args.items, host_grid) : args.items;
   void* parameters[] = {&args};
   check(cudaLaunchKernel(kernel, grid, kThreads, parameters, 0, launch.stream), "launching a copy");
 }
@@ -272,13 +275,13 @@ void launch_copy(const Launch& launch, const PdtCopy& copy, const Plan& plan) {
 
   if (alignment < 8 || cache.run_bytes != cache.part_bytes) {
     int64_t items = divide_up(plan.max_tokens * plan.token_bytes, 8 * kWarps * kTile);
-    return start(kCopyAny[copy.unpack], launch, args, copy.count, items);
+    return start(kCopyAny[copy.unpack], launch, args, copy.count, items, copy.unpack);
   }
   int64_t tiles = divide_up(plan.max_tokens * plan.cell_bytes, alignment * kTile);
   args.cell_vectors = Divisor(plan.cell_bytes / alignment);
   args.tiles_per_head = Divisor(tiles);
   start((alignment == 16 ? kCopy16 : kCopy8)[copy.unpack], launch, args, copy.count,
-        divide_up(copy.layers * copy.heads * tiles, kWarps));
+        divide_up(copy.layers * copy.heads * tiles, kWarps), copy.unpack);
 }
 
 void launch_scan(const Launch& launch, const PdtScan& scan) {
@@ -286,7 +289,7 @@ void launch_scan(const Launch& launch, const PdtScan& scan) {
   args.pool = reinterpret_cast<char*>(scan.pool.address);
   args.page_bytes = scan.pool.page_bytes;
   int64_t longest = *std::max_element(lengths_of(scan), lengths_of(scan) + scan.count);
-  start(scan_pages, launch, args, scan.count, divide_up(longest, 8 * kThreads * kScanWords));
+  start(scan_pages, launch, args, scan.count, divide_up(longest, 8 * kThreads * kScanWords), true);
 }
 
 void launch_publish(cudaStream_t stream, unsigned long long* sums, int64_t count,
