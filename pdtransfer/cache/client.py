@@ -13,10 +13,10 @@ import numpy as np
 from pdtransfer.cache import messages as wire
 from pdtransfer.cache import shards, shared_memory
 from pdtransfer.cache.access import Access, Mapped, Remote, batches
-from pdtransfer.cache.connection import Connection, Until, Work
+from pdtransfer.cache.connection import Connection, Until, Work, keys_of
 from pdtransfer.config import PDConfig
 from pdtransfer.drive.driver import use_device
-from pdtransfer.drive.engine import BlockIds, EngineKV, region, snapshot
+from pdtransfer.drive.engine import BlockIds, EngineKV, region
 from pdtransfer.drive.loop import log
 from pdtransfer.errors import Cancelled, ChecksumError, Closed, DeadlineExceeded, PDError, PeerLost
 from pdtransfer.keys import KEY_BYTES, KeyExtras, KeySpace, Tokens, tie
@@ -83,7 +83,7 @@ class CacheClient(Connection):
         saving = Saving(req_id)
         if not layerwise:
             saving.marks = [self._packs.mark()] * self._bands
-        self.run(self._save(saving, snapshot(tokens), tables, first, extras), saving)
+        self.run(self._save(saving, keys_of(self._space, tokens, extras), tables, first), saving)
         self._saves[saving] = None
         saving.add_done_callback(lambda _: self._saves.pop(saving))
         return saving
@@ -111,12 +111,10 @@ class CacheClient(Connection):
     ) -> Loading:
         """Load `tokens` from `start` on, or fail. They end at a whole chunk, as a Hit does."""
         tables = self._engine.tables(block_ids, start, len(tokens), None)
-        loading = Loading(self._bands)
+        keys, loading = keys_of(self._space, tokens, extras), Loading(self._bands)
         for band in loading.bands:
             self.track(band)
-        work = self._load(
-            loading, snapshot(tokens), tables, int(start), extras, self._unpacks.mark()
-        )
+        work = self._load(loading, keys, tables, int(start), len(tokens), self._unpacks.mark())
         self.run(work, loading)
         loading.add_done_callback(self._end_bands)
         return loading
@@ -174,15 +172,7 @@ class CacheClient(Connection):
         if boot not in self._accesses:
             raise PeerLost("the cache server restarted")
 
-    def _save(
-        self,
-        saving: Saving,
-        tokens: Tokens,
-        tables: list[np.ndarray],
-        first: int,
-        extras: KeyExtras | None,
-    ) -> Work[int]:
-        keys = self._keys(tokens, extras)
+    def _save(self, saving: Saving, keys: bytes, tables: list[np.ndarray], first: int) -> Work[int]:
         if first * KEY_BYTES >= len(keys):
             return 0
         names = *self.names(), self._shard, self._slot_bytes
@@ -247,15 +237,14 @@ class CacheClient(Connection):
     def _load(
         self,
         loading: Loading,
-        tokens: Tokens,
+        keys: bytes,
         tables: list[np.ndarray],
         start: int,
-        extras: KeyExtras | None,
+        end: int,
         mark: object | None,
     ) -> Work[int]:
-        size, keys = self.layout.chunk_tokens, self._keys(tokens, extras)
-        chunks = list(range(start // size, self.layout.chunks(len(tokens))))
-        if start >= len(tokens):
+        chunks = list(range(start // self.layout.chunk_tokens, self.layout.chunks(end)))
+        if start >= end:
             return start
         reply = yield wire.CacheLookup(*self.names(), [self._shard], keys, chunks[0], locate=True)
         corrupt: list[int] = []
@@ -298,15 +287,12 @@ class CacheClient(Connection):
         finally:
             if reply.count:
                 self.finish(reply, corrupt=corrupt)
-        return len(tokens)
+        return end
 
     def _end_bands(self, loading: Future[int]) -> None:
         assert isinstance(loading, Loading)
         for band in loading.bands:
             self.resolve(band, loading.exception())
-
-    def _keys(self, tokens: Tokens, extras: KeyExtras | None) -> bytes:
-        return self._space.prompt(tokens, extras).packed_keys()[: wire.MAX_KEYS * KEY_BYTES]
 
     def _batch_chunks(self, access: Access) -> int:
         on_host = self._engine.device.type == "cpu"

@@ -13,10 +13,14 @@ from concurrent.futures import Future
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from pdtransfer.cache import messages as wire
 from pdtransfer.config import PDConfig
+from pdtransfer.drive.engine import snapshot
 from pdtransfer.drive.loop import Loop, log
 from pdtransfer.errors import Closed, ConfigError, DeadlineExceeded, PDError, PeerLost
+from pdtransfer.keys import KEY_BYTES, KeyExtras, KeySpace, Tokens
 from pdtransfer.memory import Job
 from pdtransfer.protocol.inbound import Caller
 from pdtransfer.protocol.messages import Message
@@ -58,6 +62,12 @@ def parse_address(address: str) -> tuple[str, int]:
         return check_id("its host", host.strip("[]")), check_port("its port", port)
     except PDError as error:
         raise ConfigError(f"pd_cache_address: {error}; write host:port") from None
+
+
+def keys_of(space: KeySpace, tokens: Tokens, extras: KeyExtras | None) -> bytes:
+    """Hashed on the caller's thread, which takes little longer than copying a list for another."""
+    flat = tokens if isinstance(tokens, (list, np.ndarray)) else snapshot(tokens)
+    return space.packed_keys(flat, extras)[: wire.MAX_KEYS * KEY_BYTES]
 
 
 class Connection(Loop):

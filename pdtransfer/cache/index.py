@@ -7,12 +7,11 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from pdtransfer.cache import messages as wire
-from pdtransfer.cache.connection import Connection, Work
+from pdtransfer.cache.connection import Connection, Work, keys_of
 from pdtransfer.cache.shards import shard_id
 from pdtransfer.config import PDConfig
-from pdtransfer.drive.engine import snapshot
 from pdtransfer.errors import PDError, UsageError
-from pdtransfer.keys import KEY_BYTES, KeyExtras, KeySpace, Tokens
+from pdtransfer.keys import KeyExtras, KeySpace, Tokens
 from pdtransfer.layout import Layout
 
 
@@ -36,7 +35,10 @@ class CacheIndex:
         self, tokens: Tokens, start: int = 0, extras: KeyExtras | None = None
     ) -> Future[Hit]:
         """Ends when the hit is in RAM. A server that is away gives a miss, which is `start`."""
-        return self._connection.run(self._lookup(snapshot(tokens), int(start), extras))
+        if self._space is None:
+            raise UsageError("a lookup needs the layouts of the engine's ranks")
+        keys = keys_of(self._space, tokens, extras)
+        return self._connection.run(self._lookup(keys, int(start), self._space.chunk_tokens))
 
     def clear(self) -> Future[None]:
         """Drop this engine's chunks from both tiers."""
@@ -48,12 +50,8 @@ class CacheIndex:
     def close(self) -> None:
         self._connection.close()
 
-    def _lookup(self, tokens: Tokens, start: int, extras: KeyExtras | None) -> Work[Hit]:
-        if self._space is None:
-            raise UsageError("a lookup needs the layouts of the engine's ranks")
-        connection, size = self._connection, self._space.chunk_tokens
-        keys = self._space.prompt(tokens, extras).packed_keys()[: wire.MAX_KEYS * KEY_BYTES]
-        first = start // size
+    def _lookup(self, keys: bytes, start: int, size: int) -> Work[Hit]:
+        connection, first = self._connection, start // size
         try:
             reply = yield wire.CacheLookup(*connection.names(), self._shards, keys, first)
         except PDError:

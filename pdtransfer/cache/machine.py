@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from pdtransfer.cache import messages as wire
 from pdtransfer.cache.messages import SKIP, CacheResponse, CacheStats
@@ -20,6 +21,7 @@ ROOM_WAIT_S = 1.0  # for the disk to catch up, while the engine holds its blocks
 READ_WAIT_S = 10.0  # for the next chunk from the disk
 _DISK_REST_S = 5.0  # after a failed write
 _WRITE_AT_ONCE_BYTES, _WRITE_AT_ONCE = 256 << 20, 64
+_KEY = np.dtype(f"V{KEY_BYTES}")
 
 
 class Read(NamedTuple):
@@ -61,6 +63,7 @@ class CacheMachine:
         self._clearing: list[Reply] = []
         self._after_update: list[Reply] = []
         self._reading: set[Entry] = set()
+        self._used: list[Entry] = []  # the latest answer's prefix, until it is touched
         self._update: Update | None = None
         self._disk_is_slow = False
         self._rest_until = self._stamp_at = 0.0
@@ -69,7 +72,7 @@ class CacheMachine:
     @property
     def disk_is_idle(self) -> bool:
         tiers = self.tiers
-        return not (self._update or tiers.unwritten or tiers.to_delete or tiers.to_stamp)
+        return not any((self._update, self._used, tiers.unwritten, tiers.to_delete, tiers.to_stamp))
 
     def claim(
         self, caller: Caller, request: wire.CacheLookup | wire.CacheReserve, now: float
@@ -94,6 +97,7 @@ class CacheMachine:
         claim = self._claims.get((message.client, message.number))
         if claim is None or message.boot != self._boot:
             return
+        self._touch_used(now)
         tiers = self.tiers
         for index in message.corrupt:
             if index < len(claim.wanted):
@@ -174,6 +178,8 @@ class CacheMachine:
     def advance(self, now: float) -> None:
         for claim in list(self._waiting):
             self._pursue(claim, now)
+        if not self.out:
+            self._touch_used(now)
         tiers = self.tiers
         if self._update is not None:
             return
@@ -255,6 +261,7 @@ class CacheMachine:
         return found
 
     def _pursue(self, claim: _Claim, now: float) -> None:
+        self._touch_used(now)
         request = claim.request
         hurry = now >= claim.deadline or self._disk_is_slow or not self.tiers.unwritten
         if isinstance(request, wire.CacheLookup):
@@ -268,8 +275,7 @@ class CacheMachine:
         claim.deadline = now + self._limits.lease_s
         self.reply(claim.caller, request, **answer)
         if not claim.filling:
-            self.tiers.touch(claim.prefix, self._stamp(now))
-            claim.prefix = []
+            self._used, claim.prefix = claim.prefix, []
             if not answer.get("count"):
                 self._end(claim)
 
@@ -333,6 +339,12 @@ class CacheMachine:
             "checksums": [entry.checksums for entry in ours],
         }
 
+    def _touch_used(self, now: float) -> None:
+        """Left until the answer is out, or until something may be evicted: it is half the work."""
+        if self._used:
+            self.tiers.touch(self._used, self._stamp(now))
+            self._used = []
+
     def _end(self, claim: _Claim) -> None:
         del self._claims[claim.request.client, claim.request.number]
         self._waiting.pop(claim, None)
@@ -343,5 +355,5 @@ class CacheMachine:
 
 
 def _split(keys: bytes) -> list[bytes]:
-    whole = keys[: len(keys) - len(keys) % KEY_BYTES]
-    return [key for (key,) in struct.iter_unpack(f"{KEY_BYTES}s", whole)]
+    split: list[bytes] = np.frombuffer(keys, _KEY, len(keys) // KEY_BYTES).tolist()
+    return split
