@@ -5,7 +5,7 @@
 #define PDT_API extern "C" __attribute__((visibility("default")))
 
 // Raised whenever a struct or a signature changes, so that a stale build is refused.
-constexpr int PDT_ABI = 1;
+constexpr int PDT_ABI = 2;
 
 // After a negative status, pdt_error() holds the calling thread's message.
 enum : int { PDT_OK = 0, PDT_PENDING = 1, PDT_USAGE = -1, PDT_FAILED = -2 };
@@ -54,6 +54,9 @@ PDT_API int pdt_check_copy(const PdtCopy* copy);
 PDT_API int pdt_check_scan(const PdtScan* scan);
 // Limits the vector width, for tests. Returns the width now in use: 8, 32 or 64 bytes.
 PDT_API int pdt_host_limit_width(int bytes);
+// Makes huge pages of `count` ranges of 2 MiB in a shared mapping of a whole file, from range
+// `first` on. Their bytes stay as they are. Returns how many are now huge.
+PDT_API int64_t pdt_host_huge_pages(char* mapping, int64_t first, int64_t count);
 
 // Chained SHA-256, also in the host library. Each chunk's digest is that of the one before, or of
 // the 32 bytes of `seed`, followed by its tokens as int32. `out` gets `keep` bytes of each digest.

@@ -10,6 +10,7 @@ from typing import Protocol
 import torch
 
 from pdtransfer.cache.connection import Until, Work
+from pdtransfer.cache.huge_pages import HugePages
 from pdtransfer.config import PDConfig
 from pdtransfer.drive.driver import pool_device
 from pdtransfer.errors import DeadlineExceeded, PDError, PoolFull
@@ -36,6 +37,8 @@ class Mapped:
     """The kernels pack into the server's memory, and unpack out of it."""
 
     def __init__(self, memory: mmap.mmap, slot_bytes: int, device: torch.device) -> None:
+        if device.type != "cpu":
+            HugePages(memory).cover(0, len(memory))  # once pinned, its pages can never change
         self.pool = Pool.over(memory, slot_bytes, device)
         self.most_pages = self.pool.pages
 

@@ -14,6 +14,7 @@ import msgspec
 
 from pdtransfer.cache import messages as wire
 from pdtransfer.cache.disk import FOLDER_OVERHEAD_BYTES, Disk
+from pdtransfer.cache.huge_pages import HugePages
 from pdtransfer.cache.machine import CacheMachine, Read, Update
 from pdtransfer.cache.shared_memory import SharedMemory
 from pdtransfer.cache.tiers import Entry, Tiers
@@ -136,6 +137,7 @@ class CacheServer(Loop):
     def _open_disk(self, folder: str, tiers: Tiers) -> None:
         self._disk = Disk(folder)
         self._resources.callback(self._disk.close)
+        self._huge_pages = HugePages(self._shared.memory)
         shards: dict[str, str] = {}
         for stamp, shard, key, size in sorted(self._disk.scan()):
             entry = tiers.add(shards.setdefault(shard, shard), key, size)
@@ -165,7 +167,9 @@ class CacheServer(Loop):
         return jobs.put
 
     def _slot(self, entry: Entry) -> memoryview:
+        """An entry's memory, ready for direct I/O."""
         assert entry.slot is not None
+        self._huge_pages.cover(entry.slot * entry.size, entry.size)
         return self._memory[entry.slot * entry.size : (entry.slot + 1) * entry.size]
 
     def _read(self, action: Read) -> None:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-from ctypes import c_char_p, c_double, c_int, c_void_p
+from ctypes import c_char_p, c_double, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from pdtransfer.errors import ConfigError, PDError, TransferFailed, UsageError
 
-ABI = 1
+ABI = 2
 PENDING = 1
 _USAGE = -1
 
@@ -21,6 +21,7 @@ _HOST: _Signatures = {
     "pdt_check_copy": (c_int, c_char_p),
     "pdt_check_scan": (c_int, c_char_p),
     "pdt_host_limit_width": (c_int, c_int),
+    "pdt_host_huge_pages": (c_int64, c_void_p, c_int64, c_int64),
 }
 _CUDA: _Signatures = {
     "pdt_cuda_probe": (c_int,),
