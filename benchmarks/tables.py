@@ -106,18 +106,7 @@ def matmul(options: Options) -> list[Row]:
 
 
 def cache(options: Options) -> list[Row]:
-    found = cache_bench.hits(options.device, 8192, options.out, 5)
-    if options.device == "cpu":
-        found += cache_bench.lookups() + cache_bench.start_up(options.out, 100_000)
-    else:
-        longer = cache_bench.hits(options.device, 32_768, options.out, 3)[:2]
-        found += [row._replace(what=f"{row.what}, 32,768 tokens") for row in longer]
-    if options.lmcache_python:
-        arguments = ["--device", options.device, "--disk", options.out]
-        peer = run_script("peers/lmcache_cache.py", arguments, options.lmcache_python)
-        for name, times in peer.items():
-            ms = statistics.median(times["retrieve_ms"])
-            found.append(cache_bench.Row(f"LMCache, {name} hit, loaded", ms, 2**30 / ms / 1e6))
+    found = cache_bench.measure(options.device, 8192, options.out, 5, options.lmcache_python)
     return [
         {name: x if name == "what" else round(x, 2) for name, x in row._asdict().items() if x}
         for row in found

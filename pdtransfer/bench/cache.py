@@ -1,14 +1,15 @@
-"""The cache server in a process of its own, with each figure beside its ceiling."""
+"""The cache's speed, with each figure beside its ceiling and beside LMCache's."""
 
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import mmap
 import os
 import statistics
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
@@ -16,19 +17,21 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from pdtransfer.bench.cache_peer import Peer
+from pdtransfer.bench.cache_rig import Bench, Host, serving
 from pdtransfer.bench.pair import Child
 from pdtransfer.bench.transfer import Blocks, Setup
-from pdtransfer.cache.client import CacheClient
 from pdtransfer.cache.disk import Disk
-from pdtransfer.cache.index import CacheIndex
-from pdtransfer.cache.messages import ALIGNMENT, CacheStats
-from pdtransfer.cache.server import CacheServer
-from pdtransfer.config import PDConfig
-from pdtransfer.drive.engine import EngineKV
-from pdtransfer.errors import ChecksumError, DeadlineExceeded
+from pdtransfer.cache.messages import ALIGNMENT
+from pdtransfer.errors import ChecksumError, PDError
+from pdtransfer.keys import KeySpace
 from pdtransfer.memory import PagedKV, Pool
 
 LOOKUP_TOKENS = 128_000
+SHORT_TOKENS = 512
+ENTRIES = 100_000
+_CHUNK = 256
+_LOOKUPS = 101
 _READ_BYTES = 32 << 20
 
 
@@ -39,145 +42,169 @@ class Row(NamedTuple):
     percent_of_ceiling: float | None = None
 
 
-class _Host:
-    """Runs in the server's process."""
-
-    def start(self, ram_bytes: int, folder: str | None, disk_bytes: int) -> tuple[int, float, int]:
-        """Returns the port, how long the start took, and the memory that it took."""
-        resident, began = _resident_bytes(), monotonic()
-        self._server = CacheServer(PDConfig(), ram_bytes, folder, disk_bytes)
-        return self._server.port, monotonic() - began, _resident_bytes() - resident
-
-    def stop(self) -> None:
-        self._server.close()
-
-
-class Bench:
-    """A server, and one engine's two clients."""
-
-    def __init__(self, client: CacheClient, index: CacheIndex) -> None:
-        self.client, self.index = client, index
-
-    def settle(self) -> CacheStats:
-        """Wait until the disk has caught up."""
-        deadline = monotonic() + 120
-        while (stats := self.index.stats().result()).unwritten_chunks or stats.pinned_chunks:
-            if monotonic() > deadline:
-                raise DeadlineExceeded("the cache's disk did not catch up within two minutes")
-            time.sleep(0.002)
-        return stats
+def measure(
+    device: str, tokens: int, folder: Path, repeats: int, lmcache_python: str | None = None
+) -> Iterator[Row]:
+    with (
+        contextlib.closing(Peer(lmcache_python, device, folder)) as peer,
+        contextlib.closing(Child(Host)) as host,
+    ):
+        blocks = Blocks(Setup(device, tokens))
+        peer.wait_until_ready()  # its imports must not run beside anything that is timed
+        yield from start_up(host, folder, ENTRIES)  # first, while the process has freed nothing
+        yield from lookups(host, peer)
+        yield from ram_hits(host, peer, blocks, repeats)
+        yield from ssd_hits(host, peer, blocks, folder, repeats)
 
 
-@contextlib.contextmanager
-def serving(
-    kv: PagedKV, chunk_size: int, ram_bytes: int, folder: str | None = None, disk_bytes: int = 0
-) -> Iterator[Bench]:
-    config = PDConfig(chunk_size=chunk_size)
-    engine = EngineKV(config, kv, "bench", None, None)
-    with contextlib.closing(Child(_Host)) as host:
-        address = f"127.0.0.1:{host('start', ram_bytes, folder, disk_bytes)[0]}"
-        with (
-            contextlib.closing(CacheClient(config, address, engine)) as client,
-            contextlib.closing(CacheIndex(config, address, [engine.layout])) as index,
-        ):
-            yield Bench(client, index)
-        host("stop")
+def start_up(host: Child, folder: Path, entries: int) -> Iterator[Row]:
+    """A start reads only names, sizes and times, so the entries are files with a hole in them."""
+    with tempfile.TemporaryDirectory(dir=folder) as store:
+        Disk(store).close()
+        chunks = os.path.join(store, "chunks")
+        for _ in range(entries):
+            with open(f"{chunks}/{'0' * 32}-{os.urandom(16).hex()}", "wb", buffering=0) as file:
+                file.truncate(2 * ALIGNMENT)
+        listing_s = _timed(lambda: sum(file.stat().st_size for file in os.scandir(chunks)))
+        _, seconds, nbytes = host("start", 1 << 20, store, 1 << 40)
+        if host("stop").disk.chunks != entries:
+            raise PDError("the cache did not find all of its entries")
+    yield _row(f"listing {entries:,} files", [listing_s])
+    what = f"start with {entries:,} entries, {nbytes // entries} bytes of RAM each"
+    yield _row(what, [seconds], ceiling=[listing_s])
 
 
-def hits(device: str, tokens: int, folder: Path, repeats: int) -> list[Row]:
+def lookups(host: Child, peer: Peer) -> Iterator[Row]:
+    """From tokens to a pinned hit, hashing included; then its two main parts."""
+    kv = PagedKV([torch.zeros(LOOKUP_TOKENS // _CHUNK, _CHUNK, 8)], "block token dim")
+    array = np.random.default_rng(0).integers(128_000, size=LOOKUP_TOKENS, dtype=np.int32)
+    listed = array.tolist()
+    with serving(host, kv, _CHUNK, 16 << 20) as bench:
+        bench.client.save("", array, range(kv.num_blocks)).result()
+        space = KeySpace(bench.client.layout)
+
+        def look_up(tokens: list[int] | np.ndarray) -> float:
+            bench.settle()
+            return _lookup_s(bench, tokens)
+
+        cases: dict[str, Callable[[], float]] = {
+            "hash": lambda: _timed(lambda: hashlib.sha256(array.data).digest()),
+            "an array": lambda: look_up(array),
+            "a list": lambda: look_up(listed),
+            "keys": lambda: _timed(lambda: space.packed_keys(listed)),
+            "trip": lambda: look_up(listed[:_CHUNK]),
+        }
+        times = {name: [case() for _ in range(_LOOKUPS)] for name, case in cases.items()}
+    size, ceiling = f"{LOOKUP_TOKENS:,} tokens", times["hash"]
+    yield _row(f"one SHA-256 of {size}", ceiling)
+    for form in ("an array", "a list"):
+        yield _row(f"lookup, {size} in {form}", times[form], ceiling=ceiling)
+    yield _row("  the list's keys alone", times["keys"])
+    yield _row("  a lookup of one chunk", times["trip"])
+    if theirs := peer.measure("lookups", LOOKUP_TOKENS, _LOOKUPS // 10):
+        yield _row("LMCache, lookup within its own process", theirs, ceiling=ceiling)
+
+
+def ram_hits(host: Child, peer: Peer, blocks: Blocks, repeats: int) -> Iterator[Row]:
+    """Copies and loads take turns. Each copy also wipes the blocks."""
+    most, token_bytes = blocks.setup.most_tokens, blocks.setup.shape.token_bytes
+    copy = "pinned copy" if blocks.device.type == "cuda" else "plain copy"
+    source = Pool(torch.device("cpu"), most * token_bytes, 1, for_device=blocks.device).tensor[0]
+    target = blocks.memory.view(torch.uint8).flatten()
+    with serving(host, blocks.kv, _CHUNK, most * token_bytes) as bench:
+        for tokens in sorted({most, min(most, SHORT_TOKENS)}, reverse=True):
+            nbytes, times = tokens * token_bytes, defaultdict(list)
+            for seed in range(tokens, tokens + 1 + repeats):
+                digest, save_s = _save(bench, blocks, seed, tokens)
+                times["save"].append(save_s)
+                times["copy"].append(_on_device(blocks, target[:nbytes].copy_, source[:nbytes]))
+                times["load"].append(_load_s(bench, blocks, seed, tokens, digest))
+            saves, copies, loads = (times[name][1:] for name in ("save", "copy", "load"))
+            size = "" if tokens == most else f", {tokens} tokens"
+            yield _row(copy + size, copies, nbytes)
+            yield _row(f"RAM hit, loaded{size}", loads, nbytes, copies)
+            if theirs := peer.measure("ram_hits", tokens, repeats):
+                yield _row(f"LMCache, CPU hit, loaded{size}", theirs, nbytes, copies)
+            yield _row(f"save{size}", saves, nbytes)
+
+
+def ssd_hits(host: Child, peer: Peer, blocks: Blocks, folder: Path, repeats: int) -> Iterator[Row]:
     """RAM holds one prompt of two, so each lookup of the other one reads the disk."""
-    blocks = Blocks(Setup(device, tokens))
-    nbytes, digests = tokens * blocks.setup.shape.token_bytes, {}
-    saves, reads, loads, ceilings = [], [], [], []
+    tokens = blocks.setup.most_tokens
+    nbytes, times = tokens * blocks.setup.shape.token_bytes, []
     with (
         tempfile.TemporaryDirectory(dir=folder) as store,
-        serving(blocks.kv, 256, nbytes, store, 3 * nbytes) as bench,
+        serving(host, blocks.kv, _CHUNK, nbytes, store, 3 * nbytes) as bench,
     ):
-        for seed in range(4):
+        digests = [_save(bench, blocks, seed, tokens)[0] for seed in (0, 1)]
+        for run in range(1 + repeats):
+            seed = run % 2
             blocks.choose(seed, tokens)
-            digests[seed] = blocks.digest()
-            saves.append(
-                _timed(blocks, lambda: bench.client.save("", blocks.tokens, blocks.ids).result())
-            )
-            bench.settle()
-        for seed in (2, 3) * -(-(1 + repeats) // 2):
-            blocks.choose(seed, tokens)
-            ceilings.append(_direct_read_s(sorted(Path(store, "chunks").iterdir()), nbytes))
-            reads.append(
-                _timed(blocks, lambda: bench.index.lookup(blocks.tokens).result().release())
-            )
-            loads.append(
-                _timed(blocks, lambda: bench.client.load(blocks.tokens, blocks.ids).result())
-            )
-            if blocks.digest() != digests[seed]:
-                raise ChecksumError("the cache gave back other bytes than it was given")
-        assert bench.settle().disk.hit_chunks == len(reads) * (tokens // 256)
-    pool = Pool(torch.device("cpu"), nbytes, 1, for_device=blocks.device)
-    target = blocks.memory.view(torch.uint8).flatten()[:nbytes]
-    copies = [_timed(blocks, lambda: target.copy_(pool.tensor[0])) for _ in range(1 + repeats)]
-    copy_s, read_s = statistics.median(copies[1:]), statistics.median(ceilings[1:])
-
-    def row(what: str, times: list[float], ceiling_s: float | None = None) -> Row:
-        s = statistics.median(times[1:])
-        return Row(what, s * 1e3, nbytes / s / 1e9, ceiling_s and 100 * ceiling_s / s)
-
-    return [
-        row("pinned copy" if blocks.device.type == "cuda" else "plain copy", copies),
-        row("RAM hit, loaded", loads, copy_s),
-        row("save", saves),
-        row("sequential direct read", ceilings),
-        row("SSD hit, read into RAM", reads, read_s),
-    ]
+            direct_s = _direct_read_s(sorted(Path(store, "chunks").iterdir()), nbytes)
+            read_s = _lookup_s(bench, blocks.tokens)
+            load_s = _load_s(bench, blocks, seed, tokens, digests[seed])
+            times.append((direct_s, read_s, read_s + load_s))
+        if bench.settle().disk.hit_chunks != len(times) * (tokens // _CHUNK):
+            raise PDError("some of the hits did not come from the disk")
+    ceiling, reads, loads = zip(*times[1:], strict=True)
+    yield _row("sequential direct read", ceiling, nbytes)
+    yield _row("SSD hit, read into RAM", reads, nbytes, ceiling)
+    yield _row("SSD hit, read and loaded", loads, nbytes, ceiling)
+    if theirs := peer.measure("disk_hits", tokens, repeats):
+        yield _row("LMCache, disk hit, loaded", theirs, nbytes, ceiling)
 
 
-def lookups() -> list[Row]:
-    """From tokens to a pinned hit, hashing included."""
-    kv = PagedKV([torch.zeros(LOOKUP_TOKENS // 256, 256, 8)], "block token dim")
-    array = np.random.default_rng(0).integers(128_000, size=LOOKUP_TOKENS, dtype=np.int32)
-    rows = []
-    with serving(kv, 256, 16 << 20) as bench:
-        bench.client.save("", array, range(kv.num_blocks)).result()
-        for form, tokens in (("an array", array), ("a list", array.tolist())):
-            times = []
-            for _ in range(101):
-                bench.settle()
-                began = monotonic()
-                hit = bench.index.lookup(tokens).result()
-                times.append(monotonic() - began)
-                assert hit.tokens == LOOKUP_TOKENS
-                hit.release()
-            rows.append(
-                Row(f"lookup, {LOOKUP_TOKENS:,} tokens in {form}", 1e3 * statistics.median(times))
-            )
-    return rows
-
-
-def start_up(folder: Path, entries: int) -> list[Row]:
-    with tempfile.TemporaryDirectory(dir=folder) as store:
-        disk, payload = Disk(store), memoryview(bytes(ALIGNMENT))
-        disk.direct = False  # only to fill it sooner
-        for number in range(entries):
-            disk.write("0" * 32, os.urandom(16), payload, bytes(32), number)
-        disk.close()
-        with contextlib.closing(Child(_Host)) as host:
-            _, seconds, nbytes = host("start", 1 << 20, store, 1 << 40)
-            host("stop")
-    return [
-        Row(f"start with {entries:,} entries, {nbytes // entries} bytes of RAM each", seconds * 1e3)
-    ]
-
-
-def print_rows(rows: list[Row]) -> None:
-    print(f"{'':<52}{'ms':>10}{'GB/s':>8}{'of ceiling':>12}")
+def print_rows(rows: Iterable[Row]) -> None:
+    print(f"{'':<52}{'ms':>10}{'GB/s':>8}{'of ceiling':>12}", flush=True)
     for what, ms, speed, percent in rows:
-        figures = (f"{speed:8.2f}" if speed else "") + (f"{percent:11.0f}%" if percent else "")
-        print(f"{what:<52}{ms:10.2f}{figures}")
+        figures = (f"{speed:8.2f}" if speed else " " * 8) + (f"{percent:11.0f}%" if percent else "")
+        print(f"{what:<52}{ms:10.2f}{figures}".rstrip(), flush=True)
 
 
-def _timed(blocks: Blocks, work: Callable[[], object]) -> float:
-    blocks.settle()
+def _row(what: str, times: Iterable[float], nbytes: int = 0, ceiling: Iterable[float] = ()) -> Row:
+    s = statistics.median(times)
+    percent = 100 * statistics.median(ceiling) / s if ceiling else None
+    return Row(what, s * 1e3, nbytes / s / 1e9 or None, percent)
+
+
+def _save(bench: Bench, blocks: Blocks, seed: int, tokens: int) -> tuple[int, float]:
+    """Save a prompt of fresh bytes. Returns their digest, and the time."""
+    blocks.choose(seed, tokens)
+    blocks.memory.random_()
+    digest = blocks.digest()
+    seconds = _on_device(blocks, lambda: bench.client.save("", blocks.tokens, blocks.ids).result())
+    bench.settle()
+    return digest, seconds
+
+
+def _lookup_s(bench: Bench, tokens: list[int] | np.ndarray) -> float:
+    began = monotonic()
+    hit = bench.index.lookup(tokens).result()
+    seconds = monotonic() - began
+    hit.release()
+    if hit.tokens != len(tokens):
+        raise PDError(f"the cache found {hit.tokens} of the {len(tokens)} tokens that it was given")
+    return seconds
+
+
+def _load_s(bench: Bench, blocks: Blocks, seed: int, tokens: int, digest: int) -> float:
+    blocks.choose(seed, tokens)
+    seconds = _on_device(blocks, lambda: bench.client.load(blocks.tokens, blocks.ids).result())
+    if blocks.digest() != digest:
+        raise ChecksumError("the cache gave back other bytes than it was given")
+    return seconds
+
+
+def _timed(work: Callable[[], object]) -> float:
     began = monotonic()
     work()
+    return monotonic() - began
+
+
+def _on_device(blocks: Blocks, work: Callable[..., object], *arguments: object) -> float:
+    blocks.settle()
+    began = monotonic()
+    work(*arguments)
     if blocks.device.type == "cuda":
         torch.cuda.current_stream(blocks.device).synchronize()
     return monotonic() - began
@@ -198,7 +225,3 @@ def _direct_read_s(files: list[Path], nbytes: int) -> float:
                 done += count
             os.close(fd)
         return (monotonic() - began) * nbytes / done
-
-
-def _resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from pdtransfer.bench.cache import serving
+from pdtransfer.bench.cache_rig import Host, serving
+from pdtransfer.bench.pair import Child
 from pdtransfer.cache.disk import FOLDER_OVERHEAD_BYTES
 from pdtransfer.cache.messages import ALIGNMENT
 from pdtransfer.cache.tiers import DISK_OVERHEAD_BYTES
@@ -33,7 +35,10 @@ def replay(path: Path, ram_blocks: int, disk_blocks: int, folder: Path) -> dict[
     kv = PagedKV([blocks], "block token dim")
     with (
         tempfile.TemporaryDirectory(dir=folder) as store,
-        serving(kv, 1, ram_blocks * ALIGNMENT, store if disk_blocks else None, disk_bytes) as bench,
+        contextlib.closing(Child(Host)) as host,
+        serving(
+            host, kv, 1, ram_blocks * ALIGNMENT, store if disk_blocks else None, disk_bytes
+        ) as bench,
     ):
         for tokens in prompts:
             right, ids = _contents(tokens), range(len(tokens))

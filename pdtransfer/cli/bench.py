@@ -52,6 +52,10 @@ def cache(
     disk: Annotated[
         Path, typer.Option(exists=True, file_okay=False, help="A folder on the disk to measure.")
     ] = Path("."),
+    lmcache_python: Annotated[
+        str | None,
+        typer.Option(help="A Python that has LMCache, the peer. By default this one, if it does."),
+    ] = None,
     trace: Annotated[
         Path | None, typer.Option(help="Replay this Mooncake-format trace instead.")
     ] = None,
@@ -67,8 +71,7 @@ def cache(
         rates = cache_trace.replay(trace, ram_blocks, disk_blocks, disk)
         lines = (f"{name.replace('_', ' '):<15}{rate:6.1%}" for name, rate in rates.items())
         return typer.echo(json.dumps(rates) if as_json else "\n".join(lines))
-    rows = bench.hits(_device(device), tokens // 256 * 256, disk, repeats)
-    rows += bench.lookups() + bench.start_up(disk, 100_000)
+    rows = bench.measure(_device(device), tokens // 256 * 256, disk, repeats, lmcache_python)
     if as_json:
         return typer.echo(json.dumps([row._asdict() for row in rows]))
     bench.print_rows(rows)

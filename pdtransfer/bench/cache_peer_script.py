@@ -1,0 +1,184 @@
+"""Times LMCache's CPU and disk backends. cache_peer.py runs this file; nothing imports it.
+
+Its Python needs only torch and LMCache. Each line of input is [case, *arguments] in JSON, and is
+answered with one line. A hit is timed from `retrieve` until the blocks are filled.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import random
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from importlib import import_module, metadata, util
+from pathlib import Path
+from typing import Any
+
+import torch
+
+LAYERS, HEADS, DIM, BLOCK, CHUNK = 32, 8, 128, 16, 256
+TOKEN_BYTES = LAYERS * 2 * HEADS * DIM * 2
+WRITE_S = 120
+
+
+def lm(name: str) -> Any:
+    root = "lmcache.inprocess.v1" if util.find_spec("lmcache.inprocess") else "lmcache.v1"
+    return import_module(f"{root}.{name}")
+
+
+class NoConnector:
+    def batched_from_gpu(self, *chunks: Any, **_: Any) -> None:
+        """A lookup needs keys, and no bytes."""
+
+
+class HostConnector:
+    """LMCache has no kernels for a cache in host memory. This moves whole blocks, in one pass."""
+
+    def __init__(self, cache: torch.Tensor) -> None:
+        # A row is one block of one layer's K or V.
+        self._rows = cache.view(-1, BLOCK * HEADS * DIM).view(torch.int64)
+        planes = torch.arange(2 * LAYERS).view(LAYERS, 2).T  # a chunk is [K or V, layer, ...]
+        self._first_rows = planes.reshape(-1, 1) * cache.shape[2]
+
+    def batched_from_gpu(self, *chunks: Any, slot_mapping: torch.Tensor, **_: Any) -> None:
+        for packed, rows in self._pairs(slot_mapping, *chunks):
+            torch.index_select(self._rows, 0, rows, out=packed)
+
+    def batched_to_gpu(self, *chunks: Any, slot_mapping: torch.Tensor, **_: Any) -> None:
+        for packed, rows in self._pairs(slot_mapping, *chunks):
+            self._rows.index_put_((rows,), packed)
+
+    def _pairs(self, slots: torch.Tensor, *chunks: Any) -> Any:
+        for chunk, start, end in zip(*chunks, strict=True):
+            rows = (self._first_rows + slots[start:end:BLOCK] // BLOCK).flatten()
+            yield chunk.tensor.view(len(rows), -1).view(torch.int64), rows
+
+
+class Cases:
+    def __init__(self, device: str, folder: str) -> None:
+        self._device, self._folder = torch.device(device), folder
+        self._on_gpu = self._device.type == "cuda"
+
+    def version(self) -> str:
+        for name in ("cache_engine", "gpu_connector.gpu_connectors"):
+            lm(name)
+        return metadata.version("lmcache")
+
+    def lookups(self, count: int, repeats: int) -> list[float]:
+        settings = {"local_cpu": True, "max_local_cpu_size": 1 / 16}
+        engine = _engine((1, 2, CHUNK, 1, 8), lambda facts: NoConnector(), settings)
+        tokens, times = _prompt(count), []
+        engine.store(tokens)
+        for _ in range(1 + repeats):
+            began = time.monotonic()
+            found = engine.lookup(tokens)
+            times.append(time.monotonic() - began)
+            _check(found == count, "did not find the whole prompt")
+        return times[1:]
+
+    def ram_hits(self, count: int, repeats: int) -> list[float]:
+        return self._hits(count, repeats, {"local_cpu": True})
+
+    def disk_hits(self, count: int, repeats: int) -> list[float]:
+        settings = {
+            "local_cpu": False,
+            "local_disk": self._folder,
+            "max_local_disk_size": 3 * count * TOKEN_BYTES / 2**30,
+            # Without a GPU its buffers are not aligned for direct I/O.
+            "extra_config": {"use_odirect": self._on_gpu},
+        }
+        return self._hits(count, repeats, settings)
+
+    def _hits(self, count: int, repeats: int, settings: dict[str, Any]) -> list[float]:
+        shape = LAYERS, 2, count // BLOCK + 8, BLOCK, HEADS, DIM
+        cache = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
+        bits, tokens, times = cache.view(torch.int64).random_(), _prompt(count), []
+        layers = list(cache)
+
+        def connector(facts: Any) -> Any:
+            if not self._on_gpu:
+                return HostConnector(cache)
+            kernels = lm("gpu_connector.gpu_connectors").VLLMPagedMemGPUConnectorV2
+            return kernels.from_metadata(facts, device=cache.device)
+
+        def shuffled() -> tuple[torch.Tensor, dict[str, Any]]:
+            blocks = torch.randperm(shape[2], device=self._device)[: count // BLOCK]
+            slots = blocks.view(-1, 1) * BLOCK + torch.arange(BLOCK, device=self._device)
+            where = {"kvcaches": layers, "slot_mapping": slots.flatten()}
+            self._wait_for_device()
+            return blocks, where
+
+        room = {"max_local_cpu_size": (count + 4 * CHUNK) * TOKEN_BYTES / 2**30}
+        engine = _engine((LAYERS, 2, CHUNK, HEADS, DIM), connector, settings | room)
+        blocks, where = shuffled()
+        expected = bits[:, :, blocks]
+        engine.store(tokens, **where)
+        deadline = time.monotonic() + WRITE_S
+        while engine.lookup(tokens) < count:  # the disk is written behind
+            _check(time.monotonic() < deadline, "did not store the whole prompt")
+            time.sleep(0.01)
+        for _ in range(1 + repeats):
+            self._empty_page_cache()
+            bits.zero_()
+            blocks, where = shuffled()
+            began = time.monotonic()
+            engine.retrieve(tokens, **where)
+            self._wait_for_device()
+            times.append(time.monotonic() - began)
+            same = (torch.equal(a[:, blocks], b) for a, b in zip(bits, expected, strict=True))
+            _check(all(same), "gave back other bytes than it was given")
+        return times[1:]
+
+    def _wait_for_device(self) -> None:
+        if self._on_gpu:
+            torch.cuda.synchronize(self._device)
+
+    def _empty_page_cache(self) -> None:
+        """So that a disk hit comes from the disk."""
+        for path in Path(self._folder).rglob("*.pt"):
+            with path.open("rb") as file:
+                os.fsync(file)
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _engine(
+    shape: tuple[int, ...], connector: Callable[[Any], Any], settings: dict[str, Any]
+) -> Any:
+    config = lm("config").LMCacheEngineConfig.from_defaults(chunk_size=CHUNK, **settings)
+    config.validate()
+    facts = lm("metadata").LMCacheMetadata("bench", 1, 1, 0, 0, torch.bfloat16, shape)
+    engine = lm("cache_engine").LMCacheEngineBuilder.get_or_create(
+        os.urandom(8).hex(), config, facts, connector(facts), lambda *_: None, lambda *_: None
+    )
+    engine.post_init()
+    return engine
+
+
+def _prompt(count: int) -> list[int]:
+    return random.Random(count).choices(range(128_000), k=count)
+
+
+def _check(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise RuntimeError(f"LMCache {otherwise}")
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever LMCache prints is no answer
+    try:
+        cases = Cases(*sys.argv[1:])
+        for line in sys.stdin:
+            name, *arguments = json.loads(line)
+            print(json.dumps(getattr(cases, name)(*arguments)), file=answers, flush=True)
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(0)  # LMCache's threads would keep the process alive
+
+
+if __name__ == "__main__":
+    main()

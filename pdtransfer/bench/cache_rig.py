@@ -1,0 +1,73 @@
+"""A cache server in a process of its own, and one engine's two clients."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from time import monotonic
+
+from pdtransfer.bench.pair import Child
+from pdtransfer.cache.client import CacheClient
+from pdtransfer.cache.index import CacheIndex
+from pdtransfer.cache.messages import CacheStats
+from pdtransfer.cache.server import CacheServer
+from pdtransfer.config import PDConfig
+from pdtransfer.drive.engine import EngineKV
+from pdtransfer.errors import DeadlineExceeded
+from pdtransfer.memory import PagedKV
+
+
+class Host:
+    """Runs in a Child, one server after another."""
+
+    def start(self, ram_bytes: int, folder: str | None, disk_bytes: int) -> tuple[int, float, int]:
+        """Returns the port, how long the start took, and the memory that it took."""
+        resident, began = self.resident_bytes(), monotonic()
+        self._server = CacheServer(PDConfig(), ram_bytes, folder, disk_bytes)
+        return self._server.port, monotonic() - began, self.resident_bytes() - resident
+
+    def stop(self) -> CacheStats:
+        stats = self._server.stats()
+        self._server.close()
+        del self._server
+        return stats
+
+    def resident_bytes(self) -> int:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+class Bench:
+    def __init__(self, client: CacheClient, index: CacheIndex) -> None:
+        self.client, self.index = client, index
+
+    def settle(self) -> CacheStats:
+        """Wait until the disk has caught up."""
+        deadline = monotonic() + 120
+        while (stats := self.index.stats().result()).unwritten_chunks or stats.pinned_chunks:
+            if monotonic() > deadline:
+                raise DeadlineExceeded("the cache's disk did not catch up within two minutes")
+            time.sleep(0.002)
+        return stats
+
+
+@contextlib.contextmanager
+def serving(
+    host: Child,
+    kv: PagedKV,
+    chunk_size: int,
+    ram_bytes: int,
+    folder: str | None = None,
+    disk_bytes: int = 0,
+) -> Iterator[Bench]:
+    config = PDConfig(chunk_size=chunk_size)
+    engine = EngineKV(config, kv, "bench", None, None)
+    address = f"127.0.0.1:{host('start', ram_bytes, folder, disk_bytes)[0]}"
+    with (
+        contextlib.closing(CacheClient(config, address, engine)) as client,
+        contextlib.closing(CacheIndex(config, address, [engine.layout])) as index,
+    ):
+        yield Bench(client, index)
+    host("stop")
