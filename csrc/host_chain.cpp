@@ -19,7 +19,7 @@ struct ArrayReader {
 
   bool read(int64_t first, int64_t count, uint32_t* out) const {
     __builtin_prefetch(tokens + 4 * first + 1024);
-    count == 16 ? memcpy(out, tokens + 4 * first, 64) : memcpy(out, tokens + 4 * first, 4 * count);
+    memcpy(out, tokens + 4 * first, 4 * count);
     return true;
   }
 };
@@ -117,9 +117,11 @@ TARGET bool hash(const char* seed, Reader reader, int64_t size, int64_t chunks, 
     State state;
     for (int64_t at = 0; at < words; at += kBlockWords) {
       state.add(message + at);
-      if (chunk < chunks && at < size &&
-          !reader.read(chunk * size + at, std::min(kBlockWords, size - at),
-                       next + kDigestWords + at))
+      if (chunk == chunks || at >= size) continue;
+      int64_t first = chunk * size + at;
+      uint32_t* to = next + kDigestWords + at;
+      bool whole = size - at >= kBlockWords;  // a constant count is unrolled
+      if (!(whole ? reader.read(first, kBlockWords, to) : reader.read(first, size - at, to)))
         return false;
     }
     state.write_digest(next);
