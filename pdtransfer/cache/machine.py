@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -63,7 +63,6 @@ class CacheMachine:
         self._clearing: list[Reply] = []
         self._after_update: list[Reply] = []
         self._reading: set[Entry] = set()
-        self._used: list[Entry] = []  # the latest answer's prefix, until it is touched
         self._update: Update | None = None
         self._disk_is_slow = False
         self._rest_until = self._stamp_at = 0.0
@@ -72,11 +71,16 @@ class CacheMachine:
     @property
     def disk_is_idle(self) -> bool:
         tiers = self.tiers
-        return not any((self._update, self._used, tiers.unwritten, tiers.to_delete, tiers.to_stamp))
+        return not (self._update or tiers.unwritten or tiers.to_delete or tiers.to_stamp)
 
     def claim(
         self, caller: Caller, request: wire.CacheLookup | wire.CacheReserve, now: float
-    ) -> None:
+    ) -> Iterator[Reply]:
+        """Run this to its end before any other event.
+
+        If a lookup needs no disk, its reply is yielded, so that it travels while the chunks are
+        pinned and moved up their queues, which is most of the work.
+        """
         name = request.client, request.number
         if name in self._claims:
             return
@@ -87,7 +91,13 @@ class CacheMachine:
             return self.reply(caller, request, error=Fault.of(error))
         claim = self._claims[name] = _Claim(caller, request, now + ROOM_WAIT_S)
         if isinstance(request, wire.CacheLookup):
-            self._begin_lookup(claim, request, now)
+            claim.wanted, in_ram = self._find(request)
+            if in_ram:
+                answer = _answer(request, claim.wanted, len(claim.wanted))
+                yield Reply(caller, CacheResponse(request.number, self._boot, **answer))
+            self._begin_lookup(claim, request)
+            if in_ram:
+                return self._answered(claim, answer, now)
         else:
             self._begin_reserve(claim, request, now)
         self._waiting[claim] = None
@@ -97,7 +107,6 @@ class CacheMachine:
         claim = self._claims.get((message.client, message.number))
         if claim is None or message.boot != self._boot:
             return
-        self._touch_used(now)
         tiers = self.tiers
         for index in message.corrupt:
             if index < len(claim.wanted):
@@ -178,8 +187,6 @@ class CacheMachine:
     def advance(self, now: float) -> None:
         for claim in list(self._waiting):
             self._pursue(claim, now)
-        if not self.out:
-            self._touch_used(now)
         tiers = self.tiers
         if self._update is not None:
             return
@@ -219,15 +226,20 @@ class CacheMachine:
 
     # ---- claims
 
-    def _begin_lookup(self, claim: _Claim, request: wire.CacheLookup, now: float) -> None:
-        tiers, keys = self.tiers, _split(request.keys)[request.first :]
-        columns = [self._leading(shard, keys) for shard in request.shards]
+    def _find(self, request: wire.CacheLookup) -> tuple[list[Entry], bool]:
+        """The run that all shards hold, and whether all of it is in RAM."""
+        keys = _split(request.keys[request.first * KEY_BYTES :])
+        found = [self._leading(shard, keys) for shard in request.shards]
+        columns = [column for column, _ in found]
         count = min(map(len, columns), default=0)
         self._missed += (len(keys) - count) * len(columns)
+        in_ram = all(whole >= count for _, whole in found)
         if len(columns) == 1:
-            claim.wanted = columns[0]
-        else:
-            claim.wanted = [entry for row in zip(*columns, strict=False) for entry in row]
+            return columns[0], in_ram
+        return [entry for row in zip(*columns, strict=False) for entry in row], in_ram
+
+    def _begin_lookup(self, claim: _Claim, request: wire.CacheLookup) -> None:
+        tiers = self.tiers
         # Pinned before anything is read, so that a read cannot evict what this lookup has found.
         claim.pinned = [entry for entry in claim.wanted if entry.slot is not None]
         for entry in claim.pinned:
@@ -238,10 +250,8 @@ class CacheMachine:
         # A prefix that the engine holds itself is still what makes the rest worth keeping.
         head = _split(request.keys[: request.first * KEY_BYTES])
         for shard in request.shards if head else ():
-            claim.prefix += self._leading(shard, head)
+            claim.prefix += self._leading(shard, head)[0]
         claim.prefix += claim.wanted
-        if len(claim.pinned) == len(claim.wanted) and not self._reading:
-            claim.ready = len(claim.wanted)
 
     def _begin_reserve(self, claim: _Claim, request: wire.CacheReserve, now: float) -> None:
         known = self.tiers.index.get(request.shard, {})
@@ -252,16 +262,21 @@ class CacheMachine:
         for entry in claim.pinned:
             entry.pins += 1
 
-    def _leading(self, shard: str, keys: Iterable[bytes]) -> list[Entry]:
-        found, disk = [], self.tiers.disk
-        for entry in map(self.tiers.index.get(shard, {}).get, keys):
-            if entry is None or (entry.checksums is None and entry not in disk):
-                break
-            found.append(entry)
-        return found
+    def _leading(self, shard: str, keys: list[bytes]) -> tuple[list[Entry], int]:
+        """The leading entries that either tier holds, and how many of the first are in RAM."""
+        # In passes of their own, whose cache misses the processor can overlap.
+        found: list[Any] = list(map(self.tiers.index.get(shard, {}).get, keys))
+        checksums = [entry and entry.checksums for entry in found]
+        checksums.append(None)
+        count = in_ram = checksums.index(None)
+        while count < len(found) and (
+            checksums[count] is not None or found[count] in self.tiers.disk
+        ):
+            count += 1
+        del found[count:]
+        return found, in_ram
 
     def _pursue(self, claim: _Claim, now: float) -> None:
-        self._touch_used(now)
         request = claim.request
         hurry = now >= claim.deadline or self._disk_is_slow or not self.tiers.unwritten
         if isinstance(request, wire.CacheLookup):
@@ -272,10 +287,14 @@ class CacheMachine:
             return
         self._disk_is_slow |= now >= claim.deadline and self._update is not None
         del self._waiting[claim]
-        claim.deadline = now + self._limits.lease_s
         self.reply(claim.caller, request, **answer)
+        self._answered(claim, answer, now)
+
+    def _answered(self, claim: _Claim, answer: dict[str, Any], now: float) -> None:
+        claim.deadline = now + self._limits.lease_s
         if not claim.filling:
-            self._used, claim.prefix = claim.prefix, []
+            self.tiers.touch(claim.prefix, self._stamp(now))
+            claim.prefix = []
             if not answer.get("count"):
                 self._end(claim)
 
@@ -328,22 +347,7 @@ class CacheMachine:
             claim.deadline = max(claim.deadline, now + READ_WAIT_S * placed_all)
         if claim.ready < len(wanted) and now < claim.deadline:
             return None
-        shards = len(request.shards) or 1
-        count = claim.ready // shards
-        if not request.locate:
-            return {"count": count}
-        ours = wanted[: count * shards : shards]
-        return {
-            "count": count,
-            "slots": [entry.slot for entry in ours],
-            "checksums": [entry.checksums for entry in ours],
-        }
-
-    def _touch_used(self, now: float) -> None:
-        """Left until the answer is out, or until something may be evicted: it is half the work."""
-        if self._used:
-            self.tiers.touch(self._used, self._stamp(now))
-            self._used = []
+        return _answer(request, wanted, claim.ready)
 
     def _end(self, claim: _Claim) -> None:
         del self._claims[claim.request.client, claim.request.number]
@@ -357,3 +361,16 @@ class CacheMachine:
 def _split(keys: bytes) -> list[bytes]:
     split: list[bytes] = np.frombuffer(keys, _KEY, len(keys) // KEY_BYTES).tolist()
     return split
+
+
+def _answer(request: wire.CacheLookup, wanted: list[Entry], ready: int) -> dict[str, Any]:
+    shards = len(request.shards) or 1
+    count = ready // shards
+    if not request.locate:
+        return {"count": count}
+    ours = wanted[: count * shards : shards]
+    return {
+        "count": count,
+        "slots": [entry.slot for entry in ours],
+        "checksums": [entry.checksums for entry in ours],
+    }

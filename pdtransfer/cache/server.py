@@ -82,7 +82,8 @@ class CacheServer(Loop):
     def on_request(self, caller: Caller, message: Message | PDError, now: float) -> None:
         machine = self.machine
         if isinstance(message, (wire.CacheLookup, wire.CacheReserve)):
-            machine.claim(caller, message, now)
+            for early in machine.claim(caller, message, now):
+                self.performers[Reply](early)
         elif isinstance(message, wire.CacheFinish):
             machine.finish(message, now)
         elif isinstance(message, wire.CachePing):
