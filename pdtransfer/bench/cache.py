@@ -8,6 +8,7 @@ import mmap
 import os
 import statistics
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -83,14 +84,17 @@ def lookups(host: Child, peer: Peer) -> Iterator[Row]:
         bench.client.save("", array, range(kv.num_blocks)).result()
         space = KeySpace(bench.client.layout)
 
-        def look_up(tokens: list[int] | np.ndarray) -> float:
+        def look_up(tokens: list[int] | np.ndarray, idle_s: float = 0) -> float:
             bench.settle()
+            if idle_s:
+                time.sleep(idle_s)
             return _lookup_s(bench, tokens)
 
         cases: dict[str, Callable[[], float]] = {
             "hash": lambda: _timed(lambda: hashlib.sha256(array.data).digest()),
             "an array": lambda: look_up(array),
             "a list": lambda: look_up(listed),
+            "idle": lambda: look_up(listed, 0.01),
             "keys": lambda: _timed(lambda: space.packed_keys(listed)),
             "trip": lambda: look_up(listed[:_CHUNK]),
         }
@@ -99,6 +103,7 @@ def lookups(host: Child, peer: Peer) -> Iterator[Row]:
     yield _row(f"one SHA-256 of {size}", ceiling)
     for form in ("an array", "a list"):
         yield _row(f"lookup, {size} in {form}", times[form], ceiling=ceiling)
+    yield _row("  the list, after 10 ms of sleep", times["idle"], ceiling=ceiling)
     yield _row("  the list's keys alone", times["keys"])
     yield _row("  a lookup of one chunk", times["trip"])
     if theirs := peer.measure("lookups", LOOKUP_TOKENS, _LOOKUPS // 10):
