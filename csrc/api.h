@@ -1,4 +1,4 @@
-// The plain C interface of both libraries. pdtransfer/memory/_native.py and hashing.py mirror it.
+// The plain C interface of both libraries. pdtransfer/memory/_native.py and native.py mirror it.
 #pragma once
 #include <cstdint>
 
@@ -72,6 +72,9 @@ PDT_API int pdt_chain_list(const char* seed, const PdtList* tokens, const PdtInt
                            int64_t count);
 PDT_API int pdt_list_to_int32(const PdtList* tokens, const PdtInt* zero, const PdtInt* one,
                               uint32_t* out, int64_t count);
+// How many of the first `count` packed keys are in a table. `buckets` is a power of two.
+PDT_API int64_t pdt_leading_keys(const char* table, int64_t buckets, const char* keys,
+                                 int64_t count);
 
 // The CUDA library. Streams and marks are cudaStream_t and cudaEvent_t.
 struct PdtLane;

@@ -1,35 +1,16 @@
-"""Chained SHA-256 over token ids: native where that can be, and the same digests where it cannot.
-
-The code is in the host library, which is loaded again here because keys are made without torch.
-"""
+"""Chained SHA-256 over token ids: native where it can be, and the same where it cannot."""
 
 from __future__ import annotations
 
 import ctypes
 import sys
-from ctypes import c_char_p, c_int64, c_void_p, py_object
+from ctypes import c_int64
 from hashlib import sha256
-from pathlib import Path
+
+from pdtransfer import native
 
 DIGEST_BYTES = 32
 TOKEN_BYTES = 4
-
-_SIGNATURES = {
-    "pdt_chain": (c_char_p, c_void_p, c_int64, c_int64, c_int64, c_void_p),
-    "pdt_chain_list": (c_char_p, *[py_object] * 3, c_int64, c_int64, c_void_p, c_int64),
-    "pdt_list_to_int32": (*[py_object] * 3, c_void_p, c_int64),
-}
-
-
-def _load() -> ctypes.PyDLL | None:
-    """Its calls keep the GIL, so no other thread can change a list under them."""
-    try:
-        library = ctypes.PyDLL(str(Path(__file__).parent / "memory" / "libpdt_host.so"))
-        for name, arguments in _SIGNATURES.items():
-            getattr(library, name).argtypes = arguments
-    except (AttributeError, OSError):
-        return None
-    return library
 
 
 def _lists_are_readable() -> bool:
@@ -46,7 +27,6 @@ def _lists_are_readable() -> bool:
     return one == most and one not in (zero, *others) and digit == items[2]
 
 
-_library = _load()
 _reads_lists = _lists_are_readable()
 
 
@@ -57,10 +37,10 @@ def chain(seed: bytes, data: bytes | bytearray, size: int, keep: int = DIGEST_BY
     """
     step = size * TOKEN_BYTES
     chunks = len(data) // step
-    if _library and chunks > 1:
+    if native.library and chunks > 1:
         out = bytearray(chunks * keep)
-        tokens = data if isinstance(data, bytes) else _address(data)
-        if _library.pdt_chain(seed, tokens, size, chunks, keep, _address(out)):
+        tokens = data if isinstance(data, bytes) else native.address(data)
+        if native.library.pdt_chain(seed, tokens, size, chunks, keep, native.address(out)):
             return bytes(out)
     digests = []
     for start in range(0, chunks * step, step):
@@ -71,20 +51,18 @@ def chain(seed: bytes, data: bytes | bytearray, size: int, keep: int = DIGEST_BY
 
 def chain_list(seed: bytes, tokens: object, size: int, keep: int) -> bytes | None:
     """`chain`, straight from a list of ordinary token ids. None for anything else."""
-    if not (_library and _reads_lists and type(tokens) is list and (count := len(tokens)) >= size):
+    library = native.library if _reads_lists else None
+    if not (library and type(tokens) is list and (count := len(tokens)) >= size):
         return None
     out = bytearray(count // size * keep)
-    done = _library.pdt_chain_list(seed, tokens, 0, 1, size, keep, _address(out), count)
+    done = library.pdt_chain_list(seed, tokens, 0, 1, size, keep, native.address(out), count)
     return bytes(out) if done else None
 
 
 def int32s(tokens: object) -> bytearray | None:
     """A list of ordinary token ids as 32-bit integers. None for anything else."""
-    if not (_library and _reads_lists and type(tokens) is list and (count := len(tokens))):
+    library = native.library if _reads_lists else None
+    if not (library and type(tokens) is list and (count := len(tokens))):
         return None
     out = bytearray(count * TOKEN_BYTES)
-    return out if _library.pdt_list_to_int32(tokens, 0, 1, _address(out), count) else None
-
-
-def _address(buffer: bytearray) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+    return out if library.pdt_list_to_int32(tokens, 0, 1, native.address(out), count) else None

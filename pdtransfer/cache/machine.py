@@ -91,13 +91,17 @@ class CacheMachine:
             return self.reply(caller, request, error=Fault.of(error))
         claim = self._claims[name] = _Claim(caller, request, now + ROOM_WAIT_S)
         if isinstance(request, wire.CacheLookup):
-            claim.wanted, in_ram = self._find(request)
-            if in_ram:
+            keys = request.keys[request.first * KEY_BYTES :]
+            count = None if request.locate else self.tiers.count_in_ram(request.shards, keys)
+            if count is not None:
+                yield Reply(caller, CacheResponse(request.number, self._boot, count))
+            claim.wanted, in_ram = self._find(request.shards, _split(keys))
+            if in_ram and count is None:
                 answer = _answer(request, claim.wanted, len(claim.wanted))
                 yield Reply(caller, CacheResponse(request.number, self._boot, **answer))
             self._begin_lookup(claim, request)
             if in_ram:
-                return self._answered(claim, answer, now)
+                return self._answered(claim, bool(claim.wanted), now)
         else:
             self._begin_reserve(claim, request, now)
         self._waiting[claim] = None
@@ -226,10 +230,9 @@ class CacheMachine:
 
     # ---- claims
 
-    def _find(self, request: wire.CacheLookup) -> tuple[list[Entry], bool]:
+    def _find(self, shards: list[str], keys: list[bytes]) -> tuple[list[Entry], bool]:
         """The run that all shards hold, and whether all of it is in RAM."""
-        keys = _split(request.keys[request.first * KEY_BYTES :])
-        found = [self._leading(shard, keys) for shard in request.shards]
+        found = [self._leading(shard, keys) for shard in shards]
         columns = [column for column, _ in found]
         count = min(map(len, columns), default=0)
         self._missed += (len(keys) - count) * len(columns)
@@ -288,14 +291,14 @@ class CacheMachine:
         self._disk_is_slow |= now >= claim.deadline and self._update is not None
         del self._waiting[claim]
         self.reply(claim.caller, request, **answer)
-        self._answered(claim, answer, now)
+        self._answered(claim, bool(answer.get("count")), now)
 
-    def _answered(self, claim: _Claim, answer: dict[str, Any], now: float) -> None:
+    def _answered(self, claim: _Claim, is_hit: bool, now: float) -> None:
         claim.deadline = now + self._limits.lease_s
         if not claim.filling:
             self.tiers.touch(claim.prefix, self._stamp(now))
             claim.prefix = []
-            if not answer.get("count"):
+            if not is_hit:
                 self._end(claim)
 
     def _reserve(

@@ -21,7 +21,7 @@ def native(request, monkeypatch):
     if request.param == "lists unread":
         monkeypatch.setattr(hashing, "_reads_lists", False)
     if request.param == "no library":
-        monkeypatch.setattr(hashing, "_library", None)
+        monkeypatch.setattr("pdtransfer.native.library", None)
     return request.param == "native"
 
 
