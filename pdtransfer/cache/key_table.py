@@ -1,4 +1,4 @@
-"""A set of keys that is searched with a whole packed prompt at once, ten times faster than a dict.
+"""A set of keys that is searched with a whole packed prompt at once, and makes no Python objects.
 
 It may lack a key that was added, and never has one that was not. So the index stays the truth.
 """

@@ -22,6 +22,7 @@ from pdtransfer.config import PDConfig
 from pdtransfer.drive.driver import limits_of
 from pdtransfer.drive.loop import Loop, log
 from pdtransfer.errors import ConfigError, NotAllowed, PDError, ProtocolError
+from pdtransfer.keys import KEY_BYTES
 from pdtransfer.protocol.inbound import Caller, Reply
 from pdtransfer.protocol.messages import ErrorResponse, Fault, Message
 from pdtransfer.transport.agent import HOST, Agent
@@ -30,6 +31,8 @@ from pdtransfer.transport.sockets import advertised, is_loopback
 
 _READERS = 4  # enough to keep an SSD's queue full while others hash
 _GIB = 1 << 30
+_LONG_KEYS_BYTES = 128 * KEY_BYTES
+_give_way = ctypes.CDLL(None).sched_yield  # os.sched_yield may keep the GIL from an engine
 
 
 class CacheServer(Loop):
@@ -84,6 +87,8 @@ class CacheServer(Loop):
         if isinstance(message, (wire.CacheLookup, wire.CacheReserve)):
             for early in machine.claim(caller, message, now):
                 self.performers[Reply](early)
+                if len(message.keys) >= _LONG_KEYS_BYTES:
+                    _give_way()  # or a client that wakes on this core waits for the pinning anyway
         elif isinstance(message, wire.CacheFinish):
             machine.finish(message, now)
         elif isinstance(message, wire.CachePing):
