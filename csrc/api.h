@@ -64,14 +64,12 @@ PDT_API int64_t pdt_host_huge_pages(char* mapping, int64_t first, int64_t count)
 PDT_API int pdt_chain(const char* seed, const char* tokens, int64_t chunk_tokens, int64_t chunks,
                       int64_t keep, char* out);
 // These two read a CPython list in place, so the GIL must be held. They give up at an item that is
-// not an int from 0 to 2^30 - 1. `zero` and `one` are those two objects.
+// not an int from 0 to 2^30 - 1. `samples` is the list [0, 1, 2**30 - 1].
 struct PdtList;
-struct PdtInt;
-PDT_API int pdt_chain_list(const char* seed, const PdtList* tokens, const PdtInt* zero,
-                           const PdtInt* one, int64_t chunk_tokens, int64_t keep, char* out,
-                           int64_t count);
-PDT_API int pdt_list_to_int32(const PdtList* tokens, const PdtInt* zero, const PdtInt* one,
-                              uint32_t* out, int64_t count);
+PDT_API int pdt_chain_tokens(const char* seed, const PdtList* tokens, const PdtList* samples,
+                             int64_t chunk_tokens, int64_t keep, char* out, int64_t count);
+PDT_API int pdt_read_tokens(const PdtList* tokens, const PdtList* samples, uint32_t* out,
+                            int64_t count);
 // How many of the first `count` packed keys are in a table. `buckets` is a power of two.
 PDT_API int64_t pdt_leading_keys(const char* table, int64_t buckets, const char* keys,
                                  int64_t count);

@@ -151,17 +151,16 @@ int pdt_chain(const char* seed, const char* tokens, int64_t chunk_tokens, int64_
   return pdt::chain(seed, pdt::ArrayReader{tokens}, chunk_tokens, chunks, keep, out);
 }
 
-int pdt_chain_list(const char* seed, const PdtList* tokens, const PdtInt* zero, const PdtInt* one,
-                   int64_t chunk_tokens, int64_t keep, char* out, int64_t count) {
+int pdt_chain_tokens(const char* seed, const PdtList* tokens, const PdtList* samples,
+                     int64_t chunk_tokens, int64_t keep, char* out, int64_t count) {
   if (count != tokens->length) return false;  // another thread has changed it
-  pdt::ListReader reader{tokens, zero, one};
+  pdt::ListReader reader{tokens, samples};
   uint32_t unused;
   for (int64_t i = count - count % chunk_tokens; i < count; ++i)
     if (!reader.read(i, 1, &unused)) return false;
   return pdt::chain(seed, reader, chunk_tokens, count / chunk_tokens, keep, out);
 }
 
-int pdt_list_to_int32(const PdtList* tokens, const PdtInt* zero, const PdtInt* one, uint32_t* out,
-                      int64_t count) {
-  return count == tokens->length && pdt::ListReader{tokens, zero, one}.read(0, count, out);
+int pdt_read_tokens(const PdtList* tokens, const PdtList* samples, uint32_t* out, int64_t count) {
+  return count == tokens->length && pdt::ListReader{tokens, samples}.read(0, count, out);
 }

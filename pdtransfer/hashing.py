@@ -11,6 +11,7 @@ from pdtransfer import native
 
 DIGEST_BYTES = 32
 TOKEN_BYTES = 4
+_SAMPLES = [0, 1, (1 << 30) - 1]
 
 
 def _lists_are_readable() -> bool:
@@ -18,13 +19,13 @@ def _lists_are_readable() -> bool:
     sizes = object.__basicsize__, int.__basicsize__, int.__itemsize__, list.__basicsize__
     if (sys.implementation.name, sys.byteorder, sizes) != ("cpython", "little", (16, 24, 4, 40)):
         return False
-    items = [0, 1, (1 << 30) - 1, -1, 1 << 30]
+    items = [*_SAMPLES, -1, -1000, 1 << 30]
     length, array = (c_int64 * 2).from_address(id(items) + 16)
     if length != len(items) or (c_int64 * length).from_address(array)[:] != [*map(id, items)]:
         return False
     zero, one, most, *others = (c_int64.from_address(id(x) + 16).value for x in items)
     digit = ctypes.c_uint32.from_address(id(items[2]) + 24).value
-    return one == most and one not in (zero, *others) and digit == items[2]
+    return not {one, most} & {zero, *others} and digit == items[2]
 
 
 _reads_lists = _lists_are_readable()
@@ -55,7 +56,7 @@ def chain_list(seed: bytes, tokens: object, size: int, keep: int) -> bytes | Non
     if not (library and type(tokens) is list and (count := len(tokens)) >= size):
         return None
     out = bytearray(count // size * keep)
-    done = library.pdt_chain_list(seed, tokens, 0, 1, size, keep, native.address(out), count)
+    done = library.pdt_chain_tokens(seed, tokens, _SAMPLES, size, keep, native.address(out), count)
     return bytes(out) if done else None
 
 
@@ -65,4 +66,4 @@ def int32s(tokens: object) -> bytearray | None:
     if not (library and type(tokens) is list and (count := len(tokens))):
         return None
     out = bytearray(count * TOKEN_BYTES)
-    return out if library.pdt_list_to_int32(tokens, 0, 1, native.address(out), count) else None
+    return out if library.pdt_read_tokens(tokens, _SAMPLES, native.address(out), count) else None

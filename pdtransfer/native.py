@@ -13,8 +13,17 @@ from typing import Any
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "pdt_chain": (c_int, c_char_p, c_void_p, c_int64, c_int64, c_int64, c_void_p),
-    "pdt_chain_list": (c_int, c_char_p, *[py_object] * 3, c_int64, c_int64, c_void_p, c_int64),
-    "pdt_list_to_int32": (c_int, *[py_object] * 3, c_void_p, c_int64),
+    "pdt_chain_tokens": (
+        c_int,
+        c_char_p,
+        py_object,
+        py_object,
+        c_int64,
+        c_int64,
+        c_void_p,
+        c_int64,
+    ),
+    "pdt_read_tokens": (c_int, py_object, py_object, c_void_p, c_int64),
     "pdt_leading_keys": (c_int64, c_void_p, c_int64, c_char_p, c_int64),
 }
 
