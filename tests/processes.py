@@ -9,11 +9,12 @@ import os
 import signal
 import threading
 from concurrent.futures import Future
+from pathlib import Path
 
 import torch
 
 from pdtransfer import PDError, Receiver, Sender
-from tests.kit import BLOCK, HOST, MODEL, WAIT_S, Cache, config, free_port, prompt
+from tests.kit import BLOCK, HOST, MODEL, WAIT_S, Cache, config, free_port, prompt, until
 from tests.namespaces import enter_namespace
 
 SLOTS, SLOT_BLOCKS = 48, 128
@@ -79,7 +80,7 @@ class _Engine:
 
         def interrupted(*arguments):
             agent.post = post
-            os.kill(os.getpid(), number)
+            signal.raise_signal(number)  # at this thread, or it could write before it stops
             return post(*arguments)
 
         agent.post = interrupted
@@ -160,6 +161,13 @@ class Remote:
 
     def pause(self):
         os.kill(self.process.pid, signal.SIGSTOP)
+        until(self.is_stopped)
+
+    def is_stopped(self):
+        """Threads stop one by one, and the last may still answer a peer."""
+        stats = Path(f"/proc/{self.process.pid}/task").glob("*/stat")
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # a thread has ended
+            return all(stat.read_text().rpartition(")")[2].split()[0] == "T" for stat in stats)
 
     def resume(self):
         os.kill(self.process.pid, signal.SIGCONT)

@@ -72,7 +72,7 @@ def test_h7_a_restarted_receiver_is_found_again(start):
 
     sender("signal_at_next_write", signal.SIGSTOP)
     interrupted = sender.begin("send", spec_for("r", receiver), B)
-    until(lambda: receiver.stats().filling_pages and is_stopped(sender))
+    until(lambda: receiver.stats().filling_pages and sender.is_stopped())
     receiver.kill()
     receiver.start()
     sender.resume()
@@ -143,8 +143,3 @@ def test_c1_a_process_that_never_closes_exits_cleanly_whatever_its_hash_seed(sta
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True, timeout=60)
     assert receiver("load", A) == WHOLE
-
-
-def is_stopped(remote):
-    with open(f"/proc/{remote.process.pid}/stat") as stat:
-        return stat.read().rpartition(")")[2].split()[0] == "T"
