@@ -86,7 +86,10 @@ PDT_API int pdt_lane_after(PdtLane* lane, void* mark);
 PDT_API int pdt_lane_fence(PdtLane* lane, void* stream);
 PDT_API int pdt_lane_copy(PdtLane* lane, const PdtCopy* copy, int host_pool, PdtJob** job);
 PDT_API int pdt_lane_scan(PdtLane* lane, const PdtScan* scan, int host_pool, PdtJob** job);
+PDT_API int pdt_mark_poll(int device, void* mark);
 PDT_API void pdt_mark_free(int device, void* mark);
 PDT_API int pdt_job_poll(PdtJob* job, uint64_t* sums);
 PDT_API void pdt_job_wait(PdtJob* job, int fd, double timeout_s);
 PDT_API void pdt_job_free(PdtJob* job);
+// Waits until `fd` is readable, for the first `spin_s` without sleeping.
+PDT_API void pdt_wait(int fd, double spin_s, double timeout_s);

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstring>
+#include <map>
 #include <memory>
 
 #include "checksum.h"
@@ -43,6 +44,40 @@ namespace {
 constexpr size_t kFirstScratchBytes = 256 << 10;
 constexpr double kSpinSeconds = 2e-3;
 constexpr timespec kNoNap{0, 0}, kNap{0, 50'000};
+
+using Clock = std::chrono::steady_clock;
+
+double seconds_since(Clock::time_point began) {
+  return std::chrono::duration<double>(Clock::now() - began).count();
+}
+
+// Marks are used again, since making and destroying an event costs more than recording it.
+class SpareEvents {
+ public:
+  cudaEvent_t take(int device) {
+    cudaEvent_t event;
+    std::unique_lock<std::mutex> lock(mutex_);
+    if (auto& spare = spare_[device]; !spare.empty()) {
+      event = spare.back();
+      spare.pop_back();
+      return event;
+    }
+    lock.unlock();
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+    return event;
+  }
+
+  void give_back(int device, cudaEvent_t event) {
+    std::lock_guard<std::mutex> lock(mutex_);
+    spare_[device].push_back(event);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<int, std::vector<cudaEvent_t>> spare_;
+};
+
+SpareEvents& spare_events = *new SpareEvents;  // a mark may be freed while the process exits
 
 template <class Body>
 int on_device(int device, Body&& body) {
@@ -131,8 +166,7 @@ void pdt_lane_free(PdtLane* lane) {
 
 int pdt_lane_mark(PdtLane* lane, void* stream, void** mark) {
   return on_device(lane->device, [&] {
-    cudaEvent_t event;
-    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+    cudaEvent_t event = spare_events.take(lane->device);
     cudaError_t error = cudaEventRecord(event, static_cast<cudaStream_t>(stream));
     if (error != cudaSuccess) cudaEventDestroy(event);
     check(error, "recording an event");
@@ -140,8 +174,17 @@ int pdt_lane_mark(PdtLane* lane, void* stream, void** mark) {
   });
 }
 
+int pdt_mark_poll(int device, void* mark) {
+  cudaError_t error = cudaSuccess;
+  int status = on_device(device, [&] {
+    error = cudaEventQuery(static_cast<cudaEvent_t>(mark));
+    if (error != cudaErrorNotReady) check(error, "following the engine's stream");
+  });
+  return error == cudaErrorNotReady ? PDT_PENDING : status;
+}
+
 void pdt_mark_free(int device, void* mark) {
-  on_device(device, [&] { cudaEventDestroy(static_cast<cudaEvent_t>(mark)); });
+  guarded([&] { spare_events.give_back(device, static_cast<cudaEvent_t>(mark)); });
 }
 
 int pdt_lane_after(PdtLane* lane, void* mark) {
@@ -194,17 +237,27 @@ int pdt_job_poll(PdtJob* job, uint64_t* sums) {
 }
 
 void pdt_job_wait(PdtJob* job, int fd, double timeout_s) {
-  using Clock = std::chrono::steady_clock;
   Clock::time_point began = Clock::now();
   pollfd watched{fd, POLLIN, 0};  // a negative fd is ignored
   // The spin reads only the flag: the driver's locks are shared with the engine's launches.
   while (!job->done()) {
-    double waited = std::chrono::duration<double>(Clock::now() - began).count();
+    double waited = seconds_since(began);
     if (!(waited < timeout_s)) return;
     bool napping = waited >= kSpinSeconds;
     if (napping && pdt_job_poll(job, nullptr) != PDT_PENDING) return;
     if ((napping || fd >= 0) && ppoll(&watched, 1, napping ? &kNap : &kNoNap, nullptr) > 0) return;
   }
+}
+
+void pdt_wait(int fd, double spin_s, double timeout_s) {
+  Clock::time_point began = Clock::now();
+  pollfd watched{fd, POLLIN, 0};
+  double waited;
+  while ((waited = seconds_since(began)) < std::min(spin_s, timeout_s))
+    if (ppoll(&watched, 1, &kNoNap, nullptr)) return;
+  auto left_ns = int64_t(std::max(0.0, timeout_s - waited) * 1e9);
+  timespec left{left_ns / 1'000'000'000, left_ns % 1'000'000'000};
+  ppoll(&watched, 1, &left, nullptr);
 }
 
 void pdt_job_free(PdtJob* job) {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ class Copy(NamedTuple):
     kv: PagedKV
     pool: Pool
     region: Region
-    block_ids: np.ndarray
+    block_ids: np.ndarray | array[int]
     chunks: Sequence[int]
     pages: Sequence[int]
     chunk_tokens: int
@@ -33,11 +34,12 @@ class Copy(NamedTuple):
         count = len(chunks)
         if len(pages) != count:
             raise UsageError(f"{count} chunks need {count} pages, not {len(pages)}")
+        address = ids.buffer_info()[0] if isinstance(ids, array) else ids.ctypes.data
         return _int64s(
             16 + 2 * count,
             *(kv.descriptor, pool_address, pool.page_bytes, pool.pages),
             *region,
-            *(ids.ctypes.data, len(ids), chunk_tokens, first_token, end_token, unpack, count),
+            *(address, len(ids), chunk_tokens, first_token, end_token, unpack, count),
             *chunks,
             *pages,
         )
@@ -76,6 +78,12 @@ class Backend(ABC):
 
     def after(self, mark: object) -> None:
         raise UsageError("this mark comes from another kind of lane; pass one from this lane")
+
+    def has_passed(self, mark: object) -> bool:
+        return False
+
+    def spin(self, fd: int, spin_s: float, timeout_s: float) -> bool:
+        return False
 
     def fence(self) -> None:
         return None

@@ -131,6 +131,13 @@ class CudaBackend(Backend):
         elif status := self._quick.pdt_lane_after(self._handle, mark.handle):
             raise self._library.error(status)
 
+    def has_passed(self, mark: object) -> bool:
+        return isinstance(mark, _Mark) and not self._quick.pdt_mark_poll(self._index, mark.handle)
+
+    def spin(self, fd: int, spin_s: float, timeout_s: float) -> bool:
+        self._library.slow.pdt_wait(fd, spin_s, timeout_s)
+        return True
+
     def fence(self) -> None:
         if status := self._quick.pdt_lane_fence(self._handle, _current_stream(self._index)):
             raise self._library.error(status)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from array import array
 from collections.abc import Sequence
 from numbers import Integral
 
@@ -56,6 +57,16 @@ class Lane:
         if mark is not None:
             self._open().after(mark)
 
+    def has_passed(self, mark: object) -> bool:
+        """True only if the stream is known to have got to a mark."""
+        return self._open().has_passed(mark)
+
+    def spin(self, fd: int, spin_s: float, timeout_s: float) -> bool:
+        """Wait for `fd` without the GIL, at first awake. False at once where that does not pay:
+        on the host, the copies need the cores.
+        """
+        return self._open().spin(fd, spin_s, timeout_s)
+
     def fence(self) -> None:
         """Make the calling thread's current stream wait for all that the lane has launched."""
         if backend := self._backend:  # a closed lane has nothing left to wait for
@@ -66,7 +77,7 @@ class Lane:
         kv: PagedKV,
         pool: Pool,
         region: Region,
-        block_ids: np.ndarray,
+        block_ids: np.ndarray | array[int],
         chunks: Sequence[int],
         pages: Sequence[int],
         end_token: int,
@@ -83,7 +94,7 @@ class Lane:
         kv: PagedKV,
         pool: Pool,
         region: Region,
-        block_ids: np.ndarray,
+        block_ids: np.ndarray | array[int],
         chunks: Sequence[int],
         pages: Sequence[int],
         end_token: int,
@@ -110,9 +121,9 @@ class Lane:
         if copy.kv.device != self.device:
             raise UsageError(f"the cache is on {copy.kv.device}, but the lane on {self.device}")
         ids = copy.block_ids
-        if not isinstance(ids, np.ndarray) or ids.dtype != _INT32 or ids.ndim != 1:
-            raise UsageError("block_ids must be a numpy array of int32 with one axis")
-        if not ids.flags.c_contiguous:
+        if not (isinstance(ids, array) and ids.typecode == "i"):
+            if not isinstance(ids, np.ndarray) or ids.dtype != _INT32 or ids.ndim != 1:
+                raise UsageError("block_ids must be an array of int32 with one axis")
             copy = copy._replace(block_ids=np.ascontiguousarray(ids))
         _memory = self._hold(copy.pool)
         return self._open().copy(copy)

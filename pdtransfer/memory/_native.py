@@ -33,10 +33,12 @@ _CUDA: _Signatures = {
     "pdt_lane_fence": (c_int, c_void_p, c_void_p),
     "pdt_lane_copy": (c_int, c_void_p, c_char_p, c_int, c_void_p),
     "pdt_lane_scan": (c_int, c_void_p, c_char_p, c_int, c_void_p),
+    "pdt_mark_poll": (c_int, c_int, c_void_p),
     "pdt_mark_free": (None, c_int, c_void_p),
     "pdt_job_poll": (c_int, c_void_p, c_void_p),
     "pdt_job_wait": (None, c_void_p, c_int, c_double),
     "pdt_job_free": (None, c_void_p),
+    "pdt_wait": (None, c_int, c_double, c_double),
 }
 
 

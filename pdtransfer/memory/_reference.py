@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from pdtransfer.memory._backend import Copy
@@ -59,7 +60,7 @@ def copy_chunks(copy: Copy) -> torch.Tensor:
         end = min(start + copy.chunk_tokens, copy.end_token)
         live = min(end, max(start, copy.first_token // kv.block_size * kv.block_size))
         tokens = torch.arange(live, end, device="cpu")
-        ids = torch.from_numpy(copy.block_ids[(tokens // kv.block_size).numpy()]).long()
+        ids = torch.from_numpy(np.asarray(copy.block_ids)[(tokens // kv.block_size).numpy()]).long()
         blocks, slots = torch.stack([ids, tokens % kv.block_size]).to(kv.device, non_blocking=True)
 
         shape = (region.layers, region.heads, end - start, *views[0].shape[3:])

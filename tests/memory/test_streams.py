@@ -82,6 +82,32 @@ def test_a_pack_waits_for_the_engines_mark(reference: bool) -> None:
     assert finish(job) == [checksum_bytes(bytes(1024))]
 
 
+def test_a_mark_has_passed_only_after_its_work_even_if_its_event_is_reused() -> None:
+    rig = Rig()
+    with held(rig.engine), torch.cuda.stream(rig.engine):
+        marks = [rig.lane.mark() for _ in range(3)]
+        assert not any(map(rig.lane.has_passed, marks))
+        rig.lane.after(marks[0])
+        job = rig.pack()
+        marks.clear()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            marks += [rig.lane.mark() for _ in range(3)]
+        job.wait(-1, 0.01)
+        assert not job.done()
+    assert all(map(rig.lane.has_passed, marks))
+
+
+@pytest.mark.parametrize("spin_s", [0, 1e9])
+def test_a_spin_ends_at_its_timeout_or_when_the_fd_is_readable(spin_s: float) -> None:
+    lane, fd = Lane(GPU, 8), os.eventfd(0)
+    assert lane.spin(fd, spin_s, 0.001)
+    with ThreadPoolExecutor(1) as background:
+        waiting = background.submit(lane.spin, fd, spin_s, 1e6)
+        os.eventfd_write(fd, 1)
+        assert waiting.result(20)
+    os.close(fd)
+
+
 @BOTH
 def test_a_fence_keeps_the_engine_off_the_blocks(reference: bool) -> None:
     side = torch.cuda.Stream()
