@@ -6,8 +6,10 @@ someone who looks for a collision.
 
 from __future__ import annotations
 
+import array as _array
 import operator
 import struct
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
@@ -170,6 +172,8 @@ def token_bytes(tokens: Tokens) -> bytes | bytearray:
             return data
         if isinstance(tokens, (list, tuple, range)):
             return struct.pack(f"<{len(tokens)}i", *tokens)
+        if type(tokens) is _array.array and tokens.typecode == "i" and sys.byteorder == "little":
+            return tokens.tobytes()
         array = np.asarray(tokens)
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
             raise TypeError(f"got {array.dtype} of shape {array.shape}")

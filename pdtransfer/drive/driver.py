@@ -74,6 +74,9 @@ class Driver(Loop):
         except PDError:
             self.call(function)  # the device has failed, so nothing is running
 
+    def spin(self, spin_s: float, timeout_s: float) -> bool:
+        return self.lane.spin(self.hub.fd, spin_s, timeout_s)
+
     def enter_thread(self) -> None:
         use_device(self.device)
 

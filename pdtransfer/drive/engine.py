@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import struct
+from array import array
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
 from pdtransfer.config import PDConfig
 from pdtransfer.errors import UsageError
+from pdtransfer.hashing import int32s
 from pdtransfer.keys import Tokens
 from pdtransfer.layout import Group, Layout, Ranks
 from pdtransfer.memory import PagedKV, Region
 from pdtransfer.sharding import Place, Slice
 
 BlockIds = Any  # a sequence of ints, an array or a tensor; or one of those for each PagedKV
+Table: TypeAlias = "array[int]"  # block ids
+
+# From cold processor caches, one call of numpy costs as much as a loop over so many.
+_FEW_IDS = 1024
 
 
 class EngineKV:
@@ -43,9 +49,7 @@ class EngineKV:
         groups = tuple(_describe(group, ranks) for group in self.groups)
         self.layout = Layout(model, config.chunk_size, groups, ranks, total_layers)
 
-    def tables(
-        self, block_ids: BlockIds, start: int, end: int, total: int | None
-    ) -> list[np.ndarray]:
+    def tables(self, block_ids: BlockIds, start: int, end: int, total: int | None) -> list[Table]:
         """A private, checked copy of each group's block ids, for tokens `start` to `end`.
 
         `total` places the sliding windows. Where it is not known yet, their ids are checked
@@ -66,8 +70,8 @@ class EngineKV:
                 )
             first = max(start, group.first_token(end if total is None else total))
             used = table[first // group.block_size : needed]
-            # As unsigned, a negative id is the largest. argmax has far less to set up than max.
-            if len(used) and not 0 <= (bad := used[used.view(np.uint32).argmax()]) < kv.num_blocks:
+            if used and (bad := _largest_unsigned(used)) >= kv.num_blocks:
+                bad -= bad >> 31 << 32
                 raise UsageError(f"block id {bad} is outside this cache's {kv.num_blocks} blocks")
             tables.append(table)
         return tables
@@ -90,19 +94,33 @@ def snapshot(tokens: Tokens, first: int = 0) -> Tokens:
     raise UsageError(f"tokens must be a flat sequence of token ids, not {type(tokens).__name__}")
 
 
-def _int32(ids: BlockIds) -> np.ndarray:
+def compact(tokens: Tokens, first: int = 0) -> Tokens:
+    """`snapshot`, for a prompt. A list's copy would touch each of its ints twice more."""
+    if type(tokens) is list and (data := int32s(tokens[first:] if first else tokens)):
+        return array("i", data)
+    return snapshot(tokens, first)
+
+
+def _largest_unsigned(ids: array[int]) -> int:
+    """As unsigned, a negative id is the largest."""
+    if len(ids) <= _FEW_IDS:
+        return max(array("I", ids.tobytes()))
+    return int(np.frombuffer(ids, np.uint32).max())
+
+
+def _int32(ids: BlockIds) -> array[int]:
     try:
         if isinstance(ids, (list, tuple, range)):
-            return np.frombuffer(struct.pack(f"{len(ids)}i", *ids), np.int32)
-        array = np.asarray(ids.cpu() if isinstance(ids, torch.Tensor) else ids)
-        table = array.astype(np.int32)
-        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-            raise TypeError(f"got {array.dtype} of shape {array.shape}")
-        if array.dtype != table.dtype and (table != array).any():
+            return array("i", int32s(ids) or struct.pack(f"{len(ids)}i", *ids))
+        given = np.asarray(ids.cpu() if isinstance(ids, torch.Tensor) else ids)
+        table = given.astype(np.int32)
+        if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+            raise TypeError(f"got {given.dtype} of shape {given.shape}")
+        if given.dtype != table.dtype and (table != given).any():
             raise TypeError("one is far out of range")
     except (struct.error, TypeError, ValueError) as error:
         raise UsageError(f"block_ids must be a flat sequence of block ids: {error}") from None
-    return table
+    return array("i", table.tobytes())
 
 
 def _describe(kv: PagedKV, ranks: Ranks) -> Group:

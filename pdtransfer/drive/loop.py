@@ -32,12 +32,15 @@ JobsDone = Callable[[list[list[int]] | PDError, float], None]
 
 _MOST_ENVELOPE_FRAMES = 4
 _LOGS_PER_TICK = 20
+# One event soon follows another, and a core that sleeps is slow to wake and comes back cold.
+AWAKE_S = 0.002
 
 
 class Loop(ABC):
     role: str
     out: list[Any]  # the machine's actions
     decode: Callable[[bytes], wire.Message] = staticmethod(wire.decode)
+    mere_sends: tuple[type, ...] = (Send,)  # the actions that `call_and_send` may perform
 
     def __init__(self, secret: str | None, tick_s: float, shutdown_s: float) -> None:
         self.tick_s, self._shutdown_s = tick_s, shutdown_s
@@ -47,7 +50,9 @@ class Loop(ABC):
             Send: self._send,
             Problem: self._log,
         }
-        self._lock = threading.RLock()  # guards the machine; never held across I/O or a copy
+        self._lock = threading.RLock()  # guards the machine; never held across a wait or a copy
+        self._at_work = threading.Lock()  # guards the sockets; free only while the thread waits
+        self._at_work.acquire()
         self._calls: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
         self._jobs: deque[tuple[list[Job], JobsDone]] = deque()
         self._futures: dict[Future[Any], None] = {}
@@ -90,6 +95,10 @@ class Loop(ABC):
         """Called after each round of actions, for those that are better done together."""
         return None
 
+    def spin(self, spin_s: float, timeout_s: float) -> bool:
+        """Wait for the hub, at first without sleeping. False if that is not to be done here."""
+        return False
+
     def enter_thread(self) -> None:
         return None
 
@@ -118,6 +127,25 @@ class Loop(ABC):
         if self._sleeping:
             self._sleeping = False
             self.hub.wake()
+
+    def call_and_send(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Like `call`. But if the loop is idle, this thread runs it and sends its messages, which
+        would otherwise wait for the other to wake and to get the GIL. No socket ever blocks.
+        """
+        self._calls.append((function, arguments))
+        try:
+            if self._at_work.acquire(blocking=False):
+                try:
+                    self._send_first()
+                finally:
+                    self._at_work.release()
+        finally:
+            self.call(_nothing)
+
+    def rouse(self) -> None:
+        """A call is about to come: have the thread wake while the caller prepares it."""
+        if self._sleeping:
+            self.call(_nothing)
 
     @contextlib.contextmanager
     def machine_lock(self) -> Iterator[float]:
@@ -187,13 +215,14 @@ class Loop(ABC):
     def _loop(self) -> None:
         hub, out, performers, tick_s = self.hub, self.out, self.performers, self.tick_s
         tick_at = monotonic() + tick_s
-        closing_at = None
+        closing_at, awake_until = None, 0.0
         while True:
             now = monotonic()
             patience_s, job = self.poll(now)
             with self._lock:
                 job = self._collect_jobs(now) or job
-                self._run_calls(now)
+                if self._run_calls(now) or hub.has_input:
+                    awake_until = now + AWAKE_S
                 hub.read()
                 if now >= tick_at:
                     tick_at, self._logs_left = now + tick_s, _LOGS_PER_TICK
@@ -214,12 +243,27 @@ class Loop(ABC):
             if actions or self._calls or hub.has_input:
                 hub.wait(0)
             else:
-                timeout_s = max(0.0, min(patience_s, tick_at - now))
-                if job:
-                    job.wait(hub.fd, timeout_s)
-                    timeout_s = 0
-                hub.wait(timeout_s)
+                self._rest(job, awake_until - now, max(0.0, min(patience_s, tick_at - now)))
             self._sleeping = False
+
+    def _rest(self, job: Job | None, awake_s: float, timeout_s: float) -> None:
+        self._at_work.release()
+        try:
+            if job:
+                job.wait(self.hub.fd, timeout_s)
+                timeout_s = 0
+            elif timeout_s and awake_s > 0 and self.spin(awake_s, timeout_s):
+                timeout_s = 0
+            self.hub.wait(timeout_s)
+        finally:
+            self._at_work.acquire()
+
+    def _send_first(self) -> None:
+        """Run the calls, and perform their actions as long as those are messages."""
+        with self._lock:
+            self._run_calls(monotonic())
+            while self.out and (kind := type(self.out[0])) in self.mere_sends:
+                self.performers[kind](self.out.pop(0))
 
     def _begin_to_close(self, now: float) -> None:
         self._close_by = now + 0.7 * self._shutdown_s

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pdtransfer.config import PDConfig
-from pdtransfer.drive.engine import BlockIds, EngineKV, region, snapshot
+from pdtransfer.drive.engine import BlockIds, EngineKV, Table, compact, region, snapshot
 from pdtransfer.drive.sending import SendFuture, Sending
 from pdtransfer.errors import Cancelled, PDError, UsageError
 from pdtransfer.keys import KeyExtras, KeySpace, Prompt, Tokens
@@ -26,7 +26,7 @@ class _Source:
     spec: TransferSpec
     extras: KeyExtras | None
     prompt: Prompt
-    tables: list[np.ndarray] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
     # The calling thread's: what its latest call passed.
     tokens: Tokens = ()
     final: bool = False
@@ -74,6 +74,7 @@ class Packing(Sending):
     ) -> SendFuture:
         if not isinstance(spec, TransferSpec):
             raise UsageError("spec must be a TransferSpec; from_dict reads a proxy's disagg_spec")
+        self.rouse()
         bands = self.bands
         if layers_done is not None:
             bands = bands_done(max(int(layers_done), 0), self._layers, bands)
@@ -81,7 +82,7 @@ class Packing(Sending):
         earlier = request = self._unfinished.get(name)
         if request and not _goes_on(request, spec, extras, tokens, is_last, bands):
             request = None
-        fresh = snapshot(tokens, len(request.context.tokens) if request else 0)
+        fresh = compact(tokens, len(request.context.tokens) if request else 0)
         count = len(tokens)
         total = self._total(spec, count, is_last)
         tables = self._engine.tables(block_ids, 0, count, total)
@@ -128,7 +129,7 @@ class Packing(Sending):
         request: Outbound,
         step: Step,
         fresh: Tokens,
-        tables: list[np.ndarray],
+        tables: list[Table],
         is_last: bool,
         mark: object | None,
         now: float,

@@ -15,7 +15,8 @@ import torch
 
 from pdtransfer.config import PDConfig
 from pdtransfer.drive.driver import Driver
-from pdtransfer.drive.loop import log
+from pdtransfer.drive.early import EarlyPack
+from pdtransfer.drive.loop import AWAKE_S, log
 from pdtransfer.errors import Cancelled, PDError
 from pdtransfer.keys import tie
 from pdtransfer.layout import Layout
@@ -66,6 +67,7 @@ class _Await(NamedTuple):
     step: Step
     mark: object
     alone: bool  # no earlier step has chunks left to pack
+    foreseen: Batch | None
 
 
 class Sending(Driver):
@@ -80,9 +82,10 @@ class Sending(Driver):
         layers = len(layout.layer_ids)
         self.bands = min(config.pd_layer_groups, layers) if config.use_layerwise else 1
         on_host = device.type == "cpu"
-        batch_chunks = max(
-            1, (_HOST_BATCH_BYTES if on_host else _GPU_BATCH_BYTES) // layout.chunk_bytes
-        )
+        batch_bytes = _HOST_BATCH_BYTES if on_host else _GPU_BATCH_BYTES
+        if in_place and not on_host:
+            batch_bytes = self.pool.nbytes  # there is no pack for the write to overlap with
+        batch_chunks = max(1, batch_bytes // layout.chunk_bytes)
         self.machine = SenderMachine(
             wire.Hello(wire.VERSION, self.agent.name, layout, self.bands, this_process()),
             self.agent.greeting,
@@ -105,6 +108,7 @@ class Sending(Driver):
         # while there are any, it waits for the engine on this stream instead.
         self._gate = Lane(device, layout.chunk_tokens)
         self._unfreed_steps = 0
+        self._early = EarlyPack()
         self._gated: deque[tuple[Job, Outbound, Step]] = deque()
         self.performers |= {
             Connect: self._connect,
@@ -181,7 +185,9 @@ class Sending(Driver):
             self.machine.computed(request, step)
         else:
             self.machine.advance(now)  # so that the request for pages is on its way first
-            self.out.append(_Await(request, step, mark, self._unfreed_steps == 1))
+            alone = self._unfreed_steps == 1
+            foreseen = self.machine.batcher.foresee(request, step) if alone else None
+            self.out.append(_Await(request, step, mark, alone, foreseen))
 
     def advance(self, now: float) -> None:
         self.machine.advance(now)
@@ -238,19 +244,39 @@ class Sending(Driver):
     def _await(self, action: _Await) -> None:
         try:
             if action.alone:  # its pack can be launched now, and start the moment the step ends
-                self.lane.after(action.mark)
+                if not self.lane.has_passed(action.mark):
+                    self.lane.after(action.mark)
+                    if action.step.last:
+                        self.after_lane(functools.partial(self._herald, action.request))
+                elif action.foreseen:
+                    self._pack_early(action.foreseen)
                 return self.call(self._computed, action.request, action.step)
             self._gate.after(action.mark)
             self._gated.append((self.barrier(self._gate), action.request, action.step))
         except PDError as error:
             self.call(self.machine.fail, action.request, error)
 
+    def _pack_early(self, batch: Batch) -> None:
+        with self._launching:
+            if not batch.leg.closed:
+                self._early.keep(batch, self.pack(batch))
+
+    def _herald(self, request: Outbound, now: float) -> None:
+        """The last step has run: wake the receivers while it is packed and written."""
+        for leg in request.legs:
+            if leg.peer and now > leg.peer.heard_at + AWAKE_S / 2:
+                self.hub.knock(leg.peer.address.host, leg.peer.address.alloc_port)
+
     def _computed(self, request: Outbound, step: Step, now: float) -> None:
         self.machine.computed(request, step)
 
     def _blocks_free(self, action: BlocksFree) -> None:
         self._unfreed_steps -= 1
-        self.resolve(action.step.context.blocks_free, None)
+        future = action.step.context.blocks_free
+        if jobs := self._early.still_reading():
+            self.watch(jobs, lambda *_: self.resolve(future, None))
+        else:
+            self.resolve(future, None)
 
     def _connect(self, action: Connect) -> None:
         try:
@@ -262,7 +288,7 @@ class Sending(Driver):
         batch = action.batch
         try:
             with self._launching:
-                jobs = [] if batch.leg.closed else self.pack(batch)
+                jobs = [] if batch.leg.closed else self._early.take(batch) or self.pack(batch)
         except PDError as error:
             # Some slices may have been launched, and their pages are not free until they have run.
             return self.after_lane(functools.partial(self.machine.packed, batch, error))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pdtransfer.config import PDConfig
-from pdtransfer.drive.engine import BlockIds, EngineKV, region, snapshot
+from pdtransfer.drive.engine import BlockIds, EngineKV, Table, compact, region
 from pdtransfer.drive.receiving import Receiving
 from pdtransfer.errors import ChecksumError, PDError, UsageError
 from pdtransfer.keys import KeyExtras, KeySpace, Tokens, tie
@@ -23,7 +23,7 @@ _Part = tuple[Slice, list[tuple[int, Chunk]]]
 
 @dataclass(slots=True)
 class _Target:
-    tables: list[np.ndarray]
+    tables: list[Table]
     future: Future[int]
     mark: object | None  # where the engine's stream stood, since it may still use these blocks
 
@@ -41,7 +41,7 @@ class Unpacking(Receiving):
 
     def lookup(self, tokens: Tokens, start: int, extras: KeyExtras | None) -> int:
         self.check_open()
-        prompt = self._space.prompt(snapshot(tokens), extras)
+        prompt = self._space.prompt(compact(tokens), extras)
         _check_start(start, len(prompt))
         with self.machine_lock():
             return self.requests.lookup(prompt, start)
@@ -55,7 +55,8 @@ class Unpacking(Receiving):
         extras: KeyExtras | None,
         sources: list[Source],
     ) -> Future[int]:
-        copied = snapshot(tokens)
+        self.rouse()
+        copied = compact(tokens)
         _check_start(start, len(copied))
         tables = self._engine.tables(block_ids, start, len(copied), None)
         prompt = self._space.prompt((), extras)

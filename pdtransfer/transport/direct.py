@@ -113,6 +113,10 @@ class Dialer:
         if self._stream is None or self._stream.is_closed:
             self.sweep(monotonic())
 
+    def knock(self) -> None:
+        if self._stream:
+            self._stream.knock()
+
     def sweep(self, now: float) -> None:
         if stream := self._stream:
             if not stream.is_ready and now >= stream.began_at + _HELLO_S:

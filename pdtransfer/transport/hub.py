@@ -56,6 +56,14 @@ class Hub:
         if type(socket) is Socket:
             self._poller.due[socket.fd] = None  # a send can swallow its signal
 
+    def knock(self, host: str, port: int) -> None:
+        """A request will follow: ping that peer, so that its thread is awake by then.
+
+        Only on a connection that is up. libzmq offers no such call.
+        """
+        if isinstance(socket := self._connections.get((host, port, True)), Dialer):
+            socket.knock()
+
     @property
     def has_input(self) -> bool:
         return bool(self._poller.due)

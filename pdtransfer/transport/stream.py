@@ -16,6 +16,7 @@ from pdtransfer.transport.poller import Poller, keeping_gil
 from pdtransfer.transport.sockets import DROPPED_BYTES, KEEPALIVE, QUEUE_MESSAGES, UNANSWERED_MS
 
 _READ_BYTES = 64 << 10
+_PING = zmtp.ping()
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 _send, _recv = keeping_gil.send, keeping_gil.recv
 for _function in (_send, _recv):
@@ -68,6 +69,11 @@ class Stream:
 
     def flush(self) -> None:
         if not (self._is_full or self.is_closed):
+            self._write()
+
+    def knock(self) -> None:
+        if self._parser.is_ready and not (self._unsent or self.is_closed):
+            self._unsent = _PING
             self._write()
 
     def close(self) -> None:

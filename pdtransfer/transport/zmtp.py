@@ -22,6 +22,10 @@ def hello(kind: bytes) -> bytes:
     return _GREETING + _command(b"READY", b"\x0bSocket-Type" + len(kind).to_bytes(4, "big") + kind)
 
 
+def ping() -> bytes:
+    return _command(b"PING", bytes(2))  # with no time to live
+
+
 def encode(frames: tuple[bytes, ...]) -> bytes:
     data = b""
     for frame in frames[:-1]:

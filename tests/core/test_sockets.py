@@ -99,6 +99,34 @@ def test_libzmq_servers_answer_us(bench, kind):
         assert bench.run_until(lambda: bench.heard).pop() == [b"", body]
 
 
+def test_a_knock_wakes_a_peer_and_is_no_message(bench):
+    far = Bench(bench.stack)
+    port = far.hub.listen(HOST, 0, "port", far.hear)
+    bench.hub.knock(HOST, port)  # with no connection yet
+    ours = bench.hub.connection(HOST, port, time.monotonic(), bench.hear)
+    ours.send(b"first")
+    bench.hub.knock(HOST, port)  # before the peer's hello
+    bench.run_until(lambda: far.hub.wait(0) or far.hub.read() or far.heard)
+    bench.hub.knock(HOST, port)
+    far.hub.wait(WAIT_S)
+    assert far.hub.has_input
+    ours.send(b"second")
+    far.run_until(lambda: len(far.heard) == 2)
+    assert [frames[1:] for frames in far.heard] == [[b"first"], [b"second"]]
+
+
+@pytest.mark.parametrize("size", [1, 9 << 20])
+def test_libzmq_sees_nothing_of_a_knock(bench, size):
+    server, body = bench.peer(zmq.REP), random.Random(0).randbytes(size)
+    port = server.bind_to_random_port(f"tcp://{HOST}")
+    ours = bench.hub.connection(HOST, port, time.monotonic(), bench.hear)
+    for _ in range(3):
+        ours.send(b"", body)
+        bench.hub.knock(HOST, port)  # the long message is still half sent
+        server.send_multipart(bench.receive(server))
+        assert bench.run_until(lambda: bench.heard).pop() == [b"", body]
+
+
 def test_reports_wait_in_order_for_a_proxy_that_is_down_or_has_restarted(bench):
     port = free_port()
     ours = bench.hub.connection(HOST, port, time.monotonic())
