@@ -8,15 +8,13 @@ import threading
 from concurrent.futures import Future
 from time import monotonic
 
-import numpy as np
-
 from pdtransfer.cache import messages as wire
 from pdtransfer.cache import shards, shared_memory
 from pdtransfer.cache.access import Access, Mapped, Remote, batches
 from pdtransfer.cache.connection import Connection, Until, Work, keys_of
 from pdtransfer.config import PDConfig
 from pdtransfer.drive.driver import use_device
-from pdtransfer.drive.engine import BlockIds, EngineKV, region
+from pdtransfer.drive.engine import BlockIds, EngineKV, Table, region
 from pdtransfer.drive.loop import log
 from pdtransfer.errors import Cancelled, ChecksumError, Closed, DeadlineExceeded, PDError, PeerLost
 from pdtransfer.keys import KEY_BYTES, KeyExtras, KeySpace, Tokens, tie
@@ -115,7 +113,7 @@ class CacheClient(Connection):
         for band in loading.bands:
             self.track(band)
         work = self._load(loading, keys, tables, int(start), len(tokens), self._unpacks.mark())
-        self.run(work, loading)
+        self.ask(work, loading)
         loading.add_done_callback(self._end_bands)
         return loading
 
@@ -123,6 +121,9 @@ class CacheClient(Connection):
 
     def enter_thread(self) -> None:
         use_device(self._engine.device)
+
+    def spin(self, spin_s: float, timeout_s: float) -> bool:
+        return self._unpacks.spin(self.hub.fd, spin_s, timeout_s)
 
     def on_new_server(self, boot: str) -> None:
         """Attach now, since pinning a large cache takes seconds that no request should pay."""
@@ -172,7 +173,7 @@ class CacheClient(Connection):
         if boot not in self._accesses:
             raise PeerLost("the cache server restarted")
 
-    def _save(self, saving: Saving, keys: bytes, tables: list[np.ndarray], first: int) -> Work[int]:
+    def _save(self, saving: Saving, keys: bytes, tables: list[Table], first: int) -> Work[int]:
         if first * KEY_BYTES >= len(keys):
             return 0
         names = *self.names(), self._shard, self._slot_bytes
@@ -205,7 +206,7 @@ class CacheClient(Connection):
         self,
         saving: Saving,
         access: Access,
-        tables: list[np.ndarray],
+        tables: list[Table],
         chunks: list[int],
         pages: list[int],
     ) -> Work[list[list[int]]]:
@@ -238,7 +239,7 @@ class CacheClient(Connection):
         self,
         loading: Loading,
         keys: bytes,
-        tables: list[np.ndarray],
+        tables: list[Table],
         start: int,
         end: int,
         mark: object | None,
@@ -303,10 +304,10 @@ class CacheClient(Connection):
         self,
         piece: Slice,
         access: Access,
-        tables: list[np.ndarray],
+        tables: list[Table],
         chunks: list[int],
         pages: list[int],
-    ) -> tuple[PagedKV, Pool, Region, np.ndarray, list[int], list[int], int]:
+    ) -> tuple[PagedKV, Pool, Region, Table, list[int], list[int], int]:
         group, end = piece.target.group, (chunks[-1] + 1) * self.layout.chunk_tokens
         kv = self._engine.groups[group]
         return kv, access.pool, region(piece, piece.target), tables[group], chunks, pages, end

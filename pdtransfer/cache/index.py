@@ -38,7 +38,8 @@ class CacheIndex:
         if self._space is None:
             raise UsageError("a lookup needs the layouts of the engine's ranks")
         keys = keys_of(self._space, tokens, extras)
-        return self._connection.run(self._lookup(keys, int(start), self._space.chunk_tokens))
+        work = self._lookup(keys, int(start), self._space.chunk_tokens)
+        return self._connection.ask(work, Future())
 
     def clear(self) -> Future[None]:
         """Drop this engine's chunks from both tiers."""
