@@ -19,6 +19,7 @@ from pdtransfer.integrations.lmcache._allocator import ChunkAllocator
 from pdtransfer.integrations.lmcache._inbox import Inbox
 from pdtransfer.integrations.lmcache._objects import ChunkObject, Form
 from pdtransfer.integrations.lmcache._outbox import Outbox
+from pdtransfer.memory import Lane
 from pdtransfer.stats import Stats
 
 Key = Any  # LMCache's CacheEngineKey
@@ -48,6 +49,7 @@ class PDBackend(_compat.Backend):
         self._remove_drops_reference = _compat.remove_drops_reference(config)
         self._handed_over: WeakValueDictionary[tuple[int, str], ChunkObject] = WeakValueDictionary()
         self._puts: dict[Future[None], Sequence[Key]] = {}
+        self._packing: Lane | None = None  # on LMCache's stream
         self._outbox: Outbox | None = None
         self._inbox: Inbox | None = None
         alone = _compat.first_rank_only(config, metadata)
@@ -147,8 +149,10 @@ class PDBackend(_compat.Backend):
         """LMCache packs on a stream of its own, and does not wait for it."""
         if self._device.type != "cuda":
             return
-        if (stream := _compat.store_stream(self._metadata)) is not None:
-            torch.cuda.current_stream(self._device).wait_stream(stream)
+        if self._packing is None and (stream := _compat.store_stream(self._metadata)) is not None:
+            self._packing = Lane(self._device, 1, stream=stream)
+        if self._packing:
+            self._packing.fence()
         else:
             torch.cuda.synchronize(self._device)
 

@@ -21,7 +21,7 @@ from pdtransfer.keys import tie
 from pdtransfer.layout import Layout
 from pdtransfer.memory import Job
 from pdtransfer.protocol import messages as wire
-from pdtransfer.protocol.inbound import Caller, Phase, Problem
+from pdtransfer.protocol.inbound import Caller, Phase, Problem, Reply
 from pdtransfer.protocol.ledger import Chunk
 from pdtransfer.stats import Stats
 
@@ -41,6 +41,7 @@ class Inbox(Receiving):
         self._views = Views(self.pool)
         self._reading = threading.Lock()  # guards the lane, the views and the sums
         self._sums: dict[int, tuple[Chunk, Sum]] = {}  # made on arrival, by page
+        self._whole: Form | None = None  # what a whole chunk looked like at the last read
         self.performers[_Arrived] = self._sum_arrived
         self._pins: dict[str, deque[tuple[Chunk, float]]] = {}  # each with its deadline
         # The collector may free an object on any thread, in the midst of anything, so no lock.
@@ -138,6 +139,7 @@ class Inbox(Receiving):
             # on may still write into the pool.
             if self.requests.stats.expired_quarantine_pages:
                 self._sums.clear()
+            self._whole = forms.get(self.layout.chunk_tokens, self._whole)
             self._sum(chunks)
             job = Picked([self._sums[chunk.page][1] for chunk in chunks])
             for chunk in chunks:
@@ -208,6 +210,17 @@ class Inbox(Receiving):
             finally:
                 self._reading.release()
 
+    def _reply(self, action: Reply) -> None:
+        """While the sender writes, make the objects that `read` will hand over."""
+        super()._reply(action)
+        granted = isinstance(action.message, wire.AllocResponse) and action.message.remote_indexes
+        if granted and (form := self._whole) and self._reading.acquire(blocking=False):
+            try:
+                for page in granted:
+                    self._views.prepare(page, form)
+            finally:
+                self._reading.release()
+
     def advance(self, now: float) -> None:
         self._collect()
         super().advance(now)
@@ -225,7 +238,8 @@ class Inbox(Receiving):
         return super().current_stats()
 
     def release_memory(self) -> None:
-        self._views.clear()
+        with self._reading:
+            self._views.clear()
         super().release_memory()
 
     def _collect(self) -> None:

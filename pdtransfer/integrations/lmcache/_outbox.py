@@ -92,9 +92,8 @@ class Outbox(Sending):
         super().close()
 
     def _request(self, disagg_spec: Any, is_last: bool) -> Outbound:
-        spec = TransferSpec.from_dict(
-            {key: getattr(disagg_spec, key, None) for key in _SPEC_FIELDS}
-        )
+        fields: list[Any] = [getattr(disagg_spec, name, None) for name in _SPEC_FIELDS]
+        spec = TransferSpec(*fields)
         total_chunks = getattr(disagg_spec, "total_chunks", 0) or 0
         name = spec.req_id, spec.addresses, total_chunks
         request = self._unfinished.pop(name, None) if is_last else self._unfinished.get(name)
@@ -134,10 +133,10 @@ class Outbox(Sending):
         self.staging.lend()
         future.blocks_free.add_done_callback(lambda _: self.staging.take_back(chunks))
         step = Step(len(source.places), self.bands, is_last, future)
-        self.call(self._step, request, step, keys, last_chunk_tokens, self.lane.mark())
+        self.call_and_send(self._step, request, step, keys, last_chunk_tokens, self.lane.mark())
         return future
 
-    # ---- the driver's thread
+    # ---- on the machine
 
     def _step(
         self,
@@ -154,9 +153,12 @@ class Outbox(Sending):
         except PDError as error:
             self.machine.fail(request, error, now)
         self.add_step(request, step, keys, last_chunk_tokens, None, now)
+        self.advance(now)  # so that the request for pages can leave from the engine's thread
         new = range(step.chunks - len(keys), step.chunks)
         # On the host a checksum blocks this thread, so only the first is made ahead.
         self._to_sum.append((request, new[:1] if mark is None else new))
+
+    # ---- the driver's thread
 
     def poll(self, now: float) -> tuple[float, Job | None]:
         """The AllocRequest has just left, so checksums made now cost no time."""
