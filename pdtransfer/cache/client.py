@@ -48,6 +48,7 @@ class CacheClient(Connection):
         self._shard, self._slot_bytes = shards.shard_id(self.layout), shards.slot_bytes(self.layout)
         self._slices, self._space = shards.slices(self.layout), KeySpace(self.layout)
         self._bands = max(piece.band for piece in self._slices) + 1
+        self._by_band = sorted(enumerate(self._slices), key=lambda item: item[1].band)
         self._sums = struct.Struct(f"<{len(self._slices)}Q")
         # Two lanes, because a save waits for the engine's step and a load should not.
         self._packs, self._unpacks = (Lane(engine.device, config.chunk_size) for _ in range(2))
@@ -213,7 +214,7 @@ class CacheClient(Connection):
         jobs: dict[Slice, Job] = {}
         deadline = monotonic() + self.config.pd_lease_sec
         try:
-            for piece in sorted(self._slices, key=lambda piece: piece.band):
+            for _, piece in self._by_band:
 
                 def may_go(band: int = piece.band) -> bool:
                     return band < len(saving.marks) or saving.called_off or monotonic() > deadline
@@ -261,17 +262,17 @@ class CacheClient(Connection):
                     self._check_server(reply.boot)
                     yield from access.exchange(pages, reply.slots[part], read=True)
                     # On the host each launch is the copy itself, so bands are verified in between.
-                    ahead = self._engine.device.type != "cpu"
-                    order = sorted(enumerate(self._slices), key=lambda item: item[1].band)
+                    ahead, order = self._engine.device.type != "cpu", self._by_band
                     for step, (number, piece) in enumerate(order):
                         for later, other in order[step : None if ahead else step + 1]:
                             if later not in jobs:
                                 copy = self._copy(other, access, tables, chunks[part], pages)
                                 jobs[later] = self._unpacks.unpack(*copy, start)
+                        expected = self._untied(keys, chunks[part], number, reply.checksums[part])
                         yield from _finished([jobs[number]])
-                        stored = reply.checksums[part]
-                        bad = self._mismatches(keys, chunks[part], number, jobs[number], stored)
-                        if bad:
+                        if (found := jobs[number].checksums()) != expected:
+                            rows = zip(chunks[part], found, expected, strict=True)
+                            bad = [index for index, ours, theirs in rows if ours != theirs]
                             corrupt += [index - chunks[0] for index in bad]
                             raise ChecksumError(f"chunks {bad} changed after they were saved")
                         if (
@@ -322,14 +323,15 @@ class CacheClient(Connection):
             for i, index in enumerate(chunks)
         ]
 
-    def _mismatches(
-        self, keys: bytes, chunks: list[int], number: int, job: Job, stored: list[bytes]
-    ) -> list[int]:
+    def _untied(
+        self, keys: bytes, chunks: list[int], number: int, stored: list[bytes]
+    ) -> list[int | None]:
+        """What unpacking one slice of each chunk must give. A second tie undoes the first."""
         return [
-            index
-            for index, checksum, sums in zip(chunks, job.checksums(), stored, strict=True)
-            if sums[8 * number : 8 * number + 8]
-            != self._tie(keys, index, number, checksum).to_bytes(8, "little")
+            self._tie(keys, index, number, self._sums.unpack(sums)[number])
+            if len(sums) == self._sums.size
+            else None
+            for index, sums in zip(chunks, stored, strict=True)
         ]
 
 
