@@ -281,7 +281,9 @@ class CacheMachine:
 
     def _pursue(self, claim: _Claim, now: float) -> None:
         request = claim.request
-        hurry = now >= claim.deadline or self._disk_is_slow or not self.tiers.unwritten
+        # A slot comes free when it has been written, or read for a claim that has ended since.
+        room_comes = self.tiers.unwritten or any(entry.pins == 1 for entry in self._reading)
+        hurry = now >= claim.deadline or self._disk_is_slow or not room_comes
         if isinstance(request, wire.CacheLookup):
             answer = self._fetch(claim, request, hurry, now)
         else:

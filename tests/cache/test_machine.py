@@ -6,9 +6,10 @@ import pytest
 
 from pdtransfer.cache import messages as wire
 from pdtransfer.cache.key_table import KeyTable
-from pdtransfer.cache.machine import CacheMachine, Read
+from pdtransfer.cache.machine import ROOM_WAIT_S, CacheMachine, Read
 from pdtransfer.cache.tiers import Tiers
 from pdtransfer.drive.driver import limits_of
+from pdtransfer.protocol.inbound import Reply
 from tests.kit import config
 
 SIZE, SHARDS = wire.ALIGNMENT, ["a" * 32, "b" * 32]
@@ -22,9 +23,9 @@ def native(request, monkeypatch):
     return request.param == "native"
 
 
-def holding(*shards):
+def holding(*shards, slots=8):
     """For each shard, a letter for each chunk: in Ram, on the Disk, or still Filling."""
-    tiers = Tiers(8 * SIZE, 64 * SIZE)
+    tiers = Tiers(slots * SIZE, 64 * SIZE)
     for shard, places in zip(SHARDS, shards, strict=False):
         for key, place in zip(KEYS, places, strict=False):
             entry = tiers.add(shard, key, SIZE)
@@ -63,6 +64,25 @@ def test_a_lookup_that_needs_the_disk_is_answered_after_the_read():
     machine.was_read(read.entry, b"from SSD", 0)
     machine.advance(0)
     assert machine.out[1].message.checksums == [b"from SSD", KEYS[2][:8]]
+
+
+@pytest.mark.parametrize("disk_answers", [True, False])
+def test_a_lookup_waits_a_while_for_slots_that_abandoned_reads_still_fill(disk_answers):
+    machine = holding("DDD", "DDD", slots=3)
+    look_up(machine, 1)
+    abandoned = machine.out[:]
+    machine.finish(wire.CacheFinish("c", 1, "boot"), 0)
+    machine.out.clear()
+    assert not list(machine.claim(None, wire.CacheLookup("c", 2, SHARDS[1:], b"".join(KEYS)), 0))
+    assert machine.out == []
+    machine.out += abandoned * disk_answers
+    for action in machine.out:  # it grows meanwhile
+        if isinstance(action, Read):
+            machine.was_read(action.entry, b"from SSD", 0)
+            machine.advance(0)
+    machine.advance(ROOM_WAIT_S)
+    replies = [action.message for action in machine.out if isinstance(action, Reply)]
+    assert [reply.count for reply in replies] == [3 * disk_answers]
 
 
 def test_a_key_table_may_lose_a_key_and_never_invents_one(native):
