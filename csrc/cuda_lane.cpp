@@ -9,6 +9,7 @@
 
 #include "checksum.h"
 #include "cuda_kernels.h"
+#include "cuda_relay.h"
 #include "cuda_scratch.h"
 
 using namespace pdt;
@@ -20,6 +21,8 @@ struct PdtLane {
   cudaEvent_t fence = nullptr;
   DeviceScratch sums, table;
   PinnedScratch pinned;
+  Relay relay;
+  std::atomic<int64_t> relay_commands{0};  // of the jobs that may not have run yet
   // The caller and each job: a garbage collector frees them in any order.
   std::atomic<int64_t> users{1};
 
@@ -34,14 +37,19 @@ struct PdtJob {
   std::vector<int64_t> lengths;
   // A flag that the GPU sets last, a sum for each chunk, and then a table too long for parameters.
   PinnedScratch::Piece scratch;
+  int64_t relay_commands = 0;
 
   uint64_t* result() const { return reinterpret_cast<uint64_t*>(scratch.data); }
+  void leave_queue() {
+    lane->relay_commands -= __atomic_exchange_n(&relay_commands, 0, __ATOMIC_RELAXED);
+  }
   bool done() const { return __atomic_load_n(result(), __ATOMIC_ACQUIRE); }
 };
 
 namespace {
 
 constexpr size_t kFirstScratchBytes = 256 << 10;
+constexpr int64_t kMostRelayCommands = 384;  // far from filling a stream's queue, which would block
 constexpr double kSpinSeconds = 2e-3;
 constexpr timespec kNoNap{0, 0}, kNap{0, 50'000};
 
@@ -108,8 +116,8 @@ PdtJob* submit(PdtLane& lane, const std::vector<int32_t>& table, std::vector<int
     check(cudaMemcpyAsync(device_table, staged, table_bytes, cudaMemcpyHostToDevice, lane.stream),
           "sending the block table");
   }
-  start(Launch{lane.stream, table, static_cast<int32_t*>(device_table), sums, host_pool});
   try {
+    start(Launch{lane.stream, table, static_cast<int32_t*>(device_table), sums, host_pool});
     launch_publish(lane.stream, sums, count, job->result());
   } catch (const Failure&) {
     // The caller gets no job to wait for, so the copy must be over, and its sums gone.
@@ -205,8 +213,12 @@ int pdt_lane_copy(PdtLane* lane, const PdtCopy* copy, int host_pool, PdtJob** jo
     Plan plan = make_plan(*copy);
     std::vector<int64_t> lengths(copy->count);
     for (int64_t j = 0; j < copy->count; ++j) lengths[j] = plan.slice_bytes(j);
-    *job = submit(*lane, plan.table, std::move(lengths), host_pool,
-                  [&](const Launch& launch) { launch_copy(launch, *copy, plan); });
+    int64_t commands = host_pool ? lane->relay.commands(*copy, plan, lane->stream) : 0;
+    if (lane->relay_commands + commands > kMostRelayCommands) commands = 0;
+    *job = submit(*lane, plan.table, std::move(lengths), host_pool, [&](const Launch& launch) {
+      commands ? lane->relay.launch(launch, *copy, plan) : launch_copy(launch, *copy, plan);
+    });
+    lane->relay_commands += (*job)->relay_commands = commands;
   });
 }
 
@@ -231,6 +243,7 @@ int pdt_job_poll(PdtJob* job, uint64_t* sums) {
     });
     if (!job->done()) return status ? status : PDT_PENDING;
   }
+  job->leave_queue();
   for (size_t j = 0; sums && j < job->lengths.size(); ++j)
     sums[j] = job->result()[1 + j] + length_term(job->lengths[j]);
   return PDT_OK;
@@ -263,6 +276,7 @@ void pdt_wait(int fd, double spin_s, double timeout_s) {
 void pdt_job_free(PdtJob* job) {
   // The GPU may yet write to the scratch of an unfinished job, so that goes only with the lane.
   if (job->done()) guarded([&] { job->lane->pinned.give_back(job->scratch); });
+  job->leave_queue();
   pdt_lane_free(job->lane);
   delete job;
 }

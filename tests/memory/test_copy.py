@@ -15,10 +15,12 @@ from pdtransfer.memory.shapes import KV_APART, LLAMA_8B, SHAPES, Shape
 from .support import (
     CPU,
     DEVICES,
+    GPU,
     PLACES,
     POISON,
     assert_matches_reference,
     finish,
+    needs_gpu,
     poisoned_pool,
     randomize,
     small_cache,
@@ -36,6 +38,20 @@ def test_real_shapes(shape: Shape, device: torch.device, place: torch.device) ->
     kv, memory = shape.allocate(6, device)
     ids = np.array([4, 0, 5, 2, 1], dtype=np.int32)
     assert_matches_reference(kv, memory, place, shape.region, 2 * size, ids, [0, 2], 5 * size - 3)
+
+
+@needs_gpu
+@pytest.mark.parametrize("layers", [2, 3, 8, 16, 17])  # slices of as many MiB
+@pytest.mark.parametrize(("offset", "first_token"), [(0, 0), (3, 300)])
+def test_large_slices_from_a_host_pool(layers: int, offset: int, first_token: int) -> None:
+    """Between 2 and 16 MiB, they pass through the GPU's own memory."""
+    shape = Shape(LLAMA_8B._replace(layers=layers + 1), KV_APART)
+    chunks = [chunk for chunk in range(4 + 48 // layers) if chunk != 2]
+    blocks = 16 * (chunks[-1] + 1)
+    kv, memory = shape.allocate(blocks, GPU)
+    ids = np.random.default_rng(0).permutation(blocks).astype(np.int32)
+    region, end = Region(1, layers, 0, 8, offset), 16 * blocks - 21
+    assert_matches_reference(kv, memory, CPU, region, 256, ids, chunks, end, first_token)
 
 
 def random_cache(draw: random.Random, device: torch.device) -> tuple[PagedKV, torch.Tensor]:

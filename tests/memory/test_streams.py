@@ -18,6 +18,7 @@ import torch
 
 from pdtransfer.errors import ConfigError, UsageError
 from pdtransfer.memory import Job, Lane, Pool, Region, _cuda, checksum_bytes
+from pdtransfer.memory.shapes import KV_APART, LLAMA_8B, Shape
 
 from .support import CPU, GPU, POISON, finish, needs_gpu, poisoned_pool, small_cache
 
@@ -80,6 +81,25 @@ def test_a_pack_waits_for_the_engines_mark(reference: bool) -> None:
         with pytest.raises(UsageError, match="still running"):
             job.checksums()
     assert finish(job) == [checksum_bytes(bytes(1024))]
+
+
+def test_large_unpacks_from_the_host_wait_for_a_mark_and_queue_up_without_blocking() -> None:
+    shape, chunks = Shape(LLAMA_8B._replace(layers=8), KV_APART), range(6)
+    kv, memory = shape.allocate(16 * len(chunks), GPU)
+    pool = poisoned_pool(CPU, 256 * shape.token_bytes, len(chunks), GPU)
+    lane, engine = Lane(GPU, 256), torch.cuda.Stream()
+    call = kv, pool, shape.region, np.arange(kv.num_blocks, dtype=np.int32), chunks, chunks, 6 * 256
+    memory.zero_()
+    lane.after(lane.mark())
+    sums = finish(lane.unpack(*call))
+    with held(engine), torch.cuda.stream(engine):
+        memory.zero_()
+        lane.after(lane.mark())
+        jobs = [lane.unpack(*call) for _ in range(150)]
+        jobs[0].wait(-1, 0.01)
+        assert not jobs[0].done()
+    assert all(finish(job) == sums for job in jobs)
+    assert bool((memory.view(torch.uint8) == POISON).all())
 
 
 def test_a_mark_has_passed_only_after_its_work_even_if_its_event_is_reused() -> None:
