@@ -17,7 +17,6 @@ import multiprocessing
 import os
 import resource
 import shutil
-import socket
 import statistics
 import subprocess
 import sys
@@ -32,12 +31,12 @@ import zmq
 from aiohttp import web
 from rich.console import Console
 from rich.table import Table
+from servers import HOST, free_port
 
 from pdtransfer.protocol.messages import ProxyNotif, encode
 
 CHOICE = {"index": 0, "text": " word", "finish_reason": None}
 EVENT = f"data: {json.dumps({'id': 'cmpl-' + '0' * 32, 'choices': [CHOICE]})}\n\n".encode()
-HOST = "127.0.0.1"
 
 
 class Engines:
@@ -115,12 +114,6 @@ def run_engines(ports: list[int]) -> None:
     uvloop.run(Engines().serve(ports))
 
 
-def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
-        return [server.getsockname()[1] for server in held]
-
-
 def cpu_seconds(pid: int) -> float:
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
@@ -185,10 +178,11 @@ async def crowd(
 
     whole = sum(await asyncio.gather(*map(stream, range(args.streams))))
     events = whole * steps
+    spent_s = cpu_seconds(pid) - start[1] if pid else 0.0  # 0 too in a run under one clock tick
     return {
         "whole_streams": whole,
         "events_per_sec": events / (time.perf_counter() - start[0]),
-        "events_per_cpu_sec": events / (cpu_seconds(pid) - start[1]) if pid else None,
+        "events_per_cpu_sec": events / spent_s if spent_s else None,
     }
 
 
@@ -247,7 +241,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     core, *others = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, others or {core})
-    *engine_ports, ours, theirs, their_metrics = free_ports(5)
+    *engine_ports, ours, theirs, their_metrics = (free_port() for _ in range(5))
     prefiller, decoder = (f"http://{HOST}:{port}" for port in engine_ports)
     engines = multiprocessing.Process(target=run_engines, args=(engine_ports,), daemon=True)
     engines.start()

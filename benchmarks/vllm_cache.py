@@ -12,81 +12,33 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
-import os
 import random
-import shlex
 import signal
-import socket
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import requests
+from servers import HOST, WAIT_S, Server, add_vllm_arguments, free_port, vllm_command
 
-HOST = "127.0.0.1"
 CHUNK = 256
-WAIT_S = 900
 HITS = "pdtransfer_cache_hit_chunks_total"
 LOADED = "pdtransfer_cache_loaded_tokens_total"
 
 
-class Process:
-    def __init__(self, command: list[str], port: int, log: Path) -> None:
-        self._command, self._url, self._log = command, f"http://{HOST}:{port}", log
-        self.start()
-
-    def start(self) -> None:
-        environment = {
-            "OMP_NUM_THREADS": "1",
-            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "UCX_NET_DEVICES": "lo",
-            **os.environ,
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            "VLLM_NO_USAGE_STATS": "1",
-            "DO_NOT_TRACK": "1",
-            "LMCACHE_TRACK_USAGE": "false",
-            "VLLM_HOST_IP": HOST,
-        }
-        with self._log.open("a") as log:
-            self._process = subprocess.Popen(
-                self._command, env=environment, stdout=log, stderr=log, start_new_session=True
-            )
-
-    def close(self) -> None:
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(self._process.pid, number)
-                self._process.wait(10)
-
-    def wait(self, condition: Callable[[], object], what: str) -> None:
-        deadline = time.monotonic() + WAIT_S
-        while self._process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(requests.ConnectionError):
-                if condition():
-                    return
-            time.sleep(0.2)
-        raise SystemExit(f"{self._log.stem}: no {what}\n{self._log.read_text()[-4000:]}")
-
-    def wait_until_ready(self) -> None:
-        self.wait(lambda: requests.get(f"{self._url}/health", timeout=WAIT_S).ok, "start")
-
-    def metric(self, name: str, label: str = "") -> float:
-        lines = requests.get(f"{self._url}/metrics", timeout=WAIT_S).text.splitlines()
-        return sum(float(x.split()[-1]) for x in lines if x.startswith(name) and label in x)
-
+class Engine(Server):
     def complete(self, prompt: list[int], params: dict[str, Any] | None = None) -> Any:
         body = {"model": "m", "prompt": prompt, "max_tokens": 1, "temperature": 0}
-        url, body["kv_transfer_params"] = f"{self._url}/v1/completions", params
+        url, body["kv_transfer_params"] = f"{self.url}/v1/completions", params
         response = requests.post(url, json=body, timeout=WAIT_S)
-        response.raise_for_status()
+        if not response.ok:
+            raise SystemExit(f"{self.log.stem} answered {response.status_code}: {response.text}")
         return response.json()
 
 
@@ -97,14 +49,14 @@ class Site:
         address, port = f"{HOST}:{free_port()}", free_port()
         command = [sys.executable, "-m", "pdtransfer", "cache", "serve", "--address", address]
         command += ["--ram", args.size, "--disk", str(folder / "store"), "--disk-size", args.size]
-        self.cache = Process([*command, "--metrics-port", str(port)], port, folder / "cache.log")
+        command += ["--metrics-port", str(port)]
+        self.cache = Server(command, HOST, port, folder / "cache.log")
         stack.callback(self.cache.close)
         engines = []
         for role in ("kv_producer", "kv_consumer"):
             transfer = {
                 "kv_connector": "PDTransferConnector",
                 "kv_role": role,
-                "kv_load_failure_policy": "fail",  # so that no recompute is timed as a transfer
                 "kv_connector_extra_config": {
                     "pd_cache_address": address,
                     "chunk_size": CHUNK,
@@ -113,11 +65,9 @@ class Site:
                 },
             }
             port = free_port()
-            command = [str(Path(sys.executable).with_name("vllm")), "serve", args.model]
-            command += ["--served-model-name", "m", "--host", HOST, "--port", str(port)]
-            command += ["--max-model-len", str(args.tokens + 128), "--no-enable-prefix-caching"]
-            command += ["--kv-transfer-config", json.dumps(transfer), *shlex.split(args.vllm_flags)]
-            engines.append(Process(command, port, folder / f"{role}.log"))
+            command = vllm_command(args, HOST, port, args.tokens, transfer)
+            command += ["--no-enable-prefix-caching"]
+            engines.append(Engine(command, HOST, port, folder / f"{role}.log"))
             stack.callback(engines[-1].close)
         self.prefiller, self.decoder = engines
         for process in (self.cache, *engines):
@@ -194,19 +144,11 @@ def measure(site: Site, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
             }
 
 
-def free_port() -> int:
-    """Below the ephemeral range, from which engines take theirs as they start."""
-    while True:
-        port = random.SystemRandom().randrange(15_000, 30_000)
-        with contextlib.suppress(OSError), socket.create_server((HOST, port)):
-            return port
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add_vllm_arguments(parser)
     parser.add_argument(
         "--tokens", type=int, default=3088, help="those after the last whole chunk are computed"
     )
@@ -214,11 +156,6 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--size", default="2GiB", help="of each tier")
     parser.add_argument("--pool", default="128MiB", help="pd_buffer_size")
     parser.add_argument("--folder", help="on the SSD (default: the temporary folder)")
-    parser.add_argument(
-        "--vllm-flags",
-        default="--enforce-eager --dtype float32 --kv-cache-memory-bytes 536870912",
-        help="for every engine (default: %(default)s)",
-    )
     parser.add_argument("--json", type=Path, metavar="FILE")
     return parser.parse_args()
 

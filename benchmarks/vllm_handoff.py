@@ -13,13 +13,9 @@ import argparse
 import contextlib
 import json
 import math
-import os
 import random
-import shlex
 import signal
-import socket
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -30,72 +26,31 @@ from pathlib import Path
 from typing import Any
 
 import requests
+from servers import HOST, Server, add_vllm_arguments, free_port, vllm_command
 
-START_S = 900
 REQUEST_S = 600
 WARM_UPS = 2
 OURS, NIXL = "PDTransferConnector", "NixlConnector"
 
 
-class Engine:
-    def __init__(
-        self, args: argparse.Namespace, connector: str, side: str, port: int, logs: Path
-    ) -> None:
+class Engine(Server):
+    def __init__(self, args: argparse.Namespace, connector: str, side: str, logs: Path) -> None:
         host, namespace = getattr(args, f"{side}_host"), getattr(args, f"{side}_netns")
-        self.url, self.log = f"http://{host}:{port}", logs / f"{connector}-{side}.log"
-        self.session = requests.Session()
+        self.session, port = requests.Session(), free_port()
         transfer: dict[str, Any] = {
             "kv_connector": connector,
             "kv_role": "kv_producer" if side == "prefiller" else "kv_consumer",
-            "kv_load_failure_policy": "fail",  # so that no recompute is timed as a transfer
         }
         if connector == OURS:
             transfer["kv_connector_extra_config"] = {"pd_peer_host": host}
         command = ["ip", "netns", "exec", namespace] if namespace else []
-        command += [str(Path(sys.executable).with_name("vllm")), "serve", args.model]
-        command += ["--served-model-name", "m", "--host", host, "--port", str(port)]
-        command += ["--max-model-len", str(max(args.tokens) + 128), *shlex.split(args.vllm_flags)]
-        command += ["--kv-transfer-config", json.dumps(transfer)]
+        command += vllm_command(args, host, port, max(args.tokens), transfer)
         environment = {
-            "OMP_NUM_THREADS": "1",
-            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-            "GLOO_SOCKET_IFNAME": "lo",
-            **({"UCX_NET_DEVICES": "lo"} if host.startswith("127.") else {}),
-            **os.environ,
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            "VLLM_NO_USAGE_STATS": "1",
             "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "86400",  # connections outlast a pair's pause
-            "DO_NOT_TRACK": "1",
-            "LMCACHE_TRACK_USAGE": "false",
-            "VLLM_HOST_IP": "127.0.0.1",
             "VLLM_NIXL_SIDE_CHANNEL_HOST": host,
-            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(port + 1),
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
         }
-        with self.log.open("w") as log:
-            self._process = subprocess.Popen(
-                command, env=environment, stdout=log, stderr=log, start_new_session=True
-            )
-
-    def wait_until_ready(self) -> None:
-        deadline = time.monotonic() + START_S
-        while self._process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(requests.RequestException):
-                if self.session.get(f"{self.url}/health", timeout=5).ok:
-                    return
-            time.sleep(0.5)
-        raise SystemExit(f"{self.log.stem} did not start:\n{self.log.read_text()[-4000:]}")
-
-    def signal(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, number)
-
-    def close(self) -> None:
-        self.signal(signal.SIGCONT)
-        self.signal(signal.SIGTERM)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(10)
-        self.signal(signal.SIGKILL)
-        self._process.wait()
+        super().__init__(command, host, port, logs / f"{connector}-{side}.log", environment)
 
     def prefill(self, prompt: list[int], params: dict[str, Any] | None) -> tuple[float, Any]:
         """When the reply came, and its kv_transfer_params."""
@@ -112,9 +67,7 @@ class Engine:
         return at
 
     def transferred_tokens(self) -> float:
-        lines = self.session.get(f"{self.url}/metrics", timeout=REQUEST_S).text.splitlines()
-        name = "vllm:external_prefix_cache_hits_total"
-        return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
+        return self.metric("vllm:external_prefix_cache_hits_total")
 
     def _post(self, prompt: list[int], params: Any, stream: bool) -> requests.Response:
         body = {"model": "m", "prompt": prompt, "max_tokens": 1, "temperature": 0, "stream": stream}
@@ -194,32 +147,17 @@ def measure(pairs: dict[str, Pair], args: argparse.Namespace) -> Iterator[dict[s
             }
 
 
-def free_ports(count: int) -> int:
-    """The first of so many in a row. Another namespace's are taken to be free."""
-    while True:
-        first = random.SystemRandom().randrange(15_000, 30_000)
-        with contextlib.suppress(OSError):
-            for port in range(first, first + count):
-                socket.create_server(("127.0.0.1", port)).close()
-            return first
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add_vllm_arguments(parser)
     parser.add_argument(
         "--tokens", type=int, nargs="+", default=[1024], help="multiples of the block size"
     )
     parser.add_argument("--repeats", type=int, default=20)
-    parser.add_argument(
-        "--vllm-flags",
-        default="--enforce-eager --dtype float32 --kv-cache-memory-bytes 536870912",
-        help="for every engine (default: %(default)s)",
-    )
     for side in ("prefiller", "decoder"):
-        parser.add_argument(f"--{side}-host", default="127.0.0.1", help="reachable from here")
+        parser.add_argument(f"--{side}-host", default=HOST, help="reachable from here")
         parser.add_argument(f"--{side}-netns", help="a network namespace to run it in")
     parser.add_argument("--json", type=Path, metavar="FILE")
     return parser.parse_args()
@@ -228,15 +166,15 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    port, pairs, rows = free_ports(8), {}, []
+    pairs, rows = {}, []
     with contextlib.ExitStack() as stack:
         logs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for connector in (OURS, NIXL):
-            prefiller = Engine(args, connector, "prefiller", port, logs)
+            prefiller = Engine(args, connector, "prefiller", logs)
             stack.callback(prefiller.close)
-            decoder = Engine(args, connector, "decoder", port + 2, logs)
+            decoder = Engine(args, connector, "decoder", logs)
             stack.callback(decoder.close)
-            pairs[connector], port = (prefiller, decoder), port + 4
+            pairs[connector] = prefiller, decoder
             with running(pairs[connector]):
                 prefiller.wait_until_ready()
                 decoder.wait_until_ready()
