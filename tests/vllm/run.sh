@@ -47,6 +47,12 @@ if stale packages "$recipe"; then
   build
   echo "$recipe" >"$venv/packages.stamp"
 fi
+# Off the path, so that only test_lmcache_switch.py sees it. These are what its imports need.
+lmcache=(lmcache==0.5.7.post1 aiofile aiofiles caio nvtx sortedcontainers)
+if stale lmcache "${lmcache[*]}"; then
+  pip --no-compile --no-deps --upgrade --target "$venv/lmcache" "${lmcache[@]}"
+  echo "${lmcache[*]}" >"$venv/lmcache.stamp"
+fi
 sources=$(cat setup.cfg setup.py csrc/* | cksum)
 if stale pdtransfer "$sources" || [ ! -e pdtransfer/memory/libpdt_host.so ]; then
   pip --no-deps -e .

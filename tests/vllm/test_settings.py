@@ -18,7 +18,9 @@ def test_the_plugin_is_light():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
-@pytest.mark.parametrize(("value", "expected"), [("", 0), ("0", 0), ("1", 1), ("True", 1)])
+@pytest.mark.parametrize(
+    ("value", "expected"), [("", 0), ("0", 0), ("off", 0), ("1", 1), ("True", 1), ("yes", 1)]
+)
 def test_the_plugin_registers_with_lmcache_when_asked(monkeypatch, value, expected):
     calls = []
     monkeypatch.setenv("PDTRANSFER_LMCACHE", value)
@@ -26,6 +28,12 @@ def test_the_plugin_registers_with_lmcache_when_asked(monkeypatch, value, expect
     monkeypatch.setitem(sys.modules, "pdtransfer.integrations.lmcache", module)
     register()
     assert len(calls) == expected
+
+
+def test_a_misspelt_lmcache_switch_is_not_taken_for_off(monkeypatch):
+    monkeypatch.setenv("PDTRANSFER_LMCACHE", "ture")
+    with pytest.raises(ConfigError, match="PDTRANSFER_LMCACHE"):
+        register()
 
 
 def test_the_flag_overrides_the_file(tiny_model, tmp_path, monkeypatch):

@@ -6,6 +6,8 @@ import contextlib
 import os
 from importlib import import_module
 
+from pdtransfer.config import keys
+
 
 def register() -> None:
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -13,5 +15,5 @@ def register() -> None:
     name = "PDTransferConnector"
     with contextlib.suppress(ValueError):  # vLLM may load its plugins twice in one process
         KVConnectorFactory.register_connector(name, f"{__name__}.connector", name)
-    if os.environ.get("PDTRANSFER_LMCACHE", "").strip().lower() in ("1", "true"):
+    if keys.parse("enable_pd", os.environ.get("PDTRANSFER_LMCACHE"), "$PDTRANSFER_LMCACHE"):
         import_module("pdtransfer.integrations.lmcache").register()
