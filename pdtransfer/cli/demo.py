@@ -26,7 +26,7 @@ def demo(
     if prompt is not None and not prompt.strip():
         raise ConfigError("--prompt is empty; give some text, or leave the flag out")
     if importlib.util.find_spec("transformers") is None:
-        raise ConfigError("the demo needs transformers; run: pip install 'pdtransfer[demo]'")
+        raise ConfigError("the demo needs transformers; run: pip install 'transformers>=5'")
     from pdtransfer.demo.launcher import Demo
     from pdtransfer.demo.prompt import DEFAULT_PROMPT
 

@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import os
 import select
@@ -67,6 +68,13 @@ def test_serve_answers_until_ctrl_c_and_leaves_nothing(tiny_model):
             assert len(children) == 3 and select.select(children, [], [], 0)[0] == children
         finally:
             demo.kill()
+
+
+def test_without_the_extra_it_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    (needed,) = [x for x in importlib.metadata.requires("pdtransfer") if '"demo"' in x]
+    error = CliRunner().invoke(app, ["demo"]).exception
+    assert f"pip install '{needed.partition(';')[0].strip()}'" in str(error)
 
 
 def test_mistakes_name_their_flag(tiny_model, tmp_path):
