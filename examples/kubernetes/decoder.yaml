@@ -33,7 +33,8 @@ spec:
           args:
             - --port=8000
             - --kv-transfer-config
-            - '{"kv_connector": "PDTransferConnector", "kv_role": "kv_consumer"}'
+            - '{"kv_connector": "PDTransferConnector", "kv_role": "kv_consumer",
+                "kv_load_failure_policy": "recompute"}'
           env:
             - name: PDTRANSFER_PD_ROLE
               value: receiver

@@ -1,5 +1,6 @@
 """The manifests' flags and variables are ones that we accept."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,12 @@ def test_engines(name, role, tmp_path, monkeypatch, caplog):
     config = PDConfig.load()
     assert (config.pd_role, config.pd_peer_host, config.pd_secret) == (role, "10.0.0.1", "hunter2")
     assert not caplog.text
+
+
+def test_a_decoder_recomputes_what_fails_to_arrive(tmp_path):
+    args = load("decoder", tmp_path)[1]["args"]
+    transfer = json.loads(args[args.index("--kv-transfer-config") + 1])
+    assert transfer["kv_load_failure_policy"] == "recompute"
 
 
 def test_the_proxy_follows_both_services(tmp_path, monkeypatch):
