@@ -60,8 +60,9 @@ def handoff(options: Options) -> list[Row]:
                     times = measure(sender, receiver, tokens, flow, repeats)
                     what = {"what": f"pdtransfer, {flow}", "tokens": tokens, "busy": busy}
                     rows.append(what | _timed(times))
-        modes = ("sync", "async") if busy else ("sync", "async", "pdtransfer")
-        for mode in modes if options.lmcache_python else ():
+        if not busy:
+            rows += _with_a_secret(options, sizes)
+        for mode in ("sync", "async", "pdtransfer") if options.lmcache_python else ():
             rows += _lmcache(options, mode, sizes, repeats, busy)
     return rows
 
@@ -212,6 +213,17 @@ def _sizes(options: Options) -> list[int]:
 def _timed(times: list[Times]) -> Row:
     send, load, loaded = zip(*times, strict=True)
     return spread("ms", loaded) | spread("send_holds_ms", send) | spread("load_holds_ms", load)
+
+
+def _with_a_secret(options: Options, sizes: list[int]) -> list[Row]:
+    """Messages then go through libzmq, and are encrypted."""
+    setup = Setup(options.device, max(sizes), settings={"pd_secret": "the benchmark's secret"})
+    with pair(Worker, setup) as (sender, receiver):
+        return [
+            {"what": "pdtransfer, streamed, with a secret", "tokens": tokens, "busy": False}
+            | _timed(measure(sender, receiver, tokens, "streamed", options.repeats))
+            for tokens in sizes
+        ]
 
 
 def _lmcache(options: Options, mode: str, sizes: list[int], repeats: int, busy: bool) -> list[Row]:
