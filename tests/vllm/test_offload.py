@@ -152,7 +152,7 @@ def test_a_transfer_that_fails_falls_back_on_the_cache(engine, site):
 def test_a_band_is_used_while_later_ones_still_load(engine, site):
     one = engine(settings=site.settings(True))
     computed(one)
-    used, verify, order = threading.Event(), CacheClient._mismatches, []
+    used, verify, order = threading.Event(), CacheClient._untied, []
 
     def slow(self, keys, chunks, number, *rest):
         if number == 3:
@@ -160,7 +160,7 @@ def test_a_band_is_used_while_later_ones_still_load(engine, site):
         return verify(self, keys, chunks, number, *rest)
 
     one.after_layer = lambda name: name == NAMES[0] and used.set()
-    with mock.patch.object(CacheClient, "_mismatches", slow):
+    with mock.patch.object(CacheClient, "_untied", slow):
         request = one.add(TOKENS)
         step_until(lambda: one.computed[request.request_id], one)
     assert order == [True] and one.computed[request.request_id] == TAIL
