@@ -7,8 +7,13 @@ BIN := $(VENV)/bin
 demo: $(VENV)/installed
 	$(BIN)/pdtransfer demo
 
+# These only compute, so they run beside the rest, which often waits.
+ASIDE := tests/sim tests/memory
+
 test: $(VENV)/installed
-	$(BIN)/pytest -q --ignore=tests/vllm --ignore=tests/lmcache
+	$(BIN)/pytest -q -p no:cacheprovider $(ASIDE) >$(VENV)/aside.log 2>&1 & \
+	$(BIN)/pytest -q $(addprefix --ignore=,$(ASIDE) tests/vllm tests/lmcache); rest=$$?; \
+	wait $$!; aside=$$?; cat $(VENV)/aside.log; exit $$((rest || aside))
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
