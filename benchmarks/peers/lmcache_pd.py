@@ -10,17 +10,15 @@ filled (loaded). Needs LMCache; on a GPU, with its kernels.
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
 import multiprocessing
 import os
 import random
-import socket
 import statistics
 import sys
 import threading
 import traceback
-from importlib import import_module, metadata, util
+from importlib import metadata, util
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from time import monotonic
@@ -30,9 +28,22 @@ from typing import Any
 import torch
 import zmq
 
-HOST = "127.0.0.1"
-LAYERS, HEADS, DIM, BLOCK, CHUNK = 32, 8, 128, 16, 256
-CHUNK_BYTES = CHUNK * LAYERS * 2 * HEADS * DIM * 2
+# LMCache's Python may not have pdtransfer installed. These two modules need only torch.
+sys.path.append(str(Path(__file__).resolve().parents[2]))
+
+from benchmarks.servers import HOST, free_port
+from pdtransfer.bench.cache_peer_script import (
+    BLOCK,
+    CHUNK,
+    DIM,
+    HEADS,
+    LAYERS,
+    TOKEN_BYTES,
+    HostConnector,
+    lm,
+)
+
+CHUNK_BYTES = CHUNK * TOKEN_BYTES
 WARM_UPS = 3
 DEADLINE_S = 180
 ENVIRONMENT = {
@@ -43,34 +54,6 @@ ENVIRONMENT = {
     "NIXL_LOG_LEVEL": "ERROR",
     "UCX_NET_DEVICES": "lo",
 }
-
-
-def lm(name: str) -> Any:
-    root = "lmcache.inprocess.v1" if util.find_spec("lmcache.inprocess") else "lmcache.v1"
-    return import_module(f"{root}.{name}")
-
-
-class HostConnector:
-    """LMCache has no kernels for a cache in host memory. This moves whole blocks, in one pass."""
-
-    def __init__(self, cache: torch.Tensor) -> None:
-        # A row is one block of one layer's K or V.
-        self._rows = cache.view(-1, BLOCK * HEADS * DIM).view(torch.int64)
-        planes = torch.arange(2 * LAYERS).view(LAYERS, 2).T  # a chunk is [K or V, layer, ...]
-        self._first_rows = planes.reshape(-1, 1) * cache.shape[2]
-
-    def batched_from_gpu(self, *chunks: Any, slot_mapping: torch.Tensor, **_: Any) -> None:
-        for packed, rows in self._pairs(*chunks, slot_mapping):
-            torch.index_select(self._rows, 0, rows, out=packed)
-
-    def batched_to_gpu(self, *chunks: Any, slot_mapping: torch.Tensor, **_: Any) -> None:
-        for packed, rows in self._pairs(*chunks, slot_mapping):
-            self._rows.index_put_((rows,), packed)
-
-    def _pairs(self, objects: Any, starts: Any, ends: Any, slots: torch.Tensor) -> Any:
-        for chunk, start, end in zip(objects, starts, ends, strict=True):
-            rows = (self._first_rows + slots[start:end:BLOCK] // BLOCK).flatten()
-            yield chunk.tensor.view(len(rows), -1).view(torch.int64), rows
 
 
 class Side:
@@ -232,18 +215,8 @@ def run(role: Any, report: Connection, *arguments: Any) -> None:
         report.send(RuntimeError(traceback.format_exc()))
 
 
-def free_ports(count: int) -> list[int]:
-    """Below the ephemeral range, where UCX's own listeners cannot take them first."""
-    ports = []
-    for port in random.SystemRandom().sample(range(15_000, 30_000), 100):
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind((HOST, port))
-            ports.append(port)
-    return ports[:count]
-
-
 def measure(options: argparse.Namespace) -> dict[int, Any]:
-    context, ports = multiprocessing.get_context("spawn"), free_ports(3)
+    context, ports = multiprocessing.get_context("spawn"), [free_port() for _ in range(3)]
     reports, processes = [], []
     try:
         for role, peer in zip((prefill, decode), context.Pipe(), strict=True):

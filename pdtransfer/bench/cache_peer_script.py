@@ -1,7 +1,9 @@
-"""Times LMCache's CPU and disk backends. cache_peer.py runs this file; nothing imports it.
+"""Times LMCache's CPU and disk backends. cache_peer.py runs this file as a script.
 
 Its Python needs only torch and LMCache. Each line of input is [case, *arguments] in JSON, and is
 answered with one line. A hit is timed from `retrieve` until the blocks are filled.
+
+benchmarks/peers/lmcache_pd.py shares its model's shape and its host connector.
 """
 
 from __future__ import annotations
