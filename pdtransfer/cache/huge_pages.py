@@ -6,9 +6,9 @@ to a third of its speed.
 
 from __future__ import annotations
 
-import ctypes
 import mmap
 
+from pdtransfer import native
 from pdtransfer.memory._native import host_library
 
 HUGE_PAGE_BYTES = 2 << 20
@@ -31,5 +31,5 @@ class HugePages:
         if first < 0:
             return 0
         self._tried[first:end] = b"\1" * (end - first)
-        address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        address = native.address(self._memory)
         return int(self._library.slow.pdt_host_huge_pages(address, first, end - first))

@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from pdtransfer import native
 from pdtransfer.cache import messages as wire
 from pdtransfer.cache.disk import FOLDER_OVERHEAD_BYTES, Disk
 from pdtransfer.cache.huge_pages import HugePages
@@ -138,7 +139,7 @@ class CacheServer(Loop):
         return self._agent
 
     def _base(self) -> int:
-        return ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        return native.address(self._shared.memory)
 
     def _open_disk(self, folder: str, tiers: Tiers) -> None:
         self._disk = Disk(folder)
