@@ -13,6 +13,12 @@ inline void check(cudaError_t error, const char* doing) {
   fail(PDT_FAILED, "CUDA failed while %s: %s", doing, cudaGetErrorString(error));
 }
 
+// What is queued on `later` from now on waits for all that is on `earlier`.
+inline void order(cudaStream_t earlier, cudaStream_t later, cudaEvent_t event) {
+  check(cudaEventRecord(event, earlier), "recording an event");
+  check(cudaStreamWaitEvent(later, event), "ordering streams");
+}
+
 // Makes a device current, and leaves the thread as it was. It restores the driver's context and not
 // the runtime's device, which on a fresh thread would create a context on GPU 0.
 class OnDevice {

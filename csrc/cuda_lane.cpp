@@ -202,10 +202,8 @@ int pdt_lane_after(PdtLane* lane, void* mark) {
 }
 
 int pdt_lane_fence(PdtLane* lane, void* stream) {
-  return on_device(lane->device, [&] {
-    check(cudaEventRecord(lane->fence, lane->stream), "recording an event");
-    check(cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), lane->fence), "ordering streams");
-  });
+  return on_device(lane->device,
+                   [&] { order(lane->stream, static_cast<cudaStream_t>(stream), lane->fence); });
 }
 
 int pdt_lane_copy(PdtLane* lane, const PdtCopy* copy, int host_pool, PdtJob** job) {

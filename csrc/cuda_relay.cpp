@@ -51,14 +51,10 @@ bool Relay::open(cudaStream_t like) {
 }
 
 void Relay::launch(const Launch& launch, const PdtCopy& copy, const Plan& plan) {
-  auto order = [&](cudaStream_t earlier, cudaStream_t later) {
-    check(cudaEventRecord(event_, earlier), "recording an event");
-    check(cudaStreamWaitEvent(later, event_), "ordering streams");
-  };
-  order(launch.stream, second_);
+  order(launch.stream, second_, event_);
   try {
     move(launch, copy, plan);
-    order(second_, launch.stream);
+    order(second_, launch.stream, event_);
   } catch (const Failure&) {
     cudaStreamSynchronize(second_);
     throw;
