@@ -11,7 +11,7 @@ import operator
 import struct
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any
 
@@ -35,18 +35,22 @@ class KeyExtras:
     """What decides a prompt's KV besides its token ids.
 
     `media` has a (first token, full hash) pair for each image, clip or run of prompt embeddings.
+    `lora_digest` is of the adapter's content. Between engines that both have a fingerprint it
+    takes the place of `lora`, which is only a name.
     """
 
     lora: str | None = None
     salt: str | None = None
     media: Sequence[tuple[int, str]] = ()
+    lora_digest: str | None = None
 
     def __post_init__(self) -> None:
         try:
             media = tuple((operator.index(first), digest) for first, digest in self.media)
         except (TypeError, ValueError):
             raise UsageError("media must be (first token, hash) pairs") from None
-        texts = [x for x in (self.lora, self.salt) if x is not None] + [x for _, x in media]
+        texts = [x for x in (self.lora, self.salt, self.lora_digest) if x is not None]
+        texts += [x for _, x in media]
         if not all(isinstance(x, str) for x in texts) or any(
             not 0 <= n < 1 << 31 for n, _ in media
         ):
@@ -59,13 +63,18 @@ class KeyExtras:
 
 
 class KeySpace:
-    """The keys of one model. They do not depend on how the model is sharded."""
+    """The keys of one model. They do not depend on how the model is sharded.
 
-    def __init__(self, layout: Layout) -> None:
+    A sender passes its `receiver`, under whose name the keys are then made.
+    """
+
+    def __init__(self, layout: Layout, receiver: Layout | None = None) -> None:
+        receiver = receiver or layout
+        self.uses_lora_digest = bool(layout.fingerprint and receiver.fingerprint)
         self.chunk_tokens = layout.chunk_tokens
         self.windows = layout.windows
         dtypes = sorted({group.dtype for group in layout.groups})
-        self.root = sha256(_encode(["pdtransfer-key-1", layout.model, dtypes])).digest()
+        self.root = sha256(_encode(["pdtransfer-key-1", receiver.model, dtypes])).digest()
 
     def prompt(self, tokens: Tokens = (), extras: KeyExtras | None = None) -> Prompt:
         prompt = Prompt(self, extras)
@@ -84,17 +93,22 @@ class KeySpace:
         """What the first chunk's digest is chained to."""
         if extras is not None and not isinstance(extras, KeyExtras):
             raise UsageError(f"extras must be a KeyExtras, not {type(extras).__name__}")
-        if extras is None or (extras.lora is None and extras.salt is None):
+        if extras is None:
             return self.root
-        return sha256(self.root + _encode([extras.lora, extras.salt])).digest()
+        by_digest = self.uses_lora_digest and extras.lora_digest is not None
+        lora = ["digest", extras.lora_digest] if by_digest else extras.lora
+        if lora is None and extras.salt is None:
+            return self.root
+        return sha256(self.root + _encode([lora, extras.salt])).digest()
 
 
 class Prompt:
     """A growing list of tokens, hashed once and only as far as keys are asked for."""
 
     def __init__(self, space: KeySpace, extras: KeyExtras | None) -> None:
-        self._space = space
+        self._space, self._extras = space, extras
         self._data = bytearray()
+        self._by_lora_name: Prompt | None = None
         self._chain = [space.seed(extras)]
         self._media: dict[int, list[tuple[int, str]]] = {}
         for first, digest in sorted(extras.media) if extras else ():
@@ -105,6 +119,19 @@ class Prompt:
 
     def extend(self, tokens: Tokens) -> None:
         self._data += token_bytes(tokens)
+
+    def in_space(self, space: KeySpace) -> Prompt:
+        """These tokens with another space's keys: this very prompt, if the keys are the same."""
+        return self._rekeyed(space, self._extras)
+
+    def by_lora_name(self) -> Prompt:
+        """These tokens as a sender without a fingerprint keys them."""
+        extras = self._extras
+        if extras is None or extras.lora_digest is None or not self._space.uses_lora_digest:
+            return self
+        if self._by_lora_name is None:
+            self._by_lora_name = self._rekeyed(self._space, replace(extras, lora_digest=None))
+        return self._by_lora_name
 
     def key(self, index: int, tokens: int, total: int = 0) -> str:
         """The key of chunk `index`, when it holds `tokens` tokens of a prompt of `total`.
@@ -141,6 +168,13 @@ class Prompt:
         """The (key, tokens) that chunk `index` could have, for those lengths that fit."""
         room = len(self) - index * self._space.chunk_tokens
         return ((self.key(index, tokens), tokens) for tokens in lengths if tokens <= room)
+
+    def _rekeyed(self, space: KeySpace, extras: KeyExtras | None) -> Prompt:
+        if space.seed(extras) == self._chain[0]:
+            return self
+        other = Prompt(space, extras)
+        other._data = self._data
+        return other
 
     def _hash_up_to(self, chunks: int) -> None:
         """Chain that many whole chunks, each run between media in one call."""

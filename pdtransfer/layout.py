@@ -7,6 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from pdtransfer.errors import UsageError
+from pdtransfer.fingerprint import Fingerprint
 
 MAX_RANKS = 1024
 MAX_LAYERS = 1024
@@ -75,6 +76,7 @@ class Layout(Struct, frozen=True):
     groups: Annotated[tuple[Group, ...], Meta(min_length=1, max_length=MAX_LAYERS)]
     ranks: Ranks = Ranks()
     total_layers: Size | None = None  # over all pipeline stages, where that is known
+    fingerprint: Fingerprint = ()
 
     def __post_init__(self) -> None:
         ids = [layer for group in self.groups for layer in group.layer_ids]

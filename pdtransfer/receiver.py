@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 
 from pdtransfer.config import PDConfig
 from pdtransfer.drive.engine import BlockIds, EngineKV
 from pdtransfer.drive.unpacking import Unpacking
 from pdtransfer.errors import UsageError
+from pdtransfer.fingerprint import checked
 from pdtransfer.keys import KeyExtras, Tokens
 from pdtransfer.layout import MAX_RANKS, Ranks
 from pdtransfer.memory import PagedKV
@@ -21,7 +22,8 @@ Sources = Sequence[tuple[str, int]]
 class Receiver:
     """Takes KV from any number of senders, and loads it into one rank's blocks.
 
-    It listens from the moment it is made, at `host`, `init_port` and `alloc_port`.
+    It listens from the moment it is made, at `host`, `init_port` and `alloc_port`. With `reuse`,
+    a chunk that was read stays until its page is needed, so a repeated prefix is not sent again.
     """
 
     def __init__(
@@ -31,8 +33,11 @@ class Receiver:
         model: str,
         *,
         ranks: Ranks | None = None,
+        fingerprint: Mapping[str, str] | None = None,
+        reuse: bool = True,
     ) -> None:
-        self._driver = Unpacking(config, EngineKV(config, kv, model, ranks, None))
+        engine = EngineKV(config, kv, model, ranks, None, fingerprint)
+        self._driver = Unpacking(config, engine, reuse)
         self.host, self.init_port, self.alloc_port = self._driver.address
 
     @property
@@ -63,11 +68,18 @@ class Receiver:
         """
         if req_id is not None or sources:
             check_id("req_id", req_id)
-        return self._driver.load(tokens, block_ids, req_id, start, extras, _checked(sources))
+        return self._driver.load(
+            tokens, block_ids, req_id, start, extras, _checked_sources(sources)
+        )
 
     def release(self, req_id: str, *, sources: Sources = ()) -> None:
         """Cancel a request, or end its hold unread. With `sources`, a held one is freed too."""
-        self._driver.release(check_id("req_id", req_id), _checked(sources))
+        self._driver.release(check_id("req_id", req_id), _checked_sources(sources))
+
+    def reset(self, fingerprint: Mapping[str, str] | None = None) -> None:
+        """Forget all KV that has arrived or is arriving, as after a change of weights, and take
+        a new `fingerprint`. The requests that it belongs to fail."""
+        self._driver.reset(None if fingerprint is None else checked(fingerprint))
 
     def stats(self) -> Stats:
         return self._driver.stats()
@@ -76,11 +88,6 @@ class Receiver:
         """Fail what is unfinished, and return within pd_shutdown_timeout_sec."""
         self._driver.close()
 
-    def _forget_idle_chunks(self) -> None:
-        """For an engine whose weights have changed, which keys do not see."""
-        with self._driver.machine_lock():
-            self._driver.requests.ledger.forget_idle()
-
     def __enter__(self) -> Receiver:
         return self
 
@@ -88,7 +95,7 @@ class Receiver:
         self.close()
 
 
-def _checked(sources: Sources) -> list[tuple[str, int]]:
+def _checked_sources(sources: Sources) -> list[tuple[str, int]]:
     try:
         pairs = [(host, port) for host, port in sources]
     except (TypeError, ValueError):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from pdtransfer.config import PDConfig
 from pdtransfer.drive.engine import BlockIds, EngineKV
 from pdtransfer.drive.packing import Packing
 from pdtransfer.drive.sending import SendFuture
+from pdtransfer.fingerprint import checked
 from pdtransfer.keys import KeyExtras, Tokens
 from pdtransfer.layout import Ranks
 from pdtransfer.memory import PagedKV
@@ -18,8 +19,9 @@ from pdtransfer.stats import Stats
 class Sender:
     """Sends one rank's KV to any number of receivers.
 
-    `kv` is a PagedKV, or one for each group of layers with its own block table. `model` must be
-    the receiver's. `total_layers` counts the layers of all pipeline stages.
+    `kv` is a PagedKV, or one for each group of layers with its own block table. `total_layers`
+    counts the layers of all pipeline stages. Where both sides have a `fingerprint`, those must
+    agree; otherwise `model` must be the receiver's.
     """
 
     def __init__(
@@ -30,8 +32,10 @@ class Sender:
         *,
         ranks: Ranks | None = None,
         total_layers: int | None = None,
+        fingerprint: Mapping[str, str] | None = None,
     ) -> None:
-        self._driver = Packing(config, EngineKV(config, kv, model, ranks, total_layers))
+        engine = EngineKV(config, kv, model, ranks, total_layers, fingerprint)
+        self._driver = Packing(config, engine)
 
     @property
     def kernel(self) -> str:
@@ -61,6 +65,10 @@ class Sender:
     def cancel(self, req_id: str) -> None:
         """Call a request off. On return, work on the current stream may overwrite its blocks."""
         self._driver.cancel(req_id)
+
+    def reset(self, fingerprint: Mapping[str, str] | None = None) -> None:
+        """Cancel every request, as after a change of weights, and take a new `fingerprint`."""
+        self._driver.reset(None if fingerprint is None else checked(fingerprint))
 
     def listen(self) -> tuple[str, int]:
         """Open the port at which receivers ask for held requests, and return its host and port."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from pdtransfer import fingerprint
 from pdtransfer.errors import IncompatiblePeer
 from pdtransfer.layout import Group, Layout, Ranks
 
@@ -90,6 +91,14 @@ def plan(sender: Layout, receiver: Layout, bands: int = 1) -> Plan:
     return Plan(tuple(slices), speaker == sender.ranks.rank)
 
 
+def check_model(sender: Layout, receiver: Layout) -> None:
+    """Fingerprints decide where both sides have one, and names elsewhere."""
+    if sender.fingerprint and receiver.fingerprint:
+        fingerprint.compare(sender.fingerprint, receiver.fingerprint)
+    else:
+        _same("model", sender.model, receiver.model, "Serve the same model on both sides.")
+
+
 def possible_feeders(sender: Layout, receiver: Layout) -> list[int]:
     """The sender ranks whose heads this receiver rank needs, in any pipeline stage."""
     tp_size, pp_size = sender.ranks.tp_size, sender.ranks.pp_size
@@ -153,7 +162,7 @@ def _same(what: str, sender: object, receiver: object, fix: str) -> None:
 
 
 def _check_engines(sender: Layout, receiver: Layout) -> None:
-    _same("model", sender.model, receiver.model, "Serve the same model on both sides.")
+    check_model(sender, receiver)
     _same("chunk_size", sender.chunk_tokens, receiver.chunk_tokens, "Set it alike on both sides.")
     _same("layout's sliding window", sender.windows, receiver.windows, _SAME_FLAGS)
     if sender.ranks.pp_size == 1:

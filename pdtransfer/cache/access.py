@@ -18,7 +18,7 @@ from pdtransfer.memory import Pool
 from pdtransfer.protocol.pages import Pages
 from pdtransfer.transport.agent import HOST, Agent, merged
 
-_STAGING_BYTES = 512 << 20
+STAGING_BYTES = 512 << 20
 
 
 class Access(Protocol):
@@ -56,7 +56,7 @@ class Mapped:
 class Remote:
     def __init__(self, config: PDConfig, slot_bytes: int, device: torch.device) -> None:
         self._timeout_s = config.pd_allocation_timeout_sec
-        pages = max(2, min(config.pages(slot_bytes), _STAGING_BYTES // slot_bytes))
+        pages = max(2, min(config.pages(slot_bytes), STAGING_BYTES // slot_bytes))
         self.pool = pool = Pool(pool_device(config, device), slot_bytes, pages, for_device=device)
         self.most_pages = pages // 2
         index = HOST if pool.on_host else pool.device.index

@@ -17,7 +17,7 @@ from pdtransfer.drive.driver import use_device
 from pdtransfer.drive.engine import BlockIds, EngineKV, Table, region
 from pdtransfer.drive.loop import log
 from pdtransfer.errors import Cancelled, ChecksumError, Closed, DeadlineExceeded, PDError, PeerLost
-from pdtransfer.keys import KEY_BYTES, KeyExtras, KeySpace, Tokens, tie
+from pdtransfer.keys import KEY_BYTES, KeyExtras, Tokens, tie
 from pdtransfer.memory import Job, Lane, PagedKV, Pool, Region
 from pdtransfer.sharding import Slice, bands_done
 from pdtransfer.transport.process import this_process
@@ -45,8 +45,8 @@ class Loading(Future[int]):
 class CacheClient(Connection):
     def __init__(self, config: PDConfig, address: str, engine: EngineKV) -> None:
         self._engine, self.layout = engine, engine.layout
-        self._shard, self._slot_bytes = shards.shard_id(self.layout), shards.slot_bytes(self.layout)
-        self._slices, self._space = shards.slices(self.layout), KeySpace(self.layout)
+        shards.shard_id(self.layout)  # it refuses what the cache cannot keep
+        self._slot_bytes, self._slices = shards.slot_bytes(self.layout), shards.slices(self.layout)
         self._bands = max(piece.band for piece in self._slices) + 1
         self._by_band = sorted(enumerate(self._slices), key=lambda item: item[1].band)
         self._sums = struct.Struct(f"<{len(self._slices)}Q")
@@ -69,12 +69,14 @@ class CacheClient(Connection):
         block_ids: BlockIds,
         start: int = 0,
         extras: KeyExtras | None = None,
+        model: str | None = None,
         *,
         layerwise: bool = False,
     ) -> Saving:
         """Save the whole chunks that end after token `start`, as far as there is room.
 
         With `layerwise`, nothing is computed yet: `layers_done` must follow, up to the last layer.
+        `model` is a name to use in place of the layout's.
         """
         size = self.layout.chunk_tokens
         first, end = int(start) // size, len(tokens) // size * size
@@ -82,7 +84,8 @@ class CacheClient(Connection):
         saving = Saving(req_id)
         if not layerwise:
             saving.marks = [self._packs.mark()] * self._bands
-        self.run(self._save(saving, keys_of(self._space, tokens, extras), tables, first), saving)
+        shard, space = shards.namespace(self.layout, model)
+        self.run(self._save(saving, shard, keys_of(space, tokens, extras), tables, first), saving)
         self._saves[saving] = None
         saving.add_done_callback(lambda _: self._saves.pop(saving))
         return saving
@@ -106,14 +109,21 @@ class CacheClient(Connection):
         self.hub.wake()
 
     def load(
-        self, tokens: Tokens, block_ids: BlockIds, start: int = 0, extras: KeyExtras | None = None
+        self,
+        tokens: Tokens,
+        block_ids: BlockIds,
+        start: int = 0,
+        extras: KeyExtras | None = None,
+        model: str | None = None,
     ) -> Loading:
         """Load `tokens` from `start` on, or fail. They end at a whole chunk, as a Hit does."""
         tables = self._engine.tables(block_ids, start, len(tokens), None)
-        keys, loading = keys_of(self._space, tokens, extras), Loading(self._bands)
+        shard, space = shards.namespace(self.layout, model)
+        keys, loading = keys_of(space, tokens, extras), Loading(self._bands)
         for band in loading.bands:
             self.track(band)
-        work = self._load(loading, keys, tables, int(start), len(tokens), self._unpacks.mark())
+        mark = self._unpacks.mark()
+        work = self._load(loading, shard, keys, tables, int(start), len(tokens), mark)
         self.ask(work, loading)
         loading.add_done_callback(self._end_bands)
         return loading
@@ -174,10 +184,12 @@ class CacheClient(Connection):
         if boot not in self._accesses:
             raise PeerLost("the cache server restarted")
 
-    def _save(self, saving: Saving, keys: bytes, tables: list[Table], first: int) -> Work[int]:
+    def _save(
+        self, saving: Saving, shard: str, keys: bytes, tables: list[Table], first: int
+    ) -> Work[int]:
         if first * KEY_BYTES >= len(keys):
             return 0
-        names = *self.names(), self._shard, self._slot_bytes
+        names = *self.names(), shard, self._slot_bytes
         reply = yield wire.CacheReserve(*names, keys, first, self._process)
         chunks = [first + i for i, slot in enumerate(reply.slots) if slot != wire.SKIP]
         slots = [slot for slot in reply.slots if slot != wire.SKIP]
@@ -239,6 +251,7 @@ class CacheClient(Connection):
     def _load(
         self,
         loading: Loading,
+        shard: str,
         keys: bytes,
         tables: list[Table],
         start: int,
@@ -248,7 +261,7 @@ class CacheClient(Connection):
         chunks = list(range(start // self.layout.chunk_tokens, self.layout.chunks(end)))
         if start >= end:
             return start
-        reply = yield wire.CacheLookup(*self.names(), [self._shard], keys, chunks[0], locate=True)
+        reply = yield wire.CacheLookup(*self.names(), [shard], keys, chunks[0], locate=True)
         corrupt: list[int] = []
         try:
             if reply.count < len(chunks):

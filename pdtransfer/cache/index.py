@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
 from pdtransfer.cache import messages as wire
 from pdtransfer.cache.connection import Connection, Work, keys_of
-from pdtransfer.cache.shards import shard_id
+from pdtransfer.cache.shards import namespace
 from pdtransfer.config import PDConfig
 from pdtransfer.errors import PDError, UsageError
 from pdtransfer.keys import KeyExtras, KeySpace, Tokens
@@ -20,25 +21,43 @@ class Hit(NamedTuple):
 
     tokens: int
     release: Callable[[], None]
+    model: str = ""  # the name under which they were found
+
+
+class _Name(NamedTuple):
+    model: str
+    shards: list[str]
+    space: KeySpace
 
 
 class CacheIndex:
     """With no layouts it can only clear everything and read the server's figures."""
 
     def __init__(self, config: PDConfig, address: str, layouts: Sequence[Layout] = ()) -> None:
-        self._shards = list(dict.fromkeys(map(shard_id, layouts)))
-        self._space = KeySpace(layouts[0]) if layouts else None
+        self._layouts = layouts
+        self.rename([layouts[0].model] if layouts else [])
         self._connection = Connection(config, address)
         self._connection.start()
+
+    def rename(self, models: Sequence[str]) -> None:
+        """Use these names in place of the layouts' own. Each is tried if those before it miss."""
+        names = []
+        for model in models:
+            shards, spaces = zip(*(namespace(each, model) for each in self._layouts), strict=True)
+            names.append(_Name(model, list(dict.fromkeys(shards)), spaces[0]))
+        self._names = names
 
     def lookup(
         self, tokens: Tokens, start: int = 0, extras: KeyExtras | None = None
     ) -> Future[Hit]:
-        """Ends when the hit is in RAM. A server that is away gives a miss, which is `start`."""
-        if self._space is None:
+        """Ends when the hit is in RAM. A server that is away gives a miss, which is `start`.
+
+        `tokens` must not change until then.
+        """
+        if not (names := self._names):
             raise UsageError("a lookup needs the layouts of the engine's ranks")
-        keys = keys_of(self._space, tokens, extras)
-        work = self._lookup(keys, int(start), self._space.chunk_tokens)
+        keys = keys_of(names[0].space, tokens, extras)
+        work = self._lookup(names, keys, tokens, int(start), extras)
         return self._connection.ask(work, Future())
 
     def clear(self) -> Future[None]:
@@ -51,18 +70,34 @@ class CacheIndex:
     def close(self) -> None:
         self._connection.close()
 
-    def _lookup(self, keys: bytes, start: int, size: int) -> Work[Hit]:
-        connection, first = self._connection, start // size
-        try:
-            reply = yield wire.CacheLookup(*connection.names(), self._shards, keys, first)
-        except PDError:
-            return Hit(start, lambda: None)
-        if not reply.count:
-            return Hit(start, lambda: None)
-        return Hit((first + reply.count) * size, lambda: connection.finish(reply))
+    def _lookup(
+        self, names: list[_Name], keys: bytes, tokens: Tokens, start: int, extras: KeyExtras | None
+    ) -> Work[Hit]:
+        """The longest hit under any of the names. `keys` are those of the first."""
+        connection, size = self._connection, names[0].space.chunk_tokens
+        first, best = start // size, Hit(start, lambda: None)
+        for name in names:
+            is_fallback = name is not names[0]
+            if is_fallback:
+                keys = keys_of(name.space, tokens, extras)
+            try:
+                reply = yield wire.CacheLookup(
+                    *connection.names(), name.shards, keys, first, is_fallback=is_fallback
+                )
+            except PDError:
+                break
+            if reply.count:
+                release = functools.partial(connection.finish, reply)
+                hit = Hit((first + reply.count) * size, release, name.model)
+                best, shorter = (hit, best) if hit.tokens > best.tokens else (best, hit)
+                shorter.release()
+            if best.tokens + size > len(tokens):
+                break
+        return best
 
     def _clear(self) -> Work[None]:
-        yield wire.CacheClear(*self._connection.names(), self._shards or None)
+        every = [shard for name in self._names for shard in name.shards]
+        yield wire.CacheClear(*self._connection.names(), every or None)
 
     def _stats(self) -> Work[wire.CacheStats]:
         reply = yield wire.CacheStatsRequest(*self._connection.names())

@@ -95,7 +95,7 @@ class CacheMachine:
             count = None if request.locate else self.tiers.count_in_ram(request.shards, keys)
             if count is not None:
                 yield Reply(caller, CacheResponse(request.number, self._boot, count))
-            claim.wanted, in_ram = self._find(request.shards, _split(keys))
+            claim.wanted, in_ram = self._find(request, _split(keys))
             if in_ram and count is None:
                 answer = _answer(request, claim.wanted, len(claim.wanted))
                 yield Reply(caller, CacheResponse(request.number, self._boot, **answer))
@@ -230,12 +230,13 @@ class CacheMachine:
 
     # ---- claims
 
-    def _find(self, shards: list[str], keys: list[bytes]) -> tuple[list[Entry], bool]:
+    def _find(self, request: wire.CacheLookup, keys: list[bytes]) -> tuple[list[Entry], bool]:
         """The run that all shards hold, and whether all of it is in RAM."""
-        found = [self._leading(shard, keys) for shard in shards]
+        found = [self._leading(shard, keys) for shard in request.shards]
         columns = [column for column, _ in found]
         count = min(map(len, columns), default=0)
-        self._missed += (len(keys) - count) * len(columns)
+        if not request.is_fallback:
+            self._missed += (len(keys) - count) * len(columns)
         in_ram = all(whole >= count for _, whole in found)
         if len(columns) == 1:
             return columns[0], in_ram

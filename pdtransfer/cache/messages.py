@@ -43,6 +43,7 @@ class CacheLookup(Request):
     keys: Keys
     first: Index = 0
     locate: bool = False  # also say where the first shard's chunks are
+    is_fallback: bool = False  # it follows a lookup that has counted the misses already
 
 
 class CacheReserve(Request):

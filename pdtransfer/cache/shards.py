@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from hashlib import sha256
 
 import msgspec
@@ -9,6 +10,7 @@ import msgspec
 from pdtransfer import sharding
 from pdtransfer.cache.messages import ALIGNMENT
 from pdtransfer.errors import ConfigError
+from pdtransfer.keys import KeySpace
 from pdtransfer.layout import Layout
 
 # A chunk is always stored as this many bands of layers, so that engines with and without
@@ -38,6 +40,13 @@ def shard_id(layout: Layout) -> str:
     ]
     described = ["pdtransfer-shard-1", layout.model, layout.chunk_tokens, groups]
     return sha256(msgspec.msgpack.encode(described)).hexdigest()[:32]
+
+
+@functools.lru_cache(maxsize=64)
+def namespace(layout: Layout, model: str | None = None) -> tuple[str, KeySpace]:
+    """A rank's shard and its keys, under its model's own name or under another."""
+    named = msgspec.structs.replace(layout, model=model or layout.model)
+    return shard_id(named), KeySpace(named)
 
 
 def slot_bytes(layout: Layout) -> int:

@@ -53,6 +53,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "local_disk": values.folder,
     "max_local_disk_size": values.size_gib,
     "pd_cache_address": values.text,
+    "pd_model_id": values.text,
     # These steer the loader, and are not fields of PDConfig.
     "enable_pd": values.boolean,
     "transfer_channel": values.text,

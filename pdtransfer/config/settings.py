@@ -20,6 +20,7 @@ class PDConfig:
     """Keywords take every spelling that a file does. docs/configuration.md explains each."""
 
     chunk_size: int = 256
+    pd_model_id: str | None = None
     pd_role: Literal["sender", "receiver", "both"] | None = None
     pd_buffer_size: int = 1 << 30
     pd_buffer_device: str | None = None

@@ -18,6 +18,7 @@ from pdtransfer.errors import ConfigError
 
 PREFIXES = ("LMCACHE_", "PDTRANSFER_")  # The later one wins.
 _MAX_FILE_BYTES = 1 << 20
+_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://\S+:\d+")  # what Kubernetes puts in NAME_PORT
 
 # What word processors, chat programs and web pages do to text that is pasted from them.
 _PLAIN = str.maketrans(
@@ -123,7 +124,13 @@ def read_environment(prefix: str) -> list[Entry]:
         if not variable.startswith(prefix) or not value.strip():
             continue
         key = variable.removeprefix(prefix).lower()
-        if keys.is_known(key):
+        if _SERVICE_LINK.fullmatch(value) and key.endswith("port"):
+            keys.logger.warning(
+                "$%s is ignored: Kubernetes set it for a service of that name. Rename the "
+                "service, or give the pod enableServiceLinks: false",
+                variable,
+            )
+        elif keys.is_known(key):
             entries.append(Entry(key, value, f"${variable}"))
         elif key.startswith("pd_"):
             # Not an error: Kubernetes makes such variables from the names of services.

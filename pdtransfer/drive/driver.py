@@ -7,10 +7,12 @@ from abc import abstractmethod
 from collections.abc import Callable
 
 import torch
+from msgspec import structs
 
 from pdtransfer.config import PDConfig
 from pdtransfer.drive.loop import Loop
-from pdtransfer.errors import ConfigError, PDError
+from pdtransfer.errors import ConfigError, PDError, UsageError
+from pdtransfer.fingerprint import Fingerprint
 from pdtransfer.layout import Layout
 from pdtransfer.memory import Job, Lane, Pool
 from pdtransfer.metrics import LIVE
@@ -58,6 +60,14 @@ class Driver(Loop):
     def close(self) -> None:
         LIVE.remove(self.stats)
         super().close()
+
+    def refingerprint(self, fingerprint: Fingerprint | None) -> Layout:
+        """Our layout from now on. None keeps the fingerprint that it has."""
+        if fingerprint is not None:
+            if bool(fingerprint) != bool(self.layout.fingerprint):
+                raise UsageError("reset can only replace a fingerprint: give one from the start")
+            self.layout = structs.replace(self.layout, fingerprint=fingerprint)
+        return self.layout
 
     def listen(self, setting: str) -> int:
         port = self.config.port(setting, self.layout.ranks.rank)

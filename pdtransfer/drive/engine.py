@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 
 from pdtransfer.config import PDConfig
 from pdtransfer.errors import UsageError
+from pdtransfer.fingerprint import checked
 from pdtransfer.hashing import int32s
 from pdtransfer.keys import Tokens
 from pdtransfer.layout import Group, Layout, Ranks
@@ -33,6 +34,7 @@ class EngineKV:
         model: str,
         ranks: Ranks | None,
         total_layers: int | None,
+        fingerprint: Mapping[str, str] | None = None,
     ) -> None:
         if not isinstance(config, PDConfig):
             raise UsageError("config must be a PDConfig, such as PDConfig.load('file.yaml')")
@@ -47,7 +49,9 @@ class EngineKV:
             raise UsageError(f"model must be a name of at most 1,024 characters, not {model!r:.80}")
         ranks = ranks or Ranks()
         groups = tuple(_describe(group, ranks) for group in self.groups)
-        self.layout = Layout(model, config.chunk_size, groups, ranks, total_layers)
+        self.layout = Layout(
+            model, config.chunk_size, groups, ranks, total_layers, checked(fingerprint)
+        )
 
     def tables(self, block_ids: BlockIds, start: int, end: int, total: int | None) -> list[Table]:
         """A private, checked copy of each group's block ids, for tokens `start` to `end`.

@@ -13,6 +13,7 @@ from pdtransfer.drive.engine import BlockIds, EngineKV, Table, compact, region, 
 from pdtransfer.drive.sending import SendFuture, Sending
 from pdtransfer.errors import Cancelled, PDError, UsageError
 from pdtransfer.keys import KeyExtras, KeySpace, Prompt, Tokens
+from pdtransfer.layout import Layout
 from pdtransfer.memory import Job
 from pdtransfer.protocol.messages import MAX_CHUNKS
 from pdtransfer.protocol.outbound import Batch, Outbound, Step
@@ -56,6 +57,7 @@ class Packing(Sending):
     def __init__(self, config: PDConfig, engine: EngineKV) -> None:
         super().__init__(config, engine.layout, engine.device)
         self._engine = engine
+        # The latest receiver's, so that a prompt is seldom hashed twice.
         self._space = KeySpace(engine.layout)
         self._layers = len(engine.layout.layer_ids)
         self._unfinished: dict[tuple[object, ...], Outbound] = {}
@@ -146,6 +148,16 @@ class Packing(Sending):
             keys = source.prompt.keys(len(request.keys), end, request.total_tokens)
             last_chunk_tokens = (end - 1) % size + 1 if is_last else None
         self.add_step(request, step, keys, last_chunk_tokens, mark, now)
+
+    def keys_for(self, request: Outbound, receiver: Layout) -> list[str]:
+        source: _Source = request.context
+        self._space = KeySpace(self.layout, receiver)
+        prompt = source.prompt.in_space(self._space)
+        if prompt is source.prompt:
+            return request.keys
+        source.prompt = prompt
+        end = min(len(prompt), len(request.keys) * self.layout.chunk_tokens)
+        return prompt.keys(0, end, request.total_tokens)
 
     def tick(self, now: float) -> None:
         super().tick(now)

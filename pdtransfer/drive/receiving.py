@@ -7,6 +7,7 @@ import torch
 from pdtransfer.config import PDConfig
 from pdtransfer.drive.driver import Driver
 from pdtransfer.errors import ConfigError, PDError
+from pdtransfer.fingerprint import Fingerprint
 from pdtransfer.layout import Layout
 from pdtransfer.memory import Pool
 from pdtransfer.protocol import messages as wire
@@ -25,7 +26,9 @@ _STILL_WRITTEN: list[Pool] = []
 class Receiving(Driver):
     role = "receiver"
 
-    def __init__(self, config: PDConfig, layout: Layout, device: torch.device) -> None:
+    def __init__(
+        self, config: PDConfig, layout: Layout, device: torch.device, reuse: bool = True
+    ) -> None:
         needed = layout.chunks(config.pd_max_prefill_len) * layout.chunk_bytes
         if config.pd_buffer_size < needed:
             raise ConfigError(
@@ -43,7 +46,7 @@ class Receiving(Driver):
             self.pool_index,
             self.limits.heartbeat_s,
         )
-        self.machine = ReceiverMachine(welcome, self.agent.metadata, self.limits)
+        self.machine = ReceiverMachine(welcome, self.agent.metadata, self.limits, reuse)
         self.requests, self.out = self.machine.requests, self.machine.out
 
     def start_listening(self) -> None:
@@ -51,6 +54,10 @@ class Receiving(Driver):
             ports = self.listen("pd_peer_init_port"), self.listen("pd_peer_alloc_port")
             self.address = wire.Address(self.host, *ports)
             self.puller = Puller(self.machine, self.address, self.limits)
+
+    def reset(self, fingerprint: Fingerprint | None) -> None:
+        with self.machine_lock() as now:
+            self.machine.reset(self.refingerprint(fingerprint), now)
 
     def advance(self, now: float) -> None:
         self.requests.advance(now)

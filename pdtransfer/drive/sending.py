@@ -18,6 +18,7 @@ from pdtransfer.drive.driver import Driver
 from pdtransfer.drive.early import EarlyPack
 from pdtransfer.drive.loop import AWAKE_S, log
 from pdtransfer.errors import Cancelled, PDError
+from pdtransfer.fingerprint import Fingerprint
 from pdtransfer.keys import tie
 from pdtransfer.layout import Layout
 from pdtransfer.memory import Job, Lane
@@ -95,6 +96,7 @@ class Sending(Driver):
             packing_chunks=batch_chunks if on_host else None,
             in_place=in_place,
             allowed=functools.partial(_is_allowed, config.pd_allowed_receivers),
+            keys_for=self.keys_for,
         )
         self.out = self.machine.out
         self.holder = Holder(self.machine)
@@ -130,6 +132,10 @@ class Sending(Driver):
     def ranges(self, batch: Batch) -> list[Range]:
         """What to write, as offsets into our pool and into the receiver's."""
 
+    def keys_for(self, request: Outbound, receiver: Layout) -> list[str]:
+        """A request's keys, once its receiver is known."""
+        return request.keys
+
     # ---- for other threads
 
     def new_future(self) -> SendFuture:
@@ -162,6 +168,14 @@ class Sending(Driver):
         with self.machine_lock() as now:
             for request in [each for each in self.machine.requests if each.req_id == req_id]:
                 self.machine.fail(request, Cancelled("cancelled by the sender"), now)
+        self._fence()
+
+    def reset(self, fingerprint: Fingerprint | None) -> None:
+        with self.machine_lock() as now:
+            self.machine.reset(self.refingerprint(fingerprint), now)
+        self._fence()
+
+    def _fence(self) -> None:
         # Each pack is either launched by now, so the engine's stream follows it, or never will be.
         with self._launching:
             self.lane.fence()

@@ -29,8 +29,8 @@ class _Target:
 
 
 class Unpacking(Receiving):
-    def __init__(self, config: PDConfig, engine: EngineKV) -> None:
-        super().__init__(config, engine.layout, engine.device)
+    def __init__(self, config: PDConfig, engine: EngineKV, reuse: bool) -> None:
+        super().__init__(config, engine.layout, engine.device, reuse)
         self._engine = engine
         self._space = KeySpace(engine.layout)
         self.performers[Unpack] = self._unpack

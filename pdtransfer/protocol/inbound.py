@@ -70,6 +70,7 @@ class Inbound:
     total_tokens: int
     started_at: float
     deadline: float
+    has_fingerprint: bool = False  # its sender has one
     phase: Phase = Phase.OPEN
     fault: Fault | None = None  # why it ended without ever being complete
     feeds: list[Feed] = field(default_factory=list)

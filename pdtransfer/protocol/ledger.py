@@ -1,7 +1,8 @@
 """What each page of the receiver's pool holds, and who counts on it.
 
 A page is filling, sealed, quarantined or empty. A sealed chunk that nobody holds stays readable,
-so that a repeated prefix is not sent again, but its page counts as available.
+so that a repeated prefix is not sent again, but its page counts as available. Without `reuse`
+such a chunk is forgotten at once.
 """
 
 from __future__ import annotations
@@ -36,7 +37,8 @@ class Chunk:
 
 
 class Ledger:
-    def __init__(self, pages: int) -> None:
+    def __init__(self, pages: int, reuse: bool = True) -> None:
+        self._reuse = reuse
         self.pages = Pages(pages, rotate=True)
         self.reserved = 0  # promised to admitted requests, but not yet taken
         self.filling = 0
@@ -71,6 +73,8 @@ class Ledger:
         if not chunk.holders:
             self.held -= 1
             self.pages.give(chunk.page)
+            if not self._reuse:
+                self.forget(chunk)
 
     def take(self, count: int) -> list[int]:
         """Pages to fill. The idle chunks in them are forgotten."""
@@ -104,8 +108,8 @@ class Ledger:
         if not self._lengths[chunk.tokens]:
             del self._lengths[chunk.tokens]
 
-    def forget_idle(self) -> None:
-        for chunk in [chunk for chunk in self.chunks.values() if not chunk.holders]:
+    def forget_all(self) -> None:
+        for chunk in list(self.chunks.values()):
             self.forget(chunk)
 
     def quarantine(self, filling: Filling) -> None:

@@ -15,10 +15,11 @@ def agrees(layout: Layout, load: Load, inbound: Inbound, first: int = 0) -> bool
 
     Either prompt may be the longer one. Chunks that the load cannot check are not loaded.
     """
+    prompt = load.prompt if inbound.has_fingerprint else load.prompt.by_lora_name()
     for index in range(first, len(inbound.keys)):
-        if inbound.chunk_end(index) > len(load.prompt):
+        if inbound.chunk_end(index) > len(prompt):
             return not layout.windows  # a shorter prompt needs a window that was not sent
-        key = load.prompt.key(index, inbound.tokens_in(index), inbound.total_tokens)
+        key = prompt.key(index, inbound.tokens_in(index), inbound.total_tokens)
         if key != inbound.keys[index]:
             return False
     return True
@@ -26,6 +27,16 @@ def agrees(layout: Layout, load: Load, inbound: Inbound, first: int = 0) -> bool
 
 def arrived(layout: Layout, ledger: Ledger, prompt: Prompt, start: int) -> Found:
     """The readable (index, chunk) pairs from token `start` on, and the token at which they end."""
+    found = [_arrived(layout, ledger, each, start) for each in keyings(prompt)]
+    return max(found, key=lambda each: each[1])
+
+
+def keyings(prompt: Prompt) -> list[Prompt]:
+    """A prompt as each kind of sender keys it: one with a fingerprint, and one without."""
+    return list(dict.fromkeys([prompt, prompt.by_lora_name()]))
+
+
+def _arrived(layout: Layout, ledger: Ledger, prompt: Prompt, start: int) -> Found:
     size = layout.chunk_tokens
     if layout.windows:
         return _arrived_whole(layout, ledger, prompt, start)

@@ -8,6 +8,7 @@ from msgspec import structs
 
 from pdtransfer import sharding
 from pdtransfer.errors import IncompatiblePeer
+from pdtransfer.layout import Layout
 from pdtransfer.protocol import messages as wire
 from pdtransfer.protocol.limits import Limits
 from pdtransfer.protocol.messages import Address, Fault
@@ -43,9 +44,10 @@ class Peers:
         welcome = response.pdtransfer
         if welcome is None:
             raise IncompatiblePeer(f"{address} is not pdtransfer: {wire.STOCK_PEER}")
+        # Planned anew for a known peer too, since either fingerprint may have changed.
+        plan = sharding.plan(self._layout, welcome.layout, self._hello.bands)
         peer = self.by_boot.get(welcome.boot)
         if peer is None:
-            plan = sharding.plan(self._layout, welcome.layout, self._hello.bands)
             peer = self.by_boot[welcome.boot] = Peer(welcome, plan, address, now, now)
         peer.address, peer.heard_at, peer.replaced = address, now, False
         peer.first_beat = self._next_beat
@@ -61,6 +63,12 @@ class Peers:
         for address, other in list(self.by_address.items()):
             if other is peer or not (other.plan.slices or other.plan.notifies):
                 del self.by_address[address]
+
+    def reintroduce(self, layout: Layout) -> None:
+        """Our fingerprint has changed: shake hands again before the next request to anyone."""
+        self._layout, self._hello = layout, structs.replace(self._hello, layout=layout)
+        self.by_address.clear()
+        self.greeting.clear()
 
     def begin(self, leg: Leg, peer: Peer, now: float) -> None:
         if not peer.live and not peer.owed_beat:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from msgspec import structs
+
 from pdtransfer import sharding
 from pdtransfer.errors import (
     Cancelled,
@@ -15,6 +17,7 @@ from pdtransfer.errors import (
     PromptMismatch,
     ProtocolError,
 )
+from pdtransfer.layout import Layout
 from pdtransfer.protocol import messages as wire
 from pdtransfer.protocol.inbound import Caller, Feed, Inbound, Phase, Problem, Reply, Session
 from pdtransfer.protocol.limits import Limits
@@ -27,12 +30,14 @@ _NO_HANDSHAKE = f"shake hands on the init port first. If {STOCK_PEER}"
 
 
 class ReceiverMachine:
-    def __init__(self, welcome: wire.Welcome, metadata: bytes, limits: Limits) -> None:
+    def __init__(
+        self, welcome: wire.Welcome, metadata: bytes, limits: Limits, reuse: bool = True
+    ) -> None:
         self.welcome, self._metadata, self._limits = welcome, metadata, limits
         self._layout = welcome.layout
         self._token_bytes = self._layout.token_bytes
         self.out: list[Any] = []
-        self.requests = Requests(self._layout, welcome.pages, limits, self.out)
+        self.requests = Requests(self._layout, welcome.pages, limits, self.out, reuse)
         self.sessions: dict[str, Session] = {}
         self._closed: PDError | None = None
         self._last_refusal: Fault | None = None
@@ -78,6 +83,11 @@ class ReceiverMachine:
         self._closed = error
         self.requests.close(error, now)
 
+    def reset(self, layout: Layout, now: float) -> None:
+        """`layout` may have a new fingerprint, which each sender's next transfer must match."""
+        self._layout, self.welcome = layout, structs.replace(self.welcome, layout=layout)
+        self.requests.reset(now)
+
     def stats(self) -> Stats:
         requests, ledger, stats = self.requests, self.requests.ledger, self.requests.stats
         stats.available_pages = ledger.available
@@ -117,9 +127,12 @@ class ReceiverMachine:
                 f"the sender speaks protocol {hello.version} and the receiver {wire.VERSION}: "
                 "upgrade the older one"
             )
-        if hello.layout is None or hello.boot in self.sessions:
+        if hello.layout is None:
             return
         plan = sharding.plan(hello.layout, self._layout, hello.bands)
+        if known := self.sessions.get(hello.boot):
+            known.layout = hello.layout  # its fingerprint may be new
+            return
         if len(self.sessions) >= wire.MAX_SENDERS:
             idle = [session for session in self.sessions.values() if not session.feeds]
             if not idle:
@@ -166,6 +179,7 @@ class ReceiverMachine:
         requests = self.requests
         if self._closed:
             raise self._closed
+        sharding.check_model(session.layout, self._layout)  # ours may have changed since
         if ask.first:
             raise PeerLost("the receiver does not know this transfer")
         if len(session.feeds) >= wire.MAX_TRANSFERS:
@@ -186,6 +200,7 @@ class ReceiverMachine:
                 ask.total_tokens,
                 started_at=now,
                 deadline=now + self._limits.progress_s,
+                has_fingerprint=bool(session.layout.fingerprint),
             )
             requests.open(inbound)
         # A rank that joins a failed request is never told of a page.

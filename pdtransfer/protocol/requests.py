@@ -29,7 +29,7 @@ from pdtransfer.protocol.inbound import (
 )
 from pdtransfer.protocol.ledger import Chunk, Ledger
 from pdtransfer.protocol.limits import Limits
-from pdtransfer.protocol.matching import agrees, arrived
+from pdtransfer.protocol.matching import agrees, arrived, keyings
 from pdtransfer.protocol.messages import AGAIN, AllocRequest, AllocResponse, CommitResponse, Fault
 from pdtransfer.protocol.notes import Notes
 from pdtransfer.protocol.turnstile import Turnstile
@@ -40,10 +40,12 @@ _MISMATCH = "the sender's prompt is not this load's: give each request its own r
 
 
 class Requests:
-    def __init__(self, layout: Layout, pages: int, limits: Limits, out: list[Any]) -> None:
+    def __init__(
+        self, layout: Layout, pages: int, limits: Limits, out: list[Any], reuse: bool = True
+    ) -> None:
         self._layout, self._limits, self._out = layout, limits, out
         self.stats = Stats(total_pages=pages)
-        self.ledger = Ledger(pages)
+        self.ledger = Ledger(pages, reuse)
         self.admission = Admission(self.ledger, layout.token_bytes)
         self.turnstile = Turnstile(out, limits.waiting_requests)
         self.by_id: dict[str, list[Inbound]] = {}  # open or complete, oldest first
@@ -273,11 +275,12 @@ class Requests:
         load.ready, load.busy = chunks, len(chunks)
         self._to_unpack[load] = None
         # A hold may end in a chunk before `start`, which the load itself has no use for.
-        keys = load.prompt.keys(0, max(tokens, load.start), tokens)
-        for key in reversed(keys or [""]):
+        end = max(tokens, load.start)
+        keys = [key for each in keyings(load.prompt) for key in each.keys(0, end, tokens)[::-1]]
+        for key in keys or [""]:
             if self.end_hold(key):
                 break
-        self._finish(load, max(tokens, load.start), now)
+        self._finish(load, end, now)
 
     def _attach(self, load: Load, inbound: Inbound) -> None:
         if inbound.phase is Phase.COMPLETE:
@@ -373,6 +376,12 @@ class Requests:
                 self.fail(inbound, error, now)
         for load in [load for loads in self.waiting_loads.values() for load in loads]:
             self._stop_waiting(load, error, now)
+
+    def reset(self, now: float) -> None:
+        """Fail every request, and forget every chunk. A load that waits for a request stays."""
+        for inbound in self.inbounds():
+            self.fail(inbound, Cancelled("the receiver was reset"), now)
+        self.ledger.forget_all()
 
     def inbounds(self) -> list[Inbound]:
         return [inbound for inbounds in self.by_id.values() for inbound in inbounds]

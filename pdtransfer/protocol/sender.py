@@ -7,6 +7,7 @@ from typing import Any
 
 from pdtransfer import sharding
 from pdtransfer.errors import (
+    Cancelled,
     DeadlineExceeded,
     IncompatiblePeer,
     NotAllowed,
@@ -15,6 +16,7 @@ from pdtransfer.errors import (
     PoolFull,
     ProtocolError,
 )
+from pdtransfer.layout import Layout
 from pdtransfer.protocol import messages as wire
 from pdtransfer.protocol.batching import Batcher
 from pdtransfer.protocol.inbound import SKIP, Problem
@@ -52,10 +54,12 @@ class SenderMachine:
         packing_chunks: int | None = None,
         in_place: bool = False,
         allowed: Callable[[Address], bool] = lambda address: True,
+        keys_for: Callable[[Outbound, Layout], list[str]] = lambda request, _: request.keys,
     ) -> None:
+        """`keys_for` gives a request's keys as a receiver with that layout makes them."""
         assert hello.layout is not None
         self._hello, self._layout, self._limits = hello, hello.layout, limits
-        self._in_place, self._allowed = in_place, allowed
+        self._in_place, self._allowed, self._keys_for = in_place, allowed, keys_for
         group = self._layout.groups[0]
         self._shape = [1, len(self._layout.layer_ids), self._layout.chunk_tokens, group.cell_bytes]
         self.out: list[Any] = []
@@ -130,6 +134,14 @@ class SenderMachine:
                 self._announce(leg, now)
             self._close(leg, Fault.of(error))
             self._report(leg, error)
+
+    def reset(self, layout: Layout, now: float) -> None:
+        """Fail every request. `layout` may have a new fingerprint."""
+        for request in list(self.requests):
+            self.fail(request, Cancelled("the sender was reset"), now)
+        if layout != self._layout:
+            self._layout = layout
+            self.peers.reintroduce(layout)
 
     def close(self, error: PDError, now: float) -> None:
         for request in list(self.requests):
@@ -415,6 +427,7 @@ class SenderMachine:
                 bound = False
             elif peer.plan.slices or leg.notifies or leg is request.turn:
                 self.peers.begin(leg, peer, now)
+                request.keys = self._keys_for(request, peer.welcome.layout)
                 leg.launched = [0] * len(peer.plan.slices)
             else:
                 leg.closed = True

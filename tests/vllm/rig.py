@@ -1,8 +1,8 @@
 """vLLM's own scheduler and KV tensors around the connector, in one process and with no model.
 
 In the model's place, each step checks every byte that its tokens would attend to, and writes
-predictable KV. Free blocks are poisoned at each step. A test takes the steps, so it decides what
-happens between them.
+predictable KV. Free blocks are poisoned at each step, before the connector may act, as the V2
+runner zeroes them. A test takes the steps, so it decides what happens between them.
 """
 
 import copy
@@ -17,17 +17,16 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_utils as utils
-from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
-from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from pdtransfer.integrations.vllm import connector
+from pdtransfer.integrations.vllm import connector, hooks
+from pdtransfer.integrations.vllm.loaded import Loaded
 from tests.kit import true_kv, until
+from tests.vllm import versions
 from tests.vllm.servers import fresh_id
 
 CHUNK = 32
@@ -36,13 +35,12 @@ NAMES = [f"model.layers.{i}.self_attn.attn" for i in range(4)]
 POISON = 255
 
 
-def full(block=16, heads=2, dtype=torch.bfloat16, **fields):
-    return FullAttentionSpec(block, num_kv_heads=heads, head_size=8, dtype=dtype, **fields)
+def full(block=16, **fields):
+    return versions.attention("FullAttention", block, **fields)
 
 
 def hybrid(heads=2):
-    shape = {"num_kv_heads": heads, "head_size": 8, "dtype": torch.bfloat16}
-    sliding = SlidingWindowSpec(16, sliding_window=WINDOW, **shape)
+    sliding = versions.attention("SlidingWindow", 16, {"sliding_window": WINDOW}, heads)
     return dict(zip(NAMES, [sliding, full(heads=heads)] * 2, strict=True))
 
 
@@ -68,6 +66,31 @@ def vllm_config(model, role="kv_both", settings=None, policy="recompute", **argu
     ).create_engine_config()
 
 
+class Worker:
+    """As much of vLLM's worker as the connector watches. `version` decides the KV's bytes."""
+
+    def __init__(self):
+        self.version, self._adapters = 0, set()
+        manager = SimpleNamespace(list_adapters=lambda: self._adapters)
+        manager._load_adapter = lambda lora: self._adapters.add(lora.lora_int_id)
+        self.model_runner = SimpleNamespace(lora_manager=manager)
+
+    def load_model(self):
+        pass
+
+    def add_lora(self, lora):
+        self.model_runner.lora_manager._load_adapter(lora)
+
+    def reload_weights(self, weights_iterator=None):
+        self.version += 1
+
+    def start_weight_update(self):
+        self.version += 1
+
+    def finish_weight_update(self):
+        pass
+
+
 class Engine:
     """`specs` has each layer's KV as one rank holds it. The model has two KV heads."""
 
@@ -82,7 +105,7 @@ class Engine:
         kernel_block=None,
         blocks=128,
         total_heads=2,
-        draft=False,
+        draft=None,
         kv_dtype="auto",
         **arguments,
     ):
@@ -90,12 +113,11 @@ class Engine:
         vllm = vllm_config(model, num_gpu_blocks_override=blocks, **arguments)
         vllm.cache_config.kv_cache_layout, vllm.cache_config.cache_dtype = layout, kv_dtype
         vllm.cache_config.num_gpu_blocks = blocks
-        vllm.cache_config.block_size = min(spec.block_size for spec in specs.values())
-        register_all_kvcache_specs(vllm)
-        self._names = list(specs)
+        vllm.cache_config.block_size = min(versions.spec_of(x).block_size for x in specs.values())
+        self._specs, self._names = specs, list(specs)
         share = len(specs) // pp
         stages = [dict(list(specs.items())[i * share : (i + 1) * share]) for i in range(pp)]
-        caches = utils.get_kv_cache_configs(vllm, stages, [1 << 30] * pp)
+        caches = versions.plan_caches(vllm, stages)
         self.ranks = []
         for stage, cache in enumerate(caches):
             for tp_rank in range(tp):
@@ -107,18 +129,28 @@ class Engine:
                 layers = dict.fromkeys(stages[stage])
                 own.compilation_config = SimpleNamespace(static_forward_context=layers)
                 if draft:
-                    own.speculative_config = SimpleNamespace(draft_model_config=vllm.model_config)
+                    own.speculative_config = SimpleNamespace(
+                        draft_model_config=vllm_config(draft).model_config,
+                        **dict.fromkeys(["draft_load_config", "method", "kv_cache_dtype"]),
+                    )
+                watched, loaded = Worker(), Loaded()
+                hooks.watch_worker(watched, loaded)
+                watched.load_model()
                 worker = connector.PDTransferConnector(own, KVConnectorRole.WORKER, cache)
-                with mock.patch.multiple(
-                    connector,
-                    get_tp_group=_group(tp_rank, tp),
-                    get_pp_group=_group(stage, pp),
-                    current_platform=SimpleNamespace(is_cuda=lambda: True),
+                with (
+                    mock.patch.object(hooks, "loaded", loaded),
+                    mock.patch.multiple(
+                        connector,
+                        get_tp_group=_group(tp_rank, tp),
+                        get_pp_group=_group(stage, pp),
+                        current_platform=SimpleNamespace(is_cuda=lambda: True),
+                    ),
                 ):
                     worker.register_kv_caches(tensors)
                 self.ranks.append(
                     SimpleNamespace(
                         connector=worker,
+                        worker=watched,
                         tensors={name: tensors[name].view(torch.uint8) for name in layers},
                         groups=cache.kv_cache_groups,
                         first_head=tp_rank * total_heads // tp,
@@ -129,11 +161,12 @@ class Engine:
         utils.init_none_hash(sha256)
         self._hasher = utils.get_request_block_hasher(hashed, sha256)
         grammars = StructuredOutputManager(vllm)
-        self.scheduler = Scheduler(vllm, cache, grammars, block, hashed, log_stats=True)
+        self.scheduler = versions.scheduler(vllm, cache, grammars, block, hashed)
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self._aggregator = KVOutputAggregator(len(self.ranks))
         self.computed, self.replies, self.stats = {}, {}, {}
         self.after_layer, self.cache, self._wrong = lambda name: None, {}, set()
+        self.before_cancels = lambda: None
         settle(self)  # as vLLM does before its first request
 
     def add(self, tokens, params=None, name=None, max_tokens=1, **fields):
@@ -171,6 +204,10 @@ class Engine:
                 self.stats |= batch.scheduler_stats.kv_connector_stats or {}
                 self.cache = self.stats.pop("cache", self.cache)
 
+    def rpc(self, method, *arguments):
+        for rank in self.ranks:
+            getattr(rank.worker, method)(*arguments)
+
     def total(self, counter):
         return sum(stats[counter] for stats in self.stats.values())
 
@@ -185,7 +222,6 @@ class Engine:
 
     def _execute(self, rank, plan):
         worker = rank.connector
-        worker.handle_preemptions(plan.kv_connector_metadata)
         caching = self.scheduler.cache_config.enable_prefix_caching
         free = [
             block.block_id
@@ -194,6 +230,11 @@ class Engine:
         ]
         for tensor in rank.tensors.values():
             tensor.unflatten(0, (self.pool.num_gpu_blocks, -1))[free] = POISON
+            tensor.unflatten(0, (self.pool.num_gpu_blocks, -1))[
+                plan.new_block_ids_to_zero or []
+            ] = 0
+        self.before_cancels()
+        worker.handle_preemptions(plan.kv_connector_metadata)
         worker.bind_connector_metadata(plan.kv_connector_metadata)
         for layer, tensor in rank.tensors.items():
             worker.wait_for_layer_load(layer)
@@ -217,7 +258,10 @@ class Engine:
     def _attend(self, rank, layer, request, count):
         tensor, end = rank.tensors[layer], request.num_computed_tokens
         index = next(i for i, group in enumerate(rank.groups) if layer in group.layer_names)
-        spec = rank.groups[index].kv_cache_spec
+        spec, window = (
+            versions.spec_of(self._specs[layer]),
+            versions.sliding_window_of(self._specs[layer]),
+        )
         table = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)[index]
         position = torch.arange(end)
         slots = torch.tensor(table)[position // spec.block_size] * spec.block_size
@@ -227,13 +271,16 @@ class Engine:
         truth = true_kv(
             request.all_token_ids[:end], [self._names.index(layer)], heads, tensor.shape[3]
         )
-        truth = (truth[0] % 251).to(torch.uint8)
+        truth = ((truth[0] + rank.worker.version) % 251).to(torch.uint8)
         start = end - count
-        seen = slice(max(0, start + 1 - (getattr(spec, "sliding_window", 0) or end)), start)
+        seen = slice(max(0, start + 1 - (window or end)), start)
         if not torch.equal(tensor[block[seen], :, token[seen]], truth[seen]):
             self._wrong.add(request.request_id)
         if request.request_id in self._wrong:  # it spreads to later layers and ranks
             truth.fill_(POISON)
+        if self.scheduler.needs_kv_cache_zeroing:
+            tail = tensor[block[-1], :, token[-1] + 1 :]
+            assert not tail.any(), "a block's unwritten slots hold old bytes"
         tensor[block[start:], :, token[start:]] = truth[start:]
 
 

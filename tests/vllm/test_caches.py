@@ -8,6 +8,7 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from pdtransfer import ConfigError
 from pdtransfer.memory import shapes
 from tests.kit import prompt
+from tests.vllm import versions
 from tests.vllm.rig import NAMES, WINDOW, alike, decode, full, hold, hybrid, transfer
 
 LAYOUTS = [layout.name for layout in KVCacheLayout]
@@ -15,7 +16,7 @@ TOKENS = prompt(0, 150)
 
 
 def mla(width=24, dtype=torch.bfloat16):
-    return kv.MLAAttentionSpec(16, num_kv_heads=1, head_size=width, dtype=dtype)
+    return versions.attention("MLAAttention", heads=1, width=width, dtype=dtype)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -42,9 +43,9 @@ def test_mla_crosses_the_wire_once(engine, layout):
 def test_the_strides_that_run_on_the_gpu_are_vllms(shape):
     assert sorted(shapes.VLLM_LAYOUTS) == sorted(LAYOUTS)
     model, layout, blocks = shape.model, KVCacheLayout[shape.layout], 3
-    spec = (kv.FullAttentionSpec if model.parts == 2 else kv.MLAAttentionSpec)(
-        model.block_size, num_kv_heads=model.heads, head_size=model.head_size, dtype=torch.bfloat16
-    )
+    kind = "FullAttention" if model.parts == 2 else "MLAAttention"
+    layer = versions.attention(kind, model.block_size, heads=model.heads, width=model.head_size)
+    spec = versions.spec_of(layer)
     size = spec.page_size_bytes * blocks * model.layers
     strides = kv.compute_layout_strides(spec, blocks, model.layers, layout)
     placed = kv.KVCacheTensor(size, [""] * model.layers, *strides[:2])
@@ -100,11 +101,11 @@ def test_fp8_loads_only_into_its_own_format(engine):
 
 
 @pytest.mark.parametrize("name", ["model.layers.4.self_attn.attn", "draft.layers.0.attn"])
-def test_a_draft_models_layers(engine, name):
+def test_a_draft_models_layers(engine, name, tiny_model):
     specs = alike(full()) | {name: full()}
-    drafting = engine(specs, draft=True, settings={"use_layerwise": True})
+    drafting = engine(specs, draft=tiny_model, settings={"use_layerwise": True})
     plain = engine()
-    assert transfer(drafting, engine(specs, draft=True), TOKENS) == 1
+    assert transfer(drafting, engine(specs, draft=tiny_model), TOKENS) == 1
     assert transfer(drafting, plain, TOKENS) == 1
     assert transfer(plain, drafting, TOKENS) == len(TOKENS)
     assert plain.stats["sender 0"]["failures"] == {"incompatible": 1}
@@ -113,11 +114,9 @@ def test_a_draft_models_layers(engine, name):
 @pytest.mark.parametrize(
     ("spec", "reason"),
     [
-        (kv.MambaSpec(32, shapes=((4, 4),), dtypes=(torch.float32,)), "state-space"),
+        (versions.layer("Mamba", 32, shapes=((4, 4),), dtypes=(torch.float32,)), "state-space"),
         (
-            kv.ChunkedLocalAttentionSpec(
-                16, num_kv_heads=2, head_size=8, dtype=torch.bfloat16, attention_chunk_size=64
-            ),
+            versions.attention("ChunkedLocalAttention", 16, {"attention_chunk_size": 64}),
             "disable-hybrid-kv-cache-manager",
         ),
     ],

@@ -1,7 +1,6 @@
 """The cache in vLLM's own scheduler, one step at a time. The rig checks every byte."""
 
 import contextlib
-import shutil
 import threading
 from unittest import mock
 
@@ -12,9 +11,7 @@ from vllm.v1.request import RequestStatus
 from pdtransfer import ConfigError, PDConfig
 from pdtransfer.cache.client import CacheClient
 from pdtransfer.cache.server import CacheServer
-from pdtransfer.integrations.vllm.connector import PDTransferConnector
 from pdtransfer.integrations.vllm.settings import load_config
-from pdtransfer.integrations.vllm.weights import weights_digest
 from tests.kit import HOST, WAIT_S, free_port, prompt, until
 from tests.vllm.flows import waiting_for
 from tests.vllm.rig import (
@@ -28,7 +25,6 @@ from tests.vllm.rig import (
     run,
     settle,
     step_until,
-    transfer,
     vllm_config,
 )
 
@@ -293,24 +289,6 @@ def test_nothing_crosses_a_salt_an_adapter_a_dtype_or_an_override(engine, site):
         assert computed(engine(settings=site.settings(), **options)) == 200
 
 
-def test_the_digest_follows_the_weights_and_not_their_folder(tiny_model, tmp_path):
-    def digest(model, **options):
-        return weights_digest(vllm_config(model, **options))
-
-    def override(config):
-        config.query_pre_attn_scalar = 7
-        return config
-
-    copy, original = shutil.copytree(tiny_model, tmp_path / "copy"), digest(tiny_model)
-    assert digest(copy) == original
-    others = [{"load_format": "dummy"}, {"hf_overrides": override}, {"dtype": "float32"}]
-    assert original not in [digest(copy, **options) for options in others]
-    with (copy / "model.safetensors").open("r+b") as file:
-        file.seek(-(1 << 17), 2)
-        file.write(bytes(1 << 17))  # one projection's worth
-    assert digest(copy) != original
-
-
 def reset(engine):
     return engine.scheduler.reset_prefix_cache(reset_connector=True)
 
@@ -345,14 +323,6 @@ def test_a_reset_that_the_server_missed_is_made_up_for(engine, site):
     assert computed(one) == 200
 
 
-def test_a_reset_drops_the_receivers_idle_chunks(engine):
-    prefiller, decoder = engine(), engine()
-    assert [transfer(prefiller, decoder, TOKENS), computed(decoder)] == [1, 1]
-    assert reset(decoder)
-    settle(decoder)
-    assert computed(decoder) == 200
-
-
 def test_sliding_windows_are_refused_with_the_remedy(engine):
     with pytest.raises(ConfigError, match="disable-hybrid-kv-cache-manager"):
         engine(hybrid(), settings=EMBEDDED)
@@ -362,9 +332,3 @@ def test_data_parallel_ranks_get_folders_of_their_own(tiny_model):
     vllm = vllm_config(tiny_model, settings={"local_disk": "/cache"})
     vllm.kv_transfer_config.engine_id, vllm.parallel_config.data_parallel_index = "a_dp1", 1
     assert load_config(vllm).local_disk == "/cache/dp1"
-
-
-def test_a_layer_wise_cache_asks_for_piecewise_graphs_on_a_decoder_too():
-    settings = {"use_layerwise": True, "pd_role": "receiver"}
-    assert not PDTransferConnector.requires_piecewise_for_cudagraph(settings)
-    assert PDTransferConnector.requires_piecewise_for_cudagraph(settings | EMBEDDED)

@@ -6,7 +6,7 @@ import pytest
 from pdtransfer import ConfigError
 from pdtransfer.integrations.vllm import register
 from pdtransfer.integrations.vllm.connector import PDTransferConnector
-from pdtransfer.integrations.vllm.identity import model_identity
+from pdtransfer.integrations.vllm.naming import model_name
 from pdtransfer.integrations.vllm.settings import load_config
 from tests.kit import prompt
 from tests.vllm.flows import waiting_for
@@ -52,17 +52,17 @@ def test_data_parallel_ranks_get_ports_of_their_own(tiny_model):
     assert (config.pd_peer_init_port, config.pd_peer_alloc_port) == ((7304, 7305), ())
 
 
-def test_only_layer_wise_sending_asks_for_piecewise_graphs():
-    assert not PDTransferConnector.requires_piecewise_for_cudagraph({})
-    assert PDTransferConnector.requires_piecewise_for_cudagraph({"use_layerwise": "true"})
+def test_layer_wise_work_costs_no_engine_its_cuda_graphs():
+    settings = {"use_layerwise": True, "local_cpu": True}
+    assert not PDTransferConnector.requires_piecewise_for_cudagraph(settings)
 
 
 def test_a_model_has_one_name_online_and_offline(tiny_model):
     vllm = vllm_config(tiny_model)
     vllm.model_config.model = "/hub/models--org--name/snapshots/0123abcd"
-    assert model_identity(vllm, []) == "org/name"
+    assert model_name(vllm, []) == "org/name"
     vllm.model_config.hf_overrides = {"rope_theta": 5}
-    assert model_identity(vllm, []).startswith("org/name overrides=")
+    assert model_name(vllm, []).startswith("org/name overrides=")
 
 
 def test_an_engine_plays_only_its_own_side(engine):

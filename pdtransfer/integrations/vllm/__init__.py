@@ -7,13 +7,15 @@ import os
 from importlib import import_module
 
 from pdtransfer.config import keys
+from pdtransfer.integrations.vllm import hooks
 
 
 def register() -> None:
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-    name = "PDTransferConnector"
+    name = hooks.CONNECTOR
     with contextlib.suppress(ValueError):  # vLLM may load its plugins twice in one process
         KVConnectorFactory.register_connector(name, f"{__name__}.connector", name)
+    hooks.install()
     if keys.parse("enable_pd", os.environ.get("PDTRANSFER_LMCACHE"), "$PDTRANSFER_LMCACHE"):
         import_module("pdtransfer.integrations.lmcache").register()

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
-from vllm.v1.kv_cache_interface import KVQuantMode, MLAAttentionSpec
 
 from pdtransfer.errors import ConfigError
-from pdtransfer.integrations.vllm.identity import model_identity
+from pdtransfer.integrations.vllm import compat
+from pdtransfer.integrations.vllm.compat import KVQuantMode, MLAAttentionSpec
 from pdtransfer.integrations.vllm.layers import number_layers
+from pdtransfer.integrations.vllm.naming import model_name
 from pdtransfer.integrations.vllm.orders import Blocks
 from pdtransfer.integrations.vllm.store import Tables
-from pdtransfer.integrations.vllm.support import layer_spec, window_of
 from pdtransfer.layout import Ranks
 from pdtransfer.memory import PagedKV
 
@@ -55,7 +55,8 @@ class Caches:
         built = vllm.compilation_config.static_forward_context
         model_layers = vllm.model_config.get_total_num_hidden_layers()
         draft = vllm.speculative_config and vllm.speculative_config.draft_model_config
-        layers = number_layers([x for x in built if x in owners], model_layers, bool(draft))
+        names, marked = [x for x in built if x in owners], compat.marked_draft_layers(built)
+        layers = number_layers(names, model_layers, bool(draft), marked)
         self.layer_names = sorted(layers, key=layers.__getitem__)
         self.target_layers = sum(layer.number < model_layers for layer in layers.values())
         simple = not draft and self.target_layers == len(layers)
@@ -65,9 +66,10 @@ class Caches:
             x: i for i, group in enumerate(cache.kv_cache_groups) for x in group.layer_names
         }
         kinds: dict[_Kind, list[str]] = {}
-        traits = set()
+        traits, backends = set(), set()
         for name in self.layer_names:
-            spec, tensor = layer_spec(cache.kv_cache_groups[group_of[name]], name), tensors[name]
+            group = cache.kv_cache_groups[group_of[name]]
+            spec, tensor = compat.layer_spec(group, name), tensors[name]
             if tensor.dim() != 4 or spec.block_size % tensor.shape[2]:
                 raise ConfigError(
                     f"PDTransferConnector cannot read {name}: {tuple(tensor.shape)} is not "
@@ -86,11 +88,16 @@ class Caches:
                 tuple(tensor.shape),
                 tensor.dtype,
                 total_heads,
-                window_of(spec),
+                compat.window(group),
                 not (plain_pages and by_head and spec.kv_quant_mode in _PLAIN_MODES),
             )
             kinds.setdefault(kind, []).append(name)
-        self.model = model_identity(vllm, sorted(traits))
+            backend = getattr(built[name], "attn_backend", None)
+            if kind.opaque and backend and not layers[name].is_draft:
+                backends.add(backend.get_name())
+        self.model = model_name(vllm, sorted(traits))
+        # For the fingerprint: what decides the order of bytes within a page.
+        self.traits = {"page order": sorted(traits), "attention backend": sorted(backends)}
         self._kinds = list(kinds)
         self.groups = [
             PagedKV(

@@ -6,19 +6,21 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 import torch
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+
+from pdtransfer.integrations.vllm import compat, hooks, support
+from pdtransfer.integrations.vllm.caches import Caches
+from pdtransfer.integrations.vllm.compat import (
+    CacheHitSource,
     KVConnectorBase_V1,
     KVConnectorRole,
     KVConnectorTransferResults,
     SupportsHMA,
+    current_platform,
+    get_pp_group,
+    get_tp_group,
 )
-from vllm.distributed.parallel_state import get_pp_group, get_tp_group
-from vllm.platforms import current_platform
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
-
-from pdtransfer.config import PDConfig
-from pdtransfer.integrations.vllm import support
-from pdtransfer.integrations.vllm.caches import Caches
+from pdtransfer.integrations.vllm.fingerprint import fingerprint
+from pdtransfer.integrations.vllm.loaded import Loaded
 from pdtransfer.integrations.vllm.metrics import Exporter, Snapshots
 from pdtransfer.integrations.vllm.offload.worker import OffloadWorker
 from pdtransfer.integrations.vllm.orders import Blocks, Greeting, Orders, Report
@@ -40,11 +42,13 @@ log = logging.getLogger("pdtransfer.vllm")
 
 
 class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
+    @compat.starting()
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         _log_through_vllm()
+        compat.warn_if_untested()
         support.check(vllm_config, kv_cache_config)
         self._vllm, self._cache = vllm_config, kv_cache_config
         self._config = load_config(vllm_config)
@@ -52,10 +56,11 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
             support.check_offload(kv_cache_config)
         self._has_worker = self._has_scheduler = False
         self._offload: OffloadWorker | None = None
-        self._greetings: list[Greeting] = []
+        self._owes_greeting = False
 
     # ---- the scheduler
 
+    @compat.starting()
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
         self._scheduler = Scheduler(self._vllm, self._cache, self._config, kv_cache_manager)
@@ -67,6 +72,14 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
 
     def on_new_request(self, request: Request) -> None:
         self._scheduler.add(request)
+
+    def may_load_async(self, request: Request) -> bool:
+        return self._scheduler.may_load(request)
+
+    def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
+        """None is loaded in full: a load may end within a block. So where vLLM zeroes new blocks,
+        lest old bytes of another dtype read as NaN, it zeroes these too. The load follows that."""
+        return ()
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
@@ -106,22 +119,54 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.is_busy
 
     def has_pending_block_frees(self) -> bool:
-        offload = self._scheduler.offload
-        return offload is not None and offload.saves.pinning > 0
+        return self._scheduler.pins.frees_soon
 
     def reset_cache(self) -> bool:
         return self._scheduler.reset()
 
     # ---- a worker
 
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    @compat.starting()
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         config, tp, pp = self._config, get_tp_group(), get_pp_group()
         ranks = Ranks(tp.rank_in_group, tp.world_size, pp.rank_in_group, pp.world_size)
         caches = Caches(self._vllm, self._cache, kv_caches, ranks, current_platform.is_cuda())
-        peers = Peers(config, caches)
-        self._worker = Worker(peers, caches, config.pd_layer_groups if config.use_layerwise else 1)
-        self._caches, self._ports, self._has_worker = caches, peers.ports, True
-        log.info("rank %d of %r listens at %s", ranks.rank, caches.model, peers.ports)
+        if hooks.loaded is None:
+            log.warning(
+                "pdtransfer's plugin did not run in this worker, so vLLM has left no memory for "
+                "the pools, and weight updates go unseen: install pdtransfer, and list it in "
+                "VLLM_PLUGINS if that is set"
+            )
+        self._caches, self._loaded = caches, hooks.loaded or Loaded()
+        self._facts_of_reload: dict[int, dict[str, str]] = {}
+        self._identify()
+        self._loaded.make_room()
+        # Who turns prefix caching off wants no KV reused, so the pool keeps none either.
+        reuse = self._vllm.cache_config.enable_prefix_caching
+        peers = Peers(config, caches, self._identity.facts, reuse)
+        bands = config.pd_layer_groups if config.use_layerwise else 1
+        self._worker = Worker(peers, caches, self._loaded, bands)
+        self._ports, self._has_worker = peers.ports, True
+        self._loaded.listeners.append(self._weights_changed)
+        weights = self._identity.facts["weights"]
+        log.info("rank %d of %r (%s) listens at %s", ranks.rank, caches.model, weights, peers.ports)
+
+    def _identify(self) -> None:
+        """The weights' files are read at the start, and again only when vLLM has reloaded them."""
+        reloads, caches = self._loaded.reloads, self._caches
+        if reloads not in self._facts_of_reload:
+            facts = fingerprint(self._vllm, self._config.pd_model_id, caches.traits)
+            self._facts_of_reload = {reloads: facts}
+        self._identity = self._loaded.identity(caches.model, self._facts_of_reload[reloads])
+
+    def _weights_changed(self) -> None:
+        self._identify()
+        self._worker.reset(self._identity.facts)
+        self._owes_greeting = True
 
     def handle_preemptions(self, kv_connector_metadata: Orders) -> None:
         self._worker.cancel(kv_connector_metadata)
@@ -130,11 +175,10 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_connector_metadata(self, connector_metadata: Orders) -> None:
         super().bind_connector_metadata(connector_metadata)
-        if site := connector_metadata.cache_site:
-            self._offload = OffloadWorker(self._config, self._caches, site)
-        if connector_metadata.greet:
-            ranks, layout = self._caches.ranks, self._offload.layout if self._offload else None
-            self._greetings = [Greeting(ranks.rank, ranks.world, self._ports, layout)]
+        if address := connector_metadata.cache_address:
+            facts = self._identity.facts
+            self._offload = OffloadWorker(self._config, self._caches, address, facts, self._loaded)
+        self._owes_greeting |= connector_metadata.greet
         self._worker.begin_step(connector_metadata)
         if self._offload:
             self._offload.begin_step(connector_metadata)
@@ -169,7 +213,12 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_worker_meta(self) -> Report | None:
         report = self._worker.report()
-        report.greetings, self._greetings = self._greetings, []
+        if self._owes_greeting:
+            ranks, layout = self._caches.ranks, self._offload.layout if self._offload else None
+            report.greetings = [
+                Greeting(ranks.rank, ranks.world, self._ports, self._identity, layout)
+            ]
+            self._owes_greeting = False
         if self._offload:
             self._offload.report(report)
         return None if report == Report() else report
@@ -187,16 +236,12 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
         if self._offload:
             self._offload.close()
         if self._has_worker:
+            self._loaded.listeners.clear()
             self._worker.close()
         if self._has_scheduler and self._scheduler.offload:
             self._scheduler.offload.close()
 
     # ---- the API server
-
-    @classmethod
-    def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
-        config = PDConfig.load(**extra_config)
-        return config.use_layerwise and (config.pd_role != "receiver" or uses_cache(config))
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Snapshots:
@@ -211,6 +256,9 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
         per_engine_labelvalues: dict[int, list[object]],
     ) -> Exporter:
         return Exporter(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+
+compat.check_interface(PDTransferConnector)
 
 
 def _log_through_vllm() -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from pdtransfer.errors import ConfigError
@@ -18,11 +18,14 @@ class Layer(NamedTuple):
     is_draft: bool
 
 
-def number_layers(names: Sequence[str], model_layers: int, has_draft: bool) -> dict[str, Layer]:
+def number_layers(
+    names: Sequence[str], model_layers: int, has_draft: bool, marked: Set[str]
+) -> dict[str, Layer]:
     """`names` are one pipeline stage's, in the order in which vLLM built them.
 
     A layer has the number in its name. A second cache of one layer, such as a sparse indexer's,
     adds MAX_LAYERS. A draft model's layers follow the target's, whatever they are called.
+    Where vLLM has not `marked` those, they are told by their names.
     """
     places = {}
     for name in names:
@@ -35,7 +38,8 @@ def number_layers(names: Sequence[str], model_layers: int, has_draft: bool) -> d
     drafts = 0
     for name in sorted(names, key=lambda name: (places[name][1], name)):
         prefix, index = places[name]
-        if has_draft and (prefix != target_prefix or index >= model_layers):
+        looks_like_draft = has_draft and (prefix != target_prefix or index >= model_layers)
+        if name in marked if marked else looks_like_draft:
             layers[name] = Layer(model_layers + drafts, True)
             drafts += 1
         else:

@@ -8,6 +8,7 @@ from enum import Enum, auto
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from pdtransfer.integrations.vllm.compat import must_compute
 from pdtransfer.integrations.vllm.orders import Load, Orders, Origin
 from pdtransfer.integrations.vllm.prompts import prompt_of, transferred_tokens
 
@@ -51,8 +52,17 @@ class Loads:
         tokens = transferred_tokens(request)
         if origin:
             self._wanted[request.request_id] = _Wanted(origin, family, Phase.KNOWN, tokens)
-        elif tokens and not request.skip_reading_prefix_cache:
+        elif tokens and not must_compute(request):
             self._wanted[request.request_id] = _Wanted(None, family, Phase.UNKNOWN)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._wanted
+
+    def reset(self) -> None:
+        """The pools are being emptied, so what a lookup found there is gone."""
+        for wanted in self._wanted.values():
+            if wanted.origin is None and wanted.phase is Phase.KNOWN:
+                wanted.phase, wanted.end = Phase.UNKNOWN, 0
 
     def awaits_transfer(self, name: str) -> bool:
         return name in self._wanted and self._wanted[name].origin is not None

@@ -10,13 +10,10 @@ import msgspec
 from prometheus_client import REGISTRY
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
-from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
-    KVConnectorPromMetrics,
-    KVConnectorStats,
-)
 
 from pdtransfer.cache import metrics as cache_metrics
 from pdtransfer.cache.messages import CacheStats
+from pdtransfer.integrations.vllm.compat import KVConnectorPromMetrics, KVConnectorStats
 from pdtransfer.metrics import families
 from pdtransfer.stats import Stats
 

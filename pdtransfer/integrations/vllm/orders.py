@@ -5,11 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorMetadata,
-    KVConnectorWorkerMetadata,
-)
-
+from pdtransfer.integrations.vllm.compat import KVConnectorMetadata, KVConnectorWorkerMetadata
 from pdtransfer.keys import KeyExtras
 from pdtransfer.layout import Layout
 from pdtransfer.spec import TransferSpec
@@ -20,6 +16,7 @@ Blocks = tuple[list[int], ...]  # the scheduler's block ids, for each of vLLM's 
 class Prompt(NamedTuple):
     tokens: list[int]
     extras: KeyExtras | None
+    adapter: int = 0  # vLLM's id of its LoRA adapter
 
 
 class Origin(NamedTuple):
@@ -44,12 +41,8 @@ class Save(NamedTuple):
     blocks: Blocks
 
 
-class CacheSite(NamedTuple):
-    address: str
-    weights: str  # their digest, which joins the model's name in the cache's keys
-
-
 class CacheLoad(NamedTuple):
+    model: str  # the name under which the chunks were found
     prompt: Prompt
     start: int
     blocks: Blocks
@@ -59,6 +52,7 @@ class CacheLoad(NamedTuple):
 class CacheSave(NamedTuple):
     number: int
     name: str
+    model: str
     prompt: Prompt
     blocks: Blocks
     is_computed: bool  # before this step
@@ -79,7 +73,8 @@ class Orders(KVConnectorMetadata):
     awaited: list[str] = field(default_factory=list)
     # The first step's. vLLM's own handshake has room for only one of MultiConnector's connectors.
     greet: bool = False
-    cache_site: CacheSite | None = None
+    cache_address: str | None = None
+    generation: int = 0  # of the workers' weights, as far as the scheduler has heard
     cache_loads: dict[str, CacheLoad] = field(default_factory=dict)
     cache_saves: list[CacheSave] = field(default_factory=list)
     cache_cancels: list[str] = field(default_factory=list)
@@ -94,10 +89,23 @@ class Ports:
     receiver: tuple[str, int, int] | None
 
 
+class Identity(NamedTuple):
+    """What a rank computes."""
+
+    name: str
+    facts: dict[str, str]  # its fingerprint
+    generation: int  # how often its weights or an adapter have changed
+    has_new_weights: bool  # they are not those that the engine started with
+    names_its_weights: bool  # False after an update that we could only count
+
+
 class Greeting(NamedTuple):
+    """A rank sends one in the first step, and again whenever its identity changes."""
+
     rank: int
     world: int
     ports: Ports
+    identity: Identity
     layout: Layout | None  # of its chunks in the cache
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 
@@ -19,17 +20,20 @@ from pdtransfer.stats import Stats
 class Peers:
     """The scheduler's side orders only what `ports` says that this rank can do."""
 
-    def __init__(self, config: PDConfig, caches: Caches) -> None:
+    def __init__(
+        self, config: PDConfig, caches: Caches, facts: Mapping[str, str], reuse: bool
+    ) -> None:
         self.ports = Ports(None, None)
         self._ends: dict[str, Sender | Receiver] = {}
         common = config, caches.groups, caches.model
+        ranks, layers = caches.ranks, caches.total_layers
         with ExitStack() as stack:
             if config.pd_role != "receiver":
-                sender = Sender(*common, ranks=caches.ranks, total_layers=caches.total_layers)
+                sender = Sender(*common, ranks=ranks, total_layers=layers, fingerprint=facts)
                 self._ends["sender"] = self._sender = stack.enter_context(sender)
                 self.ports.sender = sender.listen()
             if config.pd_role != "sender":
-                receiver = Receiver(*common, ranks=caches.ranks)
+                receiver = Receiver(*common, ranks=ranks, fingerprint=facts, reuse=reuse)
                 self._ends["receiver"] = self._receiver = stack.enter_context(receiver)
                 self.ports.receiver = receiver.host, receiver.init_port, receiver.alloc_port
             self._open = stack.pop_all()
@@ -59,9 +63,9 @@ class Peers:
     def cancel(self, spec: TransferSpec) -> None:
         self._sender.cancel(spec.req_id)
 
-    def reset(self) -> None:
-        if "receiver" in self._ends:
-            self._receiver._forget_idle_chunks()
+    def reset(self, facts: Mapping[str, str] | None = None) -> None:
+        for end in self._ends.values():
+            end.reset(facts)
 
     def stats(self) -> dict[str, Stats]:
         return {role: end.stats() for role, end in self._ends.items()}

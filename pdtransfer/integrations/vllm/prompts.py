@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from pdtransfer.integrations.vllm.orders import Prompt
+from pdtransfer.integrations.vllm.weights import adapter_digest
 from pdtransfer.keys import KeyExtras
 
 if TYPE_CHECKING:
@@ -24,7 +25,8 @@ def transferred_tokens(request: Request) -> int:
 
 
 def prompt_of(request: Request, end: int) -> Prompt:
-    return Prompt(request.all_token_ids[:end], extras_of(request))
+    adapter = request.lora_request.lora_int_id if request.lora_request else 0
+    return Prompt(request.all_token_ids[:end], extras_of(request), adapter)
 
 
 def extras_of(request: Request) -> KeyExtras | None:
@@ -37,9 +39,10 @@ def extras_of(request: Request) -> KeyExtras | None:
     lora = request.lora_request
     if not (media or lora or request.cache_salt):
         return None
-    # A name can be loaded again from another path. vLLM's own hashes cover both, too.
-    adapter = repr((lora.lora_name, lora.lora_path)) if lora else None
-    return KeyExtras(adapter, request.cache_salt or None, tuple(media))
+    # The name serves where the files cannot be read, or the other engine has no fingerprint.
+    name = repr((lora.lora_name, lora.lora_path)) if lora else None
+    digest = adapter_digest(lora) if lora else None
+    return KeyExtras(name, request.cache_salt or None, tuple(media), digest)
 
 
 def _embeddings_digest(request: Request) -> str:

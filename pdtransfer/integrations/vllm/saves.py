@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
+from pdtransfer.integrations.vllm import compat
 from pdtransfer.integrations.vllm.orders import Blocks, Orders, Prompt, Save
-from pdtransfer.integrations.vllm.prompts import extras_of, transferred_tokens
-from pdtransfer.integrations.vllm.support import window_of
+from pdtransfer.integrations.vllm.pins import Pins
+from pdtransfer.integrations.vllm.prompts import prompt_of, transferred_tokens
 from pdtransfer.spec import TransferSpec
 
 if TYPE_CHECKING:
-    from vllm.v1.core.block_pool import BlockPool
-    from vllm.v1.core.kv_cache_utils import KVCacheBlock
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.request import Request
@@ -26,19 +25,18 @@ class Phase(Enum):
     AWAITED = auto()  # it has finished, and its blocks stay until they are packed
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class _Saving:
     request: Request
     spec: TransferSpec
     phase: Phase = Phase.QUEUED
     tokens: int = 0
-    pinned: list[KVCacheBlock] = field(default_factory=list)
 
 
 class Saves:
-    def __init__(self, cache: KVCacheConfig, pool: BlockPool) -> None:
-        self._specs = [group.kv_cache_spec for group in cache.kv_cache_groups]
-        self._pool = pool
+    def __init__(self, cache: KVCacheConfig, pins: Pins) -> None:
+        self._groups = [(compat.block_size(x), compat.window(x)) for x in cache.kv_cache_groups]
+        self._pins = pins
         self._saving: dict[str, _Saving] = {}
 
     def add(self, request: Request, spec: TransferSpec) -> None:
@@ -60,13 +58,15 @@ class Saves:
                 continue
             request, total = saving.request, transferred_tokens(saving.request)
             end = min(request.num_computed_tokens + scheduled, total)
-            extras = extras_of(request) if saving.phase is Phase.QUEUED else None
-            fresh = Prompt(request.all_token_ids[saving.tokens : end], extras)
+            if saving.phase is Phase.QUEUED:
+                fresh = prompt_of(request, end)
+            else:
+                fresh = Prompt(request.all_token_ids[saving.tokens : end], None)
             blocks = output.kv_connector_block_state.get_block_ids(name)
             orders.saves[name] = Save(saving.spec, fresh, blocks)
-            saving.tokens, saving.phase = end, Phase.SENDING
-            if end == total:
-                saving.phase, saving.pinned = Phase.ORDERED, self._pin_windows(blocks, total)
+            sent = self._sent_blocks(blocks, saving.tokens, end, total)
+            self._pins.pin(saving, request, sent, is_brief=False)
+            saving.tokens, saving.phase = end, Phase.ORDERED if end == total else Phase.SENDING
 
     def finished(self, name: str, served: bool, orders: Orders) -> bool:
         """Whether vLLM must keep the request's blocks until the workers report it."""
@@ -80,23 +80,20 @@ class Saves:
 
     def packed(self, name: str) -> None:
         if saving := self._saving.pop(name, None):
-            self._pool.free_blocks(reversed(saving.pinned))
+            self._pins.release(saving)
 
     def _cancel(self, name: str, orders: Orders) -> _Saving | None:
-        """The blocks are free at once: a worker cancels before it runs the next step."""
-        saving = self._saving.get(name)
+        saving = self._saving.pop(name, None)
         if saving and saving.phase is not Phase.QUEUED:
             orders.cancels.append(name)
-        self.packed(name)
+            self._pins.release_after_step(saving)
         return saving
 
-    def _pin_windows(self, blocks: Blocks, total: int) -> list[KVCacheBlock]:
-        """From here on a window slides past what is sent, and vLLM frees what it leaves behind,
-        even while it keeps the rest of a finished request."""
-        pinned: list[KVCacheBlock] = []
-        for spec, ids in zip(self._specs, blocks, strict=True):
-            if window := window_of(spec):
-                first, end = max(total - window, 0) // spec.block_size, -(-total // spec.block_size)
-                pinned += (self._pool.blocks[block] for block in ids[first:end])
-        self._pool.touch(pinned)
-        return pinned
+    def _sent_blocks(self, blocks: Blocks, start: int, end: int, total: int) -> list[int]:
+        """The blocks of tokens `start` to `end`. Of a sliding window, only its last place counts:
+        vLLM frees what the window leaves behind, even while it keeps a finished request."""
+        sent: list[int] = []
+        for (size, window), ids in zip(self._groups, blocks, strict=True):
+            first = max(start, total - window if window else 0)
+            sent += ids[first // size : -(-end // size)]
+        return sent

@@ -6,17 +6,19 @@ import logging
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
-from vllm.v1.request import RequestStatus
-
 from pdtransfer.config import PDConfig
 from pdtransfer.errors import UsageError
+from pdtransfer.integrations.vllm import hooks
+from pdtransfer.integrations.vllm.compat import RequestStatus
 from pdtransfer.integrations.vllm.loads import Loads
 from pdtransfer.integrations.vllm.offload.scheduler import Offload
 from pdtransfer.integrations.vllm.orders import Greeting, Orders, Report
 from pdtransfer.integrations.vllm.params import Place, read_origin, read_target
+from pdtransfer.integrations.vllm.pins import Pins
 from pdtransfer.integrations.vllm.prompts import transferred_tokens
 from pdtransfer.integrations.vllm.saves import Saves
 from pdtransfer.integrations.vllm.settings import is_data_parallel, uses_cache
+from pdtransfer.integrations.vllm.weights import adapter_digest
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -38,15 +40,22 @@ class Scheduler:
         transfer = vllm.kv_transfer_config
         self._engine_id = sha256(transfer.engine_id.encode()).hexdigest()[:16]
         self._sends, self._receives = config.pd_role != "receiver", config.pd_role != "sender"
-        self._greetings: list[Greeting] = []
+        self._manager, self._prefix_caching = manager, vllm.cache_config.enable_prefix_caching
+        self._greetings: dict[int, Greeting] = {}  # each rank's latest
+        self._generation = 0  # of the ranks' weights
+        self._adapters: dict[tuple[str, str], str | None] = {}  # digests, by name and path
         self._is_ready = False  # every rank has greeted
         # Another connector, such as NixlConnector, answers do_remote_decode and do_remote_prefill.
         self.cedes_held_flow = False
-        self._loads = Loads(vllm.cache_config.enable_prefix_caching)
-        self._saves = Saves(cache, manager.block_pool)
-        self.offload = Offload(vllm, cache, config, manager) if uses_cache(config) else None
-        self._from_cache = False  # the last offer
-        self._orders = Orders(greet=True, cache_site=self.offload.site if self.offload else None)
+        self.pins = Pins(manager.block_pool)
+        self._loads, self._saves = Loads(self._prefix_caching), Saves(cache, self.pins)
+        caching = uses_cache(config)
+        self.offload = Offload(vllm, cache, config, manager, self.pins) if caching else None
+        self._from_cache = self._by_layer = False  # the last offer
+        address = self.offload.address if self.offload else None
+        self._orders = Orders(greet=True, cache_address=address)
+        self._admits_none = False  # in the next step
+        hooks.watch_prefix_cache(manager, self._unpin_for_reset, self._reset_pools)
         self._held_ids: dict[str, str] = {}
         self._busy_ranks = 0
         self._shares_url = (
@@ -71,6 +80,11 @@ class Scheduler:
     def add(self, request: Request) -> None:
         if self.offload:
             self.offload.saves.add(request)
+        if lora := request.lora_request:
+            name, digest = (lora.lora_name, lora.lora_path), adapter_digest(lora)
+            if digest and self._adapters.setdefault(name, digest) != digest:
+                self._adapters[name] = digest
+                self._evict_prefix_cache()
         try:
             self._read(request, _params(request))
         except ValueError as error:
@@ -79,10 +93,14 @@ class Scheduler:
                 *(request.request_id, error),
             )
 
+    def may_load(self, request: Request) -> bool:
+        cacheable = self.offload is not None and self.offload.loads.may_hit(request)
+        return request.request_id in self._loads or cacheable
+
     def offer(self, request: Request, computed: int) -> tuple[int | None, bool]:
         """How many tokens can be loaded, or None for "ask again"; and whether asynchronously."""
         offload, self._from_cache = self.offload, False
-        if not self._is_ready:
+        if not self._is_ready or self._admits_none:
             return None, False
         # vLLM's prefix cache offers blocks as soon as their layer-wise load is scheduled.
         if offload and any(computed > start for start in offload.loads.unverified.values()):
@@ -96,13 +114,15 @@ class Scheduler:
         if cached <= sent:
             return sent, bool(sent)
         self._from_cache = True
-        return cached, not self._loads_by_layer(request)
+        # Not by layer for a prefill that is sent on: what has left cannot be taken back.
+        left = request.num_tokens - computed - cached
+        self._by_layer = offload.loads_by_layer(left) and request.request_id not in self._saves
+        return cached, not self._by_layer
 
     def allocated(self, request: Request, blocks: KVCacheBlocks, tokens: int) -> None:
         """If there are `tokens`, they are those of the last offer."""
         if self.offload and tokens and self._from_cache:
-            layerwise = self._loads_by_layer(request)
-            self.offload.loads.load(request, blocks, tokens, layerwise, self._orders)
+            self.offload.loads.load(request, blocks, tokens, self._by_layer, self._orders)
             tokens = 0
         elif self.offload:
             self.offload.loads.forget(request.request_id)
@@ -113,10 +133,13 @@ class Scheduler:
         self._saves.step(output, orders)
         if self.offload:
             self.offload.step(output, orders)
+        self.pins.step(output)
+        orders.generation, self._admits_none = self._generation, False
         return orders
 
     def reset(self) -> bool:
-        self._orders.reset = True
+        """vLLM's reset of its connector, which empties the cache as well as the pools."""
+        self._reset_pools()
         return self.offload is None or self.offload.reset()
 
     def update(self, output: KVConnectorOutput) -> None:
@@ -145,29 +168,46 @@ class Scheduler:
                 "do_remote_prefill": True,
                 "do_remote_decode": False,
                 "pd_req_id": held_id,
-                "pd_sources": [list(x.ports.sender) for x in self._greetings if x.ports.sender],
+                "pd_sources": [list(x.ports.sender) for x in self._ranks if x.ports.sender],
             }
         if "ret_first_tok" in _params(request) and request.num_output_tokens:
             reply["first_tok"] = request.output_token_ids[0]
         return keep_blocks, reply if served and reply else None
 
+    @property
+    def _ranks(self) -> list[Greeting]:
+        return [self._greetings[rank] for rank in sorted(self._greetings)]
+
     def _greet(self, greetings: list[Greeting]) -> None:
-        ranks = self._greetings = sorted(self._greetings + greetings, key=lambda each: each.rank)
-        if len(ranks) == ranks[0].world:
-            self._is_ready, self._loads.ranks = True, len(ranks)
-            if self.offload:
-                self.offload.connect([each.layout for each in ranks if each.layout])
+        self._greetings |= {each.rank: each for each in greetings}
+        ranks = self._ranks
+        generations = {each.identity.generation for each in ranks}
+        if len(ranks) < ranks[0].world or len(generations) > 1:
+            return
+        if self._is_ready:
+            self._loads.reset()
+            self._evict_prefix_cache()
+        self._is_ready, self._loads.ranks, self._generation = True, len(ranks), generations.pop()
+        if self.offload:
+            self.offload.connect(ranks)
+
+    def _reset_pools(self) -> None:
+        self._orders.reset = self._admits_none = True
+        self._loads.reset()
+
+    def _unpin_for_reset(self) -> None:
+        self.pins.release_preempted()
+        self._admits_none = True
+
+    def _evict_prefix_cache(self) -> None:
+        """vLLM's hashes do not see new weights, and a stale hit would be sent on and saved."""
+        self._manager.evict_blocks(set(range(self._manager.block_pool.num_gpu_blocks)))
 
     def _awaits_transfer(self, request: Request, offered: int | None) -> bool:
         """A transfer brings all of the prompt, and the cache only its whole chunks."""
         if self._loads.awaits_transfer(request.request_id):
             return offered != 0
         return self.cedes_held_flow and bool(_params(request).get("do_remote_prefill"))
-
-    def _loads_by_layer(self, request: Request) -> bool:
-        """Not for a prefill that is sent on: what has left cannot be taken back."""
-        layerwise = self.offload is not None and self.offload.layerwise
-        return layerwise and request.request_id not in self._saves
 
     def _read(self, request: Request, params: dict[str, Any]) -> None:
         name, place = request.request_id, Place.of(request.request_id)
@@ -188,13 +228,13 @@ class Scheduler:
                 raise UsageError("they ask for a decoder, but this engine only sends")
             if origin := read_origin(params, place):
                 self._loads.add(request, place.family, origin)
-        elif self._receives:
+        elif self._receives and (self._prefix_caching or not place.sample):
             self._loads.add(request, place.family, None)
 
     def _describe(self) -> dict[str, Any]:
         if not self._receives or self._shares_url:
             return {"pd_engine": {"role": "sender"}} if self._sends else {}
-        receivers = [each.ports.receiver for each in self._greetings if each.ports.receiver]
+        receivers = [each.ports.receiver for each in self._ranks if each.ports.receiver]
         hosts, init_ports, alloc_ports = map(list, zip(*receivers, strict=True))
         engine = {
             "role": "both" if self._sends else "receiver",

@@ -7,25 +7,32 @@ import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from pdtransfer.cache.access import STAGING_BYTES
 from pdtransfer.config import PDConfig
 from pdtransfer.config.settings import PORT_KEYS
 from pdtransfer.errors import ConfigError
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import KVTransferConfig, VllmConfig
 
 _ROLES = {"kv_producer": "sender", "kv_consumer": "receiver", "kv_both": "both"}
 
 
-def load_config(vllm: VllmConfig) -> PDConfig:
-    transfer, parallel = vllm.kv_transfer_config, vllm.parallel_config
+def read_config(transfer: KVTransferConfig) -> PDConfig:
     config = PDConfig.load(**transfer.kv_connector_extra_config)
     roles = {_ROLES[transfer.kv_role], config.pd_role or "both"} - {"both"}
     if len(roles) > 1:
         raise ConfigError(
             f"kv_role is {transfer.kv_role}, but pd_role is {config.pd_role}; leave pd_role out"
         )
-    changes: dict[str, Any] = {"pd_role": roles.pop() if roles else "both"}
+    role: Any = roles.pop() if roles else "both"
+    return replace(config, pd_role=role)
+
+
+def load_config(vllm: VllmConfig) -> PDConfig:
+    """`read_config`, adapted to the engine's parallelism."""
+    config, parallel = read_config(vllm.kv_transfer_config), vllm.parallel_config
+    changes: dict[str, Any] = {}
     # Data-parallel ranks read one file, and may share a host.
     offset = parallel.data_parallel_index * parallel.world_size
     for key in PORT_KEYS:
@@ -45,3 +52,11 @@ def is_data_parallel(vllm: VllmConfig) -> bool:
 
 def uses_cache(config: PDConfig) -> bool:
     return bool(config.pd_cache_address or config.local_cpu or config.local_disk)
+
+
+def gpu_bytes(config: PDConfig) -> int:
+    """What a rank's pools take. A shared cache server may turn out to be on another host."""
+    if config.pd_buffer_device == "cpu":
+        return 0
+    staging = min(config.pd_buffer_size, STAGING_BYTES) if config.pd_cache_address else 0
+    return config.pd_buffer_size * (2 if config.pd_role == "both" else 1) + staging

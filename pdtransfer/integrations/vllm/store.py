@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Protocol
 
@@ -37,8 +38,8 @@ class Store(Protocol):
     def cancel(self, spec: TransferSpec) -> None:
         """Call off a save. On return the engine may overwrite its blocks."""
 
-    def reset(self) -> None:
-        """Forget the KV that no request counts on."""
+    def reset(self, facts: Mapping[str, str] | None = None) -> None:
+        """Forget all KV and fail its transfers. `facts` are a new fingerprint."""
 
     def stats(self) -> dict[str, Stats]:
         """By role."""

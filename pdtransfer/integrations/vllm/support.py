@@ -4,22 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from vllm.v1.kv_cache_interface import (
-    FullAttentionSpec,
-    MambaSpec,
-    MLAAttentionSpec,
-    SlidingWindowSpec,
-    UniformTypeKVCacheSpecs,
-)
-
 from pdtransfer.errors import ConfigError
+from pdtransfer.integrations.vllm import compat
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroupSpec, KVCacheSpec
-
-# Exactly these. Their subclasses keep or drop blocks by rules of their own.
-_SPECS = (FullAttentionSpec, MLAAttentionSpec, SlidingWindowSpec)
+    from vllm.v1.kv_cache_interface import KVCacheConfig
 
 
 def check(vllm: VllmConfig, cache: KVCacheConfig) -> None:
@@ -28,31 +18,18 @@ def check(vllm: VllmConfig, cache: KVCacheConfig) -> None:
 
 
 def check_offload(cache: KVCacheConfig) -> None:
-    groups = cache.kv_cache_groups
-    if any(window_of(layer_spec(group, name)) for group in groups for name in group.layer_names):
+    if any(map(compat.window, cache.kv_cache_groups)):
         raise ConfigError(
             "the cache cannot keep sliding-window layers, whose blocks vLLM frees early: "
             "turn the cache off, or pass --disable-hybrid-kv-cache-manager"
         )
 
 
-def layer_spec(group: KVCacheGroupSpec, layer: str) -> KVCacheSpec:
-    spec = group.kv_cache_spec
-    return spec.kv_cache_specs[layer] if isinstance(spec, UniformTypeKVCacheSpecs) else spec
-
-
-def window_of(spec: KVCacheSpec) -> int | None:
-    """How many of the computed tokens vLLM keeps blocks for. Its window counts the next, too."""
-    if not isinstance(spec, SlidingWindowSpec):
-        return None
-    return max(spec.sliding_window - 1 + spec.extra_retained_tokens, 1)
-
-
 def _cache_problem(cache: KVCacheConfig) -> str | None:
     if cache.has_mamba_layers:
         return (
-            f"a state-space model: a {MambaSpec.__name__} layer keeps one running state, not KV "
-            "for each token. Serve it without this connector."
+            "a state-space model: such a layer keeps one running state, not KV for each token. "
+            "Serve it without this connector."
         )
     if not cache.kv_cache_groups:
         return "a model that has no KV cache."
@@ -60,13 +37,12 @@ def _cache_problem(cache: KVCacheConfig) -> str | None:
         if group.host_resident or not group.enable_kv_transfer:
             return "a KV cache of which a part is kept off the device or out of transfers."
         for name in group.layer_names:
-            spec = layer_spec(group, name)
-            if type(spec) not in _SPECS:
+            if kind := compat.unknown_kind(group, name):
                 return (
-                    f"{name}, whose cache is a {type(spec).__name__}. For chunked local "
-                    "attention, pass --disable-hybrid-kv-cache-manager."
+                    f"{name}, whose cache has a {kind}. For chunked local attention, pass "
+                    "--disable-hybrid-kv-cache-manager."
                 )
-            if spec.tokens_per_state != 1:
+            if compat.layer_spec(group, name).tokens_per_state != 1:
                 return f"{name}, whose cache does not have one entry for each token."
     return None
 

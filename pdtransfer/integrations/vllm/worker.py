@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import logging
 from collections import deque
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from time import monotonic
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
-
 from pdtransfer.drive.sending import SendFuture
 from pdtransfer.errors import PDError
 from pdtransfer.integrations.vllm.caches import Caches
+from pdtransfer.integrations.vllm.compat import KVConnectorTransferResults
+from pdtransfer.integrations.vllm.loaded import Loaded
 from pdtransfer.integrations.vllm.orders import Load, Orders, Prompt, Report
 from pdtransfer.integrations.vllm.store import Store, Tables
 from pdtransfer.sharding import bands_done
@@ -37,8 +38,8 @@ class _Saving:
 class Worker:
     """No PDError reaches vLLM, which would stop. It costs one request a recompute."""
 
-    def __init__(self, store: Store, caches: Caches, bands: int) -> None:
-        self._store, self._caches = store, caches
+    def __init__(self, store: Store, caches: Caches, loaded: Loaded, bands: int) -> None:
+        self._store, self._caches, self._as_loaded = store, caches, loaded.as_loaded
         self._bands = min(bands, len(caches.layer_names))
         self._saving: dict[str, _Saving] = {}
         self._this_step: list[_Saving] = []
@@ -57,17 +58,24 @@ class Worker:
             self._store.cancel(self._saving.pop(name).spec)
             self._changed = True
 
+    def reset(self, facts: Mapping[str, str] | None = None) -> None:
+        self._store.reset(facts)
+        for saving in self._saving.values():
+            saving.failed = True  # or its next step could begin the transfer anew
+        self._changed = True
+
     def begin_step(self, orders: Orders) -> None:
         """Before the forward pass, so that loads run beside it."""
         if orders.reset:
-            self._store.reset()
+            self.reset()
         for name, load in orders.loads.items():
             self._load(name, load)
         try:
             for prompt, origin in orders.declines:
                 # A load of nothing ends the hold, and tells the sender to skip every chunk.
                 count = len(prompt.tokens)
-                self._store.load(prompt, origin, count, self._caches.no_tables(count))
+                tables = self._caches.no_tables(count)
+                self._store.load(self._as_loaded(prompt), origin, count, tables)
             for origin in orders.releases:
                 self._store.release(origin)
         except PDError as error:
@@ -78,7 +86,9 @@ class Worker:
             self._await(name, self._saving.pop(name).future)
         self._this_step, self._layers_done = [], 0
         for name, (spec, fresh, blocks) in orders.saves.items():
-            saving = self._saving.setdefault(name, _Saving(spec, Prompt([], fresh.extras), []))
+            if name not in self._saving:
+                self._saving[name] = _Saving(spec, self._as_loaded(fresh._replace(tokens=[])), [])
+            saving = self._saving[name]
             saving.prompt.tokens.extend(fresh.tokens)
             saving.tables = self._caches.tables(blocks)
             self._this_step.append(saving)
@@ -131,7 +141,7 @@ class Worker:
 
     def _lookup(self, prompt: Prompt) -> int:
         try:
-            return self._store.lookup(prompt)
+            return self._store.lookup(self._as_loaded(prompt))
         except PDError as error:
             log.warning("a lookup failed: %s", error)
             return 0
@@ -144,8 +154,8 @@ class Worker:
             self._loaded.append((name, whole))
 
         try:
-            tables = self._caches.tables(load.blocks)
-            self._store.load(load.prompt, load.origin, load.start, tables).add_done_callback(ended)
+            prompt, tables = self._as_loaded(load.prompt), self._caches.tables(load.blocks)
+            self._store.load(prompt, load.origin, load.start, tables).add_done_callback(ended)
         except PDError as error:
             log.warning("request %r cannot be loaded: %s", name, error)
             self._loaded.append((name, False))

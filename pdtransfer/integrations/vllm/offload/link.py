@@ -43,9 +43,12 @@ class Link:
         self._clearing: Future[None] | None = None
         self._clear_at = 0.0
 
-    def connect(self, layouts: Sequence[Layout]) -> None:
-        self._index = CacheIndex(self._config, self.address, layouts)
-        self._open.callback(self._index.close)
+    def connect(self, layouts: Sequence[Layout], models: Sequence[str]) -> None:
+        """Call it again when the model's names change."""
+        if self._index is None:
+            self._index = CacheIndex(self._config, self.address, layouts)
+            self._open.callback(self._index.close)
+        self._index.rename(models)
 
     def lookup(self, prompt: Prompt, start: int) -> Future[Hit]:
         try:

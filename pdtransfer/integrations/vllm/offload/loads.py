@@ -8,10 +8,9 @@ from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
-from vllm.v1.request import RequestStatus
-
 from pdtransfer.cache.index import Hit
 from pdtransfer.config import PDConfig
+from pdtransfer.integrations.vllm.compat import RequestStatus, must_compute
 from pdtransfer.integrations.vllm.offload.link import Link
 from pdtransfer.integrations.vllm.orders import CacheLoad, Orders
 from pdtransfer.integrations.vllm.prompts import prompt_of
@@ -50,12 +49,16 @@ class CacheLoads:
         self.unverified: dict[str, int] = {}
         self.loaded_tokens = self.failed_loads = 0
 
+    def may_hit(self, request: Request) -> bool:
+        tried = self._tried.get(request.request_id) == request.num_preemptions
+        short = request.num_tokens <= self._chunk
+        return not (tried or short or must_compute(request) or self._link.is_stale)
+
     def offer(self, request: Request, computed: int) -> int | None:
         """How many tokens after `computed` can be loaded. None is "ask again"."""
         name, chunk = request.request_id, self._chunk
         end = (request.num_tokens - 1) // chunk * chunk  # the last token gives the logits
-        unwanted = request.skip_reading_prefix_cache or self._link.is_stale
-        if end <= computed or unwanted or self._tried.get(name) == request.num_preemptions:
+        if end <= computed or not self.may_hit(request):
             return 0
         lookup, now = self._lookups.get(name), monotonic()
         if lookup and not lookup.hit.done():
@@ -77,7 +80,7 @@ class CacheLoads:
         hit = self._lookups.pop(name).hit.result()
         start = hit.tokens - tokens
         at_stake = ids[0][start // self._block_size :] if layerwise else []
-        order = CacheLoad(prompt_of(request, hit.tokens), start, ids, at_stake)
+        order = CacheLoad(hit.model, prompt_of(request, hit.tokens), start, ids, at_stake)
         orders.cache_loads[name], self._loading[name] = order, _Loading(request, hit, order)
         self._tried[name] = request.num_preemptions
         if layerwise:

@@ -4,41 +4,37 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Container, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from pdtransfer.integrations.vllm.orders import Blocks, CacheSave, Orders
+from pdtransfer.integrations.vllm.orders import CacheSave, Orders
+from pdtransfer.integrations.vllm.pins import Pins
 from pdtransfer.integrations.vllm.prompts import prompt_of
 
 if TYPE_CHECKING:
-    from vllm.v1.core.block_pool import BlockPool
-    from vllm.v1.core.kv_cache_utils import KVCacheBlock
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.request import Request
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class _Saving:
     request: Request
     end: int = 0
-    blocks: Blocks = ()
     predates_reset: bool = False
     answers_due: int = 0  # one for each save and rank
-    pinned: list[KVCacheBlock] = field(default_factory=list)
 
 
 class CacheSaves:
     """A save names all chunks so far, and the server skips those that it has. So what a restart
     or an eviction took is made good."""
 
-    def __init__(self, chunk_size: int, pool: BlockPool) -> None:
-        self._chunk, self._pool = chunk_size, pool
-        self.ranks = 0
+    def __init__(self, chunk_size: int, pins: Pins) -> None:
+        self._chunk, self._pins = chunk_size, pins
+        self.ranks, self.model = 0, ""
         self._requests: dict[str, _Saving] = {}
         self._numbers = itertools.count()
         self._open: dict[int, tuple[_Saving, int]] = {}  # with the ranks yet to answer
         self._postponed: dict[str, CacheSave] = {}
-        self.pinning = 0  # finished requests whose blocks are still kept
 
     @property
     def is_busy(self) -> bool:
@@ -52,7 +48,6 @@ class CacheSaves:
     ) -> None:
         for name in output.preempted_req_ids or ():
             if saving := self._requests.get(name):
-                # The blocks are free at once: a worker cancels before it runs the next step.
                 self._drop_postponed(name)
                 if saving.answers_due:
                     orders.cache_cancels.append(name)
@@ -67,9 +62,10 @@ class CacheSaves:
             end = known - known % self._chunk
             if end <= saving.end or saving.predates_reset:
                 continue
-            saving.end, saving.blocks = end, output.kv_connector_block_state.get_block_ids(name)
+            saving.end, blocks = end, output.kv_connector_block_state.get_block_ids(name)
             number, later = next(self._numbers), name in unverified
-            save = CacheSave(number, name, prompt_of(request, end), saving.blocks, later)
+            save = CacheSave(number, name, self.model, prompt_of(request, end), blocks, later)
+            self._pins.pin(saving, request, itertools.chain(*blocks), is_brief=True)
             self._open[number] = saving, self.ranks
             saving.answers_due += self.ranks
             if later:
@@ -87,13 +83,9 @@ class CacheSaves:
                 saving.end = 0
 
     def finished(self, name: str) -> None:
-        """The blocks are pinned here. vLLM's delayed free is left to transfers, which may be
-        another connector's."""
-        saving = self._requests.pop(name, None)
-        if saving and saving.answers_due:
-            saving.pinned = [self._pool.blocks[block] for ids in saving.blocks for block in ids]
-            self._pool.touch(saving.pinned)
-            self.pinning += 1
+        """Pins keep its blocks. vLLM's delayed free is left to transfers, which may be another
+        connector's."""
+        self._requests.pop(name, None)
 
     def reset(self) -> None:
         for saving in self._requests.values():
@@ -108,6 +100,5 @@ class CacheSaves:
         if left > ranks:
             self._open[number] = saving, left - ranks
         saving.answers_due -= ranks
-        if saving.pinned and not saving.answers_due:
-            self._pool.free_blocks(reversed(saving.pinned))
-            self.pinning -= 1
+        if not saving.answers_due:
+            self._pins.release(saving)

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING
 
 from pdtransfer.cache.messages import CacheStats
 from pdtransfer.config import PDConfig
+from pdtransfer.integrations.vllm import compat
 from pdtransfer.integrations.vllm.metrics import CacheFigures
 from pdtransfer.integrations.vllm.offload.link import Link
 from pdtransfer.integrations.vllm.offload.loads import CacheLoads
+from pdtransfer.integrations.vllm.offload.names import CacheNames
 from pdtransfer.integrations.vllm.offload.saves import CacheSaves
-from pdtransfer.integrations.vllm.orders import CacheSite, Orders, Report
-from pdtransfer.integrations.vllm.weights import weights_digest
-from pdtransfer.layout import Layout
+from pdtransfer.integrations.vllm.orders import Greeting, Orders, Report
+from pdtransfer.integrations.vllm.pins import Pins
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -31,13 +32,18 @@ _STATS_EVERY_S = 1.0
 
 class Offload:
     def __init__(
-        self, vllm: VllmConfig, cache: KVCacheConfig, config: PDConfig, manager: KVCacheManager
+        self,
+        vllm: VllmConfig,
+        cache: KVCacheConfig,
+        config: PDConfig,
+        manager: KVCacheManager,
+        pins: Pins,
     ) -> None:
-        digest, self._link = weights_digest(vllm), Link(config)
-        self.site = CacheSite(self._link.address, digest)
-        block_size = cache.kv_cache_groups[0].kv_cache_spec.block_size
+        self._names, self._link = CacheNames(vllm), Link(config)
+        self.address = self._link.address
+        block_size = compat.block_size(cache.kv_cache_groups[0])
         self.loads = CacheLoads(config, self._link, manager, block_size)
-        self.saves = CacheSaves(config.chunk_size, manager.block_pool)
+        self.saves = CacheSaves(config.chunk_size, pins)
         self.layerwise = config.use_layerwise
         # In each of these cases vLLM cannot take back a step that ran on a failed load.
         if vllm.kv_transfer_config.kv_load_failure_policy != "recompute":
@@ -46,6 +52,12 @@ class Offload:
             self._load_whole("steps overlap, under asynchronous scheduling or pipeline stages")
         elif len(cache.kv_cache_groups) > 1:
             self._load_whole("the model has several KV cache groups")
+        # A whole CUDA graph calls no layer's hook. By default vLLM uses one only for steps as
+        # short as a decode.
+        graphs = vllm.compilation_config.cudagraph_mode
+        if graphs.mixed_mode().has_full_cudagraphs():
+            self._load_whole("prefills run as whole CUDA graphs")
+        self._graph_tokens = 1 + vllm.num_speculative_tokens if graphs.has_full_cudagraphs() else 0
         self._stats: Future[CacheStats] | None = None
         self._stats_due = 0.0
         self._changed = False
@@ -55,9 +67,18 @@ class Offload:
         """An idle engine takes no steps, so it stays awake until its figures are out."""
         return self.saves.is_busy or self._link.is_healing or self._changed or bool(self._stats)
 
-    def connect(self, layouts: Sequence[Layout]) -> None:
-        self._link.connect(layouts)
-        self.saves.ranks, self._changed = len(layouts), True
+    def loads_by_layer(self, tokens_left: int) -> bool:
+        """For a hit that leaves so many tokens to compute."""
+        return self.layerwise and tokens_left > self._graph_tokens
+
+    def connect(self, ranks: Sequence[Greeting]) -> None:
+        """At the start, and whenever the weights have changed."""
+        layouts = [each.layout for each in ranks if each.layout]
+        models = self._names.of([each.identity for each in ranks])
+        self._link.connect(layouts, models)
+        self.loads.reset()
+        self.saves.reset()
+        self.saves.ranks, self.saves.model, self._changed = len(layouts), models[0], True
         if any(layout.total_layers is None for layout in layouts):
             self._load_whole("the model has a draft's or an indexer's KV")
 

@@ -4,23 +4,34 @@ from __future__ import annotations
 
 import logging
 from collections import deque
+from collections.abc import Mapping
 from concurrent.futures import Future
 
 from pdtransfer.cache.client import CacheClient, Loading, Saving
 from pdtransfer.config import PDConfig
 from pdtransfer.drive.engine import EngineKV
-from pdtransfer.errors import PDError
+from pdtransfer.errors import Cancelled, PDError
 from pdtransfer.integrations.vllm.caches import Caches
-from pdtransfer.integrations.vllm.orders import CacheLoad, CacheSave, CacheSite, Orders, Report
+from pdtransfer.integrations.vllm.loaded import Loaded
+from pdtransfer.integrations.vllm.orders import CacheLoad, CacheSave, Orders, Prompt, Report
 
 log = logging.getLogger("pdtransfer.vllm")
 
 
 class OffloadWorker:
-    def __init__(self, config: PDConfig, caches: Caches, site: CacheSite) -> None:
-        model = f"{caches.model} weights={site.weights}"
-        engine = EngineKV(config, caches.groups, model, caches.ranks, caches.total_layers)
-        self._client, self.layout = CacheClient(config, site.address, engine), engine.layout
+    def __init__(
+        self,
+        config: PDConfig,
+        caches: Caches,
+        address: str,
+        facts: Mapping[str, str],
+        loaded: Loaded,
+    ) -> None:
+        engine = EngineKV(
+            config, caches.groups, caches.model, caches.ranks, caches.total_layers, facts
+        )
+        self._client, self.layout = CacheClient(config, address, engine), engine.layout
+        self._weights, self._generation = loaded, 0  # which this step's orders take for granted
         self._caches, self._layerwise = caches, config.use_layerwise
         # This step's work.
         self._loads: list[tuple[str, CacheLoad, Loading]] = []
@@ -39,6 +50,7 @@ class OffloadWorker:
 
     def begin_step(self, orders: Orders) -> None:
         self._layers_loaded = self._layers_done = 0
+        self._generation = orders.generation
         for name, load in orders.cache_loads.items():
             self._load(name, load)
         for save in orders.cache_saves:
@@ -98,17 +110,22 @@ class OffloadWorker:
     def close(self) -> None:
         self._client.close()
 
+    def _is_current(self, prompt: Prompt) -> bool:
+        """Whether the scheduler named what is in memory. It hears of a change a step late."""
+        weights = self._weights
+        return self._generation == weights.generation and weights.as_loaded(prompt) is prompt
+
     def _load(self, name: str, load: CacheLoad) -> None:
         def ended(future: Future[int]) -> None:
             if error := future.exception():
                 _warn(name, error)
             self._loaded.append((name, not error))
 
-        tokens, extras = load.prompt
+        (tokens, extras, _), tables = load.prompt, self._caches.tables(load.blocks)
         try:
-            loading = self._client.load(
-                tokens, self._caches.tables(load.blocks), load.start, extras
-            )
+            if not self._is_current(load.prompt):
+                raise Cancelled("its weights or its adapter's files have changed")
+            loading = self._client.load(tokens, tables, load.start, extras, load.model)
         except PDError as error:
             self._fail(name, load, error)
             if not load.at_stake:
@@ -132,9 +149,13 @@ class OffloadWorker:
                 log.warning("request %r was not saved to the cache: %s", save.name, error)
             self._saved.append(save.number)
 
-        (tokens, extras), tables = save.prompt, self._caches.tables(save.blocks)
+        if not self._is_current(save.prompt):
+            return self._saved.append(save.number)
+        (tokens, extras, _), tables = save.prompt, self._caches.tables(save.blocks)
         try:
-            saving = self._client.save(save.name, tokens, tables, 0, extras, layerwise=layerwise)
+            saving = self._client.save(
+                save.name, tokens, tables, 0, extras, save.model, layerwise=layerwise
+            )
         except PDError as error:
             log.warning("request %r cannot be saved to the cache: %s", save.name, error)
             return self._saved.append(save.number)

@@ -1,0 +1,216 @@
+"""All that differs between the versions of vLLM that we support, and the check that one fits.
+
+The other modules take vLLM's names from here, so a name that has moved is one clear error.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import vllm
+
+from pdtransfer.errors import ConfigError
+
+log = logging.getLogger("pdtransfer.vllm")
+
+_OLDEST, _NEWEST = (0, 32), (0, 35)
+_SUPPORTED = "vLLM {}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
+_VERSION = tuple(map(int, re.findall(r"\d+", vllm.__version__)[:2]))
+_IS_SUPPORTED = _OLDEST <= _VERSION <= _NEWEST
+
+
+def _misfit(reason: object) -> ConfigError:
+    return ConfigError(
+        f"PDTransferConnector supports {_SUPPORTED}, and vLLM {vllm.__version__} does not fit "
+        f"({reason}): install one of those, or a newer pdtransfer."
+    )
+
+
+@contextlib.contextmanager
+def starting() -> Iterator[None]:
+    """Around start-up code. In an unsupported vLLM, a missing name is blamed on the version."""
+    try:
+        yield
+    except (ImportError, AttributeError, TypeError) as error:
+        if _IS_SUPPORTED:
+            raise
+        raise _misfit(error) from None
+
+
+with starting():
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+        KVConnectorBase_V1,
+        KVConnectorMetadata,
+        KVConnectorRole,
+        KVConnectorTransferResults,
+        KVConnectorWorkerMetadata,
+        SupportsHMA,
+    )
+    from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
+        KVConnectorPromMetrics,
+        KVConnectorStats,
+    )
+    from vllm.distributed.parallel_state import get_pp_group, get_tp_group
+    from vllm.platforms import current_platform
+    from vllm.sampling_params import SamplingParams
+    from vllm.v1 import kv_cache_interface as specs
+    from vllm.v1.core import single_type_kv_cache_manager as managers
+    from vllm.v1.core.block_pool import BlockPool
+    from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.kv_cache_interface import KVQuantMode, MLAAttentionSpec
+    from vllm.v1.metrics.cache_hit_source import CacheHitSource
+    from vllm.v1.outputs import KVConnectorOutput
+    from vllm.v1.request import Request, RequestStatus
+
+if TYPE_CHECKING:
+    from vllm.v1.kv_cache_interface import KVCacheSpec
+
+__all__ = [
+    "CacheHitSource",
+    "KVConnectorBase_V1",
+    "KVConnectorMetadata",
+    "KVConnectorPromMetrics",
+    "KVConnectorRole",
+    "KVConnectorStats",
+    "KVConnectorTransferResults",
+    "KVConnectorWorkerMetadata",
+    "KVQuantMode",
+    "MLAAttentionSpec",
+    "RequestStatus",
+    "SupportsHMA",
+    "current_platform",
+    "get_pp_group",
+    "get_tp_group",
+]
+
+# ---- KV cache groups. Until 0.34 a spec's class says how blocks are kept; then its manager does.
+
+CacheGroup = Any  # vLLM's KVCacheGroup, which was KVCacheGroupSpec until 0.34
+_HAS_MANAGERS = hasattr(specs, "ManagerConfig")
+
+
+def layer_spec(group: CacheGroup, layer: str) -> KVCacheSpec:
+    if _HAS_MANAGERS:
+        return group.kv_cache_specs[layer]
+    spec = group.kv_cache_spec
+    return spec.kv_cache_specs[layer] if isinstance(spec, specs.UniformTypeKVCacheSpecs) else spec
+
+
+def block_size(group: CacheGroup) -> int:
+    size: int = (group if _HAS_MANAGERS else group.kv_cache_spec).block_size
+    return size
+
+
+def window(group: CacheGroup) -> int | None:
+    """How many of the computed tokens vLLM keeps blocks for, or None for all."""
+    if _HAS_MANAGERS:
+        slides = group.manager_cls is managers.SlidingWindowManager
+        return max(group.sliding_window_reach, 1) if slides else None
+    spec = layer_spec(group, group.layer_names[0]) if group.layer_names else group.kv_cache_spec
+    if not isinstance(spec, specs.SlidingWindowSpec):
+        return None
+    # Its window counts the next token, too.
+    return max(spec.sliding_window - 1 + spec.extra_retained_tokens, 1)
+
+
+def unknown_kind(group: CacheGroup, layer: str) -> str | None:
+    """The class that makes a layer other than full, MLA or sliding-window attention, if any.
+
+    Subclasses of those do not count: they keep or drop blocks by rules of their own.
+    """
+    kinds = [type(layer_spec(group, layer))]
+    if _HAS_MANAGERS:
+        kinds.append(group.manager_cls)
+        known = [specs.AttentionSpec, managers.FullAttentionManager, managers.SlidingWindowManager]
+    else:
+        known = [specs.FullAttentionSpec, specs.SlidingWindowSpec]
+    return next((x.__name__ for x in kinds if x not in (*known, MLAAttentionSpec)), None)
+
+
+def marked_draft_layers(layers: Mapping[str, object]) -> set[str]:
+    """The layers that vLLM says are a draft model's. It says so from 0.35 on."""
+    return {name for name, layer in layers.items() if getattr(layer, "is_draft_layer", False)}
+
+
+# ---- requests and steps
+
+_SKIPS = "skip_reading_external_kv"
+if not hasattr(Request, _SKIPS):  # until 0.33
+    _SKIPS = "skip_reading_prefix_cache"
+
+
+def must_compute(request: Request) -> bool:
+    """Whether a request may take no KV from elsewhere, as when it wants its prompt's logprobs."""
+    return bool(getattr(request, _SKIPS))
+
+
+def forbid_cascade_attention(output: SchedulerOutput) -> None:
+    """For one step. It takes a block with as many references as there are requests to be shared
+    by them all, and a pin is a reference too. It is gone from 0.34 on."""
+    if counts := getattr(output, "num_common_prefix_blocks", None):
+        output.num_common_prefix_blocks = [0] * len(counts)
+
+
+# ---- the check
+
+# What we first touch while a request runs. Anything else that is missing fails at start-up anyway.
+_USED_OF_A_REQUEST = f"""request_id status all_token_ids output_token_ids num_tokens is_finished
+    num_prompt_tokens num_output_tokens num_computed_tokens num_preemptions kv_transfer_params
+    mm_features prompt_embeds prompt_is_token_ids lora_request cache_salt {_SKIPS}"""
+_USED = {
+    SchedulerOutput: "num_scheduled_tokens preempted_req_ids kv_connector_block_state",
+    KVConnectorOutput: "finished_sending finished_recving kv_connector_worker_meta",
+    KVConnectorTransferResults: "finished_sending finished_recving failed_recving",
+    KVCacheManager: "free evict_blocks reset_prefix_cache",
+    KVCacheBlocks: "get_block_ids",
+    BlockPool: "touch free_blocks",
+    RequestStatus: "FINISHED_ABORTED FINISHED_ERROR PREEMPTED WAITING_FOR_REMOTE_KVS",
+    CacheHitSource: "HOST P2P",
+}
+_NEWER_HOOKS = {"may_load_async", "supports_transfer_polling"}  # from 0.34, and from 0.35
+
+
+def check_interface(connector: type) -> None:
+    """Raise unless this vLLM has all that we use, and calls each of our hooks as we define it."""
+    with starting():
+        problem = next(_problems(connector), None)
+    if problem:
+        raise _misfit(problem)
+
+
+def warn_if_untested() -> None:
+    if not _IS_SUPPORTED:
+        log.warning("vLLM %s is untested: pdtransfer supports %s", vllm.__version__, _SUPPORTED)
+
+
+def _problems(connector: type) -> Iterator[str]:
+    request = Request("", [0], SamplingParams(), None)
+    for name in _USED_OF_A_REQUEST.split():
+        if not hasattr(request, name):
+            yield f"it has no Request.{name}"
+    for owner, names in _USED.items():
+        fields = dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ()
+        for name in names.split():
+            if not hasattr(owner, name) and all(field.name != name for field in fields):
+                yield f"it has no {owner.__name__}.{name}"
+    for name in sorted(getattr(connector, "__abstractmethods__", ())):
+        yield f"it needs a hook named {name}"
+    for name in vars(connector).keys() - _NEWER_HOOKS:
+        if name.startswith("_"):
+            continue
+        theirs = getattr(KVConnectorBase_V1, name, None) or getattr(SupportsHMA, name, None)
+        if theirs is None:
+            yield f"it no longer calls {name}"
+        elif _arity(theirs) != _arity(getattr(connector, name)):
+            yield f"it calls {name} with other arguments"
+
+
+def _arity(function: Any) -> int:
+    return len(inspect.signature(function).parameters)

@@ -1,0 +1,52 @@
+"""How each version of vLLM describes layers and plans their cache, for the rig."""
+
+import inspect
+from importlib import import_module
+from importlib.util import find_spec
+
+import torch
+from vllm.v1 import kv_cache_interface as kv
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.core.sched.scheduler import Scheduler
+
+HAS_MANAGERS = hasattr(kv, "ManagerConfig")  # from 0.35
+_PLANNING = "vllm.v1.core.kv_cache_planning"  # from 0.33
+
+
+def layer(kind, block, policy=None, **fields):
+    """`kind` is FullAttention, MLAAttention, SlidingWindow, ChunkedLocalAttention or Mamba."""
+    if not HAS_MANAGERS:
+        return getattr(kv, f"{kind}Spec")(block, **fields, **policy or {})
+    spec = getattr(kv, f"{kind}Spec", kv.AttentionSpec)
+    manager = getattr(managers, f"{kind}Manager", managers.FullAttentionManager)
+    return kv.KVCacheLayerConfig(manager.config(**policy or {}), spec(block, **fields))
+
+
+def attention(kind, block=16, policy=None, heads=2, width=8, dtype=torch.bfloat16, **fields):
+    return layer(kind, block, policy, num_kv_heads=heads, head_size=width, dtype=dtype, **fields)
+
+
+def spec_of(layer):
+    return layer.spec if HAS_MANAGERS else layer
+
+
+def sliding_window_of(layer):
+    return getattr(layer.manager_config.params if HAS_MANAGERS else layer, "sliding_window", None)
+
+
+def plan_caches(vllm, stages):
+    memory = [1 << 30] * len(stages)
+    if not HAS_MANAGERS:
+        managers.register_all_kvcache_specs(vllm)
+    if not find_spec(_PLANNING):
+        return import_module("vllm.v1.core.kv_cache_utils").get_kv_cache_configs(
+            vllm, stages, memory
+        )
+    planning = import_module(_PLANNING)
+    groups = planning.get_global_kv_cache_groups(vllm, stages)
+    return planning.get_kv_cache_configs(vllm, stages, memory, groups)
+
+
+def scheduler(*arguments):
+    stats = {"log_stats", "collect_stats"} & inspect.signature(Scheduler).parameters.keys()
+    return Scheduler(*arguments, **dict.fromkeys(stats, True))
