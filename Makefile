@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-vllm test-lmcache soak simulate
+.PHONY: demo test lint test-gpu test-vllm test-lmcache soak simulate
 
 demo: $(VENV)/installed
 	$(BIN)/pdtransfer demo
@@ -12,7 +12,7 @@ ASIDE := tests/sim tests/memory
 
 test: $(VENV)/installed
 	$(BIN)/pytest -q -p no:cacheprovider $(ASIDE) >$(VENV)/aside.log 2>&1 & \
-	$(BIN)/pytest -q $(addprefix --ignore=,$(ASIDE) tests/vllm tests/lmcache); rest=$$?; \
+	$(BIN)/pytest -q $(addprefix --ignore=,$(ASIDE) tests/gpu tests/vllm tests/lmcache); rest=$$?; \
 	wait $$!; aside=$$?; cat $(VENV)/aside.log; exit $$((rest || aside))
 
 lint: $(VENV)/installed
@@ -20,6 +20,10 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# With the Python that has vLLM, pdtransfer and its `test` extra.
+test-gpu:
+	$(PYTHON) -m pytest -v tests/gpu $(ARGS)
 
 test-vllm:
 	bash tests/vllm/run.sh

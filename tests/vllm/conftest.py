@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from pdtransfer import PDConfig
+from pdtransfer.cache.server import CacheServer
+from tests.kit import HOST, free_port, until
 from tests.vllm.servers import ENVIRONMENT, SMOL
 
 os.environ.update(ENVIRONMENT)  # before vLLM is imported
@@ -71,6 +74,39 @@ def engine(tiny_model):
     from tests.vllm.rig import Engine
 
     with contextlib.ExitStack() as stack:
-        yield lambda *specs, **options: stack.enter_context(
-            contextlib.closing(Engine(tiny_model, *specs, **options))
+        yield lambda *specs, model=tiny_model, **options: stack.enter_context(
+            contextlib.closing(Engine(model, *specs, **options))
         )
+
+
+class Site:
+    """A shared server, with an SSD tier."""
+
+    def __init__(self, folder):
+        self.folder, self.port = folder, free_port()
+        self.start()
+
+    def start(self):
+        self.server = CacheServer(PDConfig(), 1 << 20, str(self.folder), 64 << 20, port=self.port)
+
+    def restart(self):
+        self.server.close()
+        self.start()
+
+    def settings(self, layerwise=False, **more):
+        return {"pd_cache_address": f"{HOST}:{self.port}", "use_layerwise": layerwise, **more}
+
+    def holds(self, chunks):
+        def quiet():
+            stats = self.server.stats()
+            busy = stats.pinned_chunks or stats.unwritten_chunks or stats.filling_chunks
+            return not busy and stats.disk.chunks == chunks
+
+        until(quiet, f"{chunks} chunks, none in use")
+
+
+@pytest.fixture
+def site(tmp_path):
+    site = Site(tmp_path / "store")
+    yield site
+    site.server.close()

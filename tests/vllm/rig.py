@@ -5,7 +5,9 @@ predictable KV. Free blocks are poisoned at each step, before the connector may 
 runner zeroes them. A test takes the steps, so it decides what happens between them.
 """
 
+import contextlib
 import copy
+import threading
 from types import SimpleNamespace
 from unittest import mock
 
@@ -18,14 +20,14 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_utils as utils
 from vllm.v1.kv_cache_layout import KVCacheLayout
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from pdtransfer.integrations.vllm import connector, hooks
 from pdtransfer.integrations.vllm.loaded import Loaded
-from tests.kit import true_kv, until
+from tests.kit import WAIT_S, prompt, true_kv, until
 from tests.vllm import versions
 from tests.vllm.servers import fresh_id
 
@@ -33,6 +35,7 @@ CHUNK = 32
 WINDOW = 48
 NAMES = [f"model.layers.{i}.self_attn.attn" for i in range(4)]
 POISON = 255
+TOKENS = prompt(0, 200)
 
 
 def full(block=16, **fields):
@@ -61,9 +64,8 @@ def vllm_config(model, role="kv_both", settings=None, policy="recompute", **argu
     )
     defaults = {"max_model_len": 512, "max_num_seqs": 8, "max_num_batched_tokens": 512}
     defaults |= {"enable_prefix_caching": False, "skip_tokenizer_init": True, "block_size": 32}
-    return EngineArgs(
-        str(model), enforce_eager=True, kv_transfer_config=transfer, **defaults | arguments
-    ).create_engine_config()
+    arguments = defaults | {"enforce_eager": True, "kv_transfer_config": transfer} | arguments
+    return versions.engine_config(EngineArgs(str(model), **arguments))
 
 
 class Worker:
@@ -188,10 +190,8 @@ class Engine:
         plan = self.scheduler.schedule()
         names = list(plan.num_scheduled_tokens)
         sampled = [[] if self.scheduler.requests[x].is_prefill_chunk else [5] for x in names]
-        places = {name: i for i, name in enumerate(names)}
         outputs = [
-            ModelRunnerOutput(names, places, sampled, kv_connector_output=self._execute(x, plan))
-            for x in self.ranks
+            versions.runner_output(names, sampled, self._execute(x, plan)) for x in self.ranks
         ]
         output = self._aggregator.aggregate(outputs)
         assert output.kv_connector_output.invalid_block_ids or not self._wrong, "wrong KV was used"
@@ -321,3 +321,23 @@ def decode(prefiller, decoder, tokens, params, **fields):
 
 def transfer(prefiller, decoder, tokens, **fields):
     return decode(prefiller, decoder, tokens, hold(prefiller, tokens, **fields), **fields)
+
+
+def computed(engine, tokens=TOKENS, **fields):
+    return decode(engine, engine, tokens, None, **fields)
+
+
+def client(engine, rank=0):
+    return engine.ranks[rank].connector._offload._client
+
+
+@contextlib.contextmanager
+def stalled(engine):
+    """Its client's thread does nothing meanwhile."""
+    go, stopped = threading.Event(), threading.Event()
+    client(engine).call(lambda now: (stopped.set(), go.wait(WAIT_S)))
+    assert stopped.wait(WAIT_S)
+    try:
+        yield
+    finally:
+        go.set()

@@ -23,12 +23,7 @@ BLOCK = 32
 START_S = 420
 REQUEST_S = 90  # under the connector's own deadline, so a load that waits in vain fails its test
 BIN = Path(sys.executable).parent
-ENVIRONMENT = {
-    "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
-    "OMP_NUM_THREADS": "1",
-    "TORCH_COMPILE_DISABLE": "1",  # the sampler is compiled even in eager mode
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_CACHE_ROOT": str(BIN.parent / "cache"),
+QUIET = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "LMCACHE_TRACK_USAGE": "false",
@@ -36,11 +31,20 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "UCX_NET_DEVICES": "lo",
 }
+ENVIRONMENT = QUIET | {
+    "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+    "OMP_NUM_THREADS": "1",
+    "TORCH_COMPILE_DISABLE": "1",  # the sampler is compiled even in eager mode
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_CACHE_ROOT": str(BIN.parent / "cache"),
+}
 
 
 class Process:
+    environment = ENVIRONMENT
+
     def __init__(self, command, port, log, environment=None):
-        self._environment = ENVIRONMENT | (environment or {})
+        self._environment = self.environment | (environment or {})
         self.url, self.log = f"http://{HOST}:{port}", log
         self._command = list(map(str, command))
         self.start()
@@ -107,16 +111,21 @@ class Process:
 class Server(Process):
     """It plays either side. `nixl_at` is NixlConnector's place beside ours in MultiConnector."""
 
-    def __init__(self, model, log, *flags, ranks=1, nixl_at=None, **settings):
+    flags = "--enforce-eager", "--dtype", "float32", "--block-size", BLOCK, "--max-num-seqs", 8
+    flags += "--max-model-len", 1024, "--kv-cache-memory-bytes", 192 << 20
+    settings = (("chunk_size", CHUNK), ("pd_buffer_size", "64MiB"))
+
+    def __init__(
+        self, model, log, *flags, ranks=1, role="kv_both", nixl_at=None, env=None, **settings
+    ):
         port, self.ranks = free_port(), ranks
         transfer = {
             "kv_connector": "PDTransferConnector",
-            "kv_role": "kv_both",
+            "kv_role": role,
             "kv_load_failure_policy": "recompute",
-            "kv_connector_extra_config": {"chunk_size": CHUNK, "pd_buffer_size": "64MiB"}
-            | settings,
+            "kv_connector_extra_config": dict(self.settings) | settings,
         }
-        environment = {"VLLM_SERVER_DEV_MODE": "1"}  # for /reset_prefix_cache
+        environment = {"VLLM_SERVER_DEV_MODE": "1"} | (env or {})  # for resets and RPCs
         if nixl_at is not None:
             connectors = [transfer]
             connectors.insert(nixl_at, {"kv_connector": "NixlConnector", "kv_role": "kv_both"})
@@ -124,10 +133,9 @@ class Server(Process):
             transfer["kv_connector_extra_config"] = {"connectors": connectors}
             environment["VLLM_NIXL_SIDE_CHANNEL_HOST"] = HOST
             environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(free_port())
-        command = [BIN / "vllm", "serve", model, "--served-model-name", "m", "--enforce-eager"]
-        command += ["--host", HOST, "--port", port, "--dtype", "float32", "--block-size", BLOCK]
-        command += ["--max-model-len", 1024, "--kv-cache-memory-bytes", 192 << 20]
-        command += ["--max-num-seqs", 8, "--kv-transfer-config", json.dumps(transfer), *flags]
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
+        command += ["--served-model-name", "m", "--host", HOST, "--port", port, *self.flags]
+        command += ["--kv-transfer-config", json.dumps(transfer), *flags]
         super().__init__(command, port, log, environment)
 
     def alone(self, prompt, **fields):
@@ -137,6 +145,17 @@ class Server(Process):
     def spec(self, req_id, **fields):
         reply = self.complete([1], {"pd_describe": True}, max_tokens=1)
         return {"req_id": req_id, **reply["kv_transfer_params"]["pd_engine"], **fields}
+
+    def rpc(self, method, *args, **kwargs):
+        """Call a method of the workers, and return the first one's result."""
+        body = {"method": method, "args": args, "kwargs": kwargs}
+        response = requests.post(f"{self.url}/collective_rpc", json=body, timeout=REQUEST_S)
+        assert response.ok, response.text
+        return response.json()["results"][0] if response.content else None
+
+    def reset(self):
+        """vLLM's plain reset of its prefix cache. It fails while any block is in use."""
+        return requests.post(f"{self.url}/reset_prefix_cache", timeout=REQUEST_S).json()["success"]
 
     def loaded(self):
         return self.metric("pdtransfer_loaded_tokens_total", role="receiver") / self.ranks

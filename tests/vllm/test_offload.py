@@ -1,6 +1,5 @@
 """The cache in vLLM's own scheduler, one step at a time. The rig checks every byte."""
 
-import contextlib
 import threading
 from unittest import mock
 
@@ -8,22 +7,24 @@ import pytest
 from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
-from pdtransfer import ConfigError, PDConfig
+from pdtransfer import ConfigError
 from pdtransfer.cache.client import CacheClient
-from pdtransfer.cache.server import CacheServer
 from pdtransfer.integrations.vllm.settings import load_config
-from tests.kit import HOST, WAIT_S, free_port, prompt, until
+from tests.kit import WAIT_S, prompt, until
 from tests.vllm.flows import waiting_for
 from tests.vllm.rig import (
     CHUNK,
     NAMES,
     alike,
+    client,
+    computed,
     decode,
     full,
     hold,
     hybrid,
     run,
     settle,
+    stalled,
     step_until,
     vllm_config,
 )
@@ -34,64 +35,11 @@ EMBEDDED = {"local_cpu": True, "max_local_cpu_size": "1MiB"}
 either_way = pytest.mark.parametrize("layerwise", [False, True], ids=["async", "layerwise"])
 
 
-class Site:
-    """A shared server, with an SSD tier."""
-
-    def __init__(self, folder):
-        self.folder, self.port = folder, free_port()
-        self.start()
-
-    def start(self):
-        self.server = CacheServer(PDConfig(), 1 << 20, str(self.folder), 64 << 20, port=self.port)
-
-    def restart(self):
-        self.server.close()
-        self.start()
-
-    def settings(self, layerwise=False, **more):
-        return {"pd_cache_address": f"{HOST}:{self.port}", "use_layerwise": layerwise, **more}
-
-    def holds(self, chunks):
-        def quiet():
-            stats = self.server.stats()
-            busy = stats.pinned_chunks or stats.unwritten_chunks or stats.filling_chunks
-            return not busy and stats.disk.chunks == chunks
-
-        until(quiet, f"{chunks} chunks, none in use")
-
-
-@pytest.fixture
-def site(tmp_path):
-    site = Site(tmp_path / "store")
-    yield site
-    site.server.close()
-
-
-def computed(engine, tokens=TOKENS, **fields):
-    return decode(engine, engine, tokens, None, **fields)
-
-
-def client(engine, rank=0):
-    return engine.ranks[rank].connector._offload._client
-
-
 def corrupt(site):
     """One bit of each chunk in RAM, in its last band."""
     entries = list(site.server.machine.tiers.ram)
     for entry in entries:
         site.server._slot(entry)[entry.size - 1] ^= 1
-
-
-@contextlib.contextmanager
-def stalled(engine):
-    """Its client's thread does nothing meanwhile."""
-    go, stopped = threading.Event(), threading.Event()
-    client(engine).call(lambda now: (stopped.set(), go.wait(WAIT_S)))
-    assert stopped.wait(WAIT_S)
-    try:
-        yield
-    finally:
-        go.set()
 
 
 @either_way

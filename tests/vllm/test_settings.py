@@ -2,12 +2,14 @@ import subprocess
 import sys
 
 import pytest
+from vllm.config import KVTransferConfig
 
 from pdtransfer import ConfigError
 from pdtransfer.integrations.vllm import register
 from pdtransfer.integrations.vllm.connector import PDTransferConnector
+from pdtransfer.integrations.vllm.hooks import CONNECTOR, our_settings
 from pdtransfer.integrations.vllm.naming import model_name
-from pdtransfer.integrations.vllm.settings import load_config
+from pdtransfer.integrations.vllm.settings import gpu_bytes, load_config, read_config
 from tests.kit import prompt
 from tests.vllm.flows import waiting_for
 from tests.vllm.rig import decode, hold, run, transfer, vllm_config
@@ -63,6 +65,26 @@ def test_a_model_has_one_name_online_and_offline(tiny_model):
     assert model_name(vllm, []) == "org/name"
     vllm.model_config.hf_overrides = {"rope_theta": 5}
     assert model_name(vllm, []).startswith("org/name overrides=")
+
+
+@pytest.mark.parametrize(
+    ("role", "settings", "mebibytes"),
+    [
+        ("kv_consumer", {}, 1024),
+        ("kv_both", {"pd_buffer_size": "2GiB"}, 4096),
+        ("kv_producer", {"pd_cache_address": "cache:7600"}, 1536),
+        ("kv_both", {"pd_buffer_device": "cpu"}, 0),
+    ],
+)
+def test_the_pools_are_counted_inside_a_multi_connector_too(role, settings, mebibytes):
+    ours = {"kv_connector": CONNECTOR, "kv_role": role, "kv_connector_extra_config": settings}
+    theirs = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
+    both = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
+    both["kv_connector_extra_config"] = {"connectors": [theirs, ours]}
+    for transfer_config in (ours, both):
+        (found,) = our_settings(KVTransferConfig(**transfer_config))
+        assert gpu_bytes(read_config(found)) == mebibytes << 20
+    assert not our_settings(KVTransferConfig(**theirs))
 
 
 def test_an_engine_plays_only_its_own_side(engine):

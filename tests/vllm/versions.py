@@ -3,12 +3,16 @@
 import inspect
 from importlib import import_module
 from importlib.util import find_spec
+from unittest import mock
 
 import torch
+import vllm as package
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import ModelRunnerOutput
 
+VERSION = package.__version_tuple__[:2]
 HAS_MANAGERS = hasattr(kv, "ManagerConfig")  # from 0.35
 _PLANNING = "vllm.v1.core.kv_cache_planning"  # from 0.33
 
@@ -50,3 +54,16 @@ def plan_caches(vllm, stages):
 def scheduler(*arguments):
     stats = {"log_stats", "collect_stats"} & inspect.signature(Scheduler).parameters.keys()
     return Scheduler(*arguments, **dict.fromkeys(stats, True))
+
+
+def runner_output(names, sampled, connector_output):
+    fields = {"sampled_token_ids": sampled, "kv_connector_output": connector_output}
+    if "req_id_to_index" in inspect.signature(ModelRunnerOutput).parameters:
+        fields["req_id_to_index"] = {name: i for i, name in enumerate(names)}
+    return ModelRunnerOutput(names, **fields)
+
+
+def engine_config(arguments):
+    """From 0.34 the CPU platform insists on Triton, for kernels that the rig never runs."""
+    with mock.patch("vllm.triton_utils.HAS_TRITON", VERSION >= (0, 34)):
+        return arguments.create_engine_config()

@@ -1,0 +1,215 @@
+"""Real vLLM on one GPU. Each check compares the KV's bytes in two engines' own blocks."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.gpu.conftest import GpuServer
+from tests.gpu.models import VOCABULARY, WINDOW
+from tests.kit import prompt, until
+from tests.vllm import servers
+from tests.vllm.flows import FLOWS, held, streamed
+from tests.vllm.servers import assert_same, fresh_id
+
+pytestmark = pytest.mark.timeout(600)
+
+CHUNK = 256
+# Around the edges of a block, a chunk, the window and a prefill step.
+LENGTHS = [2, 17, 18, 256, 257, 258, WINDOW, WINDOW + 1, WINDOW + 19, 2049, 2050, 3000, 9000]
+LLAMA = pytest.mark.engines("llama-prefiller", "llama-decoder")
+
+
+def tokens(length):
+    return [token % VOCABULARY for token in prompt(fresh_id(), length)]
+
+
+def pair(kind, decoder=None):
+    mark = pytest.mark.engines(f"{kind}-prefiller", f"{decoder or kind}-decoder")
+    return pytest.param(kind, marks=mark)
+
+
+def check_transfer(flow, prefiller, decoder, ids, name="", **fields):
+    """The decoder took all tokens but the last, and got the prefiller's bytes for each."""
+    name += fresh_id()
+    answer = flow(prefiller, decoder, ids, request_id=name, **fields)
+    sent, got = prefiller.kv(name), decoder.kv(name)
+    assert got["taken"] == len(ids) - 1
+    assert got["layers"] == sent["layers"], f"other KV, for {len(ids)} tokens"
+    return answer
+
+
+def each(function, items):
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(function, items))
+
+
+def taken(engine, ids, **fields):
+    """Run a plain request, and return how many tokens it did not compute."""
+    name = fresh_id()
+    engine.complete(ids, request_id=name, **fields)
+    return engine.kv(name)["taken"]
+
+
+def forget_prefixes(engine):
+    until(engine.is_clean)
+    until(lambda: engine.reset(), "a reset of the prefix cache")
+
+
+@LLAMA
+def test_vllm_runs_as_it_comes_and_use_layerwise_leaves_a_decoder_its_graphs(engines):
+    for engine in engines:
+        facts = engine.rpc("engine_facts")
+        print(facts)
+        assert facts["runner"] == "vllm.v1.worker.gpu.model_runner"
+        assert facts["async"] and facts["graphs"].startswith("FULL")
+
+
+@pytest.mark.parametrize("flow", FLOWS)
+@pytest.mark.parametrize(
+    "kind",
+    [*map(pair, ["llama", "fp8", "mixed", "mla", "window", "draft"]), pair("layerwise", "llama")],
+)
+def test_the_decoder_gets_the_prefillers_bytes(engines, kind, flow):
+    each(lambda length: check_transfer(flow, *engines, tokens(length)), LENGTHS)
+    until(lambda: all(engine.is_clean() for engine in engines))
+    assert not any(engine.metric("pdtransfer_failures_total") for engine in engines)
+
+
+@LLAMA
+def test_the_logprobs_are_those_of_an_engine_that_takes_the_same_steps(engines):
+    """The prefiller then has all but the last token in its prefix cache."""
+    ids = tokens(40 * 16 + 1)
+    answer = check_transfer(held, *engines, ids)
+    assert_same(answer, engines[0].complete(ids), tolerance=0)
+
+
+@LLAMA
+def test_one_corrupted_block_fails_both_checks(engines):
+    with pytest.raises(AssertionError, match="other KV"):
+        check_transfer(held, *engines, tokens(9000), name="corrupt")
+    ids = tokens(40 * 16 + 1)
+    answer = held(*engines, ids, request_id=f"corrupt{fresh_id()}")
+    with pytest.raises(AssertionError):
+        assert_same(answer, engines[0].complete(ids), tolerance=0)
+
+
+@pytest.mark.engines("layerwise-prefiller", "llama-decoder")
+def test_layers_leave_in_groups(engines):
+    prefiller, staged = engines[0], FLOWS[0]
+
+    def batches():
+        until(prefiller.is_clean)
+        return prefiller.metric("pdtransfer_stage_seconds_count", stage="commit")
+
+    def splits():
+        before = batches()
+        check_transfer(staged, *engines, tokens(2000))
+        return until(lambda: batches() - before) > 1
+
+    until(splits, "more than one batch for one step")
+
+
+@LLAMA
+def test_an_adapter_pairs_from_two_folders_and_shares_nothing_with_the_base_model(engines):
+    ids = tokens(1000)
+    base = check_transfer(streamed, *engines, ids)
+    tuned = check_transfer(streamed, *engines, ids, model="tuned")
+    assert base["choices"][0]["logprobs"] != tuned["choices"][0]["logprobs"]
+    assert engines[0].kv(tuned["id"].removeprefix("cmpl-"))["taken"] == 0
+
+
+@LLAMA
+def test_a_decoder_that_preempts_under_load(engines):
+    decoder = engines[1]
+    before = decoder.metric("vllm:num_preemptions_total")
+
+    def user(flow):
+        answer = check_transfer(flow, *engines, tokens(700), max_tokens=400)
+        assert answer["usage"]["completion_tokens"] == 400
+
+    each(user, [streamed, held] * 16)
+    assert decoder.metric("vllm:num_preemptions_total") > before
+    until(lambda: all(engine.is_clean() for engine in engines))
+
+
+@pytest.mark.engines("llama-prefiller", "cached-prefiller")
+@pytest.mark.parametrize("order", [1, -1], ids=["layer-wise load", "asynchronous load"])
+def test_one_engine_gets_anothers_bytes_from_the_cache(engines, order):
+    writer, reader = engines[::order]
+    for length in (CHUNK + 1, CHUNK + 9, 3000, 9000):
+        ids, whole = tokens(length), (length - 1) // CHUNK * CHUNK
+        first, second = fresh_id(), fresh_id()
+        writer.complete(ids, request_id=first)
+        forget_prefixes(writer)  # which waits for its saves
+        reader.complete(ids, request_id=second)
+        assert reader.kv(second, whole) == writer.kv(first, whole) | {"taken": whole}
+    assert not reader.metric("pdtransfer_cache_failed_loads_total")
+
+
+@pytest.mark.engines("cached-prefiller", "llama-prefiller")
+def test_what_an_engine_saves_while_it_preempts_is_right(engines):
+    writer, reader = engines
+    prompts = {fresh_id(): tokens(3 * CHUNK + 1) for _ in range(32)}
+    each(lambda name: writer.complete(prompts[name], request_id=name, max_tokens=300), prompts)
+    assert writer.metric("vllm:num_preemptions_total")
+    forget_prefixes(writer)
+    for name, ids in prompts.items():
+        reader.complete(ids, request_id=name)
+        assert reader.kv(name) == writer.kv(name) | {"taken": 3 * CHUNK}
+
+
+@pytest.mark.engines("cached-prefiller")
+def test_nothing_from_before_a_sleep_is_served_after_it(engines):
+    (engine,), ids = engines, tokens(1000)
+    assert taken(engine, ids) == 0
+    forget_prefixes(engine)
+    assert taken(engine, ids) == 3 * CHUNK
+    engine.call("sleep?level=1")
+    engine.call("wake_up")
+    assert taken(engine, ids) == 0
+    forget_prefixes(engine)
+    assert taken(engine, ids) == 3 * CHUNK
+
+
+@pytest.mark.engines("window-prefiller", "window-decoder")
+def test_engines_pair_only_while_their_weights_are_the_same(engines, fleet):
+    (prefiller, decoder), ids, name = engines, tokens(1000), fresh_id()
+    check_transfer(held, *engines, ids)
+    other = str(fleet.model("window", 1))
+    decoder.rpc("reload_weights", weights_path=other)
+    forget_prefixes(decoder)
+    held(*engines, ids, request_id=name)
+    assert decoder.kv(name)["taken"] == 0
+    assert "the engines compute different KV: weights is" in prefiller.log.read_text()
+    prefiller.rpc("reload_weights", weights_path=other)
+    for engine in engines:
+        forget_prefixes(engine)
+    check_transfer(held, *engines, ids)
+
+
+@pytest.mark.engines("layerwise-prefiller", "llama-decoder")
+def test_a_prefiller_is_killed_in_mid_request(engines, tmp_path):
+    (prefiller, decoder), ids = engines, tokens(9000)
+    with servers.proxy(*engines, tmp_path / "log") as proxy, ThreadPoolExecutor() as pool:
+        servers.routing(proxy).complete(tokens(300))
+        until(decoder.is_clean)
+        prefiller.signal(signal.SIGSTOP)
+        answer = pool.submit(proxy.complete, ids, ignore_eos=True)
+        until(lambda: decoder.metric("vllm:kv_cache_usage_perc"), "blocks that wait for KV")
+        prefiller.kill()
+        assert_same(answer.result(), decoder.alone(ids), tolerance=0)
+    until(decoder.is_clean)
+
+
+def test_with_no_memory_flags_an_engine_prefills_its_longest_prompt(fleet):
+    """It takes the whole GPU, so it comes last. Its two pools are larger than vLLM's margin."""
+    fleet.stop()
+    model, log = fleet.model("wide"), fleet.folder / "wide.log"
+    with GpuServer(model, log, "--load-format", "dummy", pd_buffer_size="4GiB") as engine:
+        engine.ready()
+        assert taken(engine, tokens(32767), max_tokens=1) == 0
+        each(lambda ids: engine.complete(ids, max_tokens=8), [tokens(4000) for _ in range(16)])
+        facts = engine.rpc("engine_facts")
+        print(facts)
+        assert facts["used"] > 0.9

@@ -1,0 +1,164 @@
+"""KV from before a reset or a change of weights is never served. The rig checks every byte."""
+
+import contextlib
+
+import pytest
+import torch
+from vllm.v1.request import RequestStatus
+
+from tests.kit import HOST, Proxy, prompt, until
+from tests.vllm.flows import waiting_for
+from tests.vllm.rig import (
+    CHUNK,
+    NAMES,
+    computed,
+    decode,
+    full,
+    hybrid,
+    run,
+    settle,
+    stalled,
+    step_until,
+    transfer,
+)
+
+TOKENS = prompt(0, 200)
+TAIL = 8
+CACHING = {"enable_prefix_caching": True}
+
+
+def change_unseen(*engines):
+    """New weights by a way that vLLM does not offer, such as a worker extension."""
+    for engine in engines:
+        for rank in engine.ranks:
+            rank.worker.version += 1
+
+
+def push(*engines):
+    for engine in engines:
+        engine.rpc("start_weight_update")
+        engine.rpc("finish_weight_update")
+
+
+def stage(prefiller, decoder, tokens=TOKENS):
+    """The decoder's pool then holds the prompt, for a request that has yet to come."""
+    with contextlib.closing(Proxy()) as proxy:
+        spec = decoder.spec("staged", proxy_host=HOST, proxy_port=proxy.port)
+        run(prefiller.add(tokens, {"disagg_spec": spec}), prefiller)
+        assert proxy.next()["type"] == "ProxyNotif"
+    settle(prefiller)
+
+
+def test_without_prefix_caching_the_pool_keeps_nothing(engine):
+    prefiller, decoder = engine(), engine()
+    assert transfer(prefiller, decoder, TOKENS) == 1
+    change_unseen(prefiller, decoder)
+    assert [computed(decoder), transfer(prefiller, decoder, TOKENS)] == [200, 1]
+
+
+@pytest.mark.parametrize("connector", [False, True], ids=["plain", "reset_connector"])
+@pytest.mark.parametrize("read", [False, True], ids=["held", "idle"])
+def test_a_reset_empties_the_pool(engine, connector, read):
+    prefiller, decoder = engine(**CACHING), engine(**CACHING)
+    stage(prefiller, decoder)
+    if read:
+        assert computed(decoder) == 1
+    change_unseen(prefiller, decoder)
+    for each in (prefiller, decoder):
+        assert each.scheduler.reset_prefix_cache(reset_connector=connector)
+    assert transfer(prefiller, decoder, TOKENS) == 1
+
+
+def test_a_plain_reset_leaves_the_cache_and_one_that_fails_leaves_transfers(engine, site):
+    prefiller, decoder = engine(), engine(settings=site.settings(), **CACHING)
+    sent = prefiller.add(TOKENS, {"disagg_spec": decoder.spec("r", flow="streamed")})
+    request = decoder.add(TOKENS, waiting_for("r"))
+    step_until(lambda: request.status == RequestStatus.WAITING_FOR_REMOTE_KVS, decoder)
+    assert not decoder.scheduler.reset_prefix_cache()
+    settle(prefiller, decoder)
+    assert sent.is_finished() and decoder.computed[request.request_id] == 1
+    assert decoder.scheduler.reset_prefix_cache()
+    assert computed(decoder) == TAIL
+
+
+@pytest.mark.parametrize("first", [0, 1], ids=["prefiller first", "decoder first"])
+def test_engines_pair_again_once_both_have_had_an_update(engine, first, caplog):
+    engines = engine(), engine(**CACHING)
+    for seed in (1, 3):
+        stage(*engines, prompt(seed, 200))
+        push(engines[first])
+        assert transfer(*engines, prompt(seed + 1, 200)) == 200
+        push(engines[1 - first])
+        assert transfer(*engines, prompt(seed, 200)) == 1
+    assert "weight updates is" in caplog.text
+
+
+def test_half_replaced_weights_pair_with_nobodys(engine):
+    engines = engine(), engine()
+    for each in engines:
+        each.rpc("start_weight_update")
+    assert transfer(*engines, TOKENS) == 200
+
+
+def test_a_prefill_that_spans_an_update_is_not_delivered(engine):
+    prefiller, decoder = engine(max_num_batched_tokens=2 * CHUNK), engine()
+    request = prefiller.add(TOKENS, {"do_remote_decode": True})
+    prefiller.step()
+    prefiller.rpc("finish_weight_update")
+    decoder.rpc("finish_weight_update")
+    run(request, prefiller)
+    assert decode(prefiller, decoder, TOKENS, prefiller.replies[request.request_id]) == 200
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_the_cache_serves_nothing_from_before_an_update(engine, site, tp):
+    def start():
+        return engine(dict.fromkeys(NAMES, full(heads=2 // tp)), tp=tp, settings=site.settings())
+
+    one, unchanged, other_job = start(), start(), start()
+    assert computed(one) == 200
+    push(one)
+    assert [computed(one), computed(one), computed(unchanged)] == [200, TAIL, TAIL]
+    change_unseen(other_job)
+    push(other_job)
+    assert computed(other_job) == 200
+
+
+def test_a_hit_that_was_found_before_an_update_is_not_loaded(engine, site):
+    one = engine(settings=site.settings())
+    computed(one)
+    request = one.add(TOKENS)
+    one.step()
+    until(lambda: site.server.stats().pinned_chunks)
+    push(one)
+    settle(one)
+    assert one.computed[request.request_id] == 200
+
+
+def test_a_preempted_requests_blocks_are_not_reused_under_its_save(engine, site):
+    """The save runs after vLLM has overwritten what was free, and before it is cancelled."""
+    one = engine(settings=site.settings(), blocks=33)
+    first = one.add(prompt(1, 30), max_tokens=400)
+    step_until(lambda: first.num_tokens == 290, one)
+    site.holds(9)
+    with contextlib.ExitStack() as stall:
+        stall.enter_context(stalled(one))
+        second = one.add(TOKENS, max_tokens=100)
+
+        def let_the_save_run():
+            if second.num_preemptions:
+                stall.close()
+                until(lambda: site.server.stats().ram.chunks >= 9 + 6)
+
+        one.before_cancels = let_the_save_run
+        step_until(lambda: second.num_preemptions, one)
+    one.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
+    settle(one)
+    assert computed(one) == TAIL
+
+
+def test_the_tail_of_a_loaded_block_is_zeroed_where_vllm_zeroes(engine):
+    specs = hybrid() | dict.fromkeys(NAMES[1::2], full(dtype=torch.float16))
+    prefiller, decoder = engine(specs), engine(specs)
+    assert decoder.scheduler.needs_kv_cache_zeroing
+    assert transfer(prefiller, decoder, TOKENS) == 1
