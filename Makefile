@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-gpu test-vllm test-lmcache soak simulate
+.PHONY: demo test lint test-gpu test-releases test-vllm test-lmcache soak simulate
 
 demo: $(VENV)/installed
 	$(BIN)/pdtransfer demo
@@ -12,7 +12,7 @@ ASIDE := tests/sim tests/memory
 
 test: $(VENV)/installed
 	$(BIN)/pytest -q -p no:cacheprovider $(ASIDE) >$(VENV)/aside.log 2>&1 & \
-	$(BIN)/pytest -q $(addprefix --ignore=,$(ASIDE) tests/gpu tests/vllm tests/lmcache); rest=$$?; \
+	$(BIN)/pytest -q $(addprefix --ignore=,$(ASIDE) tests/gpu tests/releases tests/vllm tests/lmcache); rest=$$?; \
 	wait $$!; aside=$$?; cat $(VENV)/aside.log; exit $$((rest || aside))
 
 lint: $(VENV)/installed
@@ -25,8 +25,12 @@ lint: $(VENV)/installed
 test-gpu:
 	$(PYTHON) -m pytest -v tests/gpu $(ARGS)
 
+test-releases: $(VENV)/installed
+	$(BIN)/pytest -q tests/releases
+
 test-vllm:
 	bash tests/vllm/run.sh
+	for version in 0.33.0 0.34.0 0.35.0; do VLLM_VERSION=$$version bash tests/vllm/run.sh -q || exit; done
 
 test-lmcache:
 	bash tests/lmcache/run.sh

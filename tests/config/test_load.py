@@ -135,6 +135,17 @@ def test_a_bad_variable_is_named(monkeypatch):
         PDConfig.load()
 
 
+@pytest.mark.parametrize("prefix", ["LMCACHE_", "PDTRANSFER_"])
+@pytest.mark.parametrize("link", ["tcp://192.0.2.7:7500", "udp://[2001:db8::7]:53"])
+@pytest.mark.parametrize("key", ["PD_PROXY_PORT", "NIXL_PROXY_PORT", "PD_PEER_INIT_PORT"])
+def test_a_kubernetes_service_link_is_ignored(write, monkeypatch, caplog, prefix, link, key):
+    path = write("pd_proxy_host: proxy\npd_proxy_port: 7000")
+    expected = PDConfig.load(path)
+    monkeypatch.setenv(prefix + key, link)
+    assert PDConfig.load(path) == expected
+    assert f"${prefix}{key} is ignored" in caplog.text
+
+
 def test_what_is_not_honoured_is_said(write, caplog):
     content = "enable_pd: false\npd_role: sender\npd_allocation_timeout_sec: .inf\nchunk_sise: 8"
     assert PDConfig.load(write(content)) == PDConfig()

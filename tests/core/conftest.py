@@ -26,7 +26,8 @@ class Lab:
     ):
         cache = cache or Cache()
         kv = [each.kv for each in cache] if isinstance(cache, list) else cache.kv
-        end = role(config(pages, chunk_bytes, **settings), kv, model=model, ranks=ranks)
+        options = {name: settings.pop(name) for name in {"fingerprint", "reuse"} & set(settings)}
+        end = role(config(pages, chunk_bytes, **settings), kv, model, ranks=ranks, **options)
         self._stack.enter_context(end)
         end._driver.pool.tensor.fill_(0x55)
         end.cache = cache

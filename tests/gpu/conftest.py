@@ -19,10 +19,10 @@ SMALL_CACHE_BLOCKS = 1200  # of 16 tokens: twice the longest prompt, but not for
 
 
 class GpuServer(Server):
-    """As vLLM comes, but for the worker that watches. $VLLM_TEST_FLAGS adds flags to each."""
+    """As vLLM comes, but for the worker that watches. $TEST_GPU_FLAGS adds flags to each."""
 
     flags = ("--worker-cls", "tests.gpu.worker.WatchedWorker")
-    flags += tuple(shlex.split(os.environ.get("VLLM_TEST_FLAGS", "")))
+    flags += tuple(shlex.split(os.environ.get("TEST_GPU_FLAGS", "")))
     settings = ()
     environment = servers.QUIET
 
@@ -41,14 +41,15 @@ class Fleet:
     def __init__(self, folder, stack):
         self.folder, self._stack = folder, stack
         self.model = cache(lambda shape, seed=0: make_model(folder / f"{shape}{seed}", shape, seed))
-        self.cache = stack.enter_context(cache_server(folder / "store", folder / "cache.log"))
+        server = cache_server(folder / "store", folder / "cache.log", ram="2GiB")
+        self.cache = stack.enter_context(server)
         self.engines = {}
 
     def start(self, name):
         shape, role, flags, settings = self._describe(name)
         flags += ["--max-model-len", 9216, "--max-num-seqs", 32, "--max-num-batched-tokens", 2048]
         flags += ["--kv-cache-memory-bytes", 1 << 30, "--gpu-memory-utilization", 0.02]
-        settings |= {"pd_buffer_size": "256MiB"}
+        settings |= {"pd_buffer_size": "256MiB", "pd_progress_timeout_sec": 20}
         log = self.folder / f"{name}.log"
         server = GpuServer(self.model(shape), log, *flags, role=role, **settings)
         self.engines[name] = self._stack.enter_context(server)
@@ -74,7 +75,8 @@ class Fleet:
         if kind in ("fp8", "mixed"):
             flags += ["--kv-cache-dtype", "fp8"]
         if kind == "mixed":  # vLLM then zeroes each new block
-            flags += ["--kv-cache-dtype-skip-layers", 0, 1]
+            # FlashAttention 3 plans a batch for one dtype, and raises on the other.
+            flags += ["--kv-cache-dtype-skip-layers", 0, 1, "--attention-backend", "TRITON_ATTN"]
         if kind == "draft":
             draft = {"method": "eagle", "model": str(self.model("eagle"))}
             flags += ["--speculative-config", json.dumps(draft | {"num_speculative_tokens": 2})]

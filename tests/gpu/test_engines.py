@@ -65,6 +65,12 @@ def test_vllm_runs_as_it_comes_and_use_layerwise_leaves_a_decoder_its_graphs(eng
         assert facts["async"] and facts["graphs"].startswith("FULL")
 
 
+@pytest.mark.engines("window-decoder", "draft-decoder")
+def test_the_models_are_what_they_are_called(engines):
+    window, draft = (engine.rpc("engine_facts") for engine in engines)
+    assert (window["windows"], draft["layers"]) == ([0, WINDOW - 1], 5)
+
+
 @pytest.mark.parametrize("flow", FLOWS)
 @pytest.mark.parametrize(
     "kind",
@@ -208,8 +214,15 @@ def test_with_no_memory_flags_an_engine_prefills_its_longest_prompt(fleet):
     model, log = fleet.model("wide"), fleet.folder / "wide.log"
     with GpuServer(model, log, "--load-format", "dummy", pd_buffer_size="4GiB") as engine:
         engine.ready()
-        assert taken(engine, tokens(32767), max_tokens=1) == 0
-        each(lambda ids: engine.complete(ids, max_tokens=8), [tokens(4000) for _ in range(16)])
+
+        def prefill(length):  # the watching worker's own tensors would count against the margin
+            answer = engine.complete(
+                tokens(length), request_id=f"unwatched{fresh_id()}", max_tokens=1
+            )
+            assert answer["usage"]["prompt_tokens"] == length
+
+        prefill(32767)
+        each(prefill, [4000] * 16)
         facts = engine.rpc("engine_facts")
         print(facts)
         assert facts["used"] > 0.9

@@ -41,7 +41,8 @@ class WatchedWorker(Worker):
     def execute_model(self, step):
         self._sum_finished_prefills()
         for new in step.scheduled_new_reqs:
-            if new.req_id.startswith("cmpl-") and new.req_id not in self._sums:
+            watched = new.req_id.startswith("cmpl-") and "unwatched" not in new.req_id
+            if watched and new.req_id not in self._sums:
                 counts = len(new.prompt_token_ids), *[new.num_computed_tokens] * 2
                 self._prompts[new.req_id] = _Prompt(*counts, [list(x) for x in new.block_ids])
                 if "corrupt" in new.req_id:
@@ -77,6 +78,8 @@ class WatchedWorker(Worker):
             "runner": type(self.model_runner).__module__,
             "async": config.scheduler_config.async_scheduling,
             "graphs": config.compilation_config.cudagraph_mode.name,
+            "windows": sorted({compat.window(group) or 0 for _, _, group in _layers.values()}),
+            "layers": len(_layers),
             "used": 1 - free / total,
         }
 

@@ -43,7 +43,8 @@ ENVIRONMENT = QUIET | {
 class Process:
     environment = ENVIRONMENT
 
-    def __init__(self, command, port, log, environment=None):
+    def __init__(self, command, port, log, environment=None, cwd=None):
+        self.cwd = cwd
         self._environment = self.environment | (environment or {})
         self.url, self.log = f"http://{HOST}:{port}", log
         self._command = list(map(str, command))
@@ -53,6 +54,7 @@ class Process:
         with self.log.open("a") as log:
             self._process = subprocess.Popen(
                 self._command,
+                cwd=self.cwd,
                 env=os.environ | self._environment,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -63,10 +65,13 @@ class Process:
         deadline, pause = time.monotonic() + START_S, threading.Event()
         while self._process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(requests.RequestException):
-                if requests.get(f"{self.url}/health", timeout=5).ok:
+                health = requests.get(f"{self.url}/health", timeout=5)
+                if health.ok:
                     return self
+                if isinstance(self, Server):  # its engine has died
+                    break
             pause.wait(0.2)
-        pytest.fail(f"{self._command[:3]} did not start:\n{self.log.read_text()[-8000:]}")
+        pytest.fail(f"{self._command[:3]} is not up:\n{self.log.read_text()[-8000:]}")
 
     def signal(self, number):
         with contextlib.suppress(ProcessLookupError):
@@ -116,7 +121,7 @@ class Server(Process):
     settings = (("chunk_size", CHUNK), ("pd_buffer_size", "64MiB"))
 
     def __init__(
-        self, model, log, *flags, ranks=1, role="kv_both", nixl_at=None, env=None, **settings
+        self, model, log, *flags, ranks=1, role="kv_both", nixl_at=None, cwd=None, **settings
     ):
         port, self.ranks = free_port(), ranks
         transfer = {
@@ -125,7 +130,7 @@ class Server(Process):
             "kv_load_failure_policy": "recompute",
             "kv_connector_extra_config": dict(self.settings) | settings,
         }
-        environment = {"VLLM_SERVER_DEV_MODE": "1"} | (env or {})  # for resets and RPCs
+        environment = {"VLLM_SERVER_DEV_MODE": "1"}  # for resets and RPCs
         if nixl_at is not None:
             connectors = [transfer]
             connectors.insert(nixl_at, {"kv_connector": "NixlConnector", "kv_role": "kv_both"})
@@ -136,7 +141,7 @@ class Server(Process):
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
         command += ["--served-model-name", "m", "--host", HOST, "--port", port, *self.flags]
         command += ["--kv-transfer-config", json.dumps(transfer), *flags]
-        super().__init__(command, port, log, environment)
+        super().__init__(command, port, log, environment, cwd)
 
     def alone(self, prompt, **fields):
         """One server's answer. The salt keeps every cache out of it, now and later."""
@@ -179,13 +184,24 @@ class Server(Process):
         assert self.loaded() == before + tokens
 
 
-def cache_server(folder, log):
+def cache_server(folder, log, cwd=None, ram="256MiB"):
     port, metrics = free_port(), free_port()
     command = [sys.executable, "-m", "pdtransfer", "cache", "serve", "--address", f"{HOST}:{port}"]
-    command += ["--ram", "256MiB", "--disk", folder, "--disk-size", "1GiB"]
-    server = Process([*command, "--metrics-port", metrics], metrics, log)
+    command += ["--ram", ram, "--disk", folder, "--disk-size", "1GiB"]
+    server = Process([*command, "--metrics-port", metrics], metrics, log, cwd=cwd)
     server.address = f"{HOST}:{port}"
     return server
+
+
+def reconnected(engine):
+    """Its scheduler and its worker each find the server by themselves."""
+    before = engine.metric("pdtransfer_cache_loaded_tokens_total")
+
+    def loads():
+        engine.complete([99] * (CHUNK + 1), max_tokens=1)
+        return engine.metric("pdtransfer_cache_loaded_tokens_total") > before
+
+    until(loads, "a load from the cache")
 
 
 def proxy(prefiller, decoder, log):

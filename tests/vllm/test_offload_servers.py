@@ -10,9 +10,9 @@ from pdtransfer.cache import shared_memory
 from pdtransfer.cache.index import CacheIndex
 from tests.kit import prompt, until
 from tests.vllm.flows import held, streamed
-from tests.vllm.servers import CHUNK, REQUEST_S, Server, assert_same, cache_server
+from tests.vllm.servers import CHUNK, REQUEST_S, Server, assert_same, cache_server, reconnected
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.timeout(600), pytest.mark.servers]
 
 FLAGS = "--no-enable-prefix-caching", "--disable-hybrid-kv-cache-manager"
 BUSY = "filling", "unwritten", "pinned"
@@ -23,17 +23,6 @@ WHOLE, LENGTH = CHUNKS * CHUNK, CHUNKS * CHUNK + 9
 
 def tokens(seed, length=LENGTH):
     return [token % 49_000 for token in prompt(seed, length)]
-
-
-def reconnected(engine):
-    """Its scheduler and its worker each find the server by themselves."""
-    before = engine.metric("pdtransfer_cache_loaded_tokens_total")
-
-    def loads():
-        engine.complete(tokens(99, CHUNK + 1), max_tokens=1)
-        return engine.metric("pdtransfer_cache_loaded_tokens_total") > before
-
-    until(loads, "a load from the cache")
 
 
 def ruin_ram(cache):

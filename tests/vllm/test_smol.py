@@ -12,7 +12,7 @@ from tests.vllm import servers
 from tests.vllm.flows import FLOWS, held, hold, streamed, waiting_for
 from tests.vllm.servers import BIN, SMOL, Process, Server, assert_same, fresh_id
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.timeout(600), pytest.mark.servers]
 
 STORY = "The baker lit her ovens before dawn, and the street slowly woke up. " * 13 + "Then she"
 LEASE_S = 15

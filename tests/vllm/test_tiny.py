@@ -14,7 +14,7 @@ from tests.vllm import servers
 from tests.vllm.flows import FLOWS, held, hold, staged, streamed, waiting_for
 from tests.vllm.servers import BLOCK, CHUNK, Server, assert_same, fresh_id
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.timeout(600), pytest.mark.servers]
 
 
 def tokens(seed, length):

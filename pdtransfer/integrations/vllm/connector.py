@@ -153,7 +153,10 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
         self._ports, self._has_worker = peers.ports, True
         self._loaded.listeners.append(self._weights_changed)
         weights = self._identity.facts["weights"]
-        log.info("rank %d of %r (%s) listens at %s", ranks.rank, caches.model, weights, peers.ports)
+        log.info(
+            "rank %d of %r, weights %s, listens at %s",
+            *(ranks.rank, caches.model, weights, peers.ports),
+        )
 
     def _identify(self) -> None:
         """The weights' files are read at the start, and again only when vLLM has reloaded them."""

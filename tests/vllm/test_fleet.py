@@ -1,0 +1,94 @@
+"""Real servers that differ: in their weights, their folders, or their release of pdtransfer."""
+
+import shutil
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tests.kit import prompt, until
+from tests.releases.build import RELEASES, built
+from tests.vllm import servers
+from tests.vllm.flows import FLOWS, held
+from tests.vllm.servers import CHUNK, Server, assert_same, cache_server, fresh_id
+
+pytestmark = [pytest.mark.timeout(900), pytest.mark.servers]
+
+LENGTH = 4 * CHUNK + 9
+
+
+def tokens():
+    return [token % 49_000 for token in prompt(fresh_id(), LENGTH)]
+
+
+def check_transfer(flow, prefiller, decoder, ids):
+    with decoder.loading(LENGTH - 1):
+        answer = flow(prefiller, decoder, ids)
+    assert_same(answer, decoder.alone(ids))
+
+
+def test_weights_decide_who_pairs_and_paths_do_not(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    with (
+        Server(tiny_model, tmp_path / "1.log") as original,
+        Server(folder, tmp_path / "2.log") as copy,
+    ):
+        original.ready(), copy.ready()
+        for flow in FLOWS:
+            check_transfer(flow, original, copy, tokens())
+            check_transfer(flow, copy, original, tokens())
+        original.kill()
+
+        # The checkpoint is replaced under the copy's path, and a new server starts from it.
+        weights = load_file(folder / "model.safetensors")
+        weights["model.layers.1.self_attn.v_proj.weight"].neg_()
+        save_file(weights, tmp_path / "new")
+        (tmp_path / "new").replace(folder / "model.safetensors")
+        with (
+            Server(folder, tmp_path / "3.log") as new,
+            servers.proxy(copy, new.ready(), tmp_path / "proxy.log") as proxy,
+        ):
+            first, second = tokens(), tokens()
+            with pytest.raises(AssertionError):
+                assert_same(copy.alone(first), new.alone(first))
+            assert_same(held(copy, new, first), new.alone(first))
+            assert_same(servers.routing(proxy).complete(second), new.alone(second))
+            assert new.loaded() == 0
+            assert "the engines compute different KV: weights is" in copy.log.read_text()
+
+            copy.rpc("reload_weights")
+            until(copy.reset, "a reset of the prefix cache")
+            check_transfer(held, copy, new, tokens())
+
+
+@pytest.mark.parametrize("commit", RELEASES)
+def test_a_release_pairs_with_todays_code_and_its_store_is_read(tiny_model, tmp_path, commit):
+    flags = "--no-enable-prefix-caching", "--disable-hybrid-kv-cache-manager"
+    release, stored = built(commit), tokens()
+    with cache_server(tmp_path / "store", tmp_path / "cache.log", cwd=release) as cache:
+        options = {"pd_cache_address": cache.address}
+        with (
+            Server(tiny_model, tmp_path / "old.log", *flags, cwd=release, **options) as old,
+            Server(tiny_model, tmp_path / "new.log", *flags, **options) as new,
+        ):
+            cache.ready(), old.ready(), new.ready()
+            assert [", weights " in each.log.read_text() for each in (old, new)] == [False, True]
+            for flow in FLOWS:
+                check_transfer(flow, old, new, tokens())
+                check_transfer(flow, new, old, tokens())
+
+            expected = old.complete(stored)
+            until(lambda: old.is_clean() and not cache.metric("pdtransfer_cache_unwritten_chunks"))
+            cache.kill()
+            cache.cwd = None  # today's server, on the release's files
+            cache.start()
+            cache.ready()
+
+            def from_disk():
+                return cache.metric("pdtransfer_cache_hit_chunks_total", tier="disk")
+
+            servers.reconnected(new)
+            until(new.is_clean)
+            read, computed = from_disk(), new.computed()
+            assert_same(new.complete(stored), expected)
+            assert from_disk() == read + LENGTH // CHUNK
+            assert until(lambda: new.computed() - computed) == LENGTH % CHUNK
