@@ -15,7 +15,7 @@ from tests.gpu.models import make_adapter, make_model
 from tests.vllm import servers
 from tests.vllm.servers import REQUEST_S, Server, cache_server
 
-SMALL_CACHE_BLOCKS = 1200  # of 16 tokens: twice the longest prompt, but not for a crowd
+SCARCE_BYTES = 150 << 20  # 19,200 tokens: twice the longest prompt, but no room for a crowd
 
 
 class GpuServer(Server):
@@ -48,8 +48,9 @@ class Fleet:
     def start(self, name):
         shape, role, flags, settings = self._describe(name)
         flags += ["--max-model-len", 9216, "--max-num-seqs", 32, "--max-num-batched-tokens", 2048]
-        flags += ["--kv-cache-memory-bytes", 1 << 30, "--gpu-memory-utilization", 0.02]
-        settings |= {"pd_buffer_size": "256MiB", "pd_progress_timeout_sec": 20}
+        kv_bytes = SCARCE_BYTES if name in ("llama-decoder", "cached-prefiller") else 1 << 30
+        flags += ["--kv-cache-memory-bytes", kv_bytes, "--gpu-memory-utilization", 0.02]
+        settings |= {"pd_buffer_size": "256MiB", "pd_progress_timeout_sec": 30}
         log = self.folder / f"{name}.log"
         server = GpuServer(self.model(shape), log, *flags, role=role, **settings)
         self.engines[name] = self._stack.enter_context(server)
@@ -68,8 +69,6 @@ class Fleet:
             adapter = make_adapter(self.folder / f"adapter-{side}")
             flags += ["--enable-lora", "--lora-modules", f"tuned={adapter}"]
             settings["pd_cache_address"] = self.cache.address if side == "prefiller" else None
-        if name == "llama-decoder":
-            flags += ["--num-gpu-blocks-override", SMALL_CACHE_BLOCKS]
         if name == "llama-decoder" or kind in ("layerwise", "cached"):
             settings["use_layerwise"] = True
         if kind in ("fp8", "mixed"):
@@ -82,7 +81,6 @@ class Fleet:
             flags += ["--speculative-config", json.dumps(draft | {"num_speculative_tokens": 2})]
         if kind == "cached":  # a layer-wise load needs steps that do not overlap
             flags += ["--no-async-scheduling", "--enable-sleep-mode"]
-            flags += ["--num-gpu-blocks-override", SMALL_CACHE_BLOCKS]
             settings["pd_cache_address"] = self.cache.address
         return shape, role, flags, settings
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.timeout(600)
 
 CHUNK = 256
 # Around the edges of a block, a chunk, the window and a prefill step.
-LENGTHS = [2, 17, 18, 256, 257, 258, WINDOW, WINDOW + 1, WINDOW + 19, 2049, 2050, 3000, 9000]
+LENGTHS = [2, 17, 65, 66, 256, 257, 258, WINDOW, WINDOW + 1, WINDOW + 19, 2049, 2050, 3000, 9000]
 LLAMA = pytest.mark.engines("llama-prefiller", "llama-decoder")
 
 
@@ -85,7 +85,7 @@ def test_the_decoder_gets_the_prefillers_bytes(engines, kind, flow):
 @LLAMA
 def test_the_logprobs_are_those_of_an_engine_that_takes_the_same_steps(engines):
     """The prefiller then has all but the last token in its prefix cache."""
-    ids = tokens(40 * 16 + 1)
+    ids = tokens(10 * 64 + 1)
     answer = check_transfer(held, *engines, ids)
     assert_same(answer, engines[0].complete(ids), tolerance=0)
 
@@ -94,7 +94,7 @@ def test_the_logprobs_are_those_of_an_engine_that_takes_the_same_steps(engines):
 def test_one_corrupted_block_fails_both_checks(engines):
     with pytest.raises(AssertionError, match="other KV"):
         check_transfer(held, *engines, tokens(9000), name="corrupt")
-    ids = tokens(40 * 16 + 1)
+    ids = tokens(10 * 64 + 1)
     answer = held(*engines, ids, request_id=f"corrupt{fresh_id()}")
     with pytest.raises(AssertionError):
         assert_same(answer, engines[0].complete(ids), tolerance=0)
@@ -131,8 +131,8 @@ def test_a_decoder_that_preempts_under_load(engines):
     before = decoder.metric("vllm:num_preemptions_total")
 
     def user(flow):
-        answer = check_transfer(flow, *engines, tokens(700), max_tokens=400)
-        assert answer["usage"]["completion_tokens"] == 400
+        answer = check_transfer(flow, *engines, tokens(700), max_tokens=300)
+        assert answer["usage"]["completion_tokens"] == 300
 
     each(user, [streamed, held] * 16)
     assert decoder.metric("vllm:num_preemptions_total") > before
