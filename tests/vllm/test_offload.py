@@ -237,6 +237,11 @@ def test_nothing_crosses_a_salt_an_adapter_a_dtype_or_an_override(engine, site):
         assert computed(engine(settings=site.settings(), **options)) == 200
 
 
+def test_a_miss_is_counted_once_though_two_names_are_tried(engine, site):
+    computed(engine(settings=site.settings()))
+    assert site.server.stats().missed_chunks == 6
+
+
 def reset(engine):
     return engine.scheduler.reset_prefix_cache(reset_connector=True)
 

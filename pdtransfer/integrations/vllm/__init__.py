@@ -16,6 +16,7 @@ def register() -> None:
     name = hooks.CONNECTOR
     with contextlib.suppress(ValueError):  # vLLM may load its plugins twice in one process
         KVConnectorFactory.register_connector(name, f"{__name__}.connector", name)
-    hooks.install()
+    with contextlib.suppress(ImportError):  # in a vLLM that old, only the connector should fail
+        hooks.install()
     if keys.parse("enable_pd", os.environ.get("PDTRANSFER_LMCACHE"), "$PDTRANSFER_LMCACHE"):
         import_module("pdtransfer.integrations.lmcache").register()
