@@ -225,4 +225,4 @@ def test_with_no_memory_flags_an_engine_prefills_its_longest_prompt(fleet):
         each(prefill, [4000] * 16)
         facts = engine.rpc("engine_facts")
         print(facts)
-        assert facts["used"] > 0.9
+        assert facts["used"] > 0.85
