@@ -30,7 +30,10 @@ test-releases: $(VENV)/installed
 
 test-vllm:
 	bash tests/vllm/run.sh
-	for version in 0.33.0 0.34.0 0.35.0; do VLLM_VERSION=$$version bash tests/vllm/run.sh -q || exit; done
+	$(MAKE) --jobs=3 --output-sync $(addprefix test-vllm-,0.33.0 0.34.0 0.35.0)
+
+test-vllm-%:
+	VLLM_VERSION=$* bash tests/vllm/run.sh -q -p no:cacheprovider
 
 test-lmcache:
 	bash tests/lmcache/run.sh

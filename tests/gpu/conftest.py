@@ -64,6 +64,8 @@ class Fleet:
         kind, side = name.split("-")
         role = "kv_consumer" if side == "decoder" else "kv_producer"
         shape, flags, settings = kind if kind in ("mla", "window") else "llama", [], {}
+        if kind not in ("llama", "layerwise", "cached"):  # compiling all would take minutes more
+            flags += ["-cc.mode=0", "-cc.cudagraph_mode=FULL_DECODE_ONLY"]
         if kind == "llama":
             # Each side has the adapter in a folder of its own.
             adapter = make_adapter(self.folder / f"adapter-{side}")
