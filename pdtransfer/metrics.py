@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -38,6 +39,7 @@ def families(sources: Iterable[tuple[Mapping[str, str], Stats]]) -> Iterator[Met
     counters = {
         n: CounterMetricFamily(f"pdtransfer_{n}", h, labels=names) for n, h in COUNTERS.items()
     }
+    up = GaugeMetricFamily("pdtransfer_up", "0 after an internal error stopped it.", labels=names)
     by_state = [*names, "state"]
     pages = GaugeMetricFamily("pdtransfer_pages", "The pool's pages.", labels=by_state)
     requests = GaugeMetricFamily("pdtransfer_requests", "Requests under way.", labels=by_state)
@@ -48,6 +50,7 @@ def families(sources: Iterable[tuple[Mapping[str, str], Stats]]) -> Iterator[Met
     edges = [*map(str, BUCKETS_S), "+Inf"]
     for labels, stats in listed:
         values = list(labels.values())
+        up.add_metric(values, stats.is_running)
         for name, counter in counters.items():
             counter.add_metric(values, getattr(stats, name))
         for state in PAGE_STATES:
@@ -59,11 +62,15 @@ def families(sources: Iterable[tuple[Mapping[str, str], Stats]]) -> Iterator[Met
         for stage, seen in stats.latency.items():
             buckets = list(zip(edges, accumulate(seen.counts), strict=True))
             latency.add_metric([*values, stage], buckets, seen.total_s)
-    yield from (*counters.values(), pages, requests, failures, latency)
+    yield from (*counters.values(), up, pages, requests, failures, latency)
 
 
 class _Live(Collector):
     def __init__(self) -> None:
+        self._start_empty()
+        os.register_at_fork(after_in_child=self._start_empty)  # they are the parent's
+
+    def _start_empty(self) -> None:
         self._lock = threading.Lock()
         self._sources: dict[Callable[[], Stats], tuple[str, int]] = {}
 

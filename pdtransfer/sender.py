@@ -62,8 +62,11 @@ class Sender:
         """
         return self._driver.send(spec, tokens, block_ids, is_last_prefill, layers_done, extras)
 
-    def cancel(self, req_id: str) -> None:
-        """Call a request off. On return, work on the current stream may overwrite its blocks."""
+    def cancel(self, req_id: str | TransferSpec) -> None:
+        """Call off each request with this id, or the one that was sent with this spec.
+
+        On return, work on the current stream may overwrite its blocks.
+        """
         self._driver.cancel(req_id)
 
     def reset(self, fingerprint: Mapping[str, str] | None = None) -> None:

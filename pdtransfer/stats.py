@@ -41,6 +41,7 @@ class Stats:
     expired_quarantine_pages: int = 0
     failures: dict[str, int] = field(default_factory=dict)
     latency: dict[str, Latency] = field(default_factory=dict)
+    is_running: bool = True  # False once it is closed, or has stopped after an internal error
 
     def observe(self, stage: str, seconds: float) -> None:
         latency = self.latency.get(stage) or self.latency.setdefault(stage, Latency())

@@ -207,7 +207,7 @@ class CacheClient(Connection):
                     still_writing = not pages
                     access.give_back(pages)
                 checksums += self._tied(keys, chunks[part], rows)
-        except PDError:
+        except Exception:
             if chunks and not still_writing:  # otherwise the server's quarantine must keep them
                 self.finish(reply, checksums=checksums)
             raise
@@ -242,7 +242,7 @@ class CacheClient(Connection):
                     jobs[piece] = self._packs.pack(
                         *self._copy(piece, access, tables, chunks, pages)
                     )
-        except PDError:
+        except Exception:
             yield from _finished(list(jobs.values()))
             raise
         yield from _finished(list(jobs.values()))
@@ -288,13 +288,10 @@ class CacheClient(Connection):
                             bad = [index for index, ours, theirs in rows if ours != theirs]
                             corrupt += [index - chunks[0] for index in bad]
                             raise ChecksumError(f"chunks {bad} changed after they were saved")
-                        if (
-                            part.stop >= len(chunks)
-                            and step
-                            and order[step - 1][1].band < piece.band
-                        ):
-                            self.resolve(loading.bands[piece.band - 1], None)
-                except PDError:
+                        ends_band = step + 1 == len(order) or order[step + 1][1].band > piece.band
+                        if ends_band and part.stop >= len(chunks):
+                            self.resolve(loading.bands[piece.band], None)
+                except Exception:
                     yield from _finished(list(jobs.values()))
                     raise
                 finally:

@@ -18,7 +18,7 @@ import numpy as np
 from pdtransfer.cache import messages as wire
 from pdtransfer.config import PDConfig
 from pdtransfer.drive.engine import snapshot
-from pdtransfer.drive.loop import Loop, log
+from pdtransfer.drive.loop import Loop, as_failure, log
 from pdtransfer.errors import Closed, ConfigError, DeadlineExceeded, PDError, PeerLost
 from pdtransfer.keys import KEY_BYTES, KeyExtras, KeySpace, Tokens
 from pdtransfer.memory import Job
@@ -213,8 +213,8 @@ class Connection(Loop):
             wanted = work.throw(outcome) if isinstance(outcome, PDError) else work.send(outcome)
         except StopIteration as stop:
             return self.resolve(task.future, stop.value)
-        except PDError as error:
-            return self.resolve(task.future, error)
+        except Exception as error:
+            return self.resolve(task.future, as_failure(error))
         if isinstance(wanted, Until):
             self._waits.append((task, wanted))
         elif self._down:

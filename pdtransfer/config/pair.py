@@ -16,6 +16,8 @@ def conflicts(first: PDConfig, second: PDConfig) -> list[str]:
         )
     if first.chunk_size != second.chunk_size:
         found.append(f"chunk_size: {first.chunk_size} and {second.chunk_size}; make them equal")
+    if first.pd_model_id != second.pd_model_id:
+        found.append("pd_model_id: the two differ; give both sides the same one, or neither")
     if first.pd_secret != second.pd_secret:
         found.append("pd_secret: the two differ; give both sides the same secret")
     if not set(first.nixl_backends) & set(second.nixl_backends):

@@ -51,7 +51,9 @@ class Driver(Loop):
 
     def stats(self) -> Stats:
         with self.machine_lock():
-            return copy.deepcopy(self.current_stats())
+            stats = copy.deepcopy(self.current_stats())
+        stats.is_running = not self.is_stopped
+        return stats
 
     def start(self) -> None:
         super().start()

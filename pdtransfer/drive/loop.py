@@ -19,7 +19,7 @@ from concurrent.futures import Future
 from time import monotonic
 from typing import Any
 
-from pdtransfer.errors import Closed, PDError, ProtocolError
+from pdtransfer.errors import Closed, PDError, ProtocolError, TransferFailed, UsageError
 from pdtransfer.memory import Job
 from pdtransfer.protocol import messages as wire
 from pdtransfer.protocol.inbound import Caller, Problem, Reply
@@ -34,6 +34,14 @@ _MOST_ENVELOPE_FRAMES = 4
 _LOGS_PER_TICK = 20
 # One event soon follows another, and a core that sleeps is slow to wake and comes back cold.
 AWAKE_S = 0.002
+
+
+def as_failure(error: Exception) -> PDError:
+    """Whatever one request's step raises fails that request, and must not stop the loop."""
+    if isinstance(error, PDError):
+        return error
+    log.error("a request fails after an unexpected error", exc_info=error)
+    return TransferFailed(f"an unexpected error: {error!r}")
 
 
 class Loop(ABC):
@@ -144,12 +152,14 @@ class Loop(ABC):
 
     def rouse(self) -> None:
         """A call is about to come: have the thread wake while the caller prepares it."""
+        self._check_process()
         if self._sleeping:
             self.call(_nothing)
 
     @contextlib.contextmanager
     def machine_lock(self) -> Iterator[float]:
         """Use the machine from this thread, after all earlier calls. Yields the time."""
+        self._check_process()
         with self._lock:
             now = monotonic()
             changed = self._run_calls(now)
@@ -166,6 +176,7 @@ class Loop(ABC):
             self.resolve(future, self._closed())
 
     def check_open(self) -> None:
+        self._check_process()
         if self._closing or self.is_stopped:
             raise self._closed()
 
@@ -196,6 +207,13 @@ class Loop(ABC):
     def watch(self, jobs: list[Job], done: JobsDone) -> None:
         """Call `done` with the checksums once these jobs, the lane's latest, have run."""
         self._jobs.append((jobs, done))
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise UsageError(
+                f"this {self.role} was made before a fork, and its thread is in the parent: make "
+                "a new one in this process, or use multiprocessing's spawn method"
+            )
 
     def _run(self) -> None:
         error: PDError = self._closed()
@@ -286,8 +304,8 @@ class Loop(ABC):
                 if running := [job for job in jobs if not job.done()]:
                     return running[-1]
                 result = [job.checksums() for job in jobs]
-            except PDError as error:
-                result = error
+            except Exception as error:
+                result = as_failure(error)
             self._jobs.popleft()
             done(result, now)
         return None
@@ -311,8 +329,8 @@ class Loop(ABC):
         reader = functools.partial(self._read_reply, host, port)
         try:
             socket = self.hub.connection(host, port, monotonic(), reader)
-        except PDError as error:
-            return self.call(self.on_reply, host, port, error)
+        except Exception as error:
+            return self.call(self.on_reply, host, port, as_failure(error))
         self.hub.send(socket, b"", wire.encode(message))
 
     def _log(self, problem: Problem) -> None:

@@ -10,8 +10,9 @@ import numpy as np
 
 from pdtransfer.config import PDConfig
 from pdtransfer.drive.engine import BlockIds, EngineKV, Table, compact, region, snapshot
-from pdtransfer.drive.sending import SendFuture, Sending
-from pdtransfer.errors import Cancelled, PDError, UsageError
+from pdtransfer.drive.loop import as_failure
+from pdtransfer.drive.sending import SendFuture, Sending, route
+from pdtransfer.errors import Cancelled, UsageError
 from pdtransfer.keys import KeyExtras, KeySpace, Prompt, Tokens
 from pdtransfer.layout import Layout
 from pdtransfer.memory import Job
@@ -60,7 +61,6 @@ class Packing(Sending):
         # The latest receiver's, so that a prompt is seldom hashed twice.
         self._space = KeySpace(engine.layout)
         self._layers = len(engine.layout.layer_ids)
-        self._unfinished: dict[tuple[object, ...], Outbound] = {}
         self.start()
 
     # ---- the engine's thread
@@ -80,7 +80,7 @@ class Packing(Sending):
         bands = self.bands
         if layers_done is not None:
             bands = bands_done(max(int(layers_done), 0), self._layers, bands)
-        name = spec.req_id, spec.addresses, spec.proxy_host, spec.proxy_port
+        name = route(spec)
         earlier = request = self._unfinished.get(name)
         if request and not _goes_on(request, spec, extras, tokens, is_last, bands):
             request = None
@@ -106,11 +106,6 @@ class Packing(Sending):
         step = Step(chunks, bands, last, future)
         self.call(self._step, request, step, fresh, tables, is_last, self.lane.mark())
         return future
-
-    def cancel(self, req_id: str) -> None:
-        for name in [name for name in list(self._unfinished) if name[0] == req_id]:
-            self._unfinished.pop(name, None)
-        super().cancel(req_id)
 
     def _total(self, spec: TransferSpec, count: int, is_last: bool) -> int:
         total = spec.total_tokens
@@ -141,8 +136,8 @@ class Packing(Sending):
         keys, last_chunk_tokens = [], None
         try:
             source.prompt.extend(fresh)
-        except PDError as error:
-            self.machine.fail(request, error, now)
+        except Exception as error:
+            self.machine.fail(request, as_failure(error), now)
         if not request.error:
             end = min(len(source.prompt), step.chunks * size)
             keys = source.prompt.keys(len(request.keys), end, request.total_tokens)

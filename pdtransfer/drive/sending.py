@@ -16,7 +16,7 @@ import torch
 from pdtransfer.config import PDConfig
 from pdtransfer.drive.driver import Driver
 from pdtransfer.drive.early import EarlyPack
-from pdtransfer.drive.loop import AWAKE_S, log
+from pdtransfer.drive.loop import AWAKE_S, as_failure, log
 from pdtransfer.errors import Cancelled, PDError
 from pdtransfer.fingerprint import Fingerprint
 from pdtransfer.keys import tie
@@ -101,6 +101,7 @@ class Sending(Driver):
         self.out = self.machine.out
         self.holder = Holder(self.machine)
         self._query_port = 0
+        self._unfinished: dict[tuple[object, ...], Outbound] = {}  # those with steps to come
         self._launching = threading.Lock()
         self._to_write: dict[Peer, list[Batch]] = {}
         # By its first batch, each write's handle and the bytes of all its batches.
@@ -157,16 +158,19 @@ class Sending(Driver):
         )
 
     def query_address(self) -> tuple[str, int]:
+        self.check_open()
         if not self._query_port:
-            self.check_open()
             with self.machine_lock():
                 self._query_port = self._query_port or self.listen("pd_peer_query_port")
             self.hub.wake()
         return self.host, self._query_port
 
-    def cancel(self, req_id: str) -> None:
+    def cancel(self, which: str | TransferSpec) -> None:
         with self.machine_lock() as now:
-            for request in [each for each in self.machine.requests if each.req_id == req_id]:
+            for name, request in list(self._unfinished.items()):
+                if _is_meant(request, which):
+                    self._unfinished.pop(name, None)
+            for request in [each for each in self.machine.requests if _is_meant(each, which)]:
                 self.machine.fail(request, Cancelled("cancelled by the sender"), now)
         self._fence()
 
@@ -209,6 +213,7 @@ class Sending(Driver):
     def tick(self, now: float) -> None:
         self.machine.tick(now)
         self.holder.tick()
+        self.agent.reap()
 
     def current_stats(self) -> Stats:
         return self.machine.stats()
@@ -244,8 +249,8 @@ class Sending(Driver):
                 if not job.done():
                     return patience_s, job
                 self.call(self._computed, request, step)
-            except PDError as error:
-                self.call(self.machine.fail, request, error)
+            except Exception as error:
+                self.call(self.machine.fail, request, as_failure(error))
             self._gated.popleft()
         return patience_s, None
 
@@ -267,8 +272,8 @@ class Sending(Driver):
                 return self.call(self._computed, action.request, action.step)
             self._gate.after(action.mark)
             self._gated.append((self.barrier(self._gate), action.request, action.step))
-        except PDError as error:
-            self.call(self.machine.fail, action.request, error)
+        except Exception as error:
+            self.call(self.machine.fail, action.request, as_failure(error))
 
     def _pack_early(self, batch: Batch) -> None:
         with self._launching:
@@ -295,17 +300,17 @@ class Sending(Driver):
     def _connect(self, action: Connect) -> None:
         try:
             self.agent.connect(action.peer.welcome.boot, action.metadata)
-        except PDError as error:
-            self.call(self.machine.unreachable, action.peer, error)
+        except Exception as error:
+            self.call(self.machine.unreachable, action.peer, as_failure(error))
 
     def _pack(self, action: Pack) -> None:
         batch = action.batch
         try:
             with self._launching:
                 jobs = [] if batch.leg.closed else self._early.take(batch) or self.pack(batch)
-        except PDError as error:
+        except Exception as error:
             # Some slices may have been launched, and their pages are not free until they have run.
-            return self.after_lane(functools.partial(self.machine.packed, batch, error))
+            return self.after_lane(functools.partial(self.machine.packed, batch, as_failure(error)))
         if jobs:
             self.watch(jobs, functools.partial(self._packed, batch))
         else:
@@ -345,8 +350,8 @@ class Sending(Driver):
                     if ranges
                     else None
                 )
-            except PDError as error:
-                self._written(sizes, error)
+            except Exception as error:
+                self._written(sizes, as_failure(error))
                 continue
             if handle is None:
                 self._written(sizes, None)
@@ -365,8 +370,8 @@ class Sending(Driver):
                     pending.add(first.peer)
                     continue
                 self._written(sizes, None)
-            except PDError as error:
-                self._written(sizes, error)
+            except Exception as error:
+                self._written(sizes, as_failure(error))
             del self._writes[first]
 
     def _written(self, sizes: dict[Batch, int], error: PDError | None) -> None:
@@ -375,7 +380,7 @@ class Sending(Driver):
 
     def _give_up(self, action: GiveUp) -> None:
         if entry := self._writes.pop(action.batch, None):
-            self.agent.release(entry[0])
+            self.agent.abandon(action.batch.peer.welcome.boot, entry[0])
 
     def _report(self, report: Report) -> None:
         request, rank, error = report
@@ -392,7 +397,7 @@ class Sending(Driver):
             )
         try:
             self.hub.send(self.hub.connection(*proxy, monotonic()), wire.encode(message))
-        except PDError as cause:
+        except Exception as cause:
             log.warning("sender: request %r: cannot tell the proxy: %s", spec.req_id, cause)
 
     def _proxy(self, spec: TransferSpec) -> tuple[str, int] | None:
@@ -404,6 +409,17 @@ class Sending(Driver):
         if config.pd_proxy_host and config.pd_proxy_port:
             return config.pd_proxy_host, config.pd_proxy_port
         return None
+
+
+def route(spec: TransferSpec) -> tuple[object, ...]:
+    """What tells apart requests that share an id, as those of two proxies may."""
+    return spec.req_id, spec.addresses, spec.proxy_host, spec.proxy_port
+
+
+def _is_meant(request: Outbound, which: str | TransferSpec) -> bool:
+    if isinstance(which, TransferSpec):
+        return request.req_id == which.req_id and route(request.context.spec) == route(which)
+    return request.req_id == which
 
 
 def _is_allowed(entries: tuple[str, ...], address: wire.Address) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 
 from pdtransfer.config import PDConfig
 from pdtransfer.drive.engine import BlockIds, EngineKV, Table, compact, region
+from pdtransfer.drive.loop import as_failure
 from pdtransfer.drive.receiving import Receiving
 from pdtransfer.errors import ChecksumError, PDError, UsageError
 from pdtransfer.keys import KeyExtras, KeySpace, Tokens, tie
@@ -78,8 +79,8 @@ class Unpacking(Receiving):
     def _load(self, load: Load, tokens: Tokens, sources: list[Source], now: float) -> None:
         try:
             load.prompt.extend(tokens)
-        except PDError as error:
-            return self.out.append(LoadEnded(load, error))
+        except Exception as error:
+            return self.out.append(LoadEnded(load, as_failure(error)))
         self.requests.load(load, now)
         if load.inbound is None and load.outcome is None:
             if sources:
@@ -119,8 +120,9 @@ class Unpacking(Receiving):
                     )
                 )
                 parts.append((piece, items))
-        except PDError as error:
-            return self.after_lane(functools.partial(self.requests.unpacked, action, error))
+        except Exception as error:
+            failure = as_failure(error)
+            return self.after_lane(functools.partial(self.requests.unpacked, action, failure))
         self.watch(jobs, functools.partial(self._verify, action, parts))
 
     def _verify(

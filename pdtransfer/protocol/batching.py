@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterator
 
 from pdtransfer.protocol.inbound import SKIP
@@ -23,17 +24,24 @@ class Batcher:
         self._packing_chunks = packing_chunks
         self._in_place = in_place
         self._window = pages if in_place else window(pages)
-        self._line: dict[Leg, None] = {}
+        self._line: OrderedDict[Leg, None] = OrderedDict()
+        # Legs that found no page. They are looked at again only when their peer may have one.
+        self._starved: dict[Peer, OrderedDict[Leg, None]] = {}
         self._next_number = 1
 
     def __len__(self) -> int:
-        return len(self._line)
+        return len(self._line) + sum(map(len, self._starved.values()))
 
     def offer(self, leg: Leg) -> None:
-        self._line[leg] = None
+        if leg.peer is None or leg not in self._starved.get(leg.peer, ()):
+            self._line[leg] = None
 
     def withdraw(self, leg: Leg) -> None:
         self._line.pop(leg, None)
+        if leg.peer in self._starved:
+            self._starved[leg.peer].pop(leg, None)
+            if not self._starved[leg.peer]:
+                del self._starved[leg.peer]
 
     def give_back(self, batch: Batch) -> None:
         batch.peer.pages_out -= len(batch.pages)
@@ -45,17 +53,12 @@ class Batcher:
 
         A leg that was served goes to the back, so a long prompt does not hold up a short one.
         """
-        line = list(self._line)
-        for leg in line:
+        while self.packing < self._packing_chunks and (leg := self._next_leg()):
             peer = leg.peer
             assert peer is not None
-            room = min(self._batch_chunks, self._packing_chunks - self.packing)
-            if room <= 0:
-                return
-            room = min(room, self.pages.count, self._window - peer.pages_out)
+            room = min(self._batch_chunks, self._packing_chunks - self.packing, self._room(peer))
             numbers, start, end = self._next_range(leg, peer)
             if not numbers:
-                self._line.pop(leg, None)
                 continue
             chunks: list[int] = []
             for index in range(start, end):
@@ -65,12 +68,11 @@ class Batcher:
                         break
                     chunks.append(index)
             if end == start:
+                self._starved.setdefault(peer, OrderedDict())[leg] = None
                 continue
             for number in numbers:
                 leg.launched[number] = end
-            del self._line[leg]
             self._line[leg] = None
-            line.append(leg)
             yield leg, self._batch(leg, peer, numbers, chunks, now) if chunks else None
 
     def foresee(self, request: Outbound, step: Step) -> Batch | None:
@@ -78,7 +80,7 @@ class Batcher:
         else comes between. Its pages stay free.
         """
         leg = next((leg for leg in request.legs if leg.asking and leg.launched), None)
-        if leg is None or leg.peer is None or self._in_place or self._line:
+        if leg is None or leg.peer is None or self._in_place or len(self):
             return None
         peer, first = leg.peer, len(leg.answers)
         slices = [piece for piece in peer.plan.slices if piece.band < step.bands]
@@ -86,6 +88,20 @@ class Batcher:
         if count <= 0 or not slices or not (pages := self.pages.next_run(count)):
             return None
         return Batch(0, leg, peer, [], slices, list(range(first, first + count)), pages, [], 0.0)
+
+    def _room(self, peer: Peer) -> int:
+        return min(self.pages.count, self._window - peer.pages_out)
+
+    def _next_leg(self) -> Leg | None:
+        """Take one out of the line. Those that have waited for a page go first, peers in turn."""
+        peer = next((peer for peer in self._starved if self._room(peer) > 0), None)
+        if peer is None:
+            return self._line.popitem(last=False)[0] if self._line else None
+        legs = self._starved.pop(peer)
+        leg, _ = legs.popitem(last=False)
+        if legs:
+            self._starved[peer] = legs
+        return leg
 
     def _next_range(self, leg: Leg, peer: Peer) -> tuple[list[int], int, int]:
         """The slices that lag furthest behind, and the chunks that all of them can take next."""

@@ -70,6 +70,7 @@ class Inbound:
     total_tokens: int
     started_at: float
     deadline: float
+    sender: str = ""  # its engine. Those with several ranks and no engine_id count as one
     has_fingerprint: bool = False  # its sender has one
     phase: Phase = Phase.OPEN
     fault: Fault | None = None  # why it ended without ever being complete

@@ -116,10 +116,15 @@ class Peers:
             if now >= sent_at + limits.allocation_s + limits.heartbeat_s:
                 del self.greeting[address]
         for peer in list(self.by_boot.values()):
-            silent = now >= peer.heard_at + limits.lease_s + limits.quarantine_s
+            memory_s = limits.lease_s + limits.quarantine_s
+            silent = now >= peer.heard_at + memory_s
+            # An idle peer is asked now and then, and dropped only if it does not answer: UCX keeps
+            # the sockets of each healthy connection that we drop.
+            busy = peer.live or peer.owed_beat
+            interval_s = self.interval_s(peer) if busy else memory_s / 4
             if not peer.live and (silent or peer.replaced):
                 self.unlink(peer)
                 del self.by_boot[peer.welcome.boot]
                 self._out.append(Disconnect(peer))
-            elif (peer.live or peer.owed_beat) and now >= peer.beat_at + self.interval_s(peer):
+            elif now >= peer.beat_at + interval_s:
                 self.beat(peer, now)

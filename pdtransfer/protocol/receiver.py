@@ -200,6 +200,7 @@ class ReceiverMachine:
                 ask.total_tokens,
                 started_at=now,
                 deadline=now + self._limits.progress_s,
+                sender=ask.origin or (session.boot if session.layout.ranks.world == 1 else ""),
                 has_fingerprint=bool(session.layout.fingerprint),
             )
             requests.open(inbound)
@@ -211,7 +212,7 @@ class ReceiverMachine:
         inbound.all_joined = sum(plan.token_bytes for plan in plans) == self._token_bytes and any(
             plan.notifies for plan in plans
         )
-        if is_new and ask.streamed and (error := requests.for_stream.pop(ask.req_id)):
+        if is_new and (error := requests.for_stream.pop(ask.req_id)):
             requests.fail(inbound, error, now)
         elif not is_new:
             requests.settle(inbound, now)

@@ -46,12 +46,12 @@ class Requests:
         self._layout, self._limits, self._out = layout, limits, out
         self.stats = Stats(total_pages=pages)
         self.ledger = Ledger(pages, reuse)
-        self.admission = Admission(self.ledger, layout.token_bytes)
+        self.quarantine: dict[Inbound, float] = {}  # failed with pages filling, and until when
+        self.admission = Admission(self.ledger, layout.token_bytes, self.quarantine)
         self.turnstile = Turnstile(out, limits.waiting_requests)
         self.by_id: dict[str, list[Inbound]] = {}  # open or complete, oldest first
         self.open_count = 0
         self.waiting_loads: dict[str, list[Load]] = {}
-        self.quarantine: dict[Inbound, float] = {}  # failed with pages filling, and until when
         self._holds: dict[str, list[Inbound]] = {}  # complete and unread, by last key
         self._to_unpack: dict[Load, None] = {}
         # Whoever comes late to a request that has failed should hear so, and not wait.
@@ -97,6 +97,7 @@ class Requests:
 
     def seal(self, inbound: Inbound, index: int) -> None:
         chunk = self.ledger.seal(inbound.filling.pop(index))
+        self.admission.filled(inbound, 1)
         self.stats.received_bytes += chunk.tokens * self._layout.token_bytes
         inbound.held[index] = chunk
         self._hand_over(inbound, index)
@@ -156,6 +157,7 @@ class Requests:
             for filling in inbound.filling.values():
                 self.ledger.quarantine(filling)
             if inbound.filling:
+                self.admission.filled(inbound, len(inbound.filling))
                 self.quarantine[inbound] = now + self._limits.quarantine_s
                 self.review_quarantine(inbound)
             if not inbound.all_joined:

@@ -130,7 +130,7 @@ class SenderMachine:
         if not request.legs:
             self._plan_legs(request, now)
         for leg in self._legs(request):
-            if request.streamed and not (leg.closed or leg.asking or leg.answers):
+            if not (leg.closed or leg.asking or leg.answers):
                 self._announce(leg, now)
             self._close(leg, Fault.of(error))
             self._report(leg, error)

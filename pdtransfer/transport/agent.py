@@ -18,8 +18,9 @@ HOST = -1  # in place of a GPU's index
 Range = tuple[int, int, int]  # our address, the peer's address, bytes
 
 # With no delay, which is all that NIXL's Python wrapper offers, an idle agent spins a whole core.
-# The thread still wakes for each event, so the delay costs no latency.
-_PROGRESS_DELAY_US = 100_000
+# Under UCX the thread still wakes for each event, so a long delay costs no latency. LIBFABRIC's
+# sleeps through it, and posts the writes too.
+_UCX_DELAY_US, _OTHER_DELAY_US = 100_000, 50
 _environment_lock = threading.Lock()
 
 
@@ -34,6 +35,10 @@ def _nixl() -> Any:
 def available_backends() -> list[str]:
     nixl = _nixl()
     return sorted(nixl.nixlAgent(uuid.uuid4().hex, nixl.nixlAgentConfig()).getAvailPlugins())
+
+
+def progress_delay_us(backends: Sequence[str]) -> int:
+    return _UCX_DELAY_US if set(backends) == {"UCX"} else _OTHER_DELAY_US
 
 
 class Agent:
@@ -55,8 +60,9 @@ class Agent:
         self.open_handles = 0
         self._device = device
         self._remotes: dict[str, bool] = {}  # each with whether it is still usable
+        self._abandoned: dict[int, str] = {}  # handles of copies under way, each with its peer
         config = nixl.nixlAgentConfig()
-        config.useProgThread, config.pthrDelay = True, _PROGRESS_DELAY_US
+        config.useProgThread, config.pthrDelay = True, progress_delay_us(backends)
         config.useListenThread = False
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
         self._agent = nixl.nixlAgent(self.name, config)
@@ -125,8 +131,19 @@ class Agent:
             raise self._failed(name, handle, error) from None
         return self._is_done(name, handle, status)
 
-    def release(self, handle: int) -> None:
-        """This does not cancel: a write under way goes on reading its source."""
+    def abandon(self, name: str, handle: int) -> None:
+        """Stop asking about a copy. Nothing cancels it, and a back end may still use its handle,
+        so `reap` frees that once the copy has ended."""
+        self._abandoned[handle] = name
+
+    def reap(self) -> None:
+        for handle, name in list(self._abandoned.items()):
+            with contextlib.suppress(TransferFailed):
+                if not self.poll(name, handle):
+                    continue
+            del self._abandoned[handle]
+
+    def _release(self, handle: int) -> None:
         self.open_handles -= 1
         with contextlib.suppress(Exception):
             self._agent.releaseXferReq(handle)
@@ -144,12 +161,12 @@ class Agent:
             return False
         if status != self._nixl.NIXL_SUCCESS:
             raise self._failed(name, handle, status)
-        self.release(handle)
+        self._release(handle)
         return True
 
     def _failed(self, name: str, handle: int | None, cause: object) -> TransferFailed:
         if handle is not None:
-            self.release(handle)
+            self._release(handle)
         # UCX keeps the sockets of a healthy connection that is dropped, so one that was not even
         # tried is kept.
         if name in self._remotes and (handle is not None or not self._knows(name)):

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import zmq
 from zmq.utils import z85
 
-from pdtransfer.errors import ConfigError, UsageError
+from pdtransfer.errors import ConfigError, PeerLost, UsageError
 from pdtransfer.protocol.messages import MAX_MESSAGE_BYTES
 from pdtransfer.transport.frames import Frames, readable
 
@@ -88,7 +88,12 @@ class Sockets:
 
     def connect(self, kind: int, host: str, port: int) -> Socket:
         """Connect in the background, now or whenever the peer comes up."""
-        raw = self._open(kind, ipv6=":" in host)
+        try:
+            raw = self._open(kind, ipv6=":" in host)
+        except zmq.ZMQError as error:
+            raise PeerLost(
+                f"no socket can be opened to {host}:{port}: {error.strerror}. Check `ulimit -n`."
+            ) from None
         if self._secret:
             raw.curve_serverkey = _keys(self._secret, "server")[0]
             raw.curve_publickey, raw.curve_secretkey = _keys(self._secret, "client")

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from pdtransfer.cache import shared_memory
 from pdtransfer.cache.arena import Arena
 from pdtransfer.cache.index import CacheIndex
 from pdtransfer.cache.server import CacheServer
+from pdtransfer.memory import Lane
 from tests.kit import CHUNK, CHUNK_BYTES, LAYERS, WAIT_S, Cache, ask, config, prompt, until
 
 SECRET = {"pd_secret": "shared by the fleet"}
@@ -259,3 +261,19 @@ def test_saves_that_wait_for_layers_leave_a_remote_load_room(site, monkeypatch):
     for saving in saves:
         engine.client.layers_done(saving, LAYERS)
     assert [saving.result(WAIT_S) for saving in saves] == [2, 2]
+
+
+def test_a_band_ends_before_the_next_is_read(site, monkeypatch):
+    site.serve()
+    engine, tokens = site.engine(), prompt(1, 2 * CHUNK)
+    engine.save(tokens)
+    unpack, started, ended = Lane.unpack, Future(), []
+
+    def watched(*arguments):
+        ended.append(sum(band.done() for band in started.result(WAIT_S).bands))
+        return unpack(*arguments)
+
+    monkeypatch.setattr(Lane, "unpack", watched)
+    started.set_result(engine.client.load(tokens, engine.cache.take(tokens)))
+    started.result().result(WAIT_S)
+    assert ended == [0, 1, 2, 3]

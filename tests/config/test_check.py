@@ -35,6 +35,7 @@ def test_json_has_current_names_and_no_secret(write):
         ("pd_role: receiver\nchunk_size: 64", "chunk_size"),
         ("pd_role: receiver\npd_secret: hunter2", "pd_secret"),
         ("pd_role: receiver\nnixl_backends: [LIBFABRIC]", "nixl_backends"),
+        ("pd_role: receiver\npd_model_id: v2", "pd_model_id"),
         ("pd_rol: receiver", "did you mean pd_role"),
         ("", "enables nothing"),
     ],

@@ -219,7 +219,7 @@ def test_h5_a_dead_rank_is_named(lab):
 
 
 def test_s1_a_long_shuffled_prompt_takes_few_descriptors_and_send_does_not_wait(lab):
-    sender, receiver = lab.sender(2048, Cache(4096)), lab.receiver(1024, Cache(4096))
+    sender, receiver = lab.sender(2048, Cache(4096)), lab.receiver(2048, Cache(4096))
     writes, tokens = HeldWrites(sender), prompt(1, 32_768)
     sent = send(sender, spec_for("r", receiver), tokens)
     sent.blocks_free.result(WAIT_S)

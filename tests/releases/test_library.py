@@ -13,7 +13,7 @@ from tests.releases.build import RELEASES, ROOT, built
 
 pytestmark = pytest.mark.timeout(900)
 
-LENGTH = 3 * CHUNK + 5
+LENGTH = 15 * CHUNK + 5  # the whole pool, which today's receiver grants in two rounds
 
 
 @contextlib.contextmanager

@@ -230,3 +230,10 @@ def test_keys_cover_all_that_decides_the_kv():
     keys = [key(**fields) for fields in variants]
     assert len(set(keys)) == len(variants)
     assert keys == [key(**fields) for fields in variants]
+
+
+def test_an_engine_whose_sender_has_died_stops_too(engine, monkeypatch):
+    prefiller = engine()
+    monkeypatch.setattr("pdtransfer.protocol.sender.SenderMachine.step", None)
+    with pytest.raises(RuntimeError, match="sender has stopped"):
+        until(lambda: hold(prefiller, TOKENS) and False)

@@ -45,7 +45,6 @@ class Outbox(Sending):
         self.staging = Staging(self.pool, config.pd_allocation_timeout_sec)
         self._alone = alone
         self._chunk_bytes, self._token_bytes = layout.chunk_bytes, layout.token_bytes
-        self._unfinished: dict[tuple[object, ...], Outbound] = {}
         self._to_sum: deque[tuple[Outbound, range]] = deque()
         self.start()
 
@@ -81,11 +80,6 @@ class Outbox(Sending):
             # The failure goes first, or the chunks so far would pass for the whole request.
             self.call(self.machine.fail, request, error)
         return self._submit(request, ready, is_last)
-
-    def cancel(self, req_id: str) -> None:
-        for name in [name for name in list(self._unfinished) if name[0] == req_id]:
-            self._unfinished.pop(name, None)
-        super().cancel(req_id)
 
     def close(self) -> None:
         self.staging.close()

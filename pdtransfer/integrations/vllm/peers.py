@@ -61,7 +61,7 @@ class Peers:
         )
 
     def cancel(self, spec: TransferSpec) -> None:
-        self._sender.cancel(spec.req_id)
+        self._sender.cancel(spec)
 
     def reset(self, facts: Mapping[str, str] | None = None) -> None:
         for end in self._ends.values():

@@ -36,7 +36,7 @@ class _Saving:
 
 
 class Worker:
-    """No PDError reaches vLLM, which would stop. It costs one request a recompute."""
+    """No request's PDError reaches vLLM, which would stop. It costs that request a recompute."""
 
     def __init__(self, store: Store, caches: Caches, loaded: Loaded, bands: int) -> None:
         self._store, self._caches, self._as_loaded = store, caches, loaded.as_loaded
@@ -125,6 +125,10 @@ class Worker:
             return None
         self._changed = False
         by_role = self._store.stats()
+        for role, stats in by_role.items():
+            if not stats.is_running:
+                # Peers would wait for it in vain, while the engine's /health stayed green.
+                raise RuntimeError(f"pdtransfer's {role} has stopped (see above): restart vLLM")
         # Chunks that wait for a request yet to come are no reason to keep an engine awake.
         self._active = any(x.active_requests and not x.held_pages for x in by_role.values())
         self._stats_due = now + (_ACTIVE_STATS_EVERY_S if self._active else _STATS_EVERY_S)
