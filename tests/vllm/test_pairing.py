@@ -31,7 +31,7 @@ def edit(folder, name="model.layers.2.input_layernorm.weight"):
 
 
 def adapter(folder, content, number=1, **config):
-    folder.mkdir(exist_ok=True)
+    (folder / "adapter_backups").mkdir(parents=True, exist_ok=True)
     save_file({"lora_A": torch.full((8,), content)}, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps({"r": 8} | config))
     return {"lora_request": LoRARequest("policy", number, str(folder))}

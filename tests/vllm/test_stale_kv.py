@@ -124,6 +124,19 @@ def test_the_cache_serves_nothing_from_before_an_update(engine, site, tp):
     assert computed(other_job) == 200
 
 
+def test_an_update_under_a_running_request_empties_the_prefix_cache_and_ends_its_saves(
+    engine, site
+):
+    one = engine(settings=site.settings(), **CACHING)
+    request = one.add(TOKENS, max_tokens=80)
+    step_until(lambda: request.num_output_tokens > 5, one)
+    site.holds(6)
+    one.rpc("finish_weight_update")  # the rig's bytes stay, or it would fault the old KV in use
+    settle(one)
+    site.holds(6)
+    assert computed(one) == 200
+
+
 def test_a_hit_that_was_found_before_an_update_is_not_loaded(engine, site):
     one = engine(settings=site.settings())
     computed(one)

@@ -25,7 +25,7 @@ _MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 # vLLM loads the files of the first pattern that matches any.
 _PATTERNS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.tensors")
 _TRAINER_FILES = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
-_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
+_UNREADABLE = (OSError, RuntimeError, ValueError, KeyError, TypeError, AttributeError)
 
 
 class _Tensor(NamedTuple):
@@ -47,7 +47,7 @@ def checkpoint_digest(model: ModelConfig, load: LoadConfig) -> str | None:
 def adapter_digest(lora: LoRARequest) -> str | None:
     """Of the adapter's files as they are now. They are read again only once they have changed."""
     try:
-        files = sorted(_locate(lora.lora_path).glob("adapter_*"))
+        files = sorted(x for x in _locate(lora.lora_path).glob("adapter_*") if x.is_file())
         stats = [file.stat() for file in files]
         stamps = tuple((x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in stats)
         return _adapter_digest(tuple(files), stamps) if files else None
