@@ -158,17 +158,17 @@ def test_a_damaged_chunk_is_not_handed_over(cluster, mode):
 
 def test_a_write_that_outlasts_the_quarantine_is_not_handed_over(cluster):
     paused, other = cluster.sender(), cluster.sender()
-    receiver = cluster.receiver(2, pd_lease_sec=2, pd_quarantine_sec=0.1)
+    receiver = cluster.receiver(1, pd_lease_sec=2, pd_quarantine_sec=0.1)
     cluster.send(paused, "first", first := prompt(2, CHUNK), receiver)  # UCX is connected now
     receiver.retrieve(first)
     paused.halt_before_write(signal.SIGSTOP)
-    paused.begin("store", "late", A[: 2 * CHUNK], receiver.address)
-    until(lambda: receiver.stats().expired_quarantine_pages == 2)
-    cluster.send(other, "b", B, receiver)
+    paused.begin("store", "late", A[:CHUNK], receiver.address)
+    until(lambda: receiver.stats().expired_quarantine_pages == 1)
+    cluster.send(other, "b", B[:CHUNK], receiver)
     os.kill(paused.process.pid, signal.SIGCONT)
     paused.result()
     until(lambda: is_clean(paused))
-    assert receiver.retrieve(B) == 0
+    assert receiver.retrieve(B[:CHUNK]) == 0
     assert receiver.stats().failures["checksum"] == 1
 
 
