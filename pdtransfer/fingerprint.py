@@ -44,6 +44,8 @@ def compare(sender: Fingerprint, receiver: Fingerprint) -> None:
     A draft model's facts count only where both sides have one: a receiver without a draft takes
     none of its KV, and a receiver that needs that KV is refused for the missing layers.
     """
+    if sender == receiver:  # a receiver asks at each transfer
+        return
     sent, wanted = dict(sender), dict(receiver)
     names = [name for name in sent | wanted if sent.get(name) != wanted.get(name)]
     if not all(any(name.startswith(DRAFT) for name in side) for side in (sent, wanted)):

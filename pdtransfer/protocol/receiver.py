@@ -212,7 +212,7 @@ class ReceiverMachine:
         inbound.all_joined = sum(plan.token_bytes for plan in plans) == self._token_bytes and any(
             plan.notifies for plan in plans
         )
-        if is_new and (error := requests.for_stream.pop(ask.req_id)):
+        if is_new and (error := requests.for_sender.pop(ask.req_id)):
             requests.fail(inbound, error, now)
         elif not is_new:
             requests.settle(inbound, now)

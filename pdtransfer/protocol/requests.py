@@ -56,7 +56,7 @@ class Requests:
         self._to_unpack: dict[Load, None] = {}
         # Whoever comes late to a request that has failed should hear so, and not wait.
         self.for_load: Notes[PDError] = Notes(limits.waiting_requests, limits.progress_s)
-        self.for_stream: Notes[PDError] = Notes(limits.waiting_requests, limits.lease_s)
+        self.for_sender: Notes[PDError] = Notes(limits.waiting_requests, limits.lease_s)
         self.for_other_ranks: Notes[Inbound] = Notes(limits.waiting_requests, limits.lease_s)
 
     # ---- requests
@@ -202,7 +202,7 @@ class Requests:
         error = Cancelled(f"cancelled by the {'proxy' if by_proxy else 'receiver'}")
         if loads := self.waiting_loads.get(req_id):
             self._stop_waiting(loads[0], error, now)
-            self.for_stream.put(req_id, error, now)
+            self.for_sender.put(req_id, error, now)
         elif req_id in self.by_id:
             inbound = self.by_id[req_id][0]
             if inbound.phase is Phase.COMPLETE and not inbound.load and not by_proxy:
@@ -212,7 +212,7 @@ class Requests:
         else:
             if by_proxy:
                 self.for_load.put(req_id, error, now)
-                self.for_stream.put(req_id, error, now)
+                self.for_sender.put(req_id, error, now)
             return False
         return True
 
@@ -239,7 +239,7 @@ class Requests:
         elif error := self.for_load.pop(load.req_id):
             self._finish(load, error, now)
         else:
-            self.for_stream.pop(load.req_id)
+            self.for_sender.pop(load.req_id)
             self.waiting_loads.setdefault(load.req_id, []).append(load)
 
     def abandon(self, load: Load, error: PDError, now: float) -> None:
@@ -368,7 +368,7 @@ class Requests:
         for inbound, deadline in list(self.quarantine.items()):
             if now >= deadline:
                 self.review_quarantine(inbound, force=True)
-        for notes in (self.for_load, self.for_stream, self.for_other_ranks):
+        for notes in (self.for_load, self.for_sender, self.for_other_ranks):
             notes.sweep(now)
         self._break_deadlock(now)
 

@@ -137,7 +137,7 @@ class ReceiverNode(Node):
     def is_idle(self):
         requests = self.requests
         busy = requests.by_id or requests.waiting_loads or requests.quarantine
-        notes = requests.for_load or requests.for_stream or requests.for_other_ranks
+        notes = requests.for_load or requests.for_sender or requests.for_other_ranks
         feeds = any(session.feeds for session in self.machine.sessions.values())
         return not (busy or notes or feeds or requests.turnstile.turns)
 

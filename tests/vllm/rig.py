@@ -36,6 +36,7 @@ WINDOW = 48
 NAMES = [f"model.layers.{i}.self_attn.attn" for i in range(4)]
 POISON = 255
 TOKENS = prompt(0, 200)
+TAIL = 8  # what the cache's whole chunks leave of them
 
 
 def full(block=16, **fields):

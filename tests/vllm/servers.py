@@ -42,6 +42,7 @@ ENVIRONMENT = QUIET | {
 
 class Process:
     environment = ENVIRONMENT
+    may_recover = True  # from a /health that answers with an error
 
     def __init__(self, command, port, log, environment=None, cwd=None):
         self.cwd = cwd
@@ -68,7 +69,7 @@ class Process:
                 health = requests.get(f"{self.url}/health", timeout=5)
                 if health.ok:
                     return self
-                if isinstance(self, Server):  # its engine has died
+                if not self.may_recover:
                     break
             pause.wait(0.2)
         pytest.fail(f"{self._command[:3]} is not up:\n{self.log.read_text()[-8000:]}")
@@ -116,6 +117,7 @@ class Process:
 class Server(Process):
     """It plays either side. `nixl_at` is NixlConnector's place beside ours in MultiConnector."""
 
+    may_recover = False  # vLLM answers so only once its engine has died
     flags = "--enforce-eager", "--dtype", "float32", "--block-size", BLOCK, "--max-num-seqs", 8
     flags += "--max-model-len", 1024, "--kv-cache-memory-bytes", 192 << 20
     settings = (("chunk_size", CHUNK), ("pd_buffer_size", "64MiB"))

@@ -15,6 +15,8 @@ from tests.vllm.flows import waiting_for
 from tests.vllm.rig import (
     CHUNK,
     NAMES,
+    TAIL,
+    TOKENS,
     alike,
     client,
     computed,
@@ -29,8 +31,7 @@ from tests.vllm.rig import (
     vllm_config,
 )
 
-TOKENS = prompt(0, 200)
-WHOLE, TAIL = 6 * CHUNK, 8
+WHOLE = 6 * CHUNK
 EMBEDDED = {"local_cpu": True, "max_local_cpu_size": "1MiB"}
 either_way = pytest.mark.parametrize("layerwise", [False, True], ids=["async", "layerwise"])
 

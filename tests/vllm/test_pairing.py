@@ -11,11 +11,19 @@ from vllm.lora.request import LoRARequest
 from pdtransfer.integrations.vllm import weights
 from pdtransfer.integrations.vllm.fingerprint import fingerprint
 from tests.kit import prompt
-from tests.vllm.rig import NAMES, alike, computed, decode, full, hold, transfer, vllm_config
+from tests.vllm.rig import (
+    NAMES,
+    TAIL,
+    TOKENS,
+    alike,
+    computed,
+    decode,
+    full,
+    hold,
+    transfer,
+    vllm_config,
+)
 from tests.vllm.servers import SMOL
-
-TOKENS = prompt(0, 200)
-TAIL = 8  # what the cache's whole chunks leave of them
 
 
 def facts(model, model_id=None, **arguments):

@@ -16,6 +16,7 @@ from tests.vllm.flows import waiting_for
 from tests.vllm.rig import (
     CHUNK,
     NAMES,
+    TOKENS,
     alike,
     decode,
     full,
@@ -25,8 +26,6 @@ from tests.vllm.rig import (
     settle,
     transfer,
 )
-
-TOKENS = prompt(0, 200)
 
 
 @pytest.fixture

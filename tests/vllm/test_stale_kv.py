@@ -11,6 +11,8 @@ from tests.vllm.flows import waiting_for
 from tests.vllm.rig import (
     CHUNK,
     NAMES,
+    TAIL,
+    TOKENS,
     computed,
     decode,
     full,
@@ -22,8 +24,6 @@ from tests.vllm.rig import (
     transfer,
 )
 
-TOKENS = prompt(0, 200)
-TAIL = 8
 CACHING = {"enable_prefix_caching": True}
 
 
