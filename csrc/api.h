@@ -1,11 +1,11 @@
-// The plain C interface of both libraries. pdtransfer/memory/_native.py and native.py mirror it.
+// The plain C interface of both libraries. pdtransfer/memory/_native.py mirrors it.
 #pragma once
 #include <cstdint>
 
 #define PDT_API extern "C" __attribute__((visibility("default")))
 
 // Raised whenever a struct or a signature changes, so that a stale build is refused.
-constexpr int PDT_ABI = 2;
+constexpr int PDT_ABI = 3;
 
 // After a negative status, pdt_error() holds the calling thread's message.
 enum : int { PDT_OK = 0, PDT_PENDING = 1, PDT_USAGE = -1, PDT_FAILED = -2 };
@@ -58,22 +58,6 @@ PDT_API int pdt_host_limit_width(int bytes);
 // `first` on. Their bytes stay as they are. Returns how many are now huge.
 PDT_API int64_t pdt_host_huge_pages(char* mapping, int64_t first, int64_t count);
 
-// Chained SHA-256, also in the host library. Each chunk's digest is that of the one before, or of
-// the 32 bytes of `seed`, followed by its tokens as int32. `out` gets `keep` bytes of each digest.
-// These return whether they could: they need the processor's SHA instructions.
-PDT_API int pdt_chain(const char* seed, const char* tokens, int64_t chunk_tokens, int64_t chunks,
-                      int64_t keep, char* out);
-// These two read a CPython list in place, so the GIL must be held. They give up at an item that is
-// not an int from 0 to 2^30 - 1. `samples` is the list [0, 1, 2**30 - 1].
-struct PdtList;
-PDT_API int pdt_chain_tokens(const char* seed, const PdtList* tokens, const PdtList* samples,
-                             int64_t chunk_tokens, int64_t keep, char* out, int64_t count);
-PDT_API int pdt_read_tokens(const PdtList* tokens, const PdtList* samples, uint32_t* out,
-                            int64_t count);
-// How many of the first `count` packed keys are in a table. `buckets` is a power of two.
-PDT_API int64_t pdt_leading_keys(const char* table, int64_t buckets, const char* keys,
-                                 int64_t count);
-
 // The CUDA library. Streams and marks are cudaStream_t and cudaEvent_t.
 struct PdtLane;
 struct PdtJob;
@@ -86,7 +70,6 @@ PDT_API int pdt_lane_after(PdtLane* lane, void* mark);
 PDT_API int pdt_lane_fence(PdtLane* lane, void* stream);
 PDT_API int pdt_lane_copy(PdtLane* lane, const PdtCopy* copy, int host_pool, PdtJob** job);
 PDT_API int pdt_lane_scan(PdtLane* lane, const PdtScan* scan, int host_pool, PdtJob** job);
-PDT_API int pdt_mark_poll(int device, void* mark);
 PDT_API void pdt_mark_free(int device, void* mark);
 PDT_API int pdt_job_poll(PdtJob* job, uint64_t* sums);
 PDT_API void pdt_job_wait(PdtJob* job, int fd, double timeout_s);

@@ -182,15 +182,6 @@ int pdt_lane_mark(PdtLane* lane, void* stream, void** mark) {
   });
 }
 
-int pdt_mark_poll(int device, void* mark) {
-  cudaError_t error = cudaSuccess;
-  int status = on_device(device, [&] {
-    error = cudaEventQuery(static_cast<cudaEvent_t>(mark));
-    if (error != cudaErrorNotReady) check(error, "following the engine's stream");
-  });
-  return error == cudaErrorNotReady ? PDT_PENDING : status;
-}
-
 void pdt_mark_free(int device, void* mark) {
   guarded([&] { spare_events.give_back(device, static_cast<cudaEvent_t>(mark)); });
 }

@@ -6,10 +6,8 @@ someone who looks for a collision.
 
 from __future__ import annotations
 
-import array as _array
 import operator
 import struct
-import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
@@ -19,14 +17,13 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from pdtransfer import hashing
 from pdtransfer.errors import UsageError
-from pdtransfer.hashing import DIGEST_BYTES, TOKEN_BYTES
 from pdtransfer.layout import Layout
 
 Tokens = Any  # a sequence of ints, a numpy array or a tensor
 
 KEY_BYTES = 16
+TOKEN_BYTES = 4
 _encode = msgspec.msgpack.encode
 
 
@@ -81,14 +78,6 @@ class KeySpace:
         prompt.extend(tokens)
         return prompt
 
-    def packed_keys(self, tokens: Tokens, extras: KeyExtras | None = None) -> bytes:
-        """What `prompt(tokens, extras).packed_keys()` gives, in one pass over the tokens."""
-        seed, size = self.seed(extras), self.chunk_tokens
-        if extras is not None and extras.media:
-            return self.prompt(tokens, extras).packed_keys()
-        keys = hashing.chain_list(seed, tokens, size, KEY_BYTES)
-        return hashing.chain(seed, token_bytes(tokens), size, KEY_BYTES) if keys is None else keys
-
     def seed(self, extras: KeyExtras | None) -> bytes:
         """What the first chunk's digest is chained to."""
         if extras is not None and not isinstance(extras, KeyExtras):
@@ -141,8 +130,8 @@ class Prompt:
         """
         chain, size = self._chain, self._space.chunk_tokens
         whole = tokens == size
-        while len(chain) <= index + whole:
-            chain.append(self._digest(len(chain) - 1, size))
+        if len(chain) <= index + whole:
+            self._hash_up_to(index + whole)
         digest = chain[index + 1] if whole else self._digest(index, tokens)
         if self._space.windows:
             left_out = [min(max(total - w - index * size, 0), size) for w in self._space.windows]
@@ -153,7 +142,6 @@ class Prompt:
     def keys(self, first: int, end_token: int, total: int = 0) -> list[str]:
         """The keys from chunk `first` on, of the tokens before `end_token`."""
         size = self._space.chunk_tokens
-        self._hash_up_to(end_token // size)
         return [
             self.key(start // size, min(size, end_token - start), total)
             for start in range(first * size, end_token, size)
@@ -177,16 +165,9 @@ class Prompt:
         return other
 
     def _hash_up_to(self, chunks: int) -> None:
-        """Chain that many whole chunks, each run between media in one call."""
-        chain, size = self._chain, self._space.chunk_tokens
-        chunks, step = min(chunks, len(self) // size), size * TOKEN_BYTES
-        if len(chain) > chunks:
-            return
-        for end in [*(index for index in self._media if len(chain) - 1 <= index < chunks), chunks]:
-            run = hashing.chain(chain[-1], self._data[(len(chain) - 1) * step : end * step], size)
-            chain += [run[at : at + DIGEST_BYTES] for at in range(0, len(run), DIGEST_BYTES)]
-            if end < chunks:
-                chain.append(self._digest(end, size))
+        """Each whole chunk's digest is the SHA-256 of the one before, followed by its tokens."""
+        for index in range(len(self._chain) - 1, chunks):
+            self._chain.append(self._digest(index, self._space.chunk_tokens))
 
     def _digest(self, index: int, tokens: int) -> bytes:
         start = index * self._space.chunk_tokens
@@ -199,15 +180,11 @@ class Prompt:
         return digest
 
 
-def token_bytes(tokens: Tokens) -> bytes | bytearray:
+def token_bytes(tokens: Tokens) -> bytes:
     """Token ids as little-endian 32-bit integers."""
     try:
-        if (data := hashing.int32s(tokens)) is not None:
-            return data
         if isinstance(tokens, (list, tuple, range)):
             return struct.pack(f"<{len(tokens)}i", *tokens)
-        if type(tokens) is _array.array and tokens.typecode == "i" and sys.byteorder == "little":
-            return tokens.tobytes()
         array = np.asarray(tokens)
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
             raise TypeError(f"got {array.dtype} of shape {array.shape}")

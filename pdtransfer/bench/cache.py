@@ -95,7 +95,7 @@ def lookups(host: Child, peer: Peer) -> Iterator[Row]:
             "an array": lambda: look_up(array),
             "a list": lambda: look_up(listed),
             "idle": lambda: look_up(listed, 0.01),
-            "keys": lambda: _timed(lambda: space.packed_keys(listed)),
+            "keys": lambda: _timed(lambda: space.prompt(listed).packed_keys()),
             "trip": lambda: look_up(listed[:_CHUNK]),
         }
         times = {name: [case() for _ in range(_LOOKUPS)] for name, case in cases.items()}

@@ -154,10 +154,10 @@ class Side(Blocks):
         return ended, self._held_s
 
     def notified(self) -> str:
-        while (frames := next(self.proxy.receive(1), None)) is None:
+        while not (messages := self.proxy.receive(1)):
             if not self.proxy.raw.poll(_PATIENCE_S * 1000):
                 raise DeadlineExceeded("the sender never notified")
-        report = wire.decode(frames[-1])
+        report = wire.decode(messages[0][-1])
         if isinstance(report, wire.ProxyFailure):
             raise wire.Fault(report.code, report.message, report.retryable).error()
         assert isinstance(report, wire.ProxyNotif)

@@ -124,7 +124,7 @@ class CacheClient(Connection):
             self.track(band)
         mark = self._unpacks.mark()
         work = self._load(loading, shard, keys, tables, int(start), len(tokens), mark)
-        self.ask(work, loading)
+        self.run(work, loading)
         loading.add_done_callback(self._end_bands)
         return loading
 

@@ -53,10 +53,6 @@ class _Resume(NamedTuple):
     outcome: object
 
 
-class _Ask(NamedTuple):
-    task: _Task
-
-
 def parse_address(address: str) -> tuple[str, int]:
     text = address.strip().removeprefix("tcp://")
     host, colon, port = text.rpartition(":")
@@ -71,7 +67,7 @@ def parse_address(address: str) -> tuple[str, int]:
 def keys_of(space: KeySpace, tokens: Tokens, extras: KeyExtras | None) -> bytes:
     """Hashed on the caller's thread, which takes little longer than copying a list for another."""
     flat = tokens if isinstance(tokens, (list, np.ndarray)) else snapshot(tokens)
-    return space.packed_keys(flat, extras)[: wire.MAX_KEYS * KEY_BYTES]
+    return space.prompt(flat, extras).packed_keys()[: wire.MAX_KEYS * KEY_BYTES]
 
 
 class Connection(Loop):
@@ -79,7 +75,6 @@ class Connection(Loop):
 
     role = "cache client"
     decode = staticmethod(wire.decode)
-    mere_sends = (Send, _Ask)
 
     def __init__(self, config: PDConfig, address: str) -> None:
         self.config = config
@@ -89,7 +84,6 @@ class Connection(Loop):
         super().__init__(config.pd_secret, self._ping_s / 2, config.pd_shutdown_timeout_sec)
         self.out = []
         self.performers[_Resume] = self._resume
-        self.performers[_Ask] = lambda action: self._resume(_Resume(action.task, None))
         self.boot = ""  # of the server that answered last
         self._name, self._numbers = uuid.uuid4().hex, itertools.count(1)
         self._asked: dict[int, tuple[_Task, float]] = {}
@@ -103,12 +97,6 @@ class Connection(Loop):
         future = future or Future()
         self.track(future)
         self.call(lambda now: self.out.append(_Resume(_Task(work, future), None)))
-        return future
-
-    def ask(self, work: Work[T], future: Future[T]) -> Future[T]:
-        """`run`, for what begins with a request that someone waits for. It may leave at once."""
-        self.track(future)
-        self.call_and_send(lambda now: self.out.append(_Ask(_Task(work, future))))
         return future
 
     def names(self) -> tuple[str, int]:

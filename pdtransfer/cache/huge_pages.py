@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import mmap
 
-from pdtransfer import native
+from pdtransfer.cache.shared_memory import address_of
 from pdtransfer.memory._native import host_library
 
 HUGE_PAGE_BYTES = 2 << 20
@@ -31,5 +31,5 @@ class HugePages:
         if first < 0:
             return 0
         self._tried[first:end] = b"\1" * (end - first)
-        address = native.address(self._memory)
+        address = address_of(self._memory)
         return int(self._library.slow.pdt_host_huge_pages(address, first, end - first))

@@ -58,7 +58,7 @@ class CacheIndex:
             raise UsageError("a lookup needs the layouts of the engine's ranks")
         keys = keys_of(names[0].space, tokens, extras)
         work = self._lookup(names, keys, tokens, int(start), extras)
-        return self._connection.ask(work, Future())
+        return self._connection.run(work)
 
     def clear(self) -> Future[None]:
         """Drop this engine's chunks from both tiers."""

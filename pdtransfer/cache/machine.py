@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -75,12 +75,7 @@ class CacheMachine:
 
     def claim(
         self, caller: Caller, request: wire.CacheLookup | wire.CacheReserve, now: float
-    ) -> Iterator[Reply]:
-        """Run this to its end before any other event.
-
-        If a lookup needs no disk, its reply is yielded, so that it travels while the chunks are
-        pinned and moved up their queues, which is most of the work.
-        """
+    ) -> None:
         name = request.client, request.number
         if name in self._claims:
             return
@@ -92,16 +87,8 @@ class CacheMachine:
         claim = self._claims[name] = _Claim(caller, request, now + ROOM_WAIT_S)
         if isinstance(request, wire.CacheLookup):
             keys = request.keys[request.first * KEY_BYTES :]
-            count = None if request.locate else self.tiers.count_in_ram(request.shards, keys)
-            if count is not None:
-                yield Reply(caller, CacheResponse(request.number, self._boot, count))
-            claim.wanted, in_ram = self._find(request, _split(keys))
-            if in_ram and count is None:
-                answer = _answer(request, claim.wanted, len(claim.wanted))
-                yield Reply(caller, CacheResponse(request.number, self._boot, **answer))
+            claim.wanted, _ = self._find(request, _split(keys))
             self._begin_lookup(claim, request)
-            if in_ram:
-                return self._answered(claim, bool(claim.wanted), now)
         else:
             self._begin_reserve(claim, request, now)
         self._waiting[claim] = None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import queue
 import threading
 import time
@@ -12,18 +11,16 @@ from collections.abc import Callable
 
 import msgspec
 
-from pdtransfer import native
 from pdtransfer.cache import messages as wire
 from pdtransfer.cache.disk import FOLDER_OVERHEAD_BYTES, Disk
 from pdtransfer.cache.huge_pages import HugePages
 from pdtransfer.cache.machine import CacheMachine, Read, Update
-from pdtransfer.cache.shared_memory import SharedMemory
+from pdtransfer.cache.shared_memory import SharedMemory, address_of
 from pdtransfer.cache.tiers import Entry, Tiers
 from pdtransfer.config import PDConfig
 from pdtransfer.drive.driver import limits_of
 from pdtransfer.drive.loop import Loop, log
 from pdtransfer.errors import ConfigError, NotAllowed, PDError, ProtocolError
-from pdtransfer.keys import KEY_BYTES
 from pdtransfer.protocol.inbound import Caller, Reply
 from pdtransfer.protocol.messages import ErrorResponse, Fault, Message
 from pdtransfer.transport.agent import HOST, Agent
@@ -32,8 +29,6 @@ from pdtransfer.transport.sockets import advertised, is_loopback
 
 _READERS = 4  # enough to keep an SSD's queue full while others hash
 _GIB = 1 << 30
-_LONG_KEYS_BYTES = 128 * KEY_BYTES
-_give_way = ctypes.CDLL(None).sched_yield  # os.sched_yield may keep the GIL from an engine
 
 
 class CacheServer(Loop):
@@ -86,10 +81,7 @@ class CacheServer(Loop):
     def on_request(self, caller: Caller, message: Message | PDError, now: float) -> None:
         machine = self.machine
         if isinstance(message, (wire.CacheLookup, wire.CacheReserve)):
-            for early in machine.claim(caller, message, now):
-                self.performers[Reply](early)
-                if len(message.keys) >= _LONG_KEYS_BYTES:
-                    _give_way()  # or a client that wakes on this core waits for the pinning anyway
+            machine.claim(caller, message, now)
         elif isinstance(message, wire.CacheFinish):
             machine.finish(message, now)
         elif isinstance(message, wire.CachePing):
@@ -139,7 +131,7 @@ class CacheServer(Loop):
         return self._agent
 
     def _base(self) -> int:
-        return native.address(self._shared.memory)
+        return address_of(self._shared.memory)
 
     def _open_disk(self, folder: str, tiers: Tiers) -> None:
         self._disk = Disk(folder)

@@ -7,6 +7,7 @@ freed when its last user ends, however that happens.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import os
 import socket
@@ -73,6 +74,10 @@ def attach(boot: str) -> mmap.mmap | None:
         return _map(fds[0])
     finally:
         os.close(fds[0])
+
+
+def address_of(memory: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 def _map(fd: int) -> mmap.mmap:

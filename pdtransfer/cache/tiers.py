@@ -11,9 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pdtransfer.cache.arena import Arena
-from pdtransfer.cache.key_table import KeyTable
 from pdtransfer.cache.messages import ALIGNMENT, TierStats
-from pdtransfer.keys import KEY_BYTES
 
 # Besides its payload, an entry costs the disk a header and a place in its folder.
 DISK_OVERHEAD_BYTES = ALIGNMENT + 256
@@ -35,7 +33,6 @@ class Tiers:
     def __init__(self, ram_bytes: int, disk_bytes: int) -> None:
         self.arena: Arena[Entry] = Arena(ram_bytes)
         self.index: dict[str, dict[bytes, Entry]] = {}
-        self._ram_keys: dict[str, KeyTable] = {}  # by shard
         self.ram: OrderedDict[Entry, None] = OrderedDict()
         self.disk: OrderedDict[Entry, None] = OrderedDict()  # with those still to be written
         self.unwritten: dict[Entry, None] = {}
@@ -46,14 +43,6 @@ class Tiers:
     def add(self, shard: str, key: bytes, size: int) -> Entry:
         entry = self.index.setdefault(shard, {})[key] = Entry(shard, key, size)
         return entry
-
-    def count_in_ram(self, shards: list[str], packed: bytes) -> int | None:
-        """How many leading keys all shards hold, if a glance shows that they are all in RAM."""
-        tables = self._ram_keys
-        counts = [tables[shard].leading(packed) if shard in tables else 0 for shard in shards]
-        count = min(counts, default=0)
-        following = packed[count * KEY_BYTES : (count + 1) * KEY_BYTES]
-        return None if all(following in self.index.get(shard, ()) for shard in shards) else count
 
     def place(self, entry: Entry, *, hurry: bool) -> bool:
         """Give an entry a slot. Only in a hurry does that cost a chunk its copy on the disk."""
@@ -81,9 +70,6 @@ class Tiers:
     def enter_ram(self, entry: Entry, checksums: bytes) -> None:
         entry.checksums = checksums
         self.ram[entry] = None
-        if entry.shard not in self._ram_keys:
-            self._ram_keys[entry.shard] = KeyTable(self.arena.nbytes // entry.size)
-        self._ram_keys[entry.shard].add(entry.key)
 
     def enter_disk(self, entry: Entry) -> None:
         self.disk[entry] = None
@@ -117,7 +103,7 @@ class Tiers:
         if entry.slot is not None:
             self.arena.give(entry.size, entry.slot)
         entry.slot = entry.checksums = None
-        self._hide_in_ram(entry)
+        self.ram.pop(entry, None)
         if entry in self.unwritten:
             self.leave_disk(entry)
         if entry not in self.disk:
@@ -136,16 +122,11 @@ class Tiers:
 
     def drop(self, entry: Entry) -> None:
         """Forget an entry. Its slot comes back when the last of its pins goes."""
-        self._hide_in_ram(entry)
+        self.ram.pop(entry, None)
         self._unlist(entry)
         self.leave_disk(entry)
         if not entry.pins:
             self.leave_ram(entry)
-
-    def _hide_in_ram(self, entry: Entry) -> None:
-        if entry in self.ram:
-            del self.ram[entry]
-            self._ram_keys[entry.shard].discard(entry.key)
 
     def _unlist(self, entry: Entry) -> None:
         if entry.listed:
@@ -153,4 +134,3 @@ class Tiers:
             del self.index[entry.shard][entry.key]
             if not self.index[entry.shard]:
                 del self.index[entry.shard]
-                self._ram_keys.pop(entry.shard, None)

@@ -13,7 +13,6 @@ import torch
 from pdtransfer.config import PDConfig
 from pdtransfer.errors import UsageError
 from pdtransfer.fingerprint import checked
-from pdtransfer.hashing import int32s
 from pdtransfer.keys import Tokens
 from pdtransfer.layout import Group, Layout, Ranks
 from pdtransfer.memory import PagedKV, Region
@@ -98,13 +97,6 @@ def snapshot(tokens: Tokens, first: int = 0) -> Tokens:
     raise UsageError(f"tokens must be a flat sequence of token ids, not {type(tokens).__name__}")
 
 
-def compact(tokens: Tokens, first: int = 0) -> Tokens:
-    """`snapshot`, for a prompt. A list's copy would touch each of its ints twice more."""
-    if type(tokens) is list and (data := int32s(tokens[first:] if first else tokens)):
-        return array("i", data)
-    return snapshot(tokens, first)
-
-
 def _largest_unsigned(ids: array[int]) -> int:
     """As unsigned, a negative id is the largest."""
     if len(ids) <= _FEW_IDS:
@@ -115,7 +107,7 @@ def _largest_unsigned(ids: array[int]) -> int:
 def _int32(ids: BlockIds) -> array[int]:
     try:
         if isinstance(ids, (list, tuple, range)):
-            return array("i", int32s(ids) or struct.pack(f"{len(ids)}i", *ids))
+            return array("i", struct.pack(f"{len(ids)}i", *ids))
         given = np.asarray(ids.cpu() if isinstance(ids, torch.Tensor) else ids)
         table = given.astype(np.int32)
         if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):

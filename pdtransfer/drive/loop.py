@@ -24,7 +24,8 @@ from pdtransfer.memory import Job
 from pdtransfer.protocol import messages as wire
 from pdtransfer.protocol.inbound import Caller, Problem, Reply
 from pdtransfer.protocol.outbound import Send
-from pdtransfer.transport.hub import Endpoint, Hub
+from pdtransfer.transport.hub import Hub
+from pdtransfer.transport.sockets import Socket
 
 log = logging.getLogger("pdtransfer")
 
@@ -48,7 +49,6 @@ class Loop(ABC):
     role: str
     out: list[Any]  # the machine's actions
     decode: Callable[[bytes], wire.Message] = staticmethod(wire.decode)
-    mere_sends: tuple[type, ...] = (Send,)  # the actions that `call_and_send` may perform
 
     def __init__(self, secret: str | None, tick_s: float, shutdown_s: float) -> None:
         self.tick_s, self._shutdown_s = tick_s, shutdown_s
@@ -59,8 +59,6 @@ class Loop(ABC):
             Problem: self._log,
         }
         self._lock = threading.RLock()  # guards the machine; never held across a wait or a copy
-        self._at_work = threading.Lock()  # guards the sockets; free only while the thread waits
-        self._at_work.acquire()
         self._calls: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
         self._jobs: deque[tuple[list[Job], JobsDone]] = deque()
         self._futures: dict[Future[Any], None] = {}
@@ -135,26 +133,6 @@ class Loop(ABC):
         if self._sleeping:
             self._sleeping = False
             self.hub.wake()
-
-    def call_and_send(self, function: Callable[..., None], *arguments: Any) -> None:
-        """Like `call`. But if the loop is idle, this thread runs it and sends its messages, which
-        would otherwise wait for the other to wake and to get the GIL. No socket ever blocks.
-        """
-        self._calls.append((function, arguments))
-        try:
-            if self._at_work.acquire(blocking=False):
-                try:
-                    self._send_first()
-                finally:
-                    self._at_work.release()
-        finally:
-            self.call(_nothing)
-
-    def rouse(self) -> None:
-        """A call is about to come: have the thread wake while the caller prepares it."""
-        self._check_process()
-        if self._sleeping:
-            self.call(_nothing)
 
     @contextlib.contextmanager
     def machine_lock(self) -> Iterator[float]:
@@ -245,7 +223,7 @@ class Loop(ABC):
                 if now >= tick_at:
                     tick_at, self._logs_left = now + tick_s, _LOGS_PER_TICK
                     self.tick(now)
-                    hub.sweep(now)
+                    hub.hang_up_idle(now)
                 self.advance(now)
                 actions = out[:]
                 out.clear()
@@ -265,23 +243,12 @@ class Loop(ABC):
             self._sleeping = False
 
     def _rest(self, job: Job | None, awake_s: float, timeout_s: float) -> None:
-        self._at_work.release()
-        try:
-            if job:
-                job.wait(self.hub.fd, timeout_s)
-                timeout_s = 0
-            elif timeout_s and awake_s > 0 and self.spin(awake_s, timeout_s):
-                timeout_s = 0
-            self.hub.wait(timeout_s)
-        finally:
-            self._at_work.acquire()
-
-    def _send_first(self) -> None:
-        """Run the calls, and perform their actions as long as those are messages."""
-        with self._lock:
-            self._run_calls(monotonic())
-            while self.out and (kind := type(self.out[0])) in self.mere_sends:
-                self.performers[kind](self.out.pop(0))
+        if job:
+            job.wait(self.hub.fd, timeout_s)
+            timeout_s = 0
+        elif timeout_s and awake_s > 0 and self.spin(awake_s, timeout_s):
+            timeout_s = 0
+        self.hub.wait(timeout_s)
 
     def _begin_to_close(self, now: float) -> None:
         self._close_by = now + 0.7 * self._shutdown_s
@@ -310,14 +277,14 @@ class Loop(ABC):
             done(result, now)
         return None
 
-    def _read_request(self, socket: Endpoint, frames: list[bytes]) -> None:
+    def _read_request(self, socket: Socket, frames: list[bytes]) -> None:
         self._run_calls(monotonic())  # a peer may have heard that such a call has returned
         message = self._decode(frames[-1])
         if len(frames) > _MOST_ENVELOPE_FRAMES:
             frames, message = [*frames[:2], b""], ProtocolError("a message must be one frame")
         self.on_request((socket, frames[:-1]), message, monotonic())
 
-    def _read_reply(self, host: str, port: int, socket: Endpoint, frames: list[bytes]) -> None:
+    def _read_reply(self, host: str, port: int, socket: Socket, frames: list[bytes]) -> None:
         self.on_reply(host, port, self._decode(frames[-1]), monotonic())
 
     def _reply(self, action: Reply) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pdtransfer.config import PDConfig
-from pdtransfer.drive.engine import BlockIds, EngineKV, Table, compact, region, snapshot
+from pdtransfer.drive.engine import BlockIds, EngineKV, Table, region, snapshot
 from pdtransfer.drive.loop import as_failure
 from pdtransfer.drive.sending import SendFuture, Sending, route
 from pdtransfer.errors import Cancelled, UsageError
@@ -76,7 +76,6 @@ class Packing(Sending):
     ) -> SendFuture:
         if not isinstance(spec, TransferSpec):
             raise UsageError("spec must be a TransferSpec; from_dict reads a proxy's disagg_spec")
-        self.rouse()
         bands = self.bands
         if layers_done is not None:
             bands = bands_done(max(int(layers_done), 0), self._layers, bands)
@@ -84,7 +83,7 @@ class Packing(Sending):
         earlier = request = self._unfinished.get(name)
         if request and not _goes_on(request, spec, extras, tokens, is_last, bands):
             request = None
-        fresh = compact(tokens, len(request.context.tokens) if request else 0)
+        fresh = snapshot(tokens, len(request.context.tokens) if request else 0)
         count = len(tokens)
         total = self._total(spec, count, is_last)
         tables = self._engine.tables(block_ids, 0, count, total)

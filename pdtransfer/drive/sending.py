@@ -15,8 +15,7 @@ import torch
 
 from pdtransfer.config import PDConfig
 from pdtransfer.drive.driver import Driver
-from pdtransfer.drive.early import EarlyPack
-from pdtransfer.drive.loop import AWAKE_S, as_failure, log
+from pdtransfer.drive.loop import as_failure, log
 from pdtransfer.errors import Cancelled, PDError
 from pdtransfer.fingerprint import Fingerprint
 from pdtransfer.keys import tie
@@ -68,7 +67,6 @@ class _Await(NamedTuple):
     step: Step
     mark: object
     alone: bool  # no earlier step has chunks left to pack
-    foreseen: Batch | None
 
 
 class Sending(Driver):
@@ -111,7 +109,6 @@ class Sending(Driver):
         # while there are any, it waits for the engine on this stream instead.
         self._gate = Lane(device, layout.chunk_tokens)
         self._unfreed_steps = 0
-        self._early = EarlyPack()
         self._gated: deque[tuple[Job, Outbound, Step]] = deque()
         self.performers |= {
             Connect: self._connect,
@@ -204,8 +201,7 @@ class Sending(Driver):
         else:
             self.machine.advance(now)  # so that the request for pages is on its way first
             alone = self._unfreed_steps == 1
-            foreseen = self.machine.batcher.foresee(request, step) if alone else None
-            self.out.append(_Await(request, step, mark, alone, foreseen))
+            self.out.append(_Await(request, step, mark, alone))
 
     def advance(self, now: float) -> None:
         self.machine.advance(now)
@@ -263,39 +259,19 @@ class Sending(Driver):
     def _await(self, action: _Await) -> None:
         try:
             if action.alone:  # its pack can be launched now, and start the moment the step ends
-                if not self.lane.has_passed(action.mark):
-                    self.lane.after(action.mark)
-                    if action.step.last:
-                        self.after_lane(functools.partial(self._herald, action.request))
-                elif action.foreseen:
-                    self._pack_early(action.foreseen)
+                self.lane.after(action.mark)
                 return self.call(self._computed, action.request, action.step)
             self._gate.after(action.mark)
             self._gated.append((self.barrier(self._gate), action.request, action.step))
         except Exception as error:
             self.call(self.machine.fail, action.request, as_failure(error))
 
-    def _pack_early(self, batch: Batch) -> None:
-        with self._launching:
-            if not batch.leg.closed:
-                self._early.keep(batch, self.pack(batch))
-
-    def _herald(self, request: Outbound, now: float) -> None:
-        """The last step has run: wake the receivers while it is packed and written."""
-        for leg in request.legs:
-            if leg.peer and now > leg.peer.heard_at + AWAKE_S / 2:
-                self.hub.knock(leg.peer.address.host, leg.peer.address.alloc_port)
-
     def _computed(self, request: Outbound, step: Step, now: float) -> None:
         self.machine.computed(request, step)
 
     def _blocks_free(self, action: BlocksFree) -> None:
         self._unfreed_steps -= 1
-        future = action.step.context.blocks_free
-        if jobs := self._early.still_reading():
-            self.watch(jobs, lambda *_: self.resolve(future, None))
-        else:
-            self.resolve(future, None)
+        self.resolve(action.step.context.blocks_free, None)
 
     def _connect(self, action: Connect) -> None:
         try:
@@ -307,7 +283,7 @@ class Sending(Driver):
         batch = action.batch
         try:
             with self._launching:
-                jobs = [] if batch.leg.closed else self._early.take(batch) or self.pack(batch)
+                jobs = [] if batch.leg.closed else self.pack(batch)
         except Exception as error:
             # Some slices may have been launched, and their pages are not free until they have run.
             return self.after_lane(functools.partial(self.machine.packed, batch, as_failure(error)))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pdtransfer.config import PDConfig
-from pdtransfer.drive.engine import BlockIds, EngineKV, Table, compact, region
+from pdtransfer.drive.engine import BlockIds, EngineKV, Table, region, snapshot
 from pdtransfer.drive.loop import as_failure
 from pdtransfer.drive.receiving import Receiving
 from pdtransfer.errors import ChecksumError, PDError, UsageError
@@ -42,7 +42,7 @@ class Unpacking(Receiving):
 
     def lookup(self, tokens: Tokens, start: int, extras: KeyExtras | None) -> int:
         self.check_open()
-        prompt = self._space.prompt(compact(tokens), extras)
+        prompt = self._space.prompt(snapshot(tokens), extras)
         _check_start(start, len(prompt))
         with self.machine_lock():
             return self.requests.lookup(prompt, start)
@@ -56,8 +56,7 @@ class Unpacking(Receiving):
         extras: KeyExtras | None,
         sources: list[Source],
     ) -> Future[int]:
-        self.rouse()
-        copied = compact(tokens)
+        copied = snapshot(tokens)
         _check_start(start, len(copied))
         tables = self._engine.tables(block_ids, start, len(copied), None)
         prompt = self._space.prompt((), extras)

@@ -79,9 +79,6 @@ class Backend(ABC):
     def after(self, mark: object) -> None:
         raise UsageError("this mark comes from another kind of lane; pass one from this lane")
 
-    def has_passed(self, mark: object) -> bool:
-        return False
-
     def spin(self, fd: int, spin_s: float, timeout_s: float) -> bool:
         return False
 

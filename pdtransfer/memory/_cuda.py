@@ -131,9 +131,6 @@ class CudaBackend(Backend):
         elif status := self._quick.pdt_lane_after(self._handle, mark.handle):
             raise self._library.error(status)
 
-    def has_passed(self, mark: object) -> bool:
-        return isinstance(mark, _Mark) and not self._quick.pdt_mark_poll(self._index, mark.handle)
-
     def spin(self, fd: int, spin_s: float, timeout_s: float) -> bool:
         self._library.slow.pdt_wait(fd, spin_s, timeout_s)
         return True

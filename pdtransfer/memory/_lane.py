@@ -57,10 +57,6 @@ class Lane:
         if mark is not None:
             self._open().after(mark)
 
-    def has_passed(self, mark: object) -> bool:
-        """True only if the stream is known to have got to a mark."""
-        return self._open().has_passed(mark)
-
     def spin(self, fd: int, spin_s: float, timeout_s: float) -> bool:
         """Wait for `fd` without the GIL, at first awake. False at once where that does not pay:
         on the host, the copies need the cores.

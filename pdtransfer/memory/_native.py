@@ -10,7 +10,7 @@ from typing import Any
 
 from pdtransfer.errors import ConfigError, PDError, TransferFailed, UsageError
 
-ABI = 2
+ABI = 3
 PENDING = 1
 _USAGE = -1
 
@@ -33,7 +33,6 @@ _CUDA: _Signatures = {
     "pdt_lane_fence": (c_int, c_void_p, c_void_p),
     "pdt_lane_copy": (c_int, c_void_p, c_char_p, c_int, c_void_p),
     "pdt_lane_scan": (c_int, c_void_p, c_char_p, c_int, c_void_p),
-    "pdt_mark_poll": (c_int, c_int, c_void_p),
     "pdt_mark_free": (None, c_int, c_void_p),
     "pdt_job_poll": (c_int, c_void_p, c_void_p),
     "pdt_job_wait": (None, c_void_p, c_int, c_double),

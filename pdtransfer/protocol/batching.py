@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pdtransfer.protocol.inbound import SKIP
 from pdtransfer.protocol.limits import window
 from pdtransfer.protocol.messages import MAX_KEYS
-from pdtransfer.protocol.outbound import Batch, Leg, Outbound, Peer, Step
+from pdtransfer.protocol.outbound import Batch, Leg, Peer
 from pdtransfer.protocol.pages import Pages
 
 
@@ -74,20 +74,6 @@ class Batcher:
                 leg.launched[number] = end
             self._line[leg] = None
             yield leg, self._batch(leg, peer, numbers, chunks, now) if chunks else None
-
-    def foresee(self, request: Outbound, step: Step) -> Batch | None:
-        """The batch that `cut` will give next, if all that is asked for is granted and nothing
-        else comes between. Its pages stay free.
-        """
-        leg = next((leg for leg in request.legs if leg.asking and leg.launched), None)
-        if leg is None or leg.peer is None or self._in_place or len(self):
-            return None
-        peer, first = leg.peer, len(leg.answers)
-        slices = [piece for piece in peer.plan.slices if piece.band < step.bands]
-        count = min(step.chunks - first, self._batch_chunks, self._window - peer.pages_out)
-        if count <= 0 or not slices or not (pages := self.pages.next_run(count)):
-            return None
-        return Batch(0, leg, peer, [], slices, list(range(first, first + count)), pages, [], 0.0)
 
     def _room(self, peer: Peer) -> int:
         return min(self.pages.count, self._window - peer.pages_out)

@@ -17,17 +17,14 @@ class Pages:
     def __contains__(self, page: int) -> bool:
         return bool(self._open[page])
 
-    def next_run(self, count: int) -> list[int]:
-        """What `take` would give now, if those pages are adjacent. Otherwise none."""
-        first = self._find(b"\1" * count, self._cursor)
-        return list(range(first, first + count)) if first >= 0 else []
-
     def take(self, count: int) -> list[int]:
         assert 0 < count <= self.count
-        if pages := self.next_run(count):
-            self._open[pages[0] : pages[0] + count] = bytes(count)
+        first = self._find(b"\1" * count, self._cursor)
+        if first >= 0:
+            pages = list(range(first, first + count))
+            self._open[first : first + count] = bytes(count)
         else:
-            page = self._cursor
+            pages, page = [], self._cursor
             for _ in range(count):
                 page = self._find(b"\1", page)
                 self._open[page] = 0

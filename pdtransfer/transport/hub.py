@@ -1,128 +1,113 @@
-"""One thread's sockets: its own where they will do, and libzmq's for a secret or a host's name."""
+"""One thread's ZeroMQ sockets, behind one descriptor to wait on. Other threads can wake it."""
 
 from __future__ import annotations
 
-import functools
-from time import monotonic
+import os
+import select
+import time
+from collections.abc import Callable
 
-from pdtransfer.transport.direct import Dialer, Listener, Reader, numeric
-from pdtransfer.transport.poller import Poller
 from pdtransfer.transport.sockets import DEALER, PUSH, ROUTER, Socket, Sockets
 
-Endpoint = Socket | Listener | Dialer
+Reader = Callable[[Socket, list[bytes]], None]
 _Name = tuple[str, int, bool]  # a host, a port, and whether it answers
 
 _READ_AT_ONCE = 64
 _IDLE_S = 120.0
 _MOST_CONNECTIONS = 768  # a ZeroMQ context holds 1,023 sockets
+_EPOLL_RESOLUTION_S = 0.001
 
 
 class Hub:
     def __init__(self, secret: str | None) -> None:
-        self._poller = poller = Poller()
-        self.fd, self.wake, self.wait, self.read = poller.fd, poller.wake, poller.wait, poller.run
-        self._is_plain = not secret
-        self._sockets = Sockets(secret)
-        self._listeners: list[Socket | Listener] = []
-        self._connections: dict[_Name, Socket | Dialer] = {}
+        self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._sockets, self._epoll = Sockets(secret), select.epoll()
+        self._epoll.register(self._wakeup, select.EPOLLIN)
+        self.fd = self._epoll.fileno()
+        self._readers: dict[int, tuple[Socket, Reader]] = {}  # by descriptor
+        self._to_read: dict[int, None] = {}
+        self._listeners: list[Socket] = []
+        self._connections: dict[_Name, Socket] = {}
         self._used_at: dict[_Name, float] = {}
+
+    def __del__(self) -> None:
+        if hasattr(self, "_wakeup"):
+            os.close(self._wakeup)  # only now, since other threads may wake us after `close`
 
     def listen(self, host: str, port: int, setting: str, reader: Reader) -> int:
         """Bind a ROUTER, and return its port."""
-        listener: Socket | Listener
-        if self._is_plain:
-            listener = Listener(self._poller, host, port, setting, reader)
-        else:
-            listener = self._sockets.bind(ROUTER, host, port, setting)
-            self._watch(listener, reader)
+        listener = self._sockets.bind(ROUTER, host, port, setting)
         self._listeners.append(listener)
+        self._watch(listener, reader)
         return listener.port
 
-    def connection(
-        self, host: str, port: int, now: float, reader: Reader | None = None
-    ) -> Socket | Dialer:
+    def connection(self, host: str, port: int, now: float, reader: Reader | None = None) -> Socket:
         """A DEALER to that address, or without a reader a PUSH. It is kept while it is in use."""
         name = host, port, reader is not None
-        socket = self._connections.get(name)
-        if socket is None:
+        if name not in self._connections:
             if len(self._connections) >= _MOST_CONNECTIONS:
                 self._hang_up(min(self._used_at, key=self._used_at.__getitem__))
-            socket = self._connections[name] = self._connect(host, port, reader)
+            self._connections[name] = self._sockets.connect(DEALER if reader else PUSH, host, port)
+            if reader:
+                self._watch(self._connections[name], reader)
         self._used_at[name] = now
-        return socket
+        return self._connections[name]
 
-    def send(self, socket: Endpoint, *frames: bytes) -> None:
+    def send(self, socket: Socket, *frames: bytes) -> None:
         socket.send(*frames)
-        if type(socket) is Socket:
-            self._poller.due[socket.fd] = None  # a send can swallow its signal
+        if socket.fd in self._readers:
+            self._to_read[socket.fd] = None  # a send can swallow the signal of a message's arrival
 
-    def knock(self, host: str, port: int) -> None:
-        """A request will follow: ping that peer, so that its thread is awake by then.
-
-        Only on a connection that is up. libzmq offers no such call.
-        """
-        if isinstance(socket := self._connections.get((host, port, True)), Dialer):
-            socket.knock()
+    def wake(self) -> None:
+        os.eventfd_write(self._wakeup, 1)
 
     @property
     def has_input(self) -> bool:
-        return bool(self._poller.due)
+        return bool(self._to_read)
 
-    def sweep(self, now: float) -> None:
+    def wait(self, timeout_s: float) -> None:
+        """Sleep until a socket has input, until `wake`, or until the timeout."""
+        if self._to_read:
+            timeout_s = 0
+        elif 0 < timeout_s < _EPOLL_RESOLUTION_S:
+            time.sleep(timeout_s)
+            timeout_s = 0
+        for fd, _ in self._epoll.poll(timeout_s):
+            if fd == self._wakeup:
+                os.eventfd_read(fd)
+            else:
+                self._to_read[fd] = None
+
+    def read(self) -> None:
+        """Pass the messages that have come to their readers. A busy socket starves no other."""
+        to_read, self._to_read = self._to_read, {}
+        for fd in to_read:
+            socket, reader = self._readers[fd]
+            messages = socket.receive(_READ_AT_ONCE)
+            if len(messages) == _READ_AT_ONCE:
+                self._to_read[fd] = None
+            for frames in messages:
+                reader(socket, frames)
+
+    def hang_up_idle(self, now: float) -> None:
         for name in [name for name, at in self._used_at.items() if now >= at + _IDLE_S]:
             self._hang_up(name)
-        for socket in self._direct():
-            socket.sweep(now)
 
     def close(self, linger_s: float) -> None:
         """Only what expects no reply lingers long: a question's answer would come too late."""
-        began = monotonic()
-        pushes = [socket for name, socket in self._connections.items() if not name[2]]
-        lingers = {
-            socket: linger_s if socket in pushes else linger_s / 10
-            for socket in (*self._listeners, *self._connections.values())
-        }
-        for socket, patience_s in lingers.items():
-            if isinstance(socket, Socket):
-                self._poller.forget(socket.fd)
-                socket.close(patience_s)
-        for socket in self._direct():
-            socket.stop_reading()
-        for socket in self._direct():
-            while socket.has_unsent and (left_s := began + lingers[socket] - monotonic()) > 0:
-                self.wait(left_s)
-                self.read()
-            socket.close()
+        for socket in (*self._listeners, *self._connections.values()):
+            socket.close(linger_s / 10 if socket.fd in self._readers else linger_s)
         self._sockets.close()
-        self._poller.close()
-
-    def _direct(self) -> list[Listener | Dialer]:
-        sockets = (*self._listeners, *self._connections.values())
-        return [socket for socket in sockets if not isinstance(socket, Socket)]
-
-    def _connect(self, host: str, port: int, reader: Reader | None) -> Socket | Dialer:
-        if self._is_plain and (address := numeric(host)):
-            return Dialer(self._poller, address, port, reader)
-        socket = self._sockets.connect(DEALER if reader else PUSH, host, port)
-        if reader:
-            self._watch(socket, reader)
-        return socket
+        self._epoll.close()
 
     def _watch(self, socket: Socket, reader: Reader) -> None:
-        self._poller.watch(socket.fd, functools.partial(self._read, socket, reader))
-        self._poller.due[socket.fd] = None
-
-    def _read(self, socket: Socket, reader: Reader) -> None:
-        count = 0
-        for frames in socket.receive(_READ_AT_ONCE):
-            count += 1
-            reader(socket, frames)
-        if count == _READ_AT_ONCE:
-            self._poller.due[socket.fd] = None
+        self._readers[socket.fd], self._to_read[socket.fd] = (socket, reader), None
+        self._epoll.register(socket.fd, select.EPOLLIN)
 
     def _hang_up(self, name: _Name) -> None:
         socket = self._connections.pop(name)
         del self._used_at[name]
-        if isinstance(socket, Socket):
-            self._poller.forget(socket.fd)
+        if self._readers.pop(socket.fd, None):
+            self._epoll.unregister(socket.fd)
+            self._to_read.pop(socket.fd, None)
         socket.close()

@@ -49,8 +49,7 @@ class ProxyLink:
                 log.warning("request %s: cannot cancel: %s", req_id, error)
                 return
         decoder.send(b"", encode(CancelRequest(req_id)))
-        for _ in decoder.receive(_READ_AT_ONCE):
-            pass
+        decoder.receive(_READ_AT_ONCE)  # the replies to earlier ones, which nobody needs
         timer = self._loop.call_later(_CANCEL_LINGER_S, self._hang_up, address)
         self._decoders[address] = decoder, timer
 

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import ipaddress
 import logging
 import socket
-from collections.abc import Iterator
 
 import zmq
 from zmq.utils import z85
 
 from pdtransfer.errors import ConfigError, PeerLost, UsageError
 from pdtransfer.protocol.messages import MAX_MESSAGE_BYTES
-from pdtransfer.transport.frames import Frames, readable
 
 log = logging.getLogger(__name__)
 
 ROUTER, DEALER, PUSH, PULL = int(zmq.ROUTER), int(zmq.DEALER), int(zmq.PUSH), int(zmq.PULL)
+_NOWAIT, _EVENTS, _POLLIN = int(zmq.DONTWAIT), int(zmq.EVENTS), int(zmq.POLLIN)
 
 QUEUE_MESSAGES = 16_384
 # A little over the limit gets a reply that says so; this far over it loses the connection.
@@ -26,34 +26,33 @@ DROPPED_BYTES = 2 * MAX_MESSAGE_BYTES
 RECONNECT_MS = 50
 # A host that vanishes sends no reset. These make TCP give up, so that we reconnect.
 CONNECT_MS, UNANSWERED_MS = 3000, 10_000
+PUSH_HEARTBEAT_MS = 1000
 KEEPALIVE = 10, 2, 5  # seconds before the first probe, seconds between them, and how many
-
-Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
 class Socket:
     """A socket that never blocks. It belongs to one thread.
 
     Its `fd` only signals changes, and a send can swallow the signal: after either, call
-    `receive` until it yields nothing.
+    `receive` until it returns less than its limit.
     """
 
-    def __init__(self, raw: zmq.Socket[bytes], frames: Frames) -> None:
-        self.raw, self._frames = raw, frames
-        self.fd = int(raw.fileno())
-        self.port = 0
+    def __init__(self, raw: zmq.Socket[bytes]) -> None:
+        self.raw, self.fd, self.port = raw, int(raw.fileno()), 0
 
     def send(self, *frames: bytes) -> None:
-        self._frames.send(self.raw, frames)
+        """When the socket's queue is full the message is dropped, as the network could drop it."""
+        with contextlib.suppress(zmq.Again):
+            self.raw.send_multipart(frames, _NOWAIT)
 
     def readable(self) -> bool:
-        return readable(self.raw)
+        return bool(int(self.raw.get(_EVENTS)) & _POLLIN)
 
-    def receive(self, limit: int) -> Iterator[list[bytes]]:
-        for _ in range(limit):
-            if (frames := self._frames.receive(self.raw)) is None:
-                return
-            yield frames
+    def receive(self, limit: int) -> list[list[bytes]]:
+        messages: list[list[bytes]] = []
+        while len(messages) < limit and self.readable():
+            messages.append(self.raw.recv_multipart(_NOWAIT))
+        return messages
 
     def close(self, linger_s: float = 0) -> None:
         self.raw.close(linger=int(linger_s * 1000))
@@ -65,7 +64,7 @@ class Sockets:
     def __init__(self, secret: str | None) -> None:
         if secret and not zmq.has("curve"):
             raise ConfigError("pd_secret needs CURVE, which this libzmq lacks: use pyzmq's wheel")
-        self._secret, self._frames = secret, Frames()
+        self._secret = secret
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
 
     def bind(self, kind: int, host: str, port: int, setting: str) -> Socket:
@@ -79,11 +78,18 @@ class Sockets:
             raw.bind(_url(str(address), port))
         except zmq.ZMQError as error:
             raw.close()
-            raise cannot_listen(host, port, setting, error.strerror) from None
-        bound = Socket(raw, self._frames)
+            raise ConfigError(
+                f"cannot listen on {host}:{port}: {error.strerror}. Free that port, or change "
+                f"{setting} or its host."
+            ) from None
+        bound = Socket(raw)
         bound.port = int(raw.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
-        if not self._secret:
-            warn_open(address, host, bound.port, setting)
+        if not self._secret and not address.is_loopback:
+            log.warning(
+                "%s:%d (%s) is open to the network with no secret, so anyone who can reach it is "
+                "trusted. Run `pdtransfer keygen` and set pd_secret_file everywhere.",
+                *(host, bound.port, setting),
+            )
         return bound
 
     def connect(self, kind: int, host: str, port: int) -> Socket:
@@ -102,7 +108,7 @@ class Sockets:
         except zmq.ZMQError as error:
             raw.close()
             raise UsageError(f"{host!r}, port {port} is no address: {error.strerror}") from None
-        return Socket(raw, self._frames)
+        return Socket(raw)
 
     def close(self) -> None:
         """Close what is still open, and wait out the linger of what was closed with one."""
@@ -115,27 +121,16 @@ class Sockets:
         raw.sndhwm = raw.rcvhwm = QUEUE_MESSAGES
         raw.maxmsgsize = DROPPED_BYTES
         raw.reconnect_ivl, raw.reconnect_ivl_max = RECONNECT_MS, 10 * RECONNECT_MS
-        raw.connect_timeout, raw.tcp_maxrt = CONNECT_MS, UNANSWERED_MS
+        raw.connect_timeout = CONNECT_MS
+        if kind == PUSH:
+            # Nobody repeats a report, so none should be written into a dead connection. Missed
+            # heartbeats replace it early, and the kernel goes on trying what it had taken.
+            raw.heartbeat_ivl, raw.heartbeat_timeout = PUSH_HEARTBEAT_MS, 2 * PUSH_HEARTBEAT_MS
+        else:
+            raw.tcp_maxrt = UNANSWERED_MS
         raw.tcp_keepalive = 1
         raw.tcp_keepalive_idle, raw.tcp_keepalive_intvl, raw.tcp_keepalive_cnt = KEEPALIVE
         return raw
-
-
-def cannot_listen(host: str, port: int, setting: str, cause: object) -> ConfigError:
-    return ConfigError(
-        f"cannot listen on {host}:{port}: {cause}. Free that port, or change {setting} or its host."
-    )
-
-
-def warn_open(address: Address, host: str, port: int, setting: str) -> None:
-    if not address.is_loopback:
-        log.warning(
-            "%s:%d (%s) is open to the network with no secret, so anyone who can reach it is "
-            "trusted. Run `pdtransfer keygen` and set pd_secret_file everywhere.",
-            host,
-            port,
-            setting,
-        )
 
 
 @functools.lru_cache(maxsize=8)
@@ -150,7 +145,7 @@ def _keys(secret: str, side: str) -> tuple[bytes, bytes]:
     return zmq.curve_public(private), private
 
 
-def resolve(host: str, setting: str) -> Address:
+def resolve(host: str, setting: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     try:
         found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:

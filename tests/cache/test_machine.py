@@ -1,11 +1,8 @@
-"""The server's state machine alone: which lookups are answered ahead of their bookkeeping."""
-
-import random
+"""The server's state machine alone."""
 
 import pytest
 
 from pdtransfer.cache import messages as wire
-from pdtransfer.cache.key_table import KeyTable
 from pdtransfer.cache.machine import ROOM_WAIT_S, CacheMachine, Read
 from pdtransfer.cache.tiers import Tiers
 from pdtransfer.drive.driver import limits_of
@@ -14,13 +11,6 @@ from tests.kit import config
 
 SIZE, SHARDS = wire.ALIGNMENT, ["a" * 32, "b" * 32]
 KEYS = [bytes([number]) + bytes(15) for number in range(3)]  # trailing zeros are part of a key
-
-
-@pytest.fixture(autouse=True, params=["native", "no library"])
-def native(request, monkeypatch):
-    if request.param != "native":
-        monkeypatch.setattr("pdtransfer.native.library", None)
-    return request.param == "native"
 
 
 def holding(*shards, slots=8):
@@ -37,7 +27,10 @@ def holding(*shards, slots=8):
 
 def look_up(machine, shards, **fields):
     request = wire.CacheLookup("c", 1, SHARDS[:shards], b"".join(KEYS), **fields)
-    return [reply.message for reply in machine.claim(None, request, 0)]
+    machine.claim(None, request, 0)
+    replies = [action.message for action in machine.out if isinstance(action, Reply)]
+    machine.out[:] = [action for action in machine.out if not isinstance(action, Reply)]
+    return replies
 
 
 @pytest.mark.parametrize(
@@ -73,7 +66,7 @@ def test_a_lookup_waits_a_while_for_slots_that_abandoned_reads_still_fill(disk_a
     abandoned = machine.out[:]
     machine.finish(wire.CacheFinish("c", 1, "boot"), 0)
     machine.out.clear()
-    assert not list(machine.claim(None, wire.CacheLookup("c", 2, SHARDS[1:], b"".join(KEYS)), 0))
+    machine.claim(None, wire.CacheLookup("c", 2, SHARDS[1:], b"".join(KEYS)), 0)
     assert machine.out == []
     machine.out += abandoned * disk_answers
     for action in machine.out:  # it grows meanwhile
@@ -83,39 +76,3 @@ def test_a_lookup_waits_a_while_for_slots_that_abandoned_reads_still_fill(disk_a
     machine.advance(ROOM_WAIT_S)
     replies = [action.message for action in machine.out if isinstance(action, Reply)]
     assert [reply.count for reply in replies] == [3 * disk_answers]
-
-
-def test_a_key_table_may_lose_a_key_and_never_invents_one(native):
-    table, crowd = KeyTable(8), [bytes(15) + bytes([number]) for number in range(1, 7)]
-    for key in (crowd[0], *crowd):
-        table.add(key)
-    assert table.leading(b"".join(crowd)) == 4 * native
-    table.discard(crowd[0])
-    assert table.leading(crowd[0]) == table.leading(bytes(16)) == table.leading(b"x") == 0
-    assert table.leading(b"".join(crowd[1:3]) + b"x") == 2 * native
-
-
-def test_a_glance_agrees_with_the_index_whatever_comes_and_goes(native):
-    rng, tiers, hits = random.Random(0), Tiers(7 * SIZE, 6 * SIZE), 0
-    keys, pinned = [rng.randbytes(16) for _ in range(5)], []
-    for _ in range(5000):
-        shard, key = rng.choice(SHARDS), rng.choice(keys)
-        entry = tiers.index.get(shard, {}).get(key) or tiers.add(shard, key, SIZE)
-        if (step := rng.randrange(12)) == 0:
-            tiers.drop(entry)
-        elif step == 1 and entry not in tiers.disk:
-            tiers.enter_disk(entry)
-            tiers.trim_disk()
-        elif step == 2 and entry.slot is not None:
-            entry.pins += 1
-            pinned.append(entry)
-            tiers.unpin([pinned.pop(0)] if len(pinned) > 2 else [])
-        elif entry.slot is None and tiers.place(entry, hurry=True):
-            tiers.enter_ram(entry, b"")
-        shards = rng.sample(SHARDS, rng.choice((1, 2)))
-        if (count := tiers.count_in_ram(shards, b"".join(keys))) is not None:
-            rows = [[tiers.index.get(shard, {}).get(key) for shard in shards] for key in keys]
-            assert all(entry in tiers.ram for row in rows[:count] for entry in row)
-            assert count == len(keys) or None in rows[count]
-            hits += count
-    assert (hits > 0) == native

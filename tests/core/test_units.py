@@ -15,7 +15,6 @@ from pdtransfer.protocol.pages import Pages
 from pdtransfer.protocol.receiver import ReceiverMachine
 from pdtransfer.protocol.sender import SenderMachine
 from pdtransfer.sharding import plan
-from pdtransfer.transport.frames import _libzmq
 
 LAYOUT = Layout("m", 4, (Group((0, 1), 2, 2, 8, "bfloat16", 2),))
 
@@ -104,7 +103,3 @@ def test_requests_that_waited_for_the_handshake_keep_their_order():
     machine.advance(0)
     sent = [action.message for action in machine.out if isinstance(action, Send)]
     assert [ask.req_id for ask in sent if isinstance(ask, wire.AllocRequest)] == ["a", "b"]
-
-
-def test_pyzmqs_wheel_lets_us_keep_the_gil():
-    assert _libzmq is not None

@@ -102,11 +102,10 @@ def test_large_unpacks_from_the_host_wait_for_a_mark_and_queue_up_without_blocki
     assert bool((memory.view(torch.uint8) == POISON).all())
 
 
-def test_a_mark_has_passed_only_after_its_work_even_if_its_event_is_reused() -> None:
+def test_a_wait_for_a_mark_holds_even_if_its_event_is_reused() -> None:
     rig = Rig()
     with held(rig.engine), torch.cuda.stream(rig.engine):
         marks = [rig.lane.mark() for _ in range(3)]
-        assert not any(map(rig.lane.has_passed, marks))
         rig.lane.after(marks[0])
         job = rig.pack()
         marks.clear()
@@ -114,7 +113,6 @@ def test_a_mark_has_passed_only_after_its_work_even_if_its_event_is_reused() -> 
             marks += [rig.lane.mark() for _ in range(3)]
         job.wait(-1, 0.01)
         assert not job.done()
-    assert all(map(rig.lane.has_passed, marks))
 
 
 @pytest.mark.parametrize("spin_s", [0, 1e9])

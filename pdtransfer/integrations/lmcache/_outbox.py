@@ -127,7 +127,7 @@ class Outbox(Sending):
         self.staging.lend()
         future.blocks_free.add_done_callback(lambda _: self.staging.take_back(chunks))
         step = Step(len(source.places), self.bands, is_last, future)
-        self.call_and_send(self._step, request, step, keys, last_chunk_tokens, self.lane.mark())
+        self.call(self._step, request, step, keys, last_chunk_tokens, self.lane.mark())
         return future
 
     # ---- on the machine
@@ -147,7 +147,6 @@ class Outbox(Sending):
         except PDError as error:
             self.machine.fail(request, error, now)
         self.add_step(request, step, keys, last_chunk_tokens, None, now)
-        self.advance(now)  # so that the request for pages can leave from the engine's thread
         new = range(step.chunks - len(keys), step.chunks)
         # On the host a checksum blocks this thread, so only the first is made ahead.
         self._to_sum.append((request, new[:1] if mark is None else new))
