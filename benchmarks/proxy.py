@@ -33,7 +33,7 @@ from rich.console import Console
 from rich.table import Table
 from servers import HOST, free_port
 
-from pdtransfer.protocol.messages import ProxyNotif, encode
+from pdtransfer.core.messages import ProxyNotif, encode
 
 CHOICE = {"index": 0, "text": " word", "finish_reason": None}
 EVENT = f"data: {json.dumps({'id': 'cmpl-' + '0' * 32, 'choices': [CHOICE]})}\n\n".encode()

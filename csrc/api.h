@@ -1,11 +1,11 @@
-// The plain C interface of both libraries. pdtransfer/memory/_native.py mirrors it.
+// The plain C interface of both libraries. pdtransfer/memory/native.py mirrors it.
 #pragma once
 #include <cstdint>
 
 #define PDT_API extern "C" __attribute__((visibility("default")))
 
 // Raised whenever a struct or a signature changes, so that a stale build is refused.
-constexpr int PDT_ABI = 3;
+constexpr int PDT_ABI = 4;
 
 // After a negative status, pdt_error() holds the calling thread's message.
 enum : int { PDT_OK = 0, PDT_PENDING = 1, PDT_USAGE = -1, PDT_FAILED = -2 };
@@ -58,19 +58,19 @@ PDT_API int pdt_host_limit_width(int bytes);
 // `first` on. Their bytes stay as they are. Returns how many are now huge.
 PDT_API int64_t pdt_host_huge_pages(char* mapping, int64_t first, int64_t count);
 
-// The CUDA library. Streams and marks are cudaStream_t and cudaEvent_t.
-struct PdtLane;
+// The CUDA library. `cuda_stream` is a cudaStream_t, and `event` a cudaEvent_t.
+struct PdtStream;
 struct PdtJob;
 PDT_API int pdt_cuda_probe();
-PDT_API int pdt_lane_open(int device, int use_stream, void* stream, PdtLane** lane);
-PDT_API int pdt_lane_drain(PdtLane* lane);
-PDT_API void pdt_lane_free(PdtLane* lane);
-PDT_API int pdt_lane_mark(PdtLane* lane, void* stream, void** mark);
-PDT_API int pdt_lane_after(PdtLane* lane, void* mark);
-PDT_API int pdt_lane_fence(PdtLane* lane, void* stream);
-PDT_API int pdt_lane_copy(PdtLane* lane, const PdtCopy* copy, int host_pool, PdtJob** job);
-PDT_API int pdt_lane_scan(PdtLane* lane, const PdtScan* scan, int host_pool, PdtJob** job);
-PDT_API void pdt_mark_free(int device, void* mark);
+PDT_API int pdt_stream_open(int device, int use_stream, void* cuda_stream, PdtStream** stream);
+PDT_API int pdt_stream_drain(PdtStream* stream);
+PDT_API void pdt_stream_free(PdtStream* stream);
+PDT_API int pdt_stream_record_event(PdtStream* stream, void* cuda_stream, void** event);
+PDT_API int pdt_stream_wait_event(PdtStream* stream, void* event);
+PDT_API int pdt_stream_fence(PdtStream* stream, void* cuda_stream);
+PDT_API int pdt_stream_copy(PdtStream* stream, const PdtCopy* copy, int host_pool, PdtJob** job);
+PDT_API int pdt_stream_scan(PdtStream* stream, const PdtScan* scan, int host_pool, PdtJob** job);
+PDT_API void pdt_event_free(int device, void* event);
 PDT_API int pdt_job_poll(PdtJob* job, uint64_t* sums);
 PDT_API void pdt_job_wait(PdtJob* job, int fd, double timeout_s);
 PDT_API void pdt_job_free(PdtJob* job);

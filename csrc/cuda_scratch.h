@@ -1,4 +1,4 @@
-// A lane's scratch memory. It only grows, because freeing waits for the whole device.
+// A stream's scratch memory. It only grows, because freeing waits for the whole device.
 #pragma once
 #include <algorithm>
 #include <mutex>

@@ -25,12 +25,12 @@ from pdtransfer.errors import (
 
 if TYPE_CHECKING:
     from pdtransfer.config import PDConfig
-    from pdtransfer.keys import KeyExtras
-    from pdtransfer.layout import Ranks
-    from pdtransfer.memory import PagedKV
+    from pdtransfer.core.spec import TransferSpec
+    from pdtransfer.memory.paged import PagedKV
+    from pdtransfer.model.keys import KeyExtras
+    from pdtransfer.model.layout import Ranks
     from pdtransfer.receiver import Receiver
     from pdtransfer.sender import Sender
-    from pdtransfer.spec import TransferSpec
 
 __all__ = [
     "Cancelled",
@@ -59,13 +59,13 @@ __all__ = [
 
 # Loaded on first use, so that the proxy and the command line start without torch.
 _LAZY = {
-    "KeyExtras": "keys",
+    "KeyExtras": "model.keys",
     "PDConfig": "config",
-    "PagedKV": "memory",
-    "Ranks": "layout",
+    "PagedKV": "memory.paged",
+    "Ranks": "model.layout",
     "Receiver": "receiver",
     "Sender": "sender",
-    "TransferSpec": "spec",
+    "TransferSpec": "core.spec",
 }
 
 

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 
 from pdtransfer.config import PDConfig
-from pdtransfer.drive.engine import BlockIds, EngineKV
-from pdtransfer.drive.unpacking import Unpacking
+from pdtransfer.core.spec import check_id, check_port
 from pdtransfer.errors import UsageError
-from pdtransfer.fingerprint import checked
-from pdtransfer.keys import KeyExtras, Tokens
-from pdtransfer.layout import MAX_RANKS, Ranks
-from pdtransfer.memory import PagedKV
-from pdtransfer.spec import check_id, check_port
+from pdtransfer.memory.paged import PagedKV
+from pdtransfer.model.fingerprint import checked
+from pdtransfer.model.keys import KeyExtras, Tokens
+from pdtransfer.model.layout import MAX_RANKS, Ranks
+from pdtransfer.runtime.engine_kv import BlockIds, EngineKV
+from pdtransfer.runtime.unpacking import Unpacking
 from pdtransfer.stats import Stats
 
 Sources = Sequence[tuple[str, int]]
@@ -43,7 +43,7 @@ class Receiver:
     @property
     def kernel(self) -> str:
         """What unpacks the chunks: "cuda", "cpp" or "torch"."""
-        return self._driver.lane.kernel
+        return self._driver.stream.kernel
 
     def lookup(self, tokens: Tokens, *, start: int = 0, extras: KeyExtras | None = None) -> int:
         """How many leading tokens have arrived. Those before `start` count as there."""

@@ -10,15 +10,16 @@ from collections.abc import Iterator
 import torch
 
 from pdtransfer.config import PDConfig
+from pdtransfer.core import messages as wire
+from pdtransfer.core.spec import TransferSpec
 from pdtransfer.errors import ConfigError, IncompatiblePeer
-from pdtransfer.keys import KeyExtras
-from pdtransfer.layout import Layout
-from pdtransfer.memory import PagedKV, Pool
-from pdtransfer.protocol import messages as wire
+from pdtransfer.memory.paged import PagedKV
+from pdtransfer.memory.pool import Pool
+from pdtransfer.model.keys import KeyExtras
+from pdtransfer.model.layout import Layout
+from pdtransfer.runtime import probe
+from pdtransfer.runtime.agent import HOST, Agent
 from pdtransfer.sender import Sender
-from pdtransfer.spec import TransferSpec
-from pdtransfer.transport import probe
-from pdtransfer.transport.agent import HOST, Agent
 
 SLOW_BYTES_PER_S = 1.25e9  # 10 Gbit/s: below it, moving an 8B model's KV rivals computing it
 _TIMEOUT_S = 3.0

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from pdtransfer.config import PDConfig
-from pdtransfer.drive.engine import BlockIds, EngineKV
-from pdtransfer.drive.packing import Packing
-from pdtransfer.drive.sending import SendFuture
-from pdtransfer.fingerprint import checked
-from pdtransfer.keys import KeyExtras, Tokens
-from pdtransfer.layout import Ranks
-from pdtransfer.memory import PagedKV
-from pdtransfer.spec import TransferSpec
+from pdtransfer.core.spec import TransferSpec
+from pdtransfer.memory.paged import PagedKV
+from pdtransfer.model.fingerprint import checked
+from pdtransfer.model.keys import KeyExtras, Tokens
+from pdtransfer.model.layout import Ranks
+from pdtransfer.runtime.engine_kv import BlockIds, EngineKV
+from pdtransfer.runtime.packing import Packing
+from pdtransfer.runtime.sending import SendFuture
 from pdtransfer.stats import Stats
 
 
@@ -40,7 +40,7 @@ class Sender:
     @property
     def kernel(self) -> str:
         """What packs the chunks: "cuda", "cpp" or "torch"."""
-        return self._driver.lane.kernel
+        return self._driver.stream.kernel
 
     def send(
         self,

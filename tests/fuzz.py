@@ -10,20 +10,20 @@ import atheris
 import msgspec
 
 with atheris.instrument_imports(include=["pdtransfer"]):
+    from pdtransfer.core import messages as wire
+    from pdtransfer.core.limits import Limits
+    from pdtransfer.core.receive.inbound import Load, Reply, Unpack
+    from pdtransfer.core.receive.machine import ReceiverMachine
+    from pdtransfer.core.send.held import Holder
+    from pdtransfer.core.send.machine import SenderMachine
+    from pdtransfer.core.send.outbound import Outbound, Pack, Send, Step, Write
     from pdtransfer.errors import PDError
-    from pdtransfer.keys import KeySpace
-    from pdtransfer.layout import Group, Layout, Ranks
-    from pdtransfer.protocol import messages as wire
-    from pdtransfer.protocol.held import Holder
-    from pdtransfer.protocol.inbound import Load, Reply, Unpack
-    from pdtransfer.protocol.limits import Limits
-    from pdtransfer.protocol.outbound import Outbound, Pack, Send, Step, Write
-    from pdtransfer.protocol.receiver import ReceiverMachine
-    from pdtransfer.protocol.sender import SenderMachine
+    from pdtransfer.model.keys import KeySpace
+    from pdtransfer.model.layout import KVGroup, Layout, Ranks
 
 LIMITS = Limits(6, 4, 9, 25, 4)
-LAYOUT = Layout("m", 2, (Group((0, 1), 2, 2, 4, "bfloat16", 1),))
-HALF = Layout("m", 2, (Group((0, 1), 1, 2, 4, "bfloat16", 1),), Ranks(1, 2))
+LAYOUT = Layout("m", 2, (KVGroup((0, 1), 2, 2, 4, "bfloat16", 1),))
+HALF = Layout("m", 2, (KVGroup((0, 1), 1, 2, 4, "bfloat16", 1),), Ranks(1, 2))
 PROMPT = KeySpace(LAYOUT).prompt([1, 2, 3, 4, 5])
 KEYS = PROMPT.keys(0, 5)
 ADDRESS = wire.Address("h", 1, 2)

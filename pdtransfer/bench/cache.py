@@ -25,8 +25,9 @@ from pdtransfer.bench.transfer import Blocks, Setup
 from pdtransfer.cache.disk import Disk
 from pdtransfer.cache.messages import ALIGNMENT
 from pdtransfer.errors import ChecksumError, PDError
-from pdtransfer.keys import KeySpace
-from pdtransfer.memory import PagedKV, Pool
+from pdtransfer.memory.paged import PagedKV
+from pdtransfer.memory.pool import Pool
+from pdtransfer.model.keys import KeySpace
 
 LOOKUP_TOKENS = 128_000
 SHORT_TOKENS = 512

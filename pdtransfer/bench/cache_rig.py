@@ -15,9 +15,9 @@ from pdtransfer.cache.index import CacheIndex
 from pdtransfer.cache.messages import CacheStats
 from pdtransfer.cache.server import CacheServer
 from pdtransfer.config import PDConfig
-from pdtransfer.drive.engine import EngineKV
 from pdtransfer.errors import DeadlineExceeded
-from pdtransfer.memory import PagedKV
+from pdtransfer.memory.paged import PagedKV
+from pdtransfer.runtime.engine_kv import EngineKV
 
 
 class Host:

@@ -15,7 +15,7 @@ from pdtransfer.cache.disk import FOLDER_OVERHEAD_BYTES
 from pdtransfer.cache.messages import ALIGNMENT
 from pdtransfer.cache.tiers import DISK_OVERHEAD_BYTES
 from pdtransfer.errors import ChecksumError
-from pdtransfer.memory import PagedKV
+from pdtransfer.memory.paged import PagedKV
 from pdtransfer.proxy.replay import read_trace
 
 _WORDS = 32  # in a chunk of one token

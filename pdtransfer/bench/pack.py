@@ -12,9 +12,10 @@ import numpy as np
 import torch
 
 from pdtransfer.errors import ChecksumError, UsageError
-from pdtransfer.memory import Lane, Pool
-from pdtransfer.memory._devices import resolve
+from pdtransfer.memory.devices import resolve
+from pdtransfer.memory.pool import Pool
 from pdtransfer.memory.shapes import SHAPES, Shape
+from pdtransfer.memory.stream import Stream
 
 CHUNK_TOKENS = 256
 _MIB = 1 << 20
@@ -76,40 +77,46 @@ def _measure_shape(
     chunks = list(range(-(-tokens // CHUNK_TOKENS)))
     nbytes, region = tokens * shape.token_bytes, shape.region
     place = torch.device("cpu") if host_pool else device
-    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    torch_stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
     with (
         closing(Pool(place, shape.token_bytes * CHUNK_TOKENS, len(chunks), for_device=device)) as p,
-        closing(Lane(device, CHUNK_TOKENS, stream=stream)) as lane,
+        closing(Stream(device, CHUNK_TOKENS, torch_stream=torch_stream)) as stream,
     ):
         plain, packed = memory.view(-1).view(torch.uint8)[:nbytes], p.tensor.view(-1)[:nbytes]
-        copy_ms = _median_ms(lambda: packed.copy_(plain, non_blocking=True), stream, repeats)
+        copy_ms = _median_ms(lambda: packed.copy_(plain, non_blocking=True), torch_stream, repeats)
         pack_ms = _median_ms(
-            lambda: lane.pack(kv, p, region, source, chunks, chunks, tokens), stream, repeats
+            lambda: stream.pack(kv, p, region, source, chunks, chunks, tokens),
+            torch_stream,
+            repeats,
         )
-        before = lane.pack(kv, p, region, source, chunks, chunks, tokens)
+        before = stream.pack(kv, p, region, source, chunks, chunks, tokens)
         unpack_ms = _median_ms(
-            lambda: lane.unpack(kv, p, region, target, chunks, chunks, tokens), stream, repeats
+            lambda: stream.unpack(kv, p, region, target, chunks, chunks, tokens),
+            torch_stream,
+            repeats,
         )
-        after = lane.pack(kv, p, region, target, chunks, chunks, tokens)
+        after = stream.pack(kv, p, region, target, chunks, chunks, tokens)
     if before.checksums() != after.checksums():
         raise ChecksumError(f"{shape.name}: the unpacked blocks differ from those that were packed")
-    return Row(shape.name, lane.kernel, tokens, nbytes, pack_ms, unpack_ms, copy_ms)
+    return Row(shape.name, stream.kernel, tokens, nbytes, pack_ms, unpack_ms, copy_ms)
 
 
-def _median_ms(work: Callable[[], object], stream: torch.cuda.Stream | None, repeats: int) -> float:
+def _median_ms(
+    work: Callable[[], object], torch_stream: torch.cuda.Stream | None, repeats: int
+) -> float:
     work()
-    if stream is None:
+    if torch_stream is None:
         return statistics.median(_host_ms(work) for _ in range(repeats))
     # Reading this empties the L2 cache, and keeps the GPU busy while the host launches the work.
-    filler = torch.zeros(256 * _MIB, dtype=torch.float32, device=stream.device)
+    filler = torch.zeros(256 * _MIB, dtype=torch.float32, device=torch_stream.device)
     times = []
     for _ in range(repeats):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         filler.sum()
-        start.record(stream)
+        start.record(torch_stream)
         work()
-        end.record(stream)
+        end.record(torch_stream)
         end.synchronize()
         times.append(start.elapsed_time(end))
     return statistics.median(times)

@@ -15,15 +15,15 @@ import torch
 
 from pdtransfer.bench.pair import Child, pair
 from pdtransfer.config import PDConfig
+from pdtransfer.core import messages as wire
+from pdtransfer.core.spec import TransferSpec
 from pdtransfer.errors import ChecksumError, DeadlineExceeded
-from pdtransfer.memory import PagedKV
-from pdtransfer.memory._devices import resolve
+from pdtransfer.memory.devices import resolve
+from pdtransfer.memory.paged import PagedKV
 from pdtransfer.memory.shapes import LLAMA_8B, Shape
-from pdtransfer.protocol import messages as wire
 from pdtransfer.receiver import Receiver
+from pdtransfer.runtime.sockets import PULL, Sockets
 from pdtransfer.sender import Sender
-from pdtransfer.spec import TransferSpec
-from pdtransfer.transport.sockets import PULL, Sockets
 
 _FLUSH_BYTES = 128 << 20
 _WARM_UP = 3

@@ -10,13 +10,13 @@ from typing import Protocol
 import torch
 
 from pdtransfer.cache.connection import Until, Work
-from pdtransfer.cache.huge_pages import HugePages
 from pdtransfer.config import PDConfig
-from pdtransfer.drive.driver import pool_device
+from pdtransfer.core.pages import Pages
 from pdtransfer.errors import DeadlineExceeded, PDError, PoolFull
-from pdtransfer.memory import Pool
-from pdtransfer.protocol.pages import Pages
-from pdtransfer.transport.agent import HOST, Agent, merged
+from pdtransfer.memory.pool import Pool
+from pdtransfer.runtime.agent import HOST, Agent, merged
+from pdtransfer.runtime.endpoint import pool_device
+from pdtransfer.runtime.huge_pages import HugePages
 
 STAGING_BYTES = 512 << 20
 

@@ -9,18 +9,22 @@ from concurrent.futures import Future
 from time import monotonic
 
 from pdtransfer.cache import messages as wire
-from pdtransfer.cache import shards, shared_memory
+from pdtransfer.cache import shards
 from pdtransfer.cache.access import Access, Mapped, Remote, batches
 from pdtransfer.cache.connection import Connection, Until, Work, keys_of
 from pdtransfer.config import PDConfig
-from pdtransfer.drive.driver import use_device
-from pdtransfer.drive.engine import BlockIds, EngineKV, Table, region
-from pdtransfer.drive.loop import log
 from pdtransfer.errors import Cancelled, ChecksumError, Closed, DeadlineExceeded, PDError, PeerLost
-from pdtransfer.keys import KEY_BYTES, KeyExtras, Tokens, tie
-from pdtransfer.memory import Job, Lane, PagedKV, Pool, Region
-from pdtransfer.sharding import Slice, bands_done
-from pdtransfer.transport.process import this_process
+from pdtransfer.memory.job import Job
+from pdtransfer.memory.paged import PagedKV, Region
+from pdtransfer.memory.pool import Pool
+from pdtransfer.memory.stream import Stream
+from pdtransfer.model.keys import KEY_BYTES, KeyExtras, Tokens, tie
+from pdtransfer.model.sharding import Slice, layer_groups_done
+from pdtransfer.runtime import shared_memory
+from pdtransfer.runtime.endpoint import use_device
+from pdtransfer.runtime.engine_kv import BlockIds, EngineKV, Table, region
+from pdtransfer.runtime.loop import log
+from pdtransfer.runtime.process import this_process
 
 _HOST_BATCH_BYTES = 256 << 20  # a host copy blocks the loop, which should stay responsive
 
@@ -47,11 +51,11 @@ class CacheClient(Connection):
         self._engine, self.layout = engine, engine.layout
         shards.shard_id(self.layout)  # it refuses what the cache cannot keep
         self._slot_bytes, self._slices = shards.slot_bytes(self.layout), shards.slices(self.layout)
-        self._bands = max(piece.band for piece in self._slices) + 1
-        self._by_band = sorted(enumerate(self._slices), key=lambda item: item[1].band)
+        self._bands = max(piece.layer_group for piece in self._slices) + 1
+        self._by_band = sorted(enumerate(self._slices), key=lambda item: item[1].layer_group)
         self._sums = struct.Struct(f"<{len(self._slices)}Q")
-        # Two lanes, because a save waits for the engine's step and a load should not.
-        self._packs, self._unpacks = (Lane(engine.device, config.chunk_size) for _ in range(2))
+        # Two streams, because a save waits for the engine's step and a load should not.
+        self._packs, self._unpacks = (Stream(engine.device, config.chunk_size) for _ in range(2))
         self._launching = threading.Lock()
         self._saves: dict[Saving, None] = {}
         self._accesses: dict[str, Future[Access]] = {}
@@ -83,7 +87,7 @@ class CacheClient(Connection):
         tables = self._engine.tables(block_ids, first * size, end, None)
         saving = Saving(req_id)
         if not layerwise:
-            saving.marks = [self._packs.mark()] * self._bands
+            saving.marks = [self._packs.record_event()] * self._bands
         shard, space = shards.namespace(self.layout, model)
         self.run(self._save(saving, shard, keys_of(space, tokens, extras), tables, first), saving)
         self._saves[saving] = None
@@ -93,12 +97,12 @@ class CacheClient(Connection):
     def layers_done(self, saving: Saving, layers: int) -> None:
         bands = self.band_count(layers)
         if bands > len(saving.marks):
-            saving.marks += [self._packs.mark()] * (bands - len(saving.marks))
+            saving.marks += [self._packs.record_event()] * (bands - len(saving.marks))
             self.hub.wake()
 
     def band_count(self, layers: int) -> int:
         """How many bands lie within so many layers. Layer i is in band `band_count(i)`."""
-        return bands_done(layers, len(self.layout.layer_ids), self._bands)
+        return layer_groups_done(layers, len(self.layout.layer_ids), self._bands)
 
     def cancel(self, req_id: str) -> None:
         """Call off a request's saves. On return, work on this stream may overwrite its blocks."""
@@ -122,7 +126,7 @@ class CacheClient(Connection):
         keys, loading = keys_of(space, tokens, extras), Loading(self._bands)
         for band in loading.bands:
             self.track(band)
-        mark = self._unpacks.mark()
+        mark = self._unpacks.record_event()
         work = self._load(loading, shard, keys, tables, int(start), len(tokens), mark)
         self.run(work, loading)
         loading.add_done_callback(self._end_bands)
@@ -228,7 +232,7 @@ class CacheClient(Connection):
         try:
             for _, piece in self._by_band:
 
-                def may_go(band: int = piece.band) -> bool:
+                def may_go(band: int = piece.layer_group) -> bool:
                     return band < len(saving.marks) or saving.called_off or monotonic() > deadline
 
                 if not may_go():
@@ -236,9 +240,9 @@ class CacheClient(Connection):
                 with self._launching:
                     if saving.called_off:
                         raise Cancelled("the save was called off")
-                    if piece.band >= len(saving.marks):
+                    if piece.layer_group >= len(saving.marks):
                         raise DeadlineExceeded("the layers of a save were never computed")
-                    self._packs.after(saving.marks[piece.band])
+                    self._packs.wait_event(saving.marks[piece.layer_group])
                     jobs[piece] = self._packs.pack(
                         *self._copy(piece, access, tables, chunks, pages)
                     )
@@ -267,7 +271,7 @@ class CacheClient(Connection):
             if reply.count < len(chunks):
                 raise PeerLost("the cache no longer holds these chunks")
             access = yield from self._access(reply.boot)
-            self._unpacks.after(mark)
+            self._unpacks.wait_event(mark)
             for part in batches(len(chunks), self._batch_chunks(access)):
                 pages = yield from access.borrow(reply.slots[part], saving=False)
                 jobs: dict[int, Job] = {}
@@ -288,9 +292,12 @@ class CacheClient(Connection):
                             bad = [index for index, ours, theirs in rows if ours != theirs]
                             corrupt += [index - chunks[0] for index in bad]
                             raise ChecksumError(f"chunks {bad} changed after they were saved")
-                        ends_band = step + 1 == len(order) or order[step + 1][1].band > piece.band
+                        ends_band = (
+                            step + 1 == len(order)
+                            or order[step + 1][1].layer_group > piece.layer_group
+                        )
                         if ends_band and part.stop >= len(chunks):
-                            self.resolve(loading.bands[piece.band], None)
+                            self.resolve(loading.bands[piece.layer_group], None)
                 except Exception:
                     yield from _finished(list(jobs.values()))
                     raise

@@ -17,15 +17,15 @@ import numpy as np
 
 from pdtransfer.cache import messages as wire
 from pdtransfer.config import PDConfig
-from pdtransfer.drive.engine import snapshot
-from pdtransfer.drive.loop import Loop, as_failure, log
+from pdtransfer.core.messages import Message
+from pdtransfer.core.receive.inbound import Caller
+from pdtransfer.core.send.outbound import Send
+from pdtransfer.core.spec import check_id, check_port
 from pdtransfer.errors import Closed, ConfigError, DeadlineExceeded, PDError, PeerLost
-from pdtransfer.keys import KEY_BYTES, KeyExtras, KeySpace, Tokens
-from pdtransfer.memory import Job
-from pdtransfer.protocol.inbound import Caller
-from pdtransfer.protocol.messages import Message
-from pdtransfer.protocol.outbound import Send
-from pdtransfer.spec import check_id, check_port
+from pdtransfer.memory.job import Job
+from pdtransfer.model.keys import KEY_BYTES, KeyExtras, KeySpace, Tokens
+from pdtransfer.runtime.engine_kv import snapshot
+from pdtransfer.runtime.loop import Loop, as_failure, log
 
 T = TypeVar("T")
 Work = Generator[Any, Any, T]

@@ -12,8 +12,8 @@ from pdtransfer.cache.connection import Connection, Work, keys_of
 from pdtransfer.cache.shards import namespace
 from pdtransfer.config import PDConfig
 from pdtransfer.errors import PDError, UsageError
-from pdtransfer.keys import KeyExtras, KeySpace, Tokens
-from pdtransfer.layout import Layout
+from pdtransfer.model.keys import KeyExtras, KeySpace, Tokens
+from pdtransfer.model.layout import Layout
 
 
 class Hit(NamedTuple):

@@ -11,11 +11,11 @@ import numpy as np
 from pdtransfer.cache import messages as wire
 from pdtransfer.cache.messages import SKIP, CacheResponse, CacheStats
 from pdtransfer.cache.tiers import Entry, Tiers
+from pdtransfer.core.limits import Limits
+from pdtransfer.core.messages import Fault, Process
+from pdtransfer.core.receive.inbound import Caller, Reply
 from pdtransfer.errors import PoolFull, TooLarge
-from pdtransfer.keys import KEY_BYTES
-from pdtransfer.protocol.inbound import Caller, Reply
-from pdtransfer.protocol.limits import Limits
-from pdtransfer.protocol.messages import Fault, Process
+from pdtransfer.model.keys import KEY_BYTES
 
 ROOM_WAIT_S = 1.0  # for the disk to catch up, while the engine holds its blocks
 READ_WAIT_S = 10.0  # for the next chunk from the disk

@@ -7,10 +7,10 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct, field
 
-from pdtransfer.keys import KEY_BYTES
-from pdtransfer.layout import MAX_LAYERS, MAX_RANKS
-from pdtransfer.protocol import messages as wire
-from pdtransfer.protocol.messages import Count, Fault, Id, Index, Message, Process
+from pdtransfer.core import messages as wire
+from pdtransfer.core.messages import Count, Fault, Id, Index, Message, Process
+from pdtransfer.model.keys import KEY_BYTES
+from pdtransfer.model.layout import MAX_LAYERS, MAX_RANKS
 
 DEFAULT_PORT = 7600
 ALIGNMENT = 4096  # of every slot in RAM and of every file's payload, as direct I/O needs

@@ -13,19 +13,19 @@ import msgspec
 
 from pdtransfer.cache import messages as wire
 from pdtransfer.cache.disk import FOLDER_OVERHEAD_BYTES, Disk
-from pdtransfer.cache.huge_pages import HugePages
 from pdtransfer.cache.machine import CacheMachine, Read, Update
-from pdtransfer.cache.shared_memory import SharedMemory, address_of
 from pdtransfer.cache.tiers import Entry, Tiers
 from pdtransfer.config import PDConfig
-from pdtransfer.drive.driver import limits_of
-from pdtransfer.drive.loop import Loop, log
+from pdtransfer.core.messages import ErrorResponse, Fault, Message
+from pdtransfer.core.receive.inbound import Caller, Reply
 from pdtransfer.errors import ConfigError, NotAllowed, PDError, ProtocolError
-from pdtransfer.protocol.inbound import Caller, Reply
-from pdtransfer.protocol.messages import ErrorResponse, Fault, Message
-from pdtransfer.transport.agent import HOST, Agent
-from pdtransfer.transport.process import is_gone
-from pdtransfer.transport.sockets import advertised, is_loopback
+from pdtransfer.runtime.agent import HOST, Agent
+from pdtransfer.runtime.endpoint import limits_of
+from pdtransfer.runtime.huge_pages import HugePages
+from pdtransfer.runtime.loop import Loop, log
+from pdtransfer.runtime.process import is_gone
+from pdtransfer.runtime.shared_memory import SharedMemory, address_of
+from pdtransfer.runtime.sockets import advertised, is_loopback
 
 _READERS = 4  # enough to keep an SSD's queue full while others hash
 _GIB = 1 << 30

@@ -7,11 +7,11 @@ from hashlib import sha256
 
 import msgspec
 
-from pdtransfer import sharding
 from pdtransfer.cache.messages import ALIGNMENT
 from pdtransfer.errors import ConfigError
-from pdtransfer.keys import KeySpace
-from pdtransfer.layout import Layout
+from pdtransfer.model import sharding
+from pdtransfer.model.keys import KeySpace
+from pdtransfer.model.layout import Layout
 
 # A chunk is always stored as this many bands of layers, so that engines with and without
 # use_layerwise share it. Like everything in this file, it is part of the SSD format.

@@ -10,8 +10,8 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pdtransfer.cache.arena import Arena
 from pdtransfer.cache.messages import ALIGNMENT, TierStats
+from pdtransfer.core.arena import Arena
 
 # Besides its payload, an entry costs the disk a header and a place in its folder.
 DISK_OVERHEAD_BYTES = ALIGNMENT + 256

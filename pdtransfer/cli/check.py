@@ -110,8 +110,8 @@ def _summary(config: PDConfig) -> str:
 def _show_machine(configs: list[PDConfig]) -> None:
     """What is missing here is no fault of the file, which may be meant for another machine."""
     try:
-        from pdtransfer.memory import kernels
-        from pdtransfer.transport.agent import available_backends
+        from pdtransfer.memory.native import kernels
+        from pdtransfer.runtime.agent import available_backends
 
         found, backends = kernels(), available_backends()
     except (ImportError, OSError, ConfigError) as error:

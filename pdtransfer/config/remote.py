@@ -12,7 +12,7 @@ from typing import Any
 from pdtransfer.config import keys
 from pdtransfer.errors import ConfigError
 
-DEADLINE_SEC = 5.0
+DEADLINE_S = 5.0
 _MAX_REPLY_BYTES = 1 << 20
 # The service is not authenticated, so it has no say in who may connect.
 _LOCAL_ONLY = {"pd_secret", "pd_secret_file", "pd_allowed_receivers", "remote_config_url"}
@@ -31,9 +31,9 @@ def fetch_overrides(url: str, app_id: str | None, local: dict[str, Any]) -> dict
     # A socket's timeout bounds neither DNS nor a reply that trickles; a thread bounds both.
     thread = threading.Thread(target=ask, name="pdtransfer-config", daemon=True)
     thread.start()
-    thread.join(DEADLINE_SEC)
+    thread.join(DEADLINE_S)
     if not reply.done():
-        raise ConfigError(f"no answer in {DEADLINE_SEC:g} s")
+        raise ConfigError(f"no answer in {DEADLINE_S:g} s")
     if error := reply.exception():
         # Other messages may quote the URL, and with it a password or a token.
         raise ConfigError(str(error) if isinstance(error, OSError) else type(error).__name__)
@@ -62,5 +62,5 @@ def _get(url: str, app_id: str | None) -> Any:
     body = json.dumps({"current_config": {}, "env_variables": {}}).encode()
     headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(parts.geturl(), body, headers, method="GET")
-    with urllib.request.urlopen(request, timeout=DEADLINE_SEC) as response:
+    with urllib.request.urlopen(request, timeout=DEADLINE_S) as response:
         return json.loads(response.read(_MAX_REPLY_BYTES))

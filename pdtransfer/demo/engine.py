@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _STEP_TOKENS = 512  # Each step's chunks travel while the next step computes.
-_BLOCK_WAIT_SEC = 60.0
+_BLOCK_WAIT_S = 60.0
 
 
 @dataclass
@@ -101,7 +101,7 @@ class Engine:
                 return [free.pop() for _ in range(count)]
 
         with contextlib.suppress(asyncio.TimeoutError):
-            return await asyncio.wait_for(take(), _BLOCK_WAIT_SEC)
+            return await asyncio.wait_for(take(), _BLOCK_WAIT_S)
         raise PoolFull("the demo engine's KV blocks are all in use; retry")
 
     async def _compute(

@@ -20,7 +20,7 @@ from pdtransfer.demo.report import Report
 from pdtransfer.errors import PeerLost, UsageError
 
 _MAX_TOKENS = 40
-_REQUEST_TIMEOUT_SEC = 600.0
+_REQUEST_TIMEOUT_S = 600.0
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Demo:
         await proxy.ready()
         self.say("".join(f"  {child.name:<10} {child.url}\n" for child in children))
 
-        timeout = aiohttp.ClientTimeout(total=_REQUEST_TIMEOUT_SEC)
+        timeout = aiohttp.ClientTimeout(total=_REQUEST_TIMEOUT_S)
         try:
             async with aiohttp.ClientSession(timeout=timeout) as session:
                 report = await self._measure(session, proxy, prefiller, decoder)

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from pdtransfer.errors import ConfigError
-from pdtransfer.memory import PagedKV
+from pdtransfer.memory.paged import PagedKV
 
 BLOCK_TOKENS = 16
 _KV_BYTES = 512 << 20

@@ -14,8 +14,8 @@ from collections import deque
 
 from pdtransfer.errors import DeadlineExceeded, PeerLost
 
-_START_TIMEOUT_SEC = 1800.0  # It may include the model's download.
-_STOP_TIMEOUT_SEC = 5.0
+_START_TIMEOUT_S = 1800.0  # It may include the model's download.
+_STOP_TIMEOUT_S = 5.0
 _PR_SET_PDEATHSIG = 1
 
 
@@ -64,7 +64,7 @@ class Child:
 
     async def ready(self) -> None:
         try:
-            await asyncio.wait_for(self._started.wait(), _START_TIMEOUT_SEC)
+            await asyncio.wait_for(self._started.wait(), _START_TIMEOUT_S)
         except asyncio.TimeoutError:
             raise DeadlineExceeded(f"the {self.name} did not start:\n{self.output}") from None
         if not self.url:
@@ -85,5 +85,5 @@ class Child:
         for number in (signal.SIGTERM, signal.SIGKILL):
             with contextlib.suppress(ProcessLookupError):
                 self._process.send_signal(number)
-            if (await asyncio.wait([self.ended], timeout=_STOP_TIMEOUT_SEC))[0]:
+            if (await asyncio.wait([self.ended], timeout=_STOP_TIMEOUT_S))[0]:
                 return

@@ -11,7 +11,7 @@ from pdtransfer.proxy.fleet import Fleet
 from pdtransfer.proxy.metrics import Metrics
 from pdtransfer.proxy.options import ProxyOptions
 from pdtransfer.proxy.reports import Reports
-from pdtransfer.transport.proxy_link import ProxyLink
+from pdtransfer.runtime.proxy_link import ProxyLink
 
 ATTEMPTS = 3  # For each side. A request that kills engines must not get to try them all.
 

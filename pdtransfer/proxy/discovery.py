@@ -15,7 +15,7 @@ from pdtransfer.proxy.options import ProxyOptions
 logger = logging.getLogger(__name__)
 
 Sides = tuple[list[Address], list[Address]]  # Prefillers, decoders.
-_DNS_TIMEOUT_SEC = 5.0
+_DNS_TIMEOUT_S = 5.0
 
 
 class Discovery:
@@ -35,7 +35,7 @@ class Discovery:
         names = {address.host for side in self._listed for address in side if address.dns}
         for name in names:
             try:
-                self._resolved[name] = await asyncio.wait_for(_resolve(name), _DNS_TIMEOUT_SEC)
+                self._resolved[name] = await asyncio.wait_for(_resolve(name), _DNS_TIMEOUT_S)
             except (OSError, UnicodeError, asyncio.TimeoutError):
                 complaints.add(f"{name} does not resolve")
         for complaint in complaints - self._complaints:

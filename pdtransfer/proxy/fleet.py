@@ -13,7 +13,7 @@ from pdtransfer.proxy.monitor import Monitor
 from pdtransfer.proxy.options import ProxyOptions
 from pdtransfer.proxy.routing import POLICIES, Assignment
 
-_SETTLE_SEC = 5.0
+_SETTLE_S = 5.0
 # A decoder's load is its batch, cached or not. Affinity may choose only among the least busy.
 _DECODER_SLACK = 1.25
 
@@ -89,7 +89,7 @@ class Fleet:
         waits = [asyncio.create_task(monitor.settle()) for monitor in monitors]
         try:
             if waits:
-                await asyncio.wait(waits, timeout=_SETTLE_SEC)
+                await asyncio.wait(waits, timeout=_SETTLE_S)
         finally:
             for wait in waits:
                 wait.cancel()
@@ -100,7 +100,7 @@ class Fleet:
             locked = [engine for engine in side if engine.healthy and engine.locked]
             if locked:
                 asks = [self._monitors[engine].ask(authorization) for engine in locked]
-                await asyncio.wait(asks, timeout=_SETTLE_SEC)
+                await asyncio.wait(asks, timeout=_SETTLE_S)
                 await self.settle(self.prefillers)
 
     def suspect(self, engine: Engine) -> None:

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from pdtransfer.proxy.engine import Engine
 
 _PREFIX = "pdtransfer_proxy_"
-_BUCKETS_SEC = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
 class Metrics:
@@ -21,7 +21,7 @@ class Metrics:
         self.first_byte = Histogram(
             _PREFIX + "first_byte_seconds",
             "From a request's arrival to the first byte of its answer.",
-            buckets=_BUCKETS_SEC,
+            buckets=_BUCKETS_S,
             registry=registry,
         )
         self.prefills = Counter(

@@ -17,9 +17,9 @@ from pdtransfer.proxy.options import ProxyOptions
 
 logger = logging.getLogger(__name__)
 
-_CHECK_TIMEOUT_SEC = 5.0
+_CHECK_TIMEOUT_S = 5.0
 _SILENT_CHECKS = 3  # A busy engine misses one now and then.
-_DESCRIBE_TIMEOUT_SEC = 60.0  # It may be the engine's first request, or wait in its queue.
+_DESCRIBE_TIMEOUT_S = 60.0  # It may be the engine's first request, or wait in its queue.
 
 
 class _Description(msgspec.Struct):
@@ -92,7 +92,7 @@ class Monitor:
     async def _check(self) -> None:
         engine = self._engine
         try:
-            timeout = aiohttp.ClientTimeout(total=_CHECK_TIMEOUT_SEC)
+            timeout = aiohttp.ClientTimeout(total=_CHECK_TIMEOUT_S)
             async with self._session.get(f"{engine.url}/health", timeout=timeout) as response:
                 await response.read()
             problem = "" if response.status == 200 else f"/health answers {response.status}"
@@ -139,7 +139,7 @@ class Monitor:
         engine = self._engine
         try:
             if self._may_ask(engine):
-                await engine.call(self._describe(authorization), _DESCRIBE_TIMEOUT_SEC)
+                await engine.call(self._describe(authorization), _DESCRIBE_TIMEOUT_S)
             elif not engine.role:
                 self._say(logging.INFO, "up", "healthy")
         except EngineFailed as failure:

@@ -17,7 +17,7 @@ from pdtransfer.proxy.routing import Assignment
 
 logger = logging.getLogger(__name__)
 
-_LINGER_SEC = 2.0  # A fast decoder can finish before the prefiller's own reply arrives.
+_LINGER_S = 2.0  # A fast decoder can finish before the prefiller's own reply arrives.
 
 
 class Prefill:
@@ -49,7 +49,7 @@ class Prefill:
     async def cached_tokens(self) -> int | None:
         """The prefiller's own cache hits, or None if the decoder did the work."""
         try:
-            await asyncio.wait_for(self._answered.wait(), _LINGER_SEC)
+            await asyncio.wait_for(self._answered.wait(), _LINGER_S)
         except asyncio.TimeoutError:
             return None
         return None if self._dropped else self._cached_tokens
@@ -60,7 +60,7 @@ class Prefill:
             self.task.cancel()
             self._drop()
         elif not self.task.done():
-            timer = asyncio.get_running_loop().call_later(_LINGER_SEC, self.end, False)
+            timer = asyncio.get_running_loop().call_later(_LINGER_S, self.end, False)
             self.task.add_done_callback(lambda task: None if task.cancelled() else timer.cancel())
 
     @property

@@ -7,7 +7,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from pdtransfer.protocol.messages import ProxyFailure, ProxyNotif
+from pdtransfer.core.messages import ProxyFailure, ProxyNotif
 
 
 class Arrival:

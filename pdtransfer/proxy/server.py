@@ -21,13 +21,13 @@ from pdtransfer.proxy.exchange import Exchange
 from pdtransfer.proxy.fleet import Fleet
 from pdtransfer.proxy.options import ProxyOptions
 from pdtransfer.proxy.relay import ClientLeft, Relay, error_response
-from pdtransfer.transport.proxy_link import ProxyLink
+from pdtransfer.runtime.proxy_link import ProxyLink
 
 logger = logging.getLogger(__name__)
 
-_BODY_TIMEOUT_SEC = 60.0
-_CONNECT_TIMEOUT_SEC = 5.0
-_KEEPALIVE_SEC = 4.0  # Under the 5 s after which vLLM closes an idle connection.
+_BODY_TIMEOUT_S = 60.0
+_CONNECT_TIMEOUT_S = 5.0
+_KEEPALIVE_S = 4.0  # Under the 5 s after which vLLM closes an idle connection.
 _CLIENT_LEFT = 499
 
 
@@ -61,9 +61,9 @@ class Proxy:
         link = ProxyLink(options.proxy_host, options.proxy_port, options.secret)
         stack.callback(link.close)
         session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SEC),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_S),
             # Engine.call holds the deadline of the whole call.
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_TIMEOUT_SEC),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_TIMEOUT_S),
             cookie_jar=aiohttp.DummyCookieJar(),  # One client's cookies are not another's.
             skip_auto_headers=["Accept-Encoding"],
         )
@@ -145,7 +145,7 @@ class Proxy:
             except web.HTTPRequestEntityTooLarge:
                 return self._too_large()
             except asyncio.TimeoutError:
-                return error_response(408, f"the body took over {_BODY_TIMEOUT_SEC:g} seconds")
+                return error_response(408, f"the body took over {_BODY_TIMEOUT_S:g} seconds")
             except (UsageError, RecursionError, web.RequestPayloadError) as error:
                 return error_response(400, str(error))
             return await Exchange(self.context, request, relay, completion).run()
@@ -174,7 +174,7 @@ async def _read(request: web.Request) -> Completion:
     if request.content.is_eof():  # The usual case, which needs no timer.
         body = await request.read()
     else:
-        body = await asyncio.wait_for(request.read(), _BODY_TIMEOUT_SEC)
+        body = await asyncio.wait_for(request.read(), _BODY_TIMEOUT_S)
     return Completion(body, chat=request.path == "/v1/chat/completions")
 
 

@@ -7,7 +7,7 @@ from pdtransfer.cache.disk import FOLDER_OVERHEAD_BYTES
 from pdtransfer.cache.index import CacheIndex
 from pdtransfer.cache.server import CacheServer
 from pdtransfer.cache.tiers import DISK_OVERHEAD_BYTES
-from pdtransfer.drive.engine import EngineKV
+from pdtransfer.runtime.engine_kv import EngineKV
 from tests.kit import CHUNK_BYTES, HOST, MODEL, WAIT_S, Cache, config, free_port, until
 
 

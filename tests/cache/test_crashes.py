@@ -62,7 +62,7 @@ def test_killed_at_random_moments_it_never_returns_a_wrong_chunk(site):
     assert min(whole, cut_short) > KILLS / 20
 
 
-def test_f2_an_engine_outlives_its_server(site):
+def test_an_engine_outlives_its_server(site):
     engine, tokens = site.engine(pd_lease_sec=1), prompt(1, 3 * CHUNK)
     assert engine.lookup(tokens) == 0
     with killed_afterwards(site, site.port):

@@ -62,7 +62,7 @@ def test_a_damaged_entry_is_a_miss(site, damage):
     assert engine.restore(TOKENS) == 4 * CHUNK
 
 
-def test_w6_an_entry_truncated_between_lookup_and_load_fails_the_load_alone(site):
+def test_an_entry_truncated_between_lookup_and_load_fails_the_load_alone(site):
     server, engine = site.serve(ram=4, disk=16), site.engine()
     engine.save(TOKENS)
     engine.settled()

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from pdtransfer.cache import shared_memory
-from pdtransfer.cache.huge_pages import HUGE_PAGE_BYTES, HugePages
+from pdtransfer.runtime import shared_memory
+from pdtransfer.runtime.huge_pages import HUGE_PAGE_BYTES, HugePages
 from tests.kit import CHUNK, CHUNK_BYTES, WAIT_S, prompt
 
 

@@ -5,8 +5,8 @@ import pytest
 from pdtransfer.cache import messages as wire
 from pdtransfer.cache.machine import ROOM_WAIT_S, CacheMachine, Read
 from pdtransfer.cache.tiers import Tiers
-from pdtransfer.drive.driver import limits_of
-from pdtransfer.protocol.inbound import Reply
+from pdtransfer.core.receive.inbound import Reply
+from pdtransfer.runtime.endpoint import limits_of
 from tests.kit import config
 
 SIZE, SHARDS = wire.ALIGNMENT, ["a" * 32, "b" * 32]

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from pdtransfer import Cancelled, ChecksumError, ConfigError, KeyExtras, PagedKV, PDError, Ranks
-from pdtransfer.cache import shared_memory
-from pdtransfer.cache.arena import Arena
 from pdtransfer.cache.index import CacheIndex
 from pdtransfer.cache.server import CacheServer
-from pdtransfer.memory import Lane
+from pdtransfer.core.arena import Arena
+from pdtransfer.memory.stream import Stream
+from pdtransfer.runtime import shared_memory
 from tests.kit import CHUNK, CHUNK_BYTES, LAYERS, WAIT_S, Cache, ask, config, prompt, until
 
 SECRET = {"pd_secret": "shared by the fleet"}
@@ -64,7 +64,7 @@ def test_another_user_cannot_map_the_memory(site):
     assert os.waitpid(child, 0)[1] == 0
 
 
-def test_w5_nothing_that_differs_gets_a_hit(site):
+def test_nothing_that_differs_gets_a_hit(site):
     site.serve()
     engine, tokens = site.engine(), prompt(1, CHUNK)
     ours = {"lora": "one", "salt": "s", "media": [(3, "ab" * 32)]}
@@ -267,13 +267,13 @@ def test_a_band_ends_before_the_next_is_read(site, monkeypatch):
     site.serve()
     engine, tokens = site.engine(), prompt(1, 2 * CHUNK)
     engine.save(tokens)
-    unpack, started, ended = Lane.unpack, Future(), []
+    unpack, started, ended = Stream.unpack, Future(), []
 
     def watched(*arguments):
         ended.append(sum(band.done() for band in started.result(WAIT_S).bands))
         return unpack(*arguments)
 
-    monkeypatch.setattr(Lane, "unpack", watched)
+    monkeypatch.setattr(Stream, "unpack", watched)
     started.set_result(engine.client.load(tokens, engine.cache.take(tokens)))
     started.result().result(WAIT_S)
     assert ended == [0, 1, 2, 3]

@@ -56,7 +56,7 @@ def test_a_bad_reply_keeps_the_local_settings(service, write, caplog, reply):
 
 
 def test_a_silent_service_is_given_up(monkeypatch, caplog):
-    monkeypatch.setattr(remote, "DEADLINE_SEC", 0.05)
+    monkeypatch.setattr(remote, "DEADLINE_S", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
         assert PDConfig.load(remote_config_url=url) == PDConfig()

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from pdtransfer import Cancelled, KeyExtras, TransferSpec, UsageError
-from pdtransfer.memory import Job, Lane
+from pdtransfer.memory.job import Job
+from pdtransfer.memory.stream import Stream
 from tests.core.conftest import fail_writes, loads_right, send
 from tests.kit import CHUNK, WAIT_S, Cache, is_clean, prompt, spec_for, until
 
@@ -74,8 +75,8 @@ def test_a_job_without_bytes_does_not_vouch_for_the_one_before_it(lab, monkeypat
             self.looks += 1
             return self.looks > 3 or not self._sums
 
-    copy = Lane._copy
-    monkeypatch.setattr(Lane, "_copy", lambda *arguments: Slow(copy(*arguments).checksums()))
+    copy = Stream._copy
+    monkeypatch.setattr(Stream, "_copy", lambda *arguments: Slow(copy(*arguments).checksums()))
     sides = [[Cache(layer_ids=(0, 1)), Cache(layer_ids=(2, 3), window=8)] for _ in range(2)]
     sender, receiver = lab.sender(1, sides[0]), lab.receiver(1, sides[1])
     tokens = prompt(1, 3 * CHUNK)

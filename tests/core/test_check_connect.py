@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from pdtransfer import IncompatiblePeer, PDError, Ranks, selftest
 from pdtransfer.cli import app
-from pdtransfer.transport.agent import Agent
+from pdtransfer.runtime.agent import Agent
 from tests.core.conftest import send
 from tests.kit import (
     CHUNK,
@@ -84,7 +84,7 @@ def test_it_shows_why_a_real_sender_was_refused(lab):
     assert "refused: the layout's bytes for a token" in findings(**ports_of(receiver))
 
 
-def test_s2_a_slow_transport_is_warned_of(lab, monkeypatch):
+def test_a_slow_transport_is_warned_of(lab, monkeypatch):
     post = Agent.post
     monkeypatch.setattr(Agent, "post", lambda *a: time.sleep(0.05) or post(*a))
     assert "warning: that is under 10 Gbit/s" in findings(**ports_of(lab.receiver()))

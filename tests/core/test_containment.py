@@ -9,11 +9,11 @@ import pytest
 import zmq
 
 from pdtransfer import Cancelled, PDError, UsageError
-from pdtransfer.protocol import messages as wire
-from pdtransfer.protocol.limits import Limits
-from pdtransfer.protocol.outbound import Disconnect, Send
-from pdtransfer.protocol.peers import Peers
-from pdtransfer.transport.agent import progress_delay_us
+from pdtransfer.core import messages as wire
+from pdtransfer.core.limits import Limits
+from pdtransfer.core.send.outbound import Disconnect, Send
+from pdtransfer.core.send.peers import Peers
+from pdtransfer.runtime.agent import progress_delay_us
 from tests.core.conftest import HeldWrites, loads_right, send
 from tests.kit import CHUNK, HOST, WAIT_S, Proxy, ask, is_clean, prompt, spec_for, until
 
@@ -46,10 +46,10 @@ def test_a_socket_that_cannot_be_opened_fails_one_request(lab, monkeypatch):
 @pytest.mark.parametrize(
     "step",
     [
-        "pdtransfer.transport.agent.Agent.connect",
-        "pdtransfer.memory.Lane.pack",
-        "pdtransfer.transport.agent.Agent.post",
-        "pdtransfer.memory.Lane.unpack",
+        "pdtransfer.runtime.agent.Agent.connect",
+        "pdtransfer.memory.stream.Stream.pack",
+        "pdtransfer.runtime.agent.Agent.post",
+        "pdtransfer.memory.stream.Stream.unpack",
     ],
 )
 def test_any_exception_in_a_step_fails_one_request(lab, monkeypatch, step):
@@ -69,7 +69,7 @@ def test_a_role_that_has_died_says_so(lab, monkeypatch, caplog):
     caplog.set_level(logging.CRITICAL)
     sender, receiver = lab.sender(), lab.receiver()
     assert sender.stats().is_running
-    monkeypatch.setattr("pdtransfer.protocol.sender.SenderMachine.step", raiser(KeyError("bug")))
+    monkeypatch.setattr("pdtransfer.core.send.machine.SenderMachine.step", raiser(KeyError("bug")))
     assert "internal error" in str(send(sender, spec_for("r", receiver), TOKENS).exception(WAIT_S))
     assert not sender.stats().is_running and receiver.stats().is_running
 

@@ -17,7 +17,7 @@ from pdtransfer import (
     TransferFailed,
     TransferSpec,
 )
-from pdtransfer.protocol import messages as wire
+from pdtransfer.core import messages as wire
 from tests.core.conftest import HeldWrites, fail_writes, loads_right, send
 from tests.kit import (
     CHUNK,
@@ -35,7 +35,7 @@ from tests.kit import (
 
 
 @pytest.mark.parametrize("opted_in", [False, True])
-def test_h8_a_failed_write_reaches_both_sides_and_the_proxy(lab, opted_in, caplog):
+def test_a_failed_write_reaches_both_sides_and_the_proxy(lab, opted_in, caplog):
     sender, receiver = lab.sender(1, pd_notify_failures=opted_in), lab.receiver()
     fail_writes(sender, lambda number: number == 2)
     tokens = prompt(1, 3 * CHUNK)
@@ -70,7 +70,7 @@ def test_later_steps_of_a_failed_request_fail_and_the_proxy_hears_once(lab):
     assert [lab.proxy.next()["req_id"] for _ in range(2)] == ["r", "next"]
 
 
-def test_w2_a_late_write_cannot_reach_the_next_request(lab):
+def test_a_late_write_cannot_reach_the_next_request(lab):
     late, other, receiver = lab.sender(), lab.sender(), lab.receiver(4)
     writes = HeldWrites(late)
     aborted = send(late, spec_for("a", receiver), prompt(1, 2 * CHUNK))
@@ -106,7 +106,7 @@ def test_a_write_that_outlasts_the_quarantine_is_counted_and_caught_by_the_check
     assert is_clean(receiver)
 
 
-def test_w3_a_key_is_no_hit_and_is_not_skipped_until_its_bytes_have_landed(lab):
+def test_a_key_is_no_hit_and_is_not_skipped_until_its_bytes_have_landed(lab):
     slow, other, receiver, tokens = lab.sender(), lab.sender(), lab.receiver(), prompt(1, CHUNK)
     writes = HeldWrites(slow)
     sent = send(slow, spec_for("a", receiver), tokens)
@@ -208,7 +208,7 @@ def test_every_wait_for_a_missing_party_ends(lab):
     until(lambda: is_clean(sender, receiver))
 
 
-def test_h5_a_dead_rank_is_named(lab):
+def test_a_dead_rank_is_named(lab):
     receiver = lab.receiver(pd_progress_timeout_sec=0.5)
     sender = lab.sender(cache=Cache(head_ids=range(2)), ranks=Ranks(0, 2))
     send(sender, spec_for("r", receiver, report_failures=True), prompt(1, 40))
@@ -218,7 +218,7 @@ def test_h5_a_dead_rank_is_named(lab):
     until(lambda: is_clean(sender, receiver))
 
 
-def test_s1_a_long_shuffled_prompt_takes_few_descriptors_and_send_does_not_wait(lab):
+def test_a_long_shuffled_prompt_takes_few_descriptors_and_send_does_not_wait(lab):
     sender, receiver = lab.sender(2048, Cache(4096)), lab.receiver(2048, Cache(4096))
     writes, tokens = HeldWrites(sender), prompt(1, 32_768)
     sent = send(sender, spec_for("r", receiver), tokens)
@@ -230,7 +230,7 @@ def test_s1_a_long_shuffled_prompt_takes_few_descriptors_and_send_does_not_wait(
     assert loads_right(receiver, tokens)
 
 
-def test_l5_nothing_grows_over_many_transfers(lab, monkeypatch):
+def test_nothing_grows_over_many_transfers(lab, monkeypatch):
     monkeypatch.setenv("NIXL_LOG_LEVEL", "FATAL")
     sender, receiver = lab.sender(128, pd_skip_proxy_notification=True), lab.receiver(128)
     fail_writes(sender, lambda number: number % 100 == 0)

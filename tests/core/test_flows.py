@@ -171,7 +171,7 @@ def test_many_senders_and_many_receivers(lab):
 
 
 @pytest.mark.parametrize("by_id", [False, True])
-def test_c4_a_decoder_with_one_more_token_gets_all_that_were_sent(lab, by_id):
+def test_a_decoder_with_one_more_token_gets_all_that_were_sent(lab, by_id):
     sender, receiver, tokens = lab.sender(), lab.receiver(), prompt(1, 301)
     send(sender, spec_for("r", receiver), tokens[:300]).result(WAIT_S)
     assert receiver.lookup(tokens) == 300
@@ -181,7 +181,7 @@ def test_c4_a_decoder_with_one_more_token_gets_all_that_were_sent(lab, by_id):
     assert is_clean(receiver)
 
 
-def test_w5_adapter_salt_and_media_keep_prompts_apart(lab):
+def test_adapter_salt_and_media_keep_prompts_apart(lab):
     sender, receiver, tokens = lab.sender(), lab.receiver(), prompt(1, 2 * CHUNK + 3)
     image = "ab" * 32
     ours = {"lora": "one", "salt": "s", "media": [(CHUNK + 1, image)]}

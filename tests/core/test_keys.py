@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from pdtransfer import KeyExtras, UsageError
-from pdtransfer.keys import KeySpace, token_bytes
-from pdtransfer.layout import Group, Layout
+from pdtransfer.model.keys import KeySpace, token_bytes
+from pdtransfer.model.layout import KVGroup, Layout
 
 
 def space(size):
-    return KeySpace(Layout("m", size, (Group((0,), 1, 1, 8, "bfloat16", 1),)))
+    return KeySpace(Layout("m", size, (KVGroup((0,), 1, 1, 8, "bfloat16", 1),)))
 
 
 def digests(seed, tokens, size):

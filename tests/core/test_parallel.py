@@ -51,7 +51,7 @@ def transfer(lab, senders, receivers, flow, tokens):
         ((2, 1), (1, 2), 8, "streamed"),
     ],
 )
-def test_f1_each_rank_gets_its_heads_and_layers_once(lab, ours, theirs, heads, flow):
+def test_each_rank_gets_its_heads_and_layers_once(lab, ours, theirs, heads, flow):
     senders = engine(lab.sender, *ours, heads)
     receivers = engine(lab.receiver, *theirs, heads)
     tokens = prompt(1, (3 if flow == "staged" else 12) * CHUNK + 5)
@@ -61,7 +61,7 @@ def test_f1_each_rank_gets_its_heads_and_layers_once(lab, ours, theirs, heads, f
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [(2, 1), (2, 2)])
-def test_h5_mla_crosses_once_for_each_receiver_rank(lab, ours, theirs):
+def test_mla_crosses_once_for_each_receiver_rank(lab, ours, theirs):
     senders = engine(lab.sender, ours, heads=1, dims="block token dim")
     receivers = engine(lab.receiver, theirs, heads=1, dims="block token dim")
     transfer(lab, senders, receivers, "staged", prompt(1, 2 * CHUNK))
@@ -137,7 +137,7 @@ def test_what_cannot_be_mapped_is_refused_with_the_reason(lab, theirs, reason):
     assert is_clean(receiver)
 
 
-def test_h6_two_decoders_are_not_two_ranks(lab):
+def test_two_decoders_are_not_two_ranks(lab):
     spec = spec_for("r", lab.receiver(), lab.receiver())
     with pytest.raises(IncompatiblePeer, match="one port for each rank of one decoder"):
         send(lab.sender(), spec, prompt(1, 9)).result(WAIT_S)

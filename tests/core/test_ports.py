@@ -8,8 +8,8 @@ import pytest
 import zmq
 
 from pdtransfer import ConfigError, NotAllowed, PeerLost, Ranks, TransferSpec, UsageError
-from pdtransfer.protocol import messages as wire
-from pdtransfer.transport.proxy_link import ProxyLink
+from pdtransfer.core import messages as wire
+from pdtransfer.runtime.proxy_link import ProxyLink
 from tests.core.conftest import loads_right, send
 from tests.kit import CHUNK, HOST, WAIT_S, ask, free_port, prompt, spec_for
 
@@ -81,7 +81,7 @@ def test_a_port_in_use_is_an_error_at_the_start(lab, key):
         lab.receiver(**{key: taken.getsockname()[1]})
 
 
-def test_c3_each_rank_binds_its_own_port(lab):
+def test_each_rank_binds_its_own_port(lab):
     ports = [free_port(), free_port()]
     listed = f"{ports[0]},{ports[1]}"
     assert lab.receiver(ranks=Ranks(1, 2), pd_peer_init_port=listed).init_port == ports[1]

@@ -62,7 +62,7 @@ def test_exact_bytes_on_the_gpu(start, pools):
     assert every_flow_moves_exact_bytes(sender, receiver)
 
 
-def test_h7_a_restarted_receiver_is_found_again(start):
+def test_a_restarted_receiver_is_found_again(start):
     sender, receiver = start("sender", pd_lease_sec=2), start("receiver")
     sender("send", spec_for("before", receiver), A)
     receiver.kill()
@@ -84,7 +84,7 @@ def test_h7_a_restarted_receiver_is_found_again(start):
     assert is_clean(sender, receiver)
 
 
-def test_h7_a_sender_that_dies_before_its_write_leaves_no_hit_and_no_page(start):
+def test_a_sender_that_dies_before_its_write_leaves_no_hit_and_no_page(start):
     sender, receiver = start("sender", pd_lease_sec=1), start("receiver", 4, pd_lease_sec=1)
     sender("send", spec_for("a", receiver), A)
     assert receiver("load", A) == WHOLE  # every page now holds another request's KV
@@ -129,7 +129,7 @@ def test_a_paused_receiver_fails_its_own_requests_and_no_others(start):
     assert paused("load", A) == WHOLE
 
 
-def test_c1_a_process_that_never_closes_exits_cleanly_whatever_its_hash_seed(start, monkeypatch):
+def test_a_process_that_never_closes_exits_cleanly_whatever_its_hash_seed(start, monkeypatch):
     receiver = start("receiver")
     program = f"""
         from pdtransfer import Sender, TransferSpec

@@ -14,7 +14,7 @@ from tests.core.conftest import HeldWrites, loads_right, send
 from tests.kit import CHUNK, WAIT_S, is_clean, prompt, spec_for, until
 
 
-def test_h1_with_a_consumer_all_finish(lab):
+def test_with_a_consumer_all_finish(lab):
     sender, receiver = lab.sender(), lab.receiver(8)
     prompts = {f"r{n}": prompt(n, 3 * CHUNK) for n in range(20)}
     sent = [send(sender, spec_for(name, receiver), tokens) for name, tokens in prompts.items()]
@@ -24,7 +24,7 @@ def test_h1_with_a_consumer_all_finish(lab):
     assert is_clean(sender, receiver)
 
 
-def test_h1_with_no_consumer_the_excess_fail_and_others_are_still_served(lab):
+def test_with_no_consumer_the_excess_fail_and_others_are_still_served(lab):
     sender, receiver = lab.sender(), lab.receiver(8, pd_allocation_timeout_sec=0.3)
     sent = [send(sender, spec_for(f"r{n}", receiver), prompt(n, 3 * CHUNK)) for n in range(20)]
     errors = [future.exception(WAIT_S) for future in sent]
@@ -36,7 +36,7 @@ def test_h1_with_no_consumer_the_excess_fail_and_others_are_still_served(lab):
 
 
 @pytest.mark.parametrize("total", [4 * CHUNK, None])
-def test_h2_interleaved_chunked_prefills_both_finish(lab, total):
+def test_interleaved_chunked_prefills_both_finish(lab, total):
     sender, receiver = lab.sender(), lab.receiver(6)
     prompts = {name: prompt(name, 4 * CHUNK) for name in "ab"}
     blocks = {name: sender.cache.fill(tokens) for name, tokens in prompts.items()}
@@ -52,7 +52,7 @@ def test_h2_interleaved_chunked_prefills_both_finish(lab, total):
     assert is_clean(sender, receiver)
 
 
-def test_h3_what_can_never_fit_is_refused_at_once(lab):
+def test_what_can_never_fit_is_refused_at_once(lab):
     sender, receiver, tokens = lab.sender(), lab.receiver(4), prompt(1, 5 * CHUNK)
     with pytest.raises(TooLarge, match=r"needs 5 pages .* has 4.*pd_buffer_size") as caught:
         send(sender, spec_for("big", receiver), tokens).result(WAIT_S)
@@ -95,7 +95,7 @@ def test_waiting_requests_are_limited(lab, side):
     assert loads_right(receiver, prompt(1, 5), req_id="r0")
 
 
-def test_l1_chunks_that_the_decoder_never_reads_come_back(lab):
+def test_chunks_that_the_decoder_never_reads_come_back(lab):
     sender, receiver = lab.sender(), lab.receiver(10)
     ids = list(range(40))
     for number in range(1000):
@@ -107,7 +107,7 @@ def test_l1_chunks_that_the_decoder_never_reads_come_back(lab):
 
 @pytest.mark.parametrize("who", ["sender", "receiver"])
 @pytest.mark.parametrize("stage", ["queued", "reserved", "writing", "landed"])
-def test_l3_an_abort_at_any_stage_leaves_both_sides_clean(lab, stage, who):
+def test_an_abort_at_any_stage_leaves_both_sides_clean(lab, stage, who):
     sender, receiver = lab.sender(pd_lease_sec=2), lab.receiver(4, pd_lease_sec=2)
     tokens = prompt(1, 3 * CHUNK)
     spec, ids = spec_for("r", receiver, total_tokens=len(tokens)), sender.cache.fill(tokens)
@@ -135,7 +135,7 @@ def test_l3_an_abort_at_any_stage_leaves_both_sides_clean(lab, stage, who):
     assert loads_right(receiver, prompt(3, 4 * CHUNK))
 
 
-def test_l3_a_held_request_is_freed_by_the_decoder_or_by_its_lease(lab):
+def test_a_held_request_is_freed_by_the_decoder_or_by_its_lease(lab):
     sender, receiver = lab.sender(), lab.receiver()
     rejected = send(sender, TransferSpec("r", flow="held"), prompt(1, 9))
     until(lambda: sender.stats().active_requests)
@@ -150,7 +150,7 @@ def test_l3_a_held_request_is_freed_by_the_decoder_or_by_its_lease(lab):
 
 
 @pytest.mark.parametrize("ending", ["read", "aborted"])
-def test_w1_a_shared_prefix_outlives_its_first_request(lab, ending):
+def test_a_shared_prefix_outlives_its_first_request(lab, ending):
     sender, receiver = lab.sender(), lab.receiver(6)
     first = prompt(1, 3 * CHUNK)
     second = first + prompt(2, CHUNK)
@@ -164,7 +164,7 @@ def test_w1_a_shared_prefix_outlives_its_first_request(lab, ending):
     assert is_clean(receiver)
 
 
-def test_w4_an_expired_request_is_a_miss_and_never_its_successor(lab):
+def test_an_expired_request_is_a_miss_and_never_its_successor(lab):
     sender, receiver = lab.sender(), lab.receiver(2, pd_lease_sec=1)
     old, new = prompt(1, 2 * CHUNK), prompt(2, 2 * CHUNK)
     send(sender, spec_for("a", receiver), old).result(WAIT_S)
@@ -177,7 +177,7 @@ def test_w4_an_expired_request_is_a_miss_and_never_its_successor(lab):
     assert receiver.stats().unread_chunks >= 2
 
 
-def test_c2_a_pool_rounds_down_to_whole_chunks(lab):
+def test_a_pool_rounds_down_to_whole_chunks(lab):
     assert lab.receiver(pd_buffer_size=100_000).stats().total_pages == 6
     with pytest.raises(ConfigError, match="pd_buffer_size"):
         lab.receiver(pd_buffer_size=100)

@@ -9,8 +9,8 @@ import time
 import pytest
 import zmq
 
-from pdtransfer.transport import sockets
-from pdtransfer.transport.hub import Hub
+from pdtransfer.runtime import sockets
+from pdtransfer.runtime.hub import Hub
 from tests.kit import HOST, WAIT_S, free_port
 
 SIZES = [0, 1, 255, 256, 65_536, 70_000, 9 << 20]

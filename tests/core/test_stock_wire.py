@@ -2,7 +2,7 @@
 
 import msgspec
 
-from pdtransfer.protocol import messages as wire
+from pdtransfer.core import messages as wire
 
 
 def test_a_stock_receivers_greeting_is_readable():

@@ -5,7 +5,7 @@ import torch
 from pdtransfer import Receiver, Sender
 from tests.kit import CHUNK, MODEL, WAIT_S, Cache, config, prompt, spec_for, until
 from tests.memory.support import needs_gpu
-from tests.memory.test_streams import held
+from tests.memory.test_gpu_order import held
 
 
 @needs_gpu

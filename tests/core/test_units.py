@@ -6,17 +6,17 @@ from collections import Counter
 
 import pytest
 
-from pdtransfer.keys import KeyExtras, KeySpace
-from pdtransfer.layout import Group, Layout, Ranks
-from pdtransfer.protocol import messages as wire
-from pdtransfer.protocol.limits import Limits
-from pdtransfer.protocol.outbound import Outbound, Send, Step
-from pdtransfer.protocol.pages import Pages
-from pdtransfer.protocol.receiver import ReceiverMachine
-from pdtransfer.protocol.sender import SenderMachine
-from pdtransfer.sharding import plan
+from pdtransfer.core import messages as wire
+from pdtransfer.core.limits import Limits
+from pdtransfer.core.pages import Pages
+from pdtransfer.core.receive.machine import ReceiverMachine
+from pdtransfer.core.send.machine import SenderMachine
+from pdtransfer.core.send.outbound import Outbound, Send, Step
+from pdtransfer.model.keys import KeyExtras, KeySpace
+from pdtransfer.model.layout import KVGroup, Layout, Ranks
+from pdtransfer.model.sharding import plan
 
-LAYOUT = Layout("m", 4, (Group((0, 1), 2, 2, 8, "bfloat16", 2),))
+LAYOUT = Layout("m", 4, (KVGroup((0, 1), 2, 2, 8, "bfloat16", 2),))
 
 
 def test_keys_never_change():
@@ -38,7 +38,7 @@ def test_packed_keys_are_the_keys_of_the_whole_chunks(extras):
 def engine(tp, pp, heads):
     for stage, rank in itertools.product(range(pp), range(tp)):
         layers = tuple(range(stage * 7 // pp, (stage + 1) * 7 // pp))
-        group = Group(layers, max(1, heads // tp), heads, 8, "bfloat16", 2)
+        group = KVGroup(layers, max(1, heads // tp), heads, 8, "bfloat16", 2)
         yield Layout("m", 4, (group,), Ranks(rank, tp, stage, pp))
 
 
@@ -47,7 +47,7 @@ def test_any_two_engines_fill_each_page_once_and_have_one_notifier(heads):
     shapes = list(itertools.product((1, 2, 4, 8), (1, 2, 3)))
     for ours, theirs in itertools.product(shapes, shapes):
         for receiver in engine(*theirs, heads):
-            plans = [plan(sender, receiver, bands=2) for sender in engine(*ours, heads)]
+            plans = [plan(sender, receiver, layer_groups=2) for sender in engine(*ours, heads)]
             written = Counter(
                 piece.target.offset // 32 + cell
                 for each in plans
@@ -72,7 +72,7 @@ def test_pages_are_adjacent_where_they_can_be_and_never_given_twice():
             taken.remove(page)
 
 
-def test_l4_renewing_the_oldest_lease_does_not_save_newer_ones():
+def test_renewing_the_oldest_lease_does_not_save_newer_ones():
     limits = Limits(allocation_s=9, lease_s=4, progress_s=99, quarantine_s=2, waiting_requests=99)
     machine = ReceiverMachine(wire.Welcome(1, "r", LAYOUT, 11, 0, -1, 1.0), b"", limits)
     for name in map(str, range(11)):

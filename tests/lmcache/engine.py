@@ -26,7 +26,7 @@ def lm(name):
 for _name in ("cache_engine", "cache_controller", "storage_backend.pd_backend_async"):
     lm(_name)
 import_module("nixl._api")
-import_module("pdtransfer.integrations.lmcache._backend")
+import_module("pdtransfer.integrations.lmcache.backend")
 gc.freeze()  # each engine starts with a collection, which would copy all of that into its process
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pytest
 import torch
 
-from pdtransfer.memory._native import host_library
+from pdtransfer.memory.native import host_library
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from pdtransfer.memory import Job, Lane, PagedKV, Pool, Region
+from pdtransfer.memory.job import Job
+from pdtransfer.memory.paged import PagedKV, Region
+from pdtransfer.memory.pool import Pool
+from pdtransfer.memory.stream import Stream
 
 CPU = torch.device("cpu")
 GPU = torch.device("cuda", 0)
@@ -64,19 +67,19 @@ def assert_matches_reference(
     call = (region, block_ids, chunks, pages, end_token, first_token)
     outcomes = []
     for reference in (False, True):
-        lane = Lane(kv.device, chunk_tokens, reference=reference)
-        assert lane.kernel == ("torch" if reference else "cpp" if kv.device == CPU else "cuda")
+        stream = Stream(kv.device, chunk_tokens, reference=reference)
+        assert stream.kernel == ("torch" if reference else "cpp" if kv.device == CPU else "cuda")
         pool = poisoned_pool(place, page_bytes, len(chunks) + 1, kv.device)
         randomize(memory, 1)
-        lane.after(lane.mark())
-        packed = finish(lane.pack(kv, pool, *call))
+        stream.wait_event(stream.record_event())
+        packed = finish(stream.pack(kv, pool, *call))
         after_pack = pool.tensor.clone()
 
         randomize(pool.tensor, 2)
-        lane.after(lane.mark())
-        unpacked = finish(lane.unpack(kv, pool, *call))
+        stream.wait_event(stream.record_event())
+        unpacked = finish(stream.unpack(kv, pool, *call))
         outcomes.append((packed, unpacked, after_pack, memory.view(-1).view(torch.uint8).clone()))
-        lane.close()
+        stream.close()
     ours, theirs = outcomes
     assert torch.equal(ours[2], theirs[2]), "the packed bytes differ"
     assert torch.equal(ours[3], theirs[3]), "the unpacked bytes differ"

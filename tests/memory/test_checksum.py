@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from pdtransfer.errors import UsageError
-from pdtransfer.memory import Lane, Pool, checksum_bytes
+from pdtransfer.memory.host import checksum_bytes
+from pdtransfer.memory.pool import Pool
+from pdtransfer.memory.stream import Stream
 
 from .support import PLACES, finish, randomize
 
@@ -49,15 +51,18 @@ def test_every_length_and_alignment() -> None:
 @pytest.mark.parametrize(("device", "place"), PLACES)
 @pytest.mark.parametrize("page_bytes", [3 << 20, (3 << 20) + 1])
 def test_pages(page_bytes: int, device: torch.device, place: torch.device, reference: bool) -> None:
-    pool, lane = Pool(place, page_bytes, 3, for_device=device), Lane(device, 1, reference=reference)
+    pool, stream = (
+        Pool(place, page_bytes, 3, for_device=device),
+        Stream(device, 1, reference=reference),
+    )
     randomize(pool.tensor, 0)
-    lane.after(lane.mark())
+    stream.wait_event(stream.record_event())
     pages, lengths = [2, 0, 1, 1], [page_bytes, 0, 13, 300_001]
     expected = [
         checksum_bytes(pool.tensor[p, :n].cpu()) for p, n in zip(pages, lengths, strict=True)
     ]
-    assert finish(lane.checksum(pool, pages, lengths)) == expected
-    assert finish(lane.checksum(pool, [0], [0])) == [KNOWN[0][1]]
+    assert finish(stream.checksum(pool, pages, lengths)) == expected
+    assert finish(stream.checksum(pool, [0], [0])) == [KNOWN[0][1]]
 
 
 @pytest.mark.parametrize("fill", [b"\0", b"\xff", None], ids=["zeros", "ones", "random"])

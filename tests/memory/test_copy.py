@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 import torch
 
-from pdtransfer.memory import Lane, PagedKV, Region, checksum_bytes
+from pdtransfer.memory.host import checksum_bytes
+from pdtransfer.memory.paged import PagedKV, Region
 from pdtransfer.memory.shapes import KV_APART, LLAMA_8B, SHAPES, Shape
+from pdtransfer.memory.stream import Stream
 
 from .support import (
     CPU,
@@ -137,8 +139,8 @@ def test_a_long_table(device: torch.device, place: torch.device) -> None:
 def test_the_packed_form(reference: bool) -> None:
     kv, ids = small_cache(CPU), np.array([99, 6, 1], dtype=np.int32)
     pool = poisoned_pool(CPU, 2000, 2, CPU)
-    lane = Lane(CPU, 16, reference=reference)
-    job = lane.pack(kv, pool, Region(0, 2, 0, 2, 24), ids, [0], [1], end_token=10, first_token=5)
+    stream = Stream(CPU, 16, reference=reference)
+    job = stream.pack(kv, pool, Region(0, 2, 0, 2, 24), ids, [0], [1], end_token=10, first_token=5)
     expected = b"".join(
         bytes(16) if token < 4 else layer[part, ids[token // 4], token % 4, head].numpy().tobytes()
         for layer in kv.layers
@@ -158,11 +160,11 @@ def test_one_layout_loads_into_another(device: torch.device, place: torch.device
     target, _ = Shape(model._replace(block_size=32), "BLNHC").allocate(2, device)
     randomize(memory, 3)
     region, ids = Region(0, 2, 0, 8, 0), np.arange(4, dtype=np.int32)
-    pool, lane = poisoned_pool(place, 40 * 16 * 512, 2, device), Lane(device, 40)
-    lane.after(lane.mark())
-    packed = lane.pack(source, pool, region, ids, [0, 1], [1, 0], 64)
-    unpacked = lane.unpack(target, pool, region, ids, [0, 1], [1, 0], 64)
-    scanned = lane.checksum(pool, [1, 0], [40 * 16 * 512, 24 * 16 * 512])
+    pool, stream = poisoned_pool(place, 40 * 16 * 512, 2, device), Stream(device, 40)
+    stream.wait_event(stream.record_event())
+    packed = stream.pack(source, pool, region, ids, [0, 1], [1, 0], 64)
+    unpacked = stream.unpack(target, pool, region, ids, [0, 1], [1, 0], 64)
+    scanned = stream.checksum(pool, [1, 0], [40 * 16 * 512, 24 * 16 * 512])
     assert finish(packed) == finish(unpacked) == finish(scanned)
     for sent, loaded in zip(source.layers, target.layers, strict=True):
         by_token = torch.cat(sent.view(torch.int16).unbind(), dim=-1).flatten(0, 1)

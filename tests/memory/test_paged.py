@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pdtransfer.errors import UsageError
-from pdtransfer.memory import PagedKV
+from pdtransfer.memory.paged import PagedKV
 
 LAYER = torch.zeros(2, 5, 4, 3, 8, dtype=torch.bfloat16)
 DIMS = "kv block token head dim"

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pdtransfer.errors import ConfigError, UsageError
-from pdtransfer.memory import Pool
+from pdtransfer.memory.pool import Pool
 
 from .support import CPU, GPU, PLACES, needs_gpu
 

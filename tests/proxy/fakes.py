@@ -11,7 +11,7 @@ import zmq
 import zmq.asyncio
 from aiohttp import web
 
-from pdtransfer.protocol.messages import ProxyNotif, decode, encode
+from pdtransfer.core.messages import ProxyNotif, decode, encode
 from pdtransfer.proxy.options import ProxyOptions
 from pdtransfer.proxy.server import Proxy
 

@@ -4,7 +4,7 @@ import json
 import pytest
 from aiohttp import web
 
-from pdtransfer.protocol.messages import ProxyFailure, ProxyNotif
+from pdtransfer.core.messages import ProxyFailure, ProxyNotif
 from pdtransfer.proxy import monitor
 from tests.proxy.fakes import answering, disconnect, event, forever
 
@@ -125,7 +125,7 @@ async def test_a_frozen_decoder_gives_up_its_requests(rig, monkeypatch):
     frozen.fault, frozen.health = forever, None
     asking = asyncio.ensure_future(rig.ask())
     await rig.until(lambda: frozen.requests)
-    monkeypatch.setattr(monitor, "_CHECK_TIMEOUT_SEC", 0.02)
+    monkeypatch.setattr(monitor, "_CHECK_TIMEOUT_S", 0.02)
     for _ in range(3):
         await rig.context.fleet.settle([rig.context.fleet.engines[frozen.url]])
     assert (await asking).status == 200 and len(spare.requests) == 1

@@ -2,12 +2,12 @@
 
 from collections import Counter
 
+from pdtransfer.core import messages as wire
+from pdtransfer.core.receive.inbound import Phase, Unpack
+from pdtransfer.core.receive.machine import ReceiverMachine
+from pdtransfer.core.send.held import Holder, Puller
+from pdtransfer.core.send.machine import SenderMachine
 from pdtransfer.errors import TransferFailed
-from pdtransfer.protocol import messages as wire
-from pdtransfer.protocol.held import Holder, Puller
-from pdtransfer.protocol.inbound import Phase, Unpack
-from pdtransfer.protocol.receiver import ReceiverMachine
-from pdtransfer.protocol.sender import SenderMachine
 from tests.sim.world import LIMITS, LONGEST_WRITE_S, Node
 
 
@@ -62,7 +62,9 @@ class SenderNode(Node):
         request = batch.leg.request
         part = request.context
         for piece in batch.slices:
-            assert batch.chunks[-1] < part.computed[piece.band], "packed before it was computed"
+            assert batch.chunks[-1] < part.computed[piece.layer_group], (
+                "packed before it was computed"
+            )
         assert not part.blocks_reused, "packed from blocks that were given back"
         for index, page in zip(batch.chunks, batch.pages, strict=True):
             self.pool[page] = request.keys[index]

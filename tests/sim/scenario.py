@@ -3,13 +3,13 @@
 from collections import Counter
 from types import SimpleNamespace
 
+from pdtransfer.core import messages as wire
+from pdtransfer.core.receive.inbound import Load
+from pdtransfer.core.send.outbound import Outbound, Step
 from pdtransfer.errors import Cancelled, PDError
-from pdtransfer.keys import KeySpace
-from pdtransfer.layout import Group, Layout, Ranks
-from pdtransfer.protocol import messages as wire
-from pdtransfer.protocol.inbound import Load
-from pdtransfer.protocol.outbound import Outbound, Step
-from pdtransfer.sharding import notifier
+from pdtransfer.model.keys import KeySpace
+from pdtransfer.model.layout import KVGroup, Layout, Ranks
+from pdtransfer.model.sharding import notifier
 from tests.sim.nodes import ReceiverNode, SenderNode
 from tests.sim.world import LIMITS, LONGEST_PAUSE_S, World
 
@@ -27,7 +27,7 @@ class Engine:
         for rank in range(tp * pp):
             stage = rank // tp
             layers = tuple(range(stage * LAYERS // pp, (stage + 1) * LAYERS // pp))
-            group = Group(layers, max(1, heads // tp), heads, 2, "bfloat16", 1)
+            group = KVGroup(layers, max(1, heads // tp), heads, 2, "bfloat16", 1)
             layout = Layout("m", CHUNK, (group,), Ranks(rank % tp, tp, stage, pp), LAYERS)
             self._makers.append(make(layout))
             self.nodes.append(self._makers[-1]())

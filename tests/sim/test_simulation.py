@@ -5,13 +5,13 @@ import textwrap
 
 import pytest
 
-from pdtransfer.protocol.admission import Admission
-from pdtransfer.protocol.ledger import Ledger
-from pdtransfer.protocol.peers import Peers
-from pdtransfer.protocol.receiver import ReceiverMachine
-from pdtransfer.protocol.requests import Requests
-from pdtransfer.protocol.sender import SenderMachine
-from pdtransfer.protocol.turnstile import Turnstile
+from pdtransfer.core.ledger import Ledger
+from pdtransfer.core.receive.admission import Admission
+from pdtransfer.core.receive.machine import ReceiverMachine
+from pdtransfer.core.receive.requests import Requests
+from pdtransfer.core.receive.turnstile import Turnstile
+from pdtransfer.core.send.machine import SenderMachine
+from pdtransfer.core.send.peers import Peers
 from tests.sim.scenario import simulate
 
 SEEDS = range(600)

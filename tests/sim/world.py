@@ -3,8 +3,8 @@
 import heapq
 import random
 
-from pdtransfer.protocol import messages as wire
-from pdtransfer.protocol.limits import Limits
+from pdtransfer.core import messages as wire
+from pdtransfer.core.limits import Limits
 
 LIMITS = Limits(allocation_s=6, lease_s=4, progress_s=9, quarantine_s=25, waiting_requests=64)
 # A write that outlasts the quarantine is the design's one exception, so none does here.

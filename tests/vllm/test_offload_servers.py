@@ -6,8 +6,8 @@ import pytest
 import requests
 
 from pdtransfer import PDConfig
-from pdtransfer.cache import shared_memory
 from pdtransfer.cache.index import CacheIndex
+from pdtransfer.runtime import shared_memory
 from tests.kit import prompt, until
 from tests.vllm.flows import held, streamed
 from tests.vllm.servers import CHUNK, REQUEST_S, Server, assert_same, cache_server, reconnected

@@ -9,8 +9,8 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import RequestStatus
 
 from pdtransfer.integrations.vllm.prompts import extras_of
-from pdtransfer.keys import KeySpace
-from pdtransfer.layout import Group, Layout
+from pdtransfer.model.keys import KeySpace
+from pdtransfer.model.layout import KVGroup, Layout
 from tests.kit import HOST, Proxy, prompt, until
 from tests.vllm.flows import waiting_for
 from tests.vllm.rig import (
@@ -207,7 +207,7 @@ def test_keys_cover_all_that_decides_the_kv():
             ["prompt_embeds", "prompt_is_token_ids", "lora_request", "cache_salt"]
         )
         request = SimpleNamespace(**absent | {"mm_features": []} | fields)
-        space = KeySpace(Layout("m", CHUNK, (Group((0,), 1, 1, 2, "float16", 16),)))
+        space = KeySpace(Layout("m", CHUNK, (KVGroup((0,), 1, 1, 2, "float16", 16),)))
         return space.prompt(TOKENS, extras_of(request)).key(1, CHUNK)
 
     embeds = torch.zeros(200, 8, dtype=torch.bfloat16)
@@ -233,6 +233,6 @@ def test_keys_cover_all_that_decides_the_kv():
 
 def test_an_engine_whose_sender_has_died_stops_too(engine, monkeypatch):
     prefiller = engine()
-    monkeypatch.setattr("pdtransfer.protocol.sender.SenderMachine.step", None)
+    monkeypatch.setattr("pdtransfer.core.send.machine.SenderMachine.step", None)
     with pytest.raises(RuntimeError, match="sender has stopped"):
         until(lambda: hold(prefiller, TOKENS) and False)

@@ -5,22 +5,22 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pdtransfer.integrations.lmcache._backend import PDBackend
+    from pdtransfer.integrations.lmcache.backend import PDBackend
 
 __all__ = ["PDBackend", "register"]
 
 
 def register() -> None:
     """Make each LMCache engine that is built from now on use our PDBackend, in either mode."""
-    from pdtransfer.integrations.lmcache import _backend, _compat
+    from pdtransfer.integrations.lmcache import backend, compat
 
-    _compat.replace_stock_backends(_backend.PDBackend)
+    compat.replace_stock_backends(backend.PDBackend)
 
 
 def __getattr__(name: str) -> Any:
     # The class derives from LMCache's, which is slow to import and may not be installed.
     if name == "PDBackend":
-        from pdtransfer.integrations.lmcache._backend import PDBackend
+        from pdtransfer.integrations.lmcache.backend import PDBackend
 
         return PDBackend
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -15,8 +15,8 @@ from pdtransfer.integrations.vllm.layers import number_layers
 from pdtransfer.integrations.vllm.naming import model_name
 from pdtransfer.integrations.vllm.orders import Blocks
 from pdtransfer.integrations.vllm.store import Tables
-from pdtransfer.layout import Ranks
-from pdtransfer.memory import PagedKV
+from pdtransfer.memory.paged import PagedKV
+from pdtransfer.model.layout import Ranks
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig

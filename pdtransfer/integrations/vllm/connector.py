@@ -28,7 +28,7 @@ from pdtransfer.integrations.vllm.peers import Peers
 from pdtransfer.integrations.vllm.scheduler import Scheduler
 from pdtransfer.integrations.vllm.settings import load_config, uses_cache
 from pdtransfer.integrations.vllm.worker import Worker
-from pdtransfer.layout import Ranks
+from pdtransfer.model.layout import Ranks
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

@@ -17,9 +17,9 @@ from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
-from pdtransfer.fingerprint import DRAFT
 from pdtransfer.integrations.vllm.naming import kv_format, source
 from pdtransfer.integrations.vllm.weights import checkpoint_digest
+from pdtransfer.model.fingerprint import DRAFT
 
 if TYPE_CHECKING:
     from vllm.config import LoadConfig, ModelConfig, VllmConfig

@@ -8,7 +8,7 @@ from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from pdtransfer.errors import ConfigError
-from pdtransfer.layout import MAX_LAYERS
+from pdtransfer.model.layout import MAX_LAYERS
 
 _NAME = re.compile(r"(.*?)\.(\d+)(?:\.|$)")
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from pdtransfer.fingerprint import DRAFT
 from pdtransfer.integrations.vllm.fingerprint import UNREAD, VOUCHED
 from pdtransfer.integrations.vllm.orders import Identity, Prompt
 from pdtransfer.integrations.vllm.settings import gpu_bytes, read_config
 from pdtransfer.integrations.vllm.weights import adapter_digest
-from pdtransfer.memory import Pool
+from pdtransfer.memory.pool import Pool
+from pdtransfer.model.fingerprint import DRAFT
 
 if TYPE_CHECKING:
     from vllm.config import KVTransferConfig

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pdtransfer.core.spec import TransferSpec
 from pdtransfer.integrations.vllm.compat import KVConnectorMetadata, KVConnectorWorkerMetadata
-from pdtransfer.keys import KeyExtras
-from pdtransfer.layout import Layout
-from pdtransfer.spec import TransferSpec
+from pdtransfer.model.keys import KeyExtras
+from pdtransfer.model.layout import Layout
 
 Blocks = tuple[list[int], ...]  # the scheduler's block ids, for each of vLLM's KV cache groups
 

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from hashlib import sha256
 from typing import Any, NamedTuple
 
+from pdtransfer.core.spec import TransferSpec, check_id, check_port
 from pdtransfer.errors import UsageError
 from pdtransfer.integrations.vllm.orders import Origin
-from pdtransfer.layout import MAX_RANKS
-from pdtransfer.spec import TransferSpec, check_id, check_port
+from pdtransfer.model.layout import MAX_RANKS
 
 # vLLM splits an API call into a request for each prompt and sample, all with the same params.
 # Only their ids tell them apart: [SAMPLE_]cmpl-CALL-PROMPT[-RANDOM].

@@ -7,13 +7,13 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 
 from pdtransfer.config import PDConfig
-from pdtransfer.drive.sending import SendFuture
+from pdtransfer.core.spec import TransferSpec
 from pdtransfer.integrations.vllm.caches import Caches
 from pdtransfer.integrations.vllm.orders import Origin, Ports, Prompt
 from pdtransfer.integrations.vllm.store import Tables
 from pdtransfer.receiver import Receiver
+from pdtransfer.runtime.sending import SendFuture
 from pdtransfer.sender import Sender
-from pdtransfer.spec import TransferSpec
 from pdtransfer.stats import Stats
 
 

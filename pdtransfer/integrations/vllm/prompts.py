@@ -9,7 +9,7 @@ import torch
 
 from pdtransfer.integrations.vllm.orders import Prompt
 from pdtransfer.integrations.vllm.weights import adapter_digest
-from pdtransfer.keys import KeyExtras
+from pdtransfer.model.keys import KeyExtras
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
+from pdtransfer.core.spec import TransferSpec
 from pdtransfer.integrations.vllm import compat
 from pdtransfer.integrations.vllm.orders import Blocks, Orders, Prompt, Save
 from pdtransfer.integrations.vllm.pins import Pins
 from pdtransfer.integrations.vllm.prompts import prompt_of, transferred_tokens
-from pdtransfer.spec import TransferSpec
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput

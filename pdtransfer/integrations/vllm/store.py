@@ -8,9 +8,9 @@ from typing import Protocol
 
 import numpy as np
 
-from pdtransfer.drive.sending import SendFuture
+from pdtransfer.core.spec import TransferSpec
 from pdtransfer.integrations.vllm.orders import Origin, Prompt
-from pdtransfer.spec import TransferSpec
+from pdtransfer.runtime.sending import SendFuture
 from pdtransfer.stats import Stats
 
 Tables = list[np.ndarray]  # block ids, for each PagedKV

@@ -9,15 +9,15 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from time import monotonic
 
-from pdtransfer.drive.sending import SendFuture
+from pdtransfer.core.spec import TransferSpec
 from pdtransfer.errors import PDError
 from pdtransfer.integrations.vllm.caches import Caches
 from pdtransfer.integrations.vllm.compat import KVConnectorTransferResults
 from pdtransfer.integrations.vllm.loaded import Loaded
 from pdtransfer.integrations.vllm.orders import Load, Orders, Prompt, Report
 from pdtransfer.integrations.vllm.store import Store, Tables
-from pdtransfer.sharding import bands_done
-from pdtransfer.spec import TransferSpec
+from pdtransfer.model.sharding import layer_groups_done
+from pdtransfer.runtime.sending import SendFuture
 from pdtransfer.stats import Stats
 
 log = logging.getLogger("pdtransfer.vllm")
@@ -99,7 +99,11 @@ class Worker:
         if not self._this_step or done >= self._caches.target_layers or name != names[done]:
             return
         self._layers_done += 1
-        if bands_done(done, len(names), bands) < bands_done(done + 1, len(names), bands) < bands:
+        if (
+            layer_groups_done(done, len(names), bands)
+            < layer_groups_done(done + 1, len(names), bands)
+            < bands
+        ):
             self._save(done + 1)
 
     def end_step(self) -> None:

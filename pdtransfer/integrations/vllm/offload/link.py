@@ -16,7 +16,7 @@ from pdtransfer.cache.server import CacheServer
 from pdtransfer.config import PDConfig
 from pdtransfer.errors import PDError
 from pdtransfer.integrations.vllm.orders import Prompt
-from pdtransfer.layout import Layout
+from pdtransfer.model.layout import Layout
 
 log = logging.getLogger("pdtransfer.vllm")
 

@@ -9,11 +9,11 @@ from concurrent.futures import Future
 
 from pdtransfer.cache.client import CacheClient, Loading, Saving
 from pdtransfer.config import PDConfig
-from pdtransfer.drive.engine import EngineKV
 from pdtransfer.errors import Cancelled, PDError
 from pdtransfer.integrations.vllm.caches import Caches
 from pdtransfer.integrations.vllm.loaded import Loaded
 from pdtransfer.integrations.vllm.orders import CacheLoad, CacheSave, Orders, Prompt, Report
+from pdtransfer.runtime.engine_kv import EngineKV
 
 log = logging.getLogger("pdtransfer.vllm")
 

@@ -1,0 +1,1 @@
+"""The receiver's state machine."""

@@ -1,0 +1,143 @@
+"""Who gets the receiver's pages next.
+
+One queue, first come first served, so that a large request is not starved by small ones. A staged
+request is admitted whole. A streamed one gets pages as its load frees them, in prefix order.
+
+The pages that a sender is writing go to quarantine if it dies. So no sender is given more than
+three quarters of the usable pages at a time, and gets the rest as it commits.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from enum import Enum
+
+from pdtransfer.core.ledger import Filling, Ledger
+from pdtransfer.core.limits import window
+from pdtransfer.core.receive.inbound import SKIP, Inbound
+
+
+class _Stop(Enum):
+    POOL = "the pool is full, so those behind it wait too"
+    SENDER = "its sender has all the pages that one may write at a time"
+
+
+class Admission:
+    def __init__(self, ledger: Ledger, token_bytes: int, quarantine: Iterable[Inbound]) -> None:
+        """`quarantine` is a live view of the failed requests whose pages are still there."""
+        self._ledger, self._quarantine = ledger, quarantine
+        self._token_bytes = token_bytes
+        self._window = window(ledger.pages.total)
+        # Dicts keep their order, and drop a member in constant time.
+        self.growing: dict[Inbound, None] = {}  # admitted already, so they go first
+        self._queue: dict[Inbound, None] = {}
+        self._filling: Counter[str] = Counter()  # pages, by sender
+
+    def __len__(self) -> int:
+        return len(self.growing) + len(self._queue)
+
+    def offer(self, inbound: Inbound) -> None:
+        """Put a request in line, if it has keys without an answer and may be given pages."""
+        if len(inbound.answers) < len(inbound.keys) and (inbound.load or not inbound.streamed):
+            (self.growing if inbound.admitted else self._queue)[inbound] = None
+
+    def withdraw(self, inbound: Inbound) -> None:
+        self.growing.pop(inbound, None)
+        self._queue.pop(inbound, None)
+        self._ledger.reserved -= inbound.reserved
+        inbound.reserved = 0
+
+    def filled(self, inbound: Inbound, pages: int) -> None:
+        """So many of a request's pages are sealed, or in quarantine."""
+        self._filling[inbound.sender] -= pages
+        if not self._filling[inbound.sender]:
+            del self._filling[inbound.sender]
+
+    def grant(self) -> list[tuple[Inbound, int]]:
+        """Serve the line. Returns who was served, each with the index of its first new answer."""
+        served, blocked = [], False
+        for line in (self.growing, self._queue):
+            leaving = []
+            for inbound in line:
+                first = len(inbound.answers)
+                if blocked and not inbound.reserved:
+                    if line is self._queue:
+                        break
+                    continue  # one further on may have room reserved
+                if not inbound.admitted and not inbound.load:
+                    need = self._need(inbound)
+                    if need > self._ledger.pages.total - self._ledger.quarantined:
+                        continue  # waiting would not help it, so it holds nobody up
+                    if blocked := need > self._ledger.available:
+                        break
+                    inbound.admitted, inbound.reserved = True, need
+                    self._ledger.reserved += need
+                stop = self._claim(inbound, may_take_free=not blocked)
+                if len(inbound.answers) > first:
+                    served.append((inbound, first))
+                blocked |= stop is _Stop.POOL
+                if stop is None or (inbound.admitted and line is self._queue):
+                    leaving.append((inbound, stop))
+            for inbound, stop in leaving:
+                del line[inbound]
+                if stop:
+                    self.growing[inbound] = None
+        return served
+
+    def _need(self, inbound: Inbound) -> int:
+        unknown = max(0, inbound.total_chunks - len(inbound.keys))
+        return unknown + sum(not self._ledger.is_held(key) for key in inbound.keys)
+
+    def _credit(self, inbound: Inbound) -> int:
+        """How many more pages its sender may write. Those that it left in quarantine count too."""
+        sessions = {feed.session for feed in inbound.feeds}
+        own = sum(
+            len(failed.filling)
+            for failed in self._quarantine
+            if any(feed.session in sessions for feed in failed.feeds)
+        )
+        usable = self._ledger.pages.total - self._ledger.quarantined + own
+        return max(usable * 3 // 4, 1) - own - self._filling[inbound.sender]
+
+    def _claim(self, inbound: Inbound, may_take_free: bool) -> _Stop | None:
+        """Answer as many keys as there is room for. Returns why it must stay in line, if so."""
+        ledger, load, answers = self._ledger, inbound.load, inbound.answers
+        room = min(ledger.available * may_take_free + inbound.reserved, ledger.pages.count)
+        share = ledger.pages.total
+        if load and not inbound.admitted:
+            share = self._window - len(inbound.filling) - load.busy
+        credit = self._credit(inbound)
+        limit, used, stop = min(room, share), 0, None
+        missing: list[int] = []
+        for index in range(len(answers), len(inbound.keys)):
+            if not load or load.needs(inbound.chunk_end(index)):
+                chunk = ledger.chunks.get(inbound.keys[index])
+                if chunk is None or not chunk.holders:
+                    if used >= limit:
+                        # A stream at its own share returns when its load frees a page.
+                        stop = None if share <= room and not inbound.admitted else _Stop.POOL
+                        break
+                    if chunk is None and len(missing) >= credit:
+                        stop = _Stop.SENDER
+                        break
+                    used += 1
+                if chunk is None:
+                    missing.append(index)
+                else:
+                    ledger.hold(chunk)
+                    inbound.held[index] = chunk
+            answers.append(SKIP)
+        # Pages are taken last, so that they cannot evict a chunk that this request found.
+        for index, page in zip(missing, ledger.take(len(missing)) if missing else (), strict=True):
+            answers[index] = page
+            inbound.filling[index] = Filling(
+                inbound.keys[index], page, inbound.tokens_in(index), self._token_bytes
+            )
+        if missing:
+            self._filling[inbound.sender] += len(missing)
+        still_owed = max(inbound.total_chunks, len(inbound.keys)) - len(answers)
+        kept = min(max(0, inbound.reserved - used), still_owed)
+        ledger.reserved -= inbound.reserved - kept
+        inbound.reserved = kept
+        return stop

@@ -1,0 +1,141 @@
+"""The receiver's records, and the actions that its state machine asks for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple
+
+from pdtransfer.core.ledger import Chunk, Filling
+from pdtransfer.core.messages import AllocRequest, Fault, Message, Process
+from pdtransfer.errors import PDError
+from pdtransfer.model.keys import Prompt
+from pdtransfer.model.layout import Layout
+from pdtransfer.model.sharding import Plan
+
+SKIP = -1  # in place of a page: the chunk is here already, or is not needed
+
+Caller = Any  # whatever the transport needs to route a reply
+
+
+@dataclass(eq=False, slots=True)
+class Session:
+    """One run of one sender rank."""
+
+    boot: str
+    layout: Layout
+    plan: Plan
+    process: Process | None
+    heard_at: float
+    first_transfer: int
+    feeds: dict[int, IncomingLeg] = field(default_factory=dict)
+    beat: int = -1
+    next_transfer: int = 0
+    live: frozenset[int] = frozenset()
+    seen_gone: bool = False
+
+    def has_ended(self, transfer: int) -> bool:
+        return transfer < self.next_transfer and transfer not in self.live
+
+
+@dataclass(eq=False, slots=True)
+class IncomingLeg:
+    """One sender rank's part in a request. It is kept until the sender says that it has ended."""
+
+    session: Session
+    transfer: int
+    inbound: Inbound
+    ask: tuple[Caller, AllocRequest] | None = None  # waiting for pages
+    ask_deadline: float = 0.0
+    waiter: tuple[Caller, int] | None = None  # waiting for the other ranks, with its batch id
+    stopped: bool = False  # no write of it is under way, and none will be
+
+
+class Phase(Enum):
+    OPEN = "open"  # chunks are still to come
+    COMPLETE = "complete"  # all are readable, and held until they are read
+    ENDED = "ended"  # read, released, expired or failed
+
+
+@dataclass(eq=False, slots=True)
+class Inbound:
+    """One request, from the first AllocRequest of any of its sender ranks."""
+
+    req_id: str
+    origin: str
+    proxy: str
+    streamed: bool
+    chunk_tokens: int
+    total_chunks: int
+    total_tokens: int
+    started_at: float
+    deadline: float
+    sender: str = ""  # its engine. Those with several ranks and no engine_id count as one
+    has_fingerprint: bool = False  # its sender has one
+    phase: Phase = Phase.OPEN
+    fault: Fault | None = None  # why it ended without ever being complete
+    feeds: list[IncomingLeg] = field(default_factory=list)
+    all_joined: bool = False
+    keys: list[str] = field(default_factory=list)
+    end_token: int | None = None  # known from the last batch on
+    answers: list[int] = field(default_factory=list)  # a page or SKIP, for the leading keys
+    filling: dict[int, Filling] = field(default_factory=dict)
+    held: dict[int, Chunk] = field(default_factory=dict)
+    admitted: bool = False
+    reserved: int = 0
+    load: Load | None = None
+
+    @property
+    def last_key(self) -> str:
+        return self.keys[-1] if self.keys else ""
+
+    def chunk_end(self, index: int) -> int:
+        end = (index + 1) * self.chunk_tokens
+        return end if self.end_token is None else min(end, self.end_token)
+
+    def tokens_in(self, index: int) -> int:
+        return self.chunk_end(index) - index * self.chunk_tokens
+
+
+@dataclass(eq=False, slots=True)
+class Load:
+    """One call of `load`."""
+
+    prompt: Prompt
+    start: int
+    req_id: str | None
+    context: Any = None  # the driver's
+    started_at: float = 0.0
+    inbound: Inbound | None = None
+    total_tokens: int = 0  # of the prompt that was sent, which places its sliding windows
+    checked: int = 0  # how many of the request's keys agree with this prompt
+    ready: list[tuple[int, Chunk]] = field(default_factory=list)
+    busy: int = 0  # chunks that it holds, ready or being unpacked
+    outcome: int | PDError | None = None  # reported once nothing writes its blocks any more
+
+    def needs(self, chunk_end: int) -> bool:
+        return self.start < chunk_end <= len(self.prompt)
+
+
+class Reply(NamedTuple):
+    caller: Caller
+    message: Message
+
+
+class Unpack(NamedTuple):
+    """Copy these (index, chunk) pairs out and verify them, then call `unpacked`."""
+
+    load: Load
+    chunks: list[tuple[int, Chunk]]
+
+
+class LoadEnded(NamedTuple):
+    load: Load
+    outcome: int | PDError
+
+
+class Problem(NamedTuple):
+    """Something for the log."""
+
+    req_id: str
+    error: PDError

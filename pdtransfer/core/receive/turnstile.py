@@ -1,0 +1,103 @@
+"""One order of admission for all of a receiver's ranks.
+
+Ranks never talk to each other. If each admitted staged requests as they came, rank 0 could fill
+up with A and rank 1 with B, and neither would ever be whole. So every sender rank first waits its
+turn at rank 0, which lets through only what fits the smallest pool.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from pdtransfer.core.messages import Fault, TurnRequest, TurnResponse
+from pdtransfer.core.receive.inbound import Caller, Reply
+from pdtransfer.errors import PoolFull, TooLarge
+
+Member = tuple[str, int]  # a sender's boot id and its transfer
+
+
+@dataclass(eq=False, slots=True)
+class _Turn:
+    chunks: int
+    pool_pages: int
+    deadline: float
+    members: dict[Member, Caller] = field(default_factory=dict)
+    through: bool = False
+    arrived: bool = False  # its request has reached this rank, and ends the turn when it ends
+
+
+def too_large(chunks: int, pages: int) -> TooLarge:
+    return TooLarge(
+        f"the request needs {chunks} pages and the receiver's pool has {pages}: "
+        "raise the receiver's pd_buffer_size, or use the streamed flow"
+    )
+
+
+class Turnstile:
+    def __init__(self, out: list[Any], most_waiting: int) -> None:
+        self._out = out
+        self._most_waiting = most_waiting
+        self.turns: dict[tuple[str, str], _Turn] = {}
+        self._waiting: dict[_Turn, None] = {}
+        self._taken = 0
+
+    def enter(self, caller: Caller, message: TurnRequest, deadline: float) -> None:
+        name = message.req_id, message.origin
+        turn = self.turns.get(name)
+        if turn is None:
+            if message.total_chunks > message.pool_pages:
+                fault = Fault.of(too_large(message.total_chunks, message.pool_pages))
+                return self._out.append(Reply(caller, TurnResponse(message.transfer, fault)))
+            if len(self._waiting) >= self._most_waiting:
+                fault = Fault.of(PoolFull("too many requests wait: see pd_max_waiting_requests"))
+                return self._out.append(Reply(caller, TurnResponse(message.transfer, fault)))
+            turn = self.turns[name] = _Turn(message.total_chunks, message.pool_pages, deadline)
+            self._waiting[turn] = None
+        turn.members[message.sender, message.transfer] = caller
+        if turn.through:
+            self._out.append(Reply(caller, TurnResponse(message.transfer)))
+        self._admit()
+
+    def arrive(self, req_id: str, origin: str) -> None:
+        if (turn := self.turns.get((req_id, origin))) and turn.through:
+            turn.arrived = True
+
+    def leave(self, req_id: str, origin: str) -> None:
+        if (turn := self.turns.get((req_id, origin))) and turn.arrived:
+            self._drop((req_id, origin))
+            self._admit()
+
+    def sweep(self, now: float, is_live: Callable[[str, int], bool]) -> None:
+        """Refuse what has waited too long, and drop what its senders have abandoned."""
+        for name, turn in list(self.turns.items()):
+            if not turn.through and now >= turn.deadline:
+                error = PoolFull(
+                    f"no turn came for {turn.chunks} pages within pd_allocation_timeout_sec: "
+                    f"{self._taken} of {turn.pool_pages} pages are promised to other requests"
+                )
+                self._answer(turn, Fault.of(error))
+                self._drop(name)
+            elif not turn.arrived and not any(is_live(*member) for member in turn.members):
+                self._drop(name)
+        self._admit()
+
+    def _drop(self, name: tuple[str, str]) -> None:
+        turn = self.turns.pop(name)
+        self._waiting.pop(turn, None)
+        self._taken -= turn.chunks * turn.through
+
+    def _admit(self) -> None:
+        while self._waiting:
+            turn = next(iter(self._waiting))
+            if self._taken + turn.chunks > turn.pool_pages:
+                return
+            del self._waiting[turn]
+            turn.through = True
+            self._taken += turn.chunks
+            self._answer(turn, None)
+
+    def _answer(self, turn: _Turn, fault: Fault | None) -> None:
+        for (_, transfer), caller in turn.members.items():
+            self._out.append(Reply(caller, TurnResponse(transfer, fault)))

@@ -1,0 +1,1 @@
+"""The sender's state machine."""

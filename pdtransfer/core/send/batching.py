@@ -1,0 +1,120 @@
+"""Cuts granted chunks into batches, and lends them the sender's pages."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator
+
+from pdtransfer.core.limits import window
+from pdtransfer.core.messages import MAX_KEYS
+from pdtransfer.core.pages import Pages
+from pdtransfer.core.receive.inbound import SKIP
+from pdtransfer.core.send.outbound import Batch, Leg, Peer
+
+
+class Batcher:
+    def __init__(self, pages: int, batch_chunks: int, packing_chunks: int, in_place: bool) -> None:
+        """A batch has at most `batch_chunks`, and at most `packing_chunks` are packed at a time.
+
+        With `in_place`, the caller's chunks lie in the pool already, and no page is lent.
+        """
+        self.pages = Pages(pages, rotate=False)
+        self.packing = 0
+        self._batch_chunks = min(batch_chunks, MAX_KEYS)
+        self._packing_chunks = packing_chunks
+        self._in_place = in_place
+        self._window = pages if in_place else window(pages)
+        self._line: OrderedDict[Leg, None] = OrderedDict()
+        # Legs that found no page. They are looked at again only when their peer may have one.
+        self._starved: dict[Peer, OrderedDict[Leg, None]] = {}
+        self._next_number = 1
+
+    def __len__(self) -> int:
+        return len(self._line) + sum(map(len, self._starved.values()))
+
+    def offer(self, leg: Leg) -> None:
+        if leg.peer is None or leg not in self._starved.get(leg.peer, ()):
+            self._line[leg] = None
+
+    def withdraw(self, leg: Leg) -> None:
+        self._line.pop(leg, None)
+        if leg.peer in self._starved:
+            self._starved[leg.peer].pop(leg, None)
+            if not self._starved[leg.peer]:
+                del self._starved[leg.peer]
+
+    def give_back(self, batch: Batch) -> None:
+        batch.peer.pages_out -= len(batch.pages)
+        for page in batch.pages:
+            self.pages.give(page)
+
+    def cut(self, now: float) -> Iterator[tuple[Leg, Batch | None]]:
+        """Each leg that moved on, with its new batch unless its chunks were all skipped.
+
+        A leg that was served goes to the back, so a long prompt does not hold up a short one.
+        """
+        while self.packing < self._packing_chunks and (leg := self._next_leg()):
+            peer = leg.peer
+            assert peer is not None
+            room = min(self._batch_chunks, self._packing_chunks - self.packing, self._room(peer))
+            numbers, start, end = self._next_range(leg, peer)
+            if not numbers:
+                continue
+            chunks: list[int] = []
+            for index in range(start, end):
+                if leg.answers[index] != SKIP:
+                    if len(chunks) >= room:
+                        end = index
+                        break
+                    chunks.append(index)
+            if end == start:
+                self._starved.setdefault(peer, OrderedDict())[leg] = None
+                continue
+            for number in numbers:
+                leg.launched[number] = end
+            self._line[leg] = None
+            yield leg, self._batch(leg, peer, numbers, chunks, now) if chunks else None
+
+    def _room(self, peer: Peer) -> int:
+        return min(self.pages.count, self._window - peer.pages_out)
+
+    def _next_leg(self) -> Leg | None:
+        """Take one out of the line. Those that have waited for a page go first, peers in turn."""
+        peer = next((peer for peer in self._starved if self._room(peer) > 0), None)
+        if peer is None:
+            return self._line.popitem(last=False)[0] if self._line else None
+        legs = self._starved.pop(peer)
+        leg, _ = legs.popitem(last=False)
+        if legs:
+            self._starved[peer] = legs
+        return leg
+
+    def _next_range(self, leg: Leg, peer: Peer) -> tuple[list[int], int, int]:
+        """The slices that lag furthest behind, and the chunks that all of them can take next."""
+        request, granted = leg.request, len(leg.answers)
+        numbers: list[int] = []
+        start = end = granted
+        # Only a call whose blocks are not yet free vouches for what is in them.
+        if leg.closed or not request.steps or request.steps[-1].freed:
+            return numbers, start, end
+        for number, piece in enumerate(peer.plan.slices):
+            cursor, limit = leg.launched[number], min(request.computed[piece.layer_group], granted)
+            if cursor >= limit or cursor > start:
+                continue
+            if cursor < start:
+                numbers, start, end = [], cursor, limit
+            numbers.append(number)
+            end = min(end, limit)
+        return numbers, start, end
+
+    def _batch(
+        self, leg: Leg, peer: Peer, numbers: list[int], chunks: list[int], now: float
+    ) -> Batch:
+        pages = [] if self._in_place else self.pages.take(len(chunks))
+        slices = [peer.plan.slices[number] for number in numbers]
+        remote_pages = [leg.answers[index] for index in chunks]
+        number = self._next_number
+        self._next_number += 1
+        self.packing += len(chunks)
+        peer.pages_out += len(pages)
+        return Batch(number, leg, peer, numbers, slices, chunks, pages, remote_pages, now)

@@ -1,0 +1,130 @@
+"""The sender's view of its receivers: handshakes, heartbeats, and who is still there."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from msgspec import structs
+
+from pdtransfer.core import messages as wire
+from pdtransfer.core.limits import Limits
+from pdtransfer.core.messages import Address, Fault
+from pdtransfer.core.send.outbound import Connect, Disconnect, Leg, Peer, Send
+from pdtransfer.errors import IncompatiblePeer
+from pdtransfer.model import sharding
+from pdtransfer.model.layout import Layout
+
+
+class Peers:
+    def __init__(self, hello: wire.Hello, metadata: bytes, limits: Limits, out: list[Any]) -> None:
+        assert hello.layout is not None
+        self._hello, self._layout, self._limits, self._out = hello, hello.layout, limits, out
+        self._metadata = metadata
+        self.by_boot: dict[str, Peer] = {}
+        self.by_address: dict[Address, Peer] = {}
+        self.greeting: dict[Address, float] = {}  # handshakes under way, and when last sent
+        self.legs: dict[int, Leg] = {}  # live at any peer, by transfer
+        self._next_transfer = 1
+        self._next_beat = 1
+
+    def find(self, address: Address, now: float) -> Peer | None:
+        """The peer at an address, or None while we are shaking hands with it."""
+        peer = self.by_address.get(address)
+        if peer is None and now >= self.greeting.get(address, -1e18) + self._limits.heartbeat_s:
+            self.greeting[address] = now
+            hello = structs.replace(self._hello, next_transfer=self._next_transfer)
+            greeting = wire.NixlInitRequest(self._metadata, hello)
+            self._out.append(Send(address.host, address.init_port, greeting))
+        return peer
+
+    def welcome(self, address: Address, response: wire.NixlInitResponse, now: float) -> None:
+        del self.greeting[address]
+        if response.error:
+            raise response.error.error()
+        welcome = response.pdtransfer
+        if welcome is None:
+            raise IncompatiblePeer(f"{address} is not pdtransfer: {wire.STOCK_PEER}")
+        # Planned anew for a known peer too, since either fingerprint may have changed.
+        plan = sharding.plan(self._layout, welcome.layout, self._hello.bands)
+        peer = self.by_boot.get(welcome.boot)
+        if peer is None:
+            peer = self.by_boot[welcome.boot] = Peer(welcome, plan, address, now, now)
+        peer.address, peer.heard_at, peer.replaced = address, now, False
+        peer.first_beat = self._next_beat
+        self.by_address[address] = peer
+        if peer.plan.slices:
+            self._out.append(Connect(peer, response.remote_meta_bytes))
+
+    def unlink(self, peer: Peer) -> None:
+        """Shake hands again before the next request.
+
+        Ranks that we send nothing to could change unnoticed, so they are asked again too.
+        """
+        for address, other in list(self.by_address.items()):
+            if other is peer or not (other.plan.slices or other.plan.notifies):
+                del self.by_address[address]
+
+    def reintroduce(self, layout: Layout) -> None:
+        """Our fingerprint has changed: shake hands again before the next request to anyone."""
+        self._layout, self._hello = layout, structs.replace(self._hello, layout=layout)
+        self.by_address.clear()
+        self.greeting.clear()
+
+    def begin(self, leg: Leg, peer: Peer, now: float) -> None:
+        if not peer.live and not peer.owed_beat:
+            peer.beat_at = now
+        leg.peer, leg.transfer, leg.started_at = peer, self._next_transfer, now
+        self._next_transfer += 1
+        peer.live[leg.transfer] = self.legs[leg.transfer] = leg
+
+    def report(self, leg: Leg, peer: Peer, fault: Fault) -> None:
+        peer.failed[leg.transfer] = fault, None
+
+    def end(self, leg: Leg, peer: Peer) -> None:
+        """The leg has no write under way, and will post none."""
+        del peer.live[leg.transfer], self.legs[leg.transfer]
+        peer.owed_beat = self._next_beat
+        if leg.transfer in peer.failed:
+            peer.failed[leg.transfer] = peer.failed[leg.transfer][0], self._next_beat
+
+    def send(self, peer: Peer, message: wire.Message) -> None:
+        self._out.append(Send(peer.address.host, peer.address.alloc_port, message))
+
+    def beat(self, peer: Peer, now: float) -> None:
+        if peer.replaced:
+            return
+        failed = {transfer: fault for transfer, (fault, _) in peer.failed.items()}
+        names = self._hello.boot, peer.welcome.boot
+        live = list(peer.live)
+        self.send(peer, wire.Heartbeat(*names, self._next_beat, self._next_transfer, live, failed))
+        self._next_beat += 1
+        peer.beat_at = now
+
+    def acknowledge(self, peer: Peer, beat: int) -> None:
+        if beat >= peer.owed_beat:
+            peer.owed_beat = 0
+        for transfer, (_, shown_from) in list(peer.failed.items()):
+            if shown_from is not None and beat >= shown_from:
+                del peer.failed[transfer]
+
+    def interval_s(self, peer: Peer) -> float:
+        return min(self._limits.heartbeat_s, peer.welcome.heartbeat_s)
+
+    def tick(self, now: float) -> None:
+        limits = self._limits
+        for address, sent_at in list(self.greeting.items()):
+            if now >= sent_at + limits.allocation_s + limits.heartbeat_s:
+                del self.greeting[address]
+        for peer in list(self.by_boot.values()):
+            memory_s = limits.lease_s + limits.quarantine_s
+            silent = now >= peer.heard_at + memory_s
+            # An idle peer is asked now and then, and dropped only if it does not answer: UCX keeps
+            # the sockets of each healthy connection that we drop.
+            busy = peer.live or peer.owed_beat
+            interval_s = self.interval_s(peer) if busy else memory_s / 4
+            if not peer.live and (silent or peer.replaced):
+                self.unlink(peer)
+                del self.by_boot[peer.welcome.boot]
+                self._out.append(Disconnect(peer))
+            elif now >= peer.beat_at + interval_s:
+                self.beat(peer, now)

@@ -1,1 +1,0 @@
-"""Threads that connect the state machines to sockets, NIXL and the kernels."""

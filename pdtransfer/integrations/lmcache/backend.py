@@ -1,0 +1,247 @@
+"""LMCache's storage backend interface, over an Outbox and an Inbox."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from types import SimpleNamespace
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from pdtransfer.errors import PDError, UsageError
+from pdtransfer.integrations.lmcache import compat
+from pdtransfer.integrations.lmcache.allocator import ChunkAllocator
+from pdtransfer.integrations.lmcache.inbox import Inbox
+from pdtransfer.integrations.lmcache.objects import ChunkObject, Form
+from pdtransfer.integrations.lmcache.outbox import Outbox
+from pdtransfer.integrations.lmcache.settings import describe, engine_device, read_config
+from pdtransfer.memory.stream import Stream
+from pdtransfer.runtime.loop import log
+from pdtransfer.stats import Stats
+
+Key = Any  # LMCache's CacheEngineKey
+
+
+class PDBackend(compat.Backend):
+    """LMCache builds this, with the keyword arguments if it is one of `storage_plugins`."""
+
+    def __init__(
+        self,
+        config: Any,
+        metadata: Any,
+        *,
+        dst_device: str | None = None,
+        local_cpu_backend: Any = None,
+        loop: Any = None,
+    ) -> None:
+        settings = read_config(config, as_plugin=loop is not None)
+        device = engine_device(settings)
+        super().__init__(dst_device or str(device))
+        self.pd_config = SimpleNamespace(role=settings.pd_role)  # LMCache's manager reads this
+        self._metadata, self._device, self._local = metadata, device, local_cpu_backend
+        formats = compat.MemoryFormat
+        self._format = formats.KV_MLA_FMT if metadata.use_mla else formats.KV_2LTD
+        # LMCache keeps what a plugin hands over in its CPU cache, which must not tie up our pages.
+        self._hands_over_copies = local_cpu_backend is not None and config.local_cpu
+        self._remove_drops_reference = compat.remove_drops_reference(config)
+        self._handed_over: WeakValueDictionary[tuple[int, str], ChunkObject] = WeakValueDictionary()
+        self._puts: dict[Future[None], Sequence[Key]] = {}
+        self._packing: Stream | None = None  # on LMCache's stream
+        self._outbox: Outbox | None = None
+        self._inbox: Inbox | None = None
+        alone = compat.first_rank_only(config, metadata)
+        if metadata.role != "scheduler" and (metadata.is_first_rank() or not alone):
+            layout = describe(settings, metadata, alone=alone)
+            try:
+                if settings.pd_role != "sender":
+                    self._inbox = Inbox(settings, layout, device, self._form)
+                if settings.pd_role != "receiver":
+                    self._outbox = Outbox(settings, layout, device, alone=alone)
+            except BaseException:
+                self.close()
+                raise
+        staging = self._outbox.staging if self._outbox else None
+        self._allocator = ChunkAllocator(staging, self._format)
+        log.info("pdtransfer is LMCache's PD backend, as %s", settings.pd_role)
+
+    def __str__(self) -> str:
+        return "PDBackend"
+
+    # ---- memory
+
+    def initialize_allocator(self, config: Any, metadata: Any) -> ChunkAllocator:
+        return self._allocator
+
+    def get_memory_allocator(self) -> ChunkAllocator:
+        return self._allocator
+
+    def get_allocator_backend(self) -> Any:
+        return self if self._local is None else self._local
+
+    def allocate(
+        self,
+        shapes: Any,
+        dtypes: Any,
+        fmt: Any = None,
+        eviction: bool = True,
+        busy_loop: bool = True,
+    ) -> ChunkObject:
+        return self._allocator.allocate(shapes, dtypes, fmt)
+
+    def batched_allocate(
+        self,
+        shapes: Any,
+        dtypes: Any,
+        batch_size: int,
+        fmt: Any = None,
+        eviction: bool = True,
+        busy_loop: bool = True,
+    ) -> list[ChunkObject]:
+        return self._allocator.batched_allocate(shapes, dtypes, batch_size, fmt)
+
+    def calculate_chunk_budget(self) -> int:
+        end = self._outbox or self._inbox
+        return end.pool.pages if end else 0
+
+    # ---- sending
+
+    def batched_submit_put_task(
+        self,
+        keys: Sequence[Key],
+        memory_objs: Sequence[Any],
+        transfer_spec: Any = None,
+        on_complete_callback: Callable[[Key], None] | None = None,
+    ) -> list[Future[None]] | None:
+        """The one Future ends when the receiver has the chunks, or fails with a PDError."""
+        self._follow_packing()
+        if transfer_spec is None:
+            return None
+        future: Future[None]
+        try:
+            if self._outbox is None:
+                raise UsageError("it has a disagg_spec, but pd_role is not sender or both")
+            future = self._outbox.put(transfer_spec, [k.to_string() for k in keys], memory_objs)
+        except PDError as error:
+            # The spec comes from a client, and an exception here would end the whole engine.
+            log.error("request %.80r is not sent: %s", getattr(transfer_spec, "req_id", ""), error)
+            future = Future()
+            future.set_exception(error)
+        self._puts[future] = keys
+        future.add_done_callback(functools.partial(self._put_ended, on_complete_callback))
+        return [future]
+
+    async def async_batched_submit_put_task(
+        self,
+        keys: Sequence[Key],
+        memory_objs: Sequence[Any],
+        transfer_spec: Any = None,
+        on_complete_callback: Callable[[Key], None] | None = None,
+    ) -> None:
+        self.batched_submit_put_task(keys, memory_objs, transfer_spec, on_complete_callback)
+
+    def exists_in_put_tasks(self, key: Key) -> bool:
+        return any(key in keys for keys in list(self._puts.values()))
+
+    def _follow_packing(self) -> None:
+        """LMCache packs on a stream of its own, and does not wait for it."""
+        if self._device.type != "cuda":
+            return
+        if self._packing is None and (stream := compat.store_stream(self._metadata)) is not None:
+            self._packing = Stream(self._device, 1, torch_stream=stream)
+        if self._packing:
+            self._packing.fence()
+        else:
+            torch.cuda.synchronize(self._device)
+
+    def _put_ended(self, callback: Callable[[Key], None] | None, future: Future[None]) -> None:
+        keys = self._puts.pop(future)
+        if callback is None or future.exception():
+            return
+        for key in keys:
+            try:
+                callback(key)
+            except Exception:
+                log.exception("on_complete_callback failed")
+
+    # ---- receiving
+
+    def contains(self, key: Key, pin: bool = False) -> bool:
+        return self.batched_contains([key], pin) == 1
+
+    def batched_contains(self, keys: Sequence[Key], pin: bool = False) -> int:
+        return self._inbox.count([key.to_string() for key in keys], pin) if self._inbox else 0
+
+    def pin(self, key: Key) -> bool:
+        return self.contains(key, pin=True)
+
+    def unpin(self, key: Key) -> bool:
+        return self._inbox is not None and self._inbox.unpin(key.to_string())
+
+    def get_blocking(self, key: Key) -> Any:
+        return self._get([key], whole_prompt=False)[0]
+
+    def batched_get_blocking(self, keys: Sequence[Key]) -> list[Any]:
+        """None stands for the first chunk that is missing or damaged, and for all after it."""
+        return self._get(keys, whole_prompt=True)
+
+    def remove(self, key: Key, force: bool = True) -> bool:
+        """The engine removes what it has read. That ends its own use, and no other request's."""
+        chunk = self._handed_over.pop((threading.get_ident(), key.to_string()), None)
+        if chunk is None or not chunk.is_valid():
+            return self._inbox is not None and bool(self._inbox.drop([key.to_string()]))
+        if self._remove_drops_reference:
+            chunk.ref_count_down()
+        return True
+
+    def clear(self) -> int:
+        """Forget the chunks that no request counts on. Returns how many tokens they held."""
+        return sum(chunk.tokens for chunk in self._inbox.drop()) if self._inbox else 0
+
+    def touch_cache(self) -> None:
+        """Pages are reused in the order of their arrival, whatever has been looked up."""
+
+    def _get(self, keys: Sequence[Key], whole_prompt: bool) -> list[Any]:
+        names = [key.to_string() for key in keys]
+        chunks = self._inbox.read(names, whole_prompt=whole_prompt) if self._inbox else []
+        if self._hands_over_copies:
+            chunks = [self._local_copy(chunk) for chunk in chunks]
+        else:
+            thread = threading.get_ident()
+            for name, chunk in zip(names, chunks, strict=False):
+                self._handed_over[thread, name] = chunk
+        return chunks + [None] * (len(keys) - len(chunks))
+
+    def _local_copy(self, chunk: ChunkObject) -> Any:
+        meta, nbytes = chunk.meta, chunk.get_size()
+        copy = self._local.allocate(meta.shapes, meta.dtypes, meta.fmt, busy_loop=False)
+        if copy is not None:
+            copy.raw_data[:nbytes].copy_(chunk.raw_data[:nbytes])
+        chunk.ref_count_down()
+        return copy
+
+    def _form(self, tokens: int) -> Form:
+        return Form(self._metadata.get_shapes(tokens), self._metadata.get_dtypes(), self._format)
+
+    # ---- both
+
+    def cancel_request(self, req_id: str) -> None:
+        for end in (self._outbox, self._inbox):
+            if end:
+                end.cancel(req_id)
+
+    def stats(self) -> dict[str, Stats]:
+        """Under "sender" and "receiver", for the roles that this rank has."""
+        return {end.role: end.stats() for end in (self._outbox, self._inbox) if end}
+
+    def close(self) -> None:
+        """Fail what is unfinished, and return within pd_shutdown_timeout_sec."""
+        # Side by side, so that the two roles share one timeout.
+        closing = threading.Thread(target=self._inbox.close if self._inbox else None, daemon=True)
+        closing.start()
+        if self._outbox:
+            self._outbox.close()
+        closing.join()  # `close` has its own deadline

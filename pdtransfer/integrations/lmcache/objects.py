@@ -1,0 +1,101 @@
+"""LMCache's memory objects, as views of a pool's pages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from pdtransfer.integrations.lmcache.compat import MemoryObjMetadata, TensorMemoryObj
+from pdtransfer.memory.pool import Pool
+
+
+class Form(NamedTuple):
+    """A chunk's shape and dtype for each group of layers, and its MemoryFormat."""
+
+    shapes: list[torch.Size]
+    dtypes: list[torch.dtype]
+    fmt: Any
+
+    @property
+    def nbytes(self) -> int:
+        return sum(s.numel() * d.itemsize for s, d in zip(self.shapes, self.dtypes, strict=True))
+
+
+class ChunkObject(TensorMemoryObj):
+    """`on_free` is called once, when the last reference has gone."""
+
+    def __init__(
+        self,
+        memory: torch.Tensor,
+        form: Form,
+        page: int = -1,
+        view: torch.Tensor | None = None,
+        on_free: Callable[[], None] | None = None,
+    ) -> None:
+        shapes, dtypes, fmt = form
+        metadata = MemoryObjMetadata(
+            shapes[0], dtypes[0], page, memory.nbytes, 1, fmt=fmt, shapes=shapes, dtypes=dtypes
+        )
+        super().__init__(memory, metadata, _Freer)
+        self._view, self.on_free = view, on_free
+
+    @property
+    def tensor(self) -> torch.Tensor | None:
+        # LMCache asks several times for each chunk, and its own property makes three views a time.
+        return self._view if self.valid and self._view is not None else super().tensor
+
+
+class _Freer:
+    """All that LMCache asks of an object's parent allocator."""
+
+    @staticmethod
+    def free(chunk: ChunkObject, allocator_type: str | None = None) -> None:
+        on_free, chunk.on_free = chunk.on_free, None
+        chunk.invalidate()
+        if on_free:
+            on_free()
+
+
+class Views:
+    """Makes objects over one pool. A page keeps its view for as long as its form stays."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._pages: dict[int, tuple[Form, torch.Tensor, torch.Tensor | None]] = {}
+        self._spares: dict[int, ChunkObject] = {}
+
+    def prepare(self, page: int, form: Form) -> None:
+        """Make the object for a page's next `wrap` now, while nobody waits for it."""
+        self._spares[page] = self.wrap(page, form, None)
+
+    def wrap(self, page: int, form: Form, on_free: Callable[[], None] | None) -> ChunkObject:
+        known, spare = self._pages.get(page), self._spares.pop(page, None)
+        if known is None or known[0] != form:
+            if spare is not None:
+                spare.ref_count_down()
+            # With MLA, LMCache broadcasts this memory to ranks that expect just the chunk's bytes.
+            memory, view = self._pool.tensor[page, : form.nbytes], None
+            if len(form.shapes) == 1:
+                view = memory.view(form.dtypes[0]).view(form.shapes[0])
+            known = self._pages[page] = form, memory, view
+        elif spare is not None:
+            spare.on_free = on_free
+            return spare
+        return ChunkObject(known[1], form, page, known[2], on_free)
+
+    def clear(self) -> None:
+        while self._spares:
+            self._spares.popitem()[1].ref_count_down()
+        self._pages.clear()
+
+
+def free(chunk: ChunkObject) -> None:
+    _Freer.free(chunk)
+
+
+def outside_pool(form: Form) -> ChunkObject:
+    """In host memory, since the engine leaves none free on the GPU. Its kernels need it pinned."""
+    pinned = torch.cuda.is_available()
+    return ChunkObject(torch.empty(form.nbytes, dtype=torch.uint8, pin_memory=pinned), form)

@@ -1,0 +1,89 @@
+"""What a stream needs from a kind of kernel, and the calls that it hands over."""
+
+from __future__ import annotations
+
+import struct
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pdtransfer.errors import UsageError
+from pdtransfer.memory.job import Job
+from pdtransfer.memory.paged import PagedKV, Region
+from pdtransfer.memory.pool import Pool
+
+
+class Copy(NamedTuple):
+    kv: PagedKV
+    pool: Pool
+    region: Region
+    block_ids: np.ndarray | array[int]
+    chunks: Sequence[int]
+    pages: Sequence[int]
+    chunk_tokens: int
+    first_token: int
+    end_token: int
+    unpack: bool
+
+    def encode(self, pool_address: int) -> bytes:
+        """A PdtCopy of csrc/api.h. It points into `block_ids` and `kv`."""
+        kv, pool, region, ids, chunks, pages, chunk_tokens, first_token, end_token, unpack = self
+        count = len(chunks)
+        if len(pages) != count:
+            raise UsageError(f"{count} chunks need {count} pages, not {len(pages)}")
+        address = ids.buffer_info()[0] if isinstance(ids, array) else ids.ctypes.data
+        return _int64s(
+            16 + 2 * count,
+            *(kv.descriptor, pool_address, pool.page_bytes, pool.pages),
+            *region,
+            *(address, len(ids), chunk_tokens, first_token, end_token, unpack, count),
+            *chunks,
+            *pages,
+        )
+
+
+def encode_scan(
+    address: int, page_bytes: int, num_pages: int, pages: Sequence[int], lengths: Sequence[int]
+) -> bytes:
+    """A PdtScan of csrc/api.h."""
+    count = len(pages)
+    if len(lengths) != count:
+        raise UsageError(f"{count} pages need {count} lengths, not {len(lengths)}")
+    return _int64s(4 + 2 * count, address, page_bytes, num_pages, count, *pages, *lengths)
+
+
+def _int64s(count: int, *values: int) -> bytes:
+    try:
+        return struct.pack(f"{count}q", *values)
+    except struct.error as error:
+        raise UsageError(f"regions, chunks, pages and counts are integers: {error}") from error
+
+
+class Backend(ABC):
+    kernel: str
+
+    @abstractmethod
+    def copy(self, copy: Copy) -> Job: ...
+
+    @abstractmethod
+    def scan(self, pool: Pool, pages: Sequence[int], lengths: Sequence[int]) -> Job: ...
+
+    # Work on the host is over when its call returns, so by default there is nothing to order.
+
+    def record_event(self) -> object | None:
+        return None
+
+    def wait_event(self, event: object) -> None:
+        raise UsageError("this event comes from another kind of stream; pass one from this stream")
+
+    def spin(self, fd: int, spin_s: float, timeout_s: float) -> bool:
+        return False
+
+    def fence(self) -> None:
+        return None
+
+    def close(self) -> None:
+        return None

@@ -1,0 +1,201 @@
+"""Chunk keys: each names everything that decides a chunk's bytes.
+
+They are SHA-256, cut to 128 bits. Clients choose their prompts, so the hash must withstand
+someone who looks for a collision.
+"""
+
+from __future__ import annotations
+
+import operator
+import struct
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from pdtransfer.errors import UsageError
+from pdtransfer.model.layout import Layout
+
+Tokens = Any  # a sequence of ints, a numpy array or a tensor
+
+KEY_BYTES = 16
+TOKEN_BYTES = 4
+_encode = msgspec.msgpack.encode
+
+
+@dataclass(frozen=True)
+class KeyExtras:
+    """What decides a prompt's KV besides its token ids.
+
+    `media` has a (first token, full hash) pair for each image, clip or run of prompt embeddings.
+    `lora_digest` is of the adapter's content. Between engines that both have a fingerprint it
+    takes the place of `lora`, which is only a name.
+    """
+
+    lora: str | None = None
+    salt: str | None = None
+    media: Sequence[tuple[int, str]] = ()
+    lora_digest: str | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            media = tuple((operator.index(first), digest) for first, digest in self.media)
+        except (TypeError, ValueError):
+            raise UsageError("media must be (first token, hash) pairs") from None
+        texts = [x for x in (self.lora, self.salt, self.lora_digest) if x is not None]
+        texts += [x for _, x in media]
+        if not all(isinstance(x, str) for x in texts) or any(
+            not 0 <= n < 1 << 31 for n, _ in media
+        ):
+            raise UsageError("lora, salt and media hashes must be strings, and positions tokens")
+        # A client's salt may hold half a surrogate pair, which has no UTF-8.
+        for text in texts:
+            if not text.isascii() and text != text.encode(errors="ignore").decode():
+                raise UsageError(f"{text!r:.80} is not valid Unicode")
+        object.__setattr__(self, "media", media)
+
+
+class KeySpace:
+    """The keys of one model. They do not depend on how the model is sharded.
+
+    A sender passes its `receiver`, under whose name the keys are then made.
+    """
+
+    def __init__(self, layout: Layout, receiver: Layout | None = None) -> None:
+        receiver = receiver or layout
+        self.uses_lora_digest = bool(layout.fingerprint and receiver.fingerprint)
+        self.chunk_tokens = layout.chunk_tokens
+        self.windows = layout.windows
+        dtypes = sorted({group.dtype for group in layout.groups})
+        self.root = sha256(_encode(["pdtransfer-key-1", receiver.model, dtypes])).digest()
+
+    def prompt(self, tokens: Tokens = (), extras: KeyExtras | None = None) -> Prompt:
+        prompt = Prompt(self, extras)
+        prompt.extend(tokens)
+        return prompt
+
+    def seed(self, extras: KeyExtras | None) -> bytes:
+        """What the first chunk's digest is chained to."""
+        if extras is not None and not isinstance(extras, KeyExtras):
+            raise UsageError(f"extras must be a KeyExtras, not {type(extras).__name__}")
+        if extras is None:
+            return self.root
+        by_digest = self.uses_lora_digest and extras.lora_digest is not None
+        lora = ["digest", extras.lora_digest] if by_digest else extras.lora
+        if lora is None and extras.salt is None:
+            return self.root
+        return sha256(self.root + _encode([lora, extras.salt])).digest()
+
+
+class Prompt:
+    """A growing list of tokens, hashed once and only as far as keys are asked for."""
+
+    def __init__(self, space: KeySpace, extras: KeyExtras | None) -> None:
+        self._space, self._extras = space, extras
+        self._data = bytearray()
+        self._by_lora_name: Prompt | None = None
+        self._chain = [space.seed(extras)]
+        self._media: dict[int, list[tuple[int, str]]] = {}
+        for first, digest in sorted(extras.media) if extras else ():
+            self._media.setdefault(first // space.chunk_tokens, []).append((first, digest))
+
+    def __len__(self) -> int:
+        return len(self._data) // TOKEN_BYTES
+
+    def extend(self, tokens: Tokens) -> None:
+        self._data += token_bytes(tokens)
+
+    def in_space(self, space: KeySpace) -> Prompt:
+        """These tokens with another space's keys: this very prompt, if the keys are the same."""
+        return self._rekeyed(space, self._extras)
+
+    def by_lora_name(self) -> Prompt:
+        """These tokens as a sender without a fingerprint keys them."""
+        extras = self._extras
+        if extras is None or extras.lora_digest is None or not self._space.uses_lora_digest:
+            return self
+        if self._by_lora_name is None:
+            self._by_lora_name = self._rekeyed(self._space, replace(extras, lora_digest=None))
+        return self._by_lora_name
+
+    def key(self, index: int, tokens: int, total: int = 0) -> str:
+        """The key of chunk `index`, when it holds `tokens` tokens of a prompt of `total`.
+
+        A sliding window leaves out what lies before it, so there `total` is part of the key.
+        With a total of 0 nothing is left out.
+        """
+        chain, size = self._chain, self._space.chunk_tokens
+        whole = tokens == size
+        if len(chain) <= index + whole:
+            self._hash_up_to(index + whole)
+        digest = chain[index + 1] if whole else self._digest(index, tokens)
+        if self._space.windows:
+            left_out = [min(max(total - w - index * size, 0), size) for w in self._space.windows]
+            if any(left_out):
+                digest = sha256(b"window" + digest + _encode(left_out)).digest()
+        return digest[:KEY_BYTES].hex()
+
+    def keys(self, first: int, end_token: int, total: int = 0) -> list[str]:
+        """The keys from chunk `first` on, of the tokens before `end_token`."""
+        size = self._space.chunk_tokens
+        return [
+            self.key(start // size, min(size, end_token - start), total)
+            for start in range(first * size, end_token, size)
+        ]
+
+    def packed_keys(self) -> bytes:
+        """The keys of all whole chunks, as KEY_BYTES each, with nothing left out of any."""
+        self._hash_up_to(len(self) // self._space.chunk_tokens)
+        return b"".join([digest[:KEY_BYTES] for digest in self._chain[1:]])
+
+    def candidates(self, index: int, lengths: Iterable[int]) -> Iterable[tuple[str, int]]:
+        """The (key, tokens) that chunk `index` could have, for those lengths that fit."""
+        room = len(self) - index * self._space.chunk_tokens
+        return ((self.key(index, tokens), tokens) for tokens in lengths if tokens <= room)
+
+    def _rekeyed(self, space: KeySpace, extras: KeyExtras | None) -> Prompt:
+        if space.seed(extras) == self._chain[0]:
+            return self
+        other = Prompt(space, extras)
+        other._data = self._data
+        return other
+
+    def _hash_up_to(self, chunks: int) -> None:
+        """Each whole chunk's digest is the SHA-256 of the one before, followed by its tokens."""
+        for index in range(len(self._chain) - 1, chunks):
+            self._chain.append(self._digest(index, self._space.chunk_tokens))
+
+    def _digest(self, index: int, tokens: int) -> bytes:
+        start = index * self._space.chunk_tokens
+        body = self._data[start * TOKEN_BYTES : (start + tokens) * TOKEN_BYTES]
+        digest = sha256(self._chain[index] + body).digest()
+        if self._media:
+            media = [item for item in self._media.get(index, ()) if item[0] < start + tokens]
+            if media:
+                digest = sha256(b"media" + digest + _encode(media)).digest()
+        return digest
+
+
+def token_bytes(tokens: Tokens) -> bytes:
+    """Token ids as little-endian 32-bit integers."""
+    try:
+        if isinstance(tokens, (list, tuple, range)):
+            return struct.pack(f"<{len(tokens)}i", *tokens)
+        array = np.asarray(tokens)
+        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+            raise TypeError(f"got {array.dtype} of shape {array.shape}")
+        narrow = array.astype("<i4", copy=False)
+        if narrow is not array and not np.array_equal(narrow, array):
+            raise TypeError("a value needs more than 32 bits")
+        return narrow.tobytes()
+    except (struct.error, TypeError) as error:
+        raise UsageError(f"tokens must be a flat sequence of 32-bit integers: {error}") from None
+
+
+def tie(checksum: int, key: str, offset: int = 0) -> int:
+    """Bind a slice's checksum to its chunk and place, so that good bytes in the wrong page fail."""
+    return checksum ^ xxh3_64_intdigest(key.encode(), offset)

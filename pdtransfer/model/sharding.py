@@ -1,0 +1,195 @@
+"""Which bytes go from one sender rank to one receiver rank. Both ends work this out alike."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pdtransfer.errors import IncompatiblePeer
+from pdtransfer.model import fingerprint
+from pdtransfer.model.layout import KVGroup, Layout, Ranks
+
+
+class Place(NamedTuple):
+    """Where a slice starts on one side: in that rank's tensors, and in its page."""
+
+    group: int
+    layer: int
+    head: int
+    offset: int
+
+
+class Slice(NamedTuple):
+    """A range of layers and of heads, which is contiguous in both pools."""
+
+    source: Place
+    target: Place
+    layers: int
+    heads: int
+    token_bytes: int
+    layer_group: int  # the sender's; it can leave when its last layer is computed
+
+
+class Plan(NamedTuple):
+    slices: tuple[Slice, ...]
+    notifies: bool  # this sender rank speaks to the proxy for that receiver rank
+
+    @property
+    def token_bytes(self) -> int:
+        return sum(piece.token_bytes for piece in self.slices)
+
+
+def notifier(sender: Ranks, receiver_rank: int, receiver_world: int) -> int:
+    """The sender rank that reports a receiver rank's outcome.
+
+    It follows from the counts alone, so the ranks agree even when the receiver never answered.
+    """
+    return receiver_rank * sender.world // receiver_world
+
+
+def layer_groups_done(layers_done: int, layers: int, layer_groups: int) -> int:
+    """How many layer groups lie wholly within a rank's first `layers_done` layers."""
+    return min(layers_done, layers) * layer_groups // layers
+
+
+def plan(sender: Layout, receiver: Layout, layer_groups: int = 1) -> Plan:
+    """Map one rank onto another, or say why they cannot work together."""
+    _check_engines(sender, receiver)
+    ids = sender.layer_ids
+    group_of = {layer: layer_groups_done(i, len(ids), layer_groups) for i, layer in enumerate(ids)}
+    slices = []
+    source_offset = group_offset = 0
+    for target_index, target in enumerate(receiver.groups):
+        for source_index, source in enumerate(sender.groups):
+            runs = list(_runs(source, target, group_of))
+            if not runs:
+                continue
+            _check_groups(source, target)
+            heads = _heads(source, sender.ranks, target, receiver.ranks)
+            if not heads:
+                continue
+            source_head = heads[0] - source.first_head(sender.ranks.tp_rank, sender.ranks.tp_size)
+            target_head = heads[0] - target.first_head(
+                receiver.ranks.tp_rank, receiver.ranks.tp_size
+            )
+            for source_layer, target_layer, layers in runs:
+                # A page holds each sender rank's heads together, so a slice is one descriptor.
+                cells = target_head * len(target.layer_ids) + target_layer * len(heads)
+                target_offset = group_offset + cells * target.cell_bytes * receiver.chunk_tokens
+                piece = Slice(
+                    Place(source_index, source_layer, source_head, source_offset),
+                    Place(target_index, target_layer, target_head, target_offset),
+                    layers,
+                    len(heads),
+                    layers * len(heads) * target.cell_bytes,
+                    group_of[source.layer_ids[source_layer]],
+                )
+                slices.append(piece)
+                source_offset += piece.token_bytes * sender.chunk_tokens
+        group_offset += target.token_bytes * receiver.chunk_tokens
+    speaker = notifier(sender.ranks, receiver.ranks.rank, receiver.ranks.world)
+    return Plan(tuple(slices), speaker == sender.ranks.rank)
+
+
+def check_model(sender: Layout, receiver: Layout) -> None:
+    """Fingerprints decide where both sides have one, and names elsewhere."""
+    if sender.fingerprint and receiver.fingerprint:
+        fingerprint.compare(sender.fingerprint, receiver.fingerprint)
+    else:
+        _same("model", sender.model, receiver.model, "Serve the same model on both sides.")
+
+
+def possible_feeders(sender: Layout, receiver: Layout) -> list[int]:
+    """The sender ranks whose heads this receiver rank needs, in any pipeline stage."""
+    tp_size, pp_size = sender.ranks.tp_size, sender.ranks.pp_size
+    return [
+        stage * tp_size + tp_rank
+        for stage in range(pp_size)
+        for tp_rank in range(tp_size)
+        if any(
+            _heads(source, Ranks(tp_rank, tp_size), target, receiver.ranks)
+            for source in sender.groups
+            for target in receiver.groups
+            if source.total_heads == target.total_heads
+        )
+    ]
+
+
+def overlap(one: Plan, other: Plan, chunk_tokens: int) -> bool:
+    """Whether two sender ranks would write the same bytes of a page."""
+    return any(
+        a.target.offset < b.target.offset + b.token_bytes * chunk_tokens
+        and b.target.offset < a.target.offset + a.token_bytes * chunk_tokens
+        for a in one.slices
+        for b in other.slices
+    )
+
+
+def _heads(source: KVGroup, sender: Ranks, target: KVGroup, receiver: Ranks) -> range:
+    """The heads, numbered over the whole model, that this sender rank supplies."""
+    have = source.first_head(sender.tp_rank, sender.tp_size)
+    want = target.first_head(receiver.tp_rank, receiver.tp_size)
+    copies = sender.tp_size // source.total_heads
+    if copies > 1:
+        # Of the ranks that hold the same head, only the one nearest to the receiver sends it.
+        nearest = receiver.tp_rank * sender.tp_size // receiver.tp_size
+        if sender.tp_rank != min(max(nearest, have * copies), (have + 1) * copies - 1):
+            return range(0)
+    return range(max(have, want), min(have + source.heads, want + target.heads))
+
+
+def _runs(
+    source: KVGroup, target: KVGroup, group_of: dict[int, int]
+) -> Iterator[tuple[int, int, int]]:
+    """(first source layer, first target layer, count) of each run that is unbroken in both."""
+    where = {layer: i for i, layer in enumerate(target.layer_ids)}
+    start = count = 0
+    for i, layer in enumerate(source.layer_ids):
+        first = source.layer_ids[start]
+        if count and (
+            where.get(layer) != where[first] + count or group_of[layer] != group_of[first]
+        ):
+            yield start, where[first], count
+            count = 0
+        if layer in where:
+            start = start if count else i
+            count += 1
+    if count:
+        yield start, where[source.layer_ids[start]], count
+
+
+def _same(what: str, sender: object, receiver: object, fix: str) -> None:
+    if sender != receiver:
+        raise IncompatiblePeer(
+            f"the {what} differs: the sender has {sender!r}, the receiver {receiver!r}. {fix}"
+        )
+
+
+def _check_engines(sender: Layout, receiver: Layout) -> None:
+    check_model(sender, receiver)
+    _same("chunk_size", sender.chunk_tokens, receiver.chunk_tokens, "Set it alike on both sides.")
+    _same("layout's sliding window", sender.windows, receiver.windows, _SAME_FLAGS)
+    if sender.ranks.pp_size == 1:
+        missing = sorted(set(receiver.layer_ids) - set(sender.layer_ids))
+    else:
+        total = sender.total_layers
+        missing = [layer for layer in receiver.layer_ids if total and layer >= total]
+    if missing:
+        raise IncompatiblePeer(
+            f"the layout differs: the receiver needs layers {missing}, which the sender lacks. "
+            "Run the same model, and the same speculative draft model, on both sides."
+        )
+
+
+_SAME_FLAGS = "Start both engines with the same model and KV cache settings."
+
+
+def _check_groups(source: KVGroup, target: KVGroup) -> None:
+    _same("layout's KV dtype", source.dtype, target.dtype, _SAME_FLAGS)
+    _same("layout's number of KV heads", source.total_heads, target.total_heads, _SAME_FLAGS)
+    _same("layout's bytes for a token and head", source.cell_bytes, target.cell_bytes, _SAME_FLAGS)
+    _same("layout's sliding window", source.window, target.window, _SAME_FLAGS)
+    _same("layout's opaque flag", source.opaque, target.opaque, "Use one attention back end.")
+    if source.opaque or source.window:
+        fix = "Opaque and sliding-window blocks move whole: use one block size on both sides."
+        _same("layout's block size", source.block_size, target.block_size, fix)
