@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from pdtransfer.model.keys import KeyExtras
     from pdtransfer.model.layout import Ranks
     from pdtransfer.receiver import Receiver
-    from pdtransfer.sender import Sender
+    from pdtransfer.sender import Sender, Transfer
 
 __all__ = [
     "Cancelled",
@@ -52,6 +52,7 @@ __all__ = [
     "Receiver",
     "Sender",
     "TooLarge",
+    "Transfer",
     "TransferFailed",
     "TransferSpec",
     "UsageError",
@@ -65,6 +66,7 @@ _LAZY = {
     "Ranks": "model.layout",
     "Receiver": "receiver",
     "Sender": "sender",
+    "Transfer": "sender",
     "TransferSpec": "core.spec",
 }
 

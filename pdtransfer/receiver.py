@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from numbers import Integral
 
 from pdtransfer.config import PDConfig
+from pdtransfer.core.receive.inbound import Load
 from pdtransfer.core.spec import check_id, check_port
 from pdtransfer.errors import UsageError
 from pdtransfer.memory.paged import PagedKV
 from pdtransfer.model.fingerprint import checked
-from pdtransfer.model.keys import KeyExtras, Tokens
+from pdtransfer.model.keys import KeyExtras, KeySpace, Tokens
 from pdtransfer.model.layout import MAX_RANKS, Ranks
-from pdtransfer.runtime.engine_kv import BlockIds, EngineKV
-from pdtransfer.runtime.unpacking import Unpacking
+from pdtransfer.runtime.endpoint import Receiving
+from pdtransfer.runtime.engine_kv import BlockIds, EngineKV, snapshot
 from pdtransfer.stats import Stats
 
 Sources = Sequence[tuple[str, int]]
@@ -36,18 +38,23 @@ class Receiver:
         fingerprint: Mapping[str, str] | None = None,
         reuse: bool = True,
     ) -> None:
-        engine = EngineKV(config, kv, model, ranks, None, fingerprint)
-        self._driver = Unpacking(config, engine, reuse)
-        self.host, self.init_port, self.alloc_port = self._driver.address
+        self._engine = engine = EngineKV(config, kv, model, ranks, None, fingerprint)
+        self._space = KeySpace(engine.layout)
+        self.runtime = Receiving(config, engine.layout, engine.device, engine.groups, reuse=reuse)
+        self.host, self.init_port, self.alloc_port = self.runtime.address
 
     @property
     def kernel(self) -> str:
         """What unpacks the chunks: "cuda", "cpp" or "torch"."""
-        return self._driver.stream.kernel
+        return self.runtime.mover.kernel
 
     def lookup(self, tokens: Tokens, *, start: int = 0, extras: KeyExtras | None = None) -> int:
         """How many leading tokens have arrived. Those before `start` count as there."""
-        return self._driver.lookup(tokens, start, extras)
+        self.runtime.loop.check_open()
+        prompt = self._space.prompt(snapshot(tokens), extras)
+        _check_start(start, len(prompt))
+        with self.runtime.loop.machine_lock():
+            return self.runtime.machine.requests.lookup(prompt, start)
 
     def load(
         self,
@@ -62,37 +69,51 @@ class Receiver:
         """Load KV into `block_ids`. Returns at once, with a Future of how many leading tokens
         are then in place. If it fails, with a PDError, the blocks must be recomputed.
 
-        Without `req_id` it loads what has arrived, and ends the oldest hold on those tokens.
+        Without `req_id` it loads what has arrived, and ends the oldest request for those tokens.
         With it, it waits for that request. Blocks wholly before `start` are left alone.
         In the held flow, `sources` has what `Sender.listen` gave on each sender rank.
         """
         if req_id is not None or sources:
             check_id("req_id", req_id)
-        return self._driver.load(
-            tokens, block_ids, req_id, start, extras, _checked_sources(sources)
-        )
+        pairs, copied, runtime = _checked_sources(sources), snapshot(tokens), self.runtime
+        _check_start(start, len(copied))
+        tables = self._engine.tables(block_ids, start, len(copied), None)
+        prompt = self._space.prompt((), extras)
+        runtime.loop.check_open()
+        event = runtime.mover.record_event()
+        future: Future[int] = runtime.loop.track(Future())
+        load = Load(prompt, int(start), req_id, tables, [] if event is None else [event], future)
+        runtime.loop.call(runtime.machine.load, load, copied, pairs)
+        return future
 
     def release(self, req_id: str, *, sources: Sources = ()) -> None:
-        """Cancel a request, or end its hold unread. With `sources`, a held one is freed too."""
-        self._driver.release(check_id("req_id", req_id), _checked_sources(sources))
+        """Cancel a request, or drop it unread. With `sources`, a held one is freed too."""
+        name, pairs = check_id("req_id", req_id), _checked_sources(sources)
+        with self.runtime.loop.machine_lock() as now:
+            self.runtime.machine.release(name, pairs, now)
 
     def reset(self, fingerprint: Mapping[str, str] | None = None) -> None:
         """Forget all KV that has arrived or is arriving, as after a change of weights, and take
         a new `fingerprint`. The requests that it belongs to fail."""
-        self._driver.reset(None if fingerprint is None else checked(fingerprint))
+        self.runtime.reset(None if fingerprint is None else checked(fingerprint))
 
     def stats(self) -> Stats:
-        return self._driver.stats()
+        return self.runtime.stats()
 
     def close(self) -> None:
         """Fail what is unfinished, and return within pd_shutdown_timeout_sec."""
-        self._driver.close()
+        self.runtime.close()
 
     def __enter__(self) -> Receiver:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _check_start(start: int, tokens: int) -> None:
+    if not isinstance(start, Integral) or not 0 <= start <= tokens:
+        raise UsageError(f"start must lie between 0 and the {tokens} tokens, not at {start!r}")
 
 
 def _checked_sources(sources: Sources) -> list[tuple[str, int]]:

@@ -11,6 +11,7 @@ import torch
 
 from pdtransfer.config import PDConfig
 from pdtransfer.core import messages as wire
+from pdtransfer.core.messages import HOST
 from pdtransfer.core.spec import TransferSpec
 from pdtransfer.errors import ConfigError, IncompatiblePeer
 from pdtransfer.memory.paged import PagedKV
@@ -18,7 +19,7 @@ from pdtransfer.memory.pool import Pool
 from pdtransfer.model.keys import KeyExtras
 from pdtransfer.model.layout import Layout
 from pdtransfer.runtime import probe
-from pdtransfer.runtime.agent import HOST, Agent
+from pdtransfer.runtime.agent import Agent
 from pdtransfer.sender import Sender
 
 SLOW_BYTES_PER_S = 1.25e9  # 10 Gbit/s: below it, moving an 8B model's KV rivals computing it

@@ -11,12 +11,14 @@ import msgspec
 
 with atheris.instrument_imports(include=["pdtransfer"]):
     from pdtransfer.core import messages as wire
+    from pdtransfer.core.actions import Pack, Reply, Send, Unpack, Write
+    from pdtransfer.core.base import SendFuture
     from pdtransfer.core.limits import Limits
-    from pdtransfer.core.receive.inbound import Load, Reply, Unpack
+    from pdtransfer.core.receive.inbound import Load
     from pdtransfer.core.receive.machine import ReceiverMachine
-    from pdtransfer.core.send.held import Holder
     from pdtransfer.core.send.machine import SenderMachine
-    from pdtransfer.core.send.outbound import Outbound, Pack, Send, Step, Write
+    from pdtransfer.core.send.outbound import Outbound, Step
+    from pdtransfer.core.spec import TransferSpec
     from pdtransfer.errors import PDError
     from pdtransfer.model.keys import KeySpace
     from pdtransfer.model.layout import KVGroup, Layout, Ranks
@@ -24,8 +26,8 @@ with atheris.instrument_imports(include=["pdtransfer"]):
 LIMITS = Limits(6, 4, 9, 25, 4)
 LAYOUT = Layout("m", 2, (KVGroup((0, 1), 2, 2, 4, "bfloat16", 1),))
 HALF = Layout("m", 2, (KVGroup((0, 1), 1, 2, 4, "bfloat16", 1),), Ranks(1, 2))
-PROMPT = KeySpace(LAYOUT).prompt([1, 2, 3, 4, 5])
-KEYS = PROMPT.keys(0, 5)
+SPACE, TOKENS = KeySpace(LAYOUT), [1, 2, 3, 4, 5]
+KEYS = SPACE.prompt(TOKENS).keys(0, 5)
 ADDRESS = wire.Address("h", 1, 2)
 HELLO = wire.Hello(1, "s", LAYOUT, 2, wire.Process("h", 1, 1))
 WELCOME = wire.Welcome(1, "r", LAYOUT, 4, 0, -1, 1.0)
@@ -73,37 +75,29 @@ def script(raw):
 
 
 def one_input(raw):
-    receiver = ReceiverMachine(WELCOME, b"", LIMITS)
+    receiver = ReceiverMachine(WELCOME, b"", ADDRESS, LIMITS, is_gone=lambda process: False)
     sender = SenderMachine(HELLO, b"", LIMITS, pages=2, batch_chunks=2)
-    holder = Holder(sender)
-    for request in (Outbound("q", [ADDRESS]), Outbound("held", [], True)):
-        step = Step(3, 2, True)
-        if not request.addresses:
-            holder.hold(request, 0)
-        sender.step(request, step, KEYS, 1, 0)
-        sender.computed(request, step)
+    for spec in (TransferSpec("q", *ADDRESS), TransferSpec("held", flow="held")):
+        request = Outbound(spec, SPACE.prompt(), list(spec.addresses))
+        sender.extend(request, Step(5, 3, 2, True, True, None, SendFuture()), TOKENS, [], 0)
     if len(raw) % 2:
-        receiver.requests.load(Load(PROMPT, 0, "q"), 0)
+        receiver.load(Load(SPACE.prompt(), 0, "q", [], [], SendFuture()), TOKENS, [], 0)
 
     def settle(now):
-        receiver.tick(now, lambda process: False)
-        sender.tick(now)
-        receiver.requests.advance(now)
-        sender.advance(now)
+        for machine in (receiver, sender):
+            machine.tick(now)
+            machine.advance(now)
         while receiver.out or sender.out:
             action = (receiver.out or sender.out).pop(0)
             if isinstance(action, (Reply, Send)):
                 wire.encode(action.message)
-            elif isinstance(action, Unpack):
-                receiver.requests.unpacked(action, None, now)
-            elif isinstance(action, Pack):
-                sender.packed(action.batch, [], now)
+            elif isinstance(action, (Pack, Unpack)):
+                action.done([], now)
             elif isinstance(action, Write):
-                assert all(
-                    0 <= p < action.batch.peer.welcome.pages for p in action.batch.remote_pages
-                )
-                sender.written(action.batch, 1, now)
-        receiver.requests.ledger.check()
+                welcome = sender.peers.by_boot[action.peer].welcome
+                end = welcome.address + welcome.pages * welcome.layout.chunk_bytes
+                assert all(welcome.address <= at <= end - n for _, at, n in action.ranges)
+                action.done(1, now)
 
     settle(0)
     for number, data in enumerate(script(raw)):
@@ -111,11 +105,11 @@ def one_input(raw):
             message = wire.decode(data)
         except PDError:
             continue
-        receiver.receive(None, message, number / 4)
+        receiver.on_request(None, message, number / 4)
         if isinstance(message, (wire.PullRequest, wire.CancelRequest)):
-            holder.receive(None, message, number / 4)
+            sender.on_request(None, message, number / 4)
         elif type(message).__name__.endswith("Response"):
-            sender.receive("h", 1, message, number / 4)
+            sender.on_reply("h", 1, message, number / 4)
         settle(number / 4)
     for now in (50, 100, 150, 200):
         settle(now)

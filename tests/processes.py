@@ -43,7 +43,7 @@ class _Engine:
         self.slots = [blocks[n::SLOTS] for n in range(SLOTS)]
         kind = {"sender": Sender, "receiver": Receiver}[role]
         self.end = kind(config(pages, **settings), self.cache.kv, model=MODEL)
-        self.end._driver.pool.tensor.fill_(0x55)
+        self.end.runtime.pool.tensor.fill_(0x55)
         if device != "cpu":
             torch.cuda.synchronize()
 
@@ -75,13 +75,13 @@ class _Engine:
         return self.end.lookup(tokens_of(parts))
 
     def signal_at_next_write(self, number):
-        agent = self.end._driver.agent
+        agent = self.end.runtime.mover.link
         post = agent.post
 
-        def interrupted(*arguments):
+        def interrupted(*arguments, **keywords):
             agent.post = post
             signal.raise_signal(number)  # at this thread, or it could write before it stops
-            return post(*arguments)
+            return post(*arguments, **keywords)
 
         agent.post = interrupted
 

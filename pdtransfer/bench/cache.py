@@ -82,7 +82,7 @@ def lookups(host: Child, peer: Peer) -> Iterator[Row]:
     array = np.random.default_rng(0).integers(128_000, size=LOOKUP_TOKENS, dtype=np.int32)
     listed = array.tolist()
     with serving(host, kv, _CHUNK, 16 << 20) as bench:
-        bench.client.save("", array, range(kv.num_blocks)).result()
+        bench.client.open().extend(array, range(kv.num_blocks)).result()
         space = KeySpace(bench.client.layout)
 
         def look_up(tokens: list[int] | np.ndarray, idle_s: float = 0) -> float:
@@ -178,7 +178,9 @@ def _save(bench: Bench, blocks: Blocks, seed: int, tokens: int) -> tuple[int, fl
     blocks.choose(seed, tokens)
     blocks.memory.random_()
     digest = blocks.digest()
-    seconds = _on_device(blocks, lambda: bench.client.save("", blocks.tokens, blocks.ids).result())
+    seconds = _on_device(
+        blocks, lambda: bench.client.open().extend(blocks.tokens, blocks.ids).result()
+    )
     bench.settle()
     return digest, seconds
 

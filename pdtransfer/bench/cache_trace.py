@@ -48,7 +48,7 @@ def replay(path: Path, ram_blocks: int, disk_blocks: int, folder: Path) -> dict[
             if not np.array_equal(memory[: hit.tokens], right[: hit.tokens]):
                 raise ChecksumError("the cache gave back other bytes than it was given")
             memory[: len(tokens)] = right
-            bench.client.save("", tokens, ids, hit.tokens).result()
+            bench.client.open().extend(tokens, ids).result()
             hit.release()
             hits += hit.tokens
         stats = bench.settle()

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from pdtransfer.cache.messages import ALIGNMENT
+from pdtransfer.cache.tiers import Name
 from pdtransfer.errors import ConfigError
 
 VERSION = 1
@@ -27,14 +28,13 @@ _NAME = re.compile(r"([0-9a-f]{32})-([0-9a-f]{32})")
 _MAGIC = b"PDTCHUNK"
 # The magic, the version, the length of the checksums, the shard, the key, the payload's length
 # and its hash. The checksums follow, and the header's last 8 bytes are the hash of the rest of it.
-_HEADER = struct.Struct("<8sII16s16sQQ")
+_HEADER = struct.Struct("<8sII32sQQ")
 _HASH = struct.Struct("<Q")
 
 
 class Found(NamedTuple):
     stamp: int
-    shard: str
-    key: bytes
+    name: Name
     size: int
 
 
@@ -73,32 +73,32 @@ class Disk:
                     status = file.stat(follow_symlinks=False)
                     size = status.st_size - ALIGNMENT
                     if size > 0 and not size % ALIGNMENT:
-                        yield Found(status.st_mtime_ns, match[1], bytes.fromhex(match[2]), size)
+                        yield Found(status.st_mtime_ns, bytes.fromhex(match[1] + match[2]), size)
                     else:
                         self._unlink(file.name)
 
-    def write(self, shard: str, key: bytes, payload: memoryview, sums: bytes, stamp: int) -> None:
+    def write(self, name: Name, payload: memoryview, sums: bytes, stamp: int) -> None:
         """A file gets its name only when it is whole, so a kill leaves no torn entry."""
         header = self._buffer()
         header[:] = bytes(ALIGNMENT)
-        names, digest = (bytes.fromhex(shard), key), xxh3_64_intdigest(payload)
-        _HEADER.pack_into(header, 0, _MAGIC, VERSION, len(sums), *names, len(payload), digest)
+        digest = xxh3_64_intdigest(payload)
+        _HEADER.pack_into(header, 0, _MAGIC, VERSION, len(sums), name, len(payload), digest)
         header[_HEADER.size : _HEADER.size + len(sums)] = sums
         header[-_HASH.size :] = _HASH.pack(xxh3_64_intdigest(header[: -_HASH.size]))
         try:
             with self._open(_PARTIAL, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
                 _move(os.pwritev, fd, header, payload)
                 os.utime(fd, ns=(stamp, stamp))
-            os.rename(_PARTIAL, _name(shard, key), src_dir_fd=self._chunks, dst_dir_fd=self._chunks)
+            os.rename(_PARTIAL, _file_name(name), src_dir_fd=self._chunks, dst_dir_fd=self._chunks)
         except OSError:
             self._unlink(_PARTIAL)
             raise
 
-    def read(self, shard: str, key: bytes, payload: memoryview) -> bytes | None:
+    def read(self, name: Name, payload: memoryview) -> bytes | None:
         """Fill `payload`, and return the entry's checksums. None if it is missing or damaged."""
         header = self._buffer()
         try:
-            with self._open(_name(shard, key), os.O_RDONLY) as fd:
+            with self._open(_file_name(name), os.O_RDONLY) as fd:
                 _move(os.preadv, fd, header, payload)
         except OSError:
             return None
@@ -106,16 +106,16 @@ class Disk:
         whole = (
             header[-_HASH.size :] == _HASH.pack(xxh3_64_intdigest(header[: -_HASH.size]))
             and (magic, version) == (_MAGIC, VERSION)
-            and fields == [bytes.fromhex(shard), key, len(payload), xxh3_64_intdigest(payload)]
+            and fields == [name, len(payload), xxh3_64_intdigest(payload)]
         )
         return bytes(header[_HEADER.size : _HEADER.size + length]) if whole else None
 
-    def delete(self, shard: str, key: bytes) -> None:
-        self._unlink(_name(shard, key))
+    def delete(self, name: Name) -> None:
+        self._unlink(_file_name(name))
 
-    def stamp(self, shard: str, key: bytes, stamp: int) -> None:
+    def stamp(self, name: Name, stamp: int) -> None:
         with contextlib.suppress(OSError):
-            os.utime(_name(shard, key), ns=(stamp, stamp), dir_fd=self._chunks)
+            os.utime(_file_name(name), ns=(stamp, stamp), dir_fd=self._chunks)
 
     def _lock(self) -> None:
         # On the folder itself, so that nothing is created before we know whose it is.
@@ -176,8 +176,8 @@ class Disk:
         return header
 
 
-def _name(shard: str, key: bytes) -> str:
-    return f"{shard}-{key.hex()}"
+def _file_name(name: Name) -> str:
+    return name.hex("-", len(name) // 2)
 
 
 def _move(call: Callable[..., int], fd: int, header: memoryview, payload: memoryview) -> None:

@@ -8,8 +8,9 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from pdtransfer.cache import messages as wire
-from pdtransfer.cache.connection import Connection, Work, keys_of
-from pdtransfer.cache.shards import namespace
+from pdtransfer.cache.connection import Connection
+from pdtransfer.cache.session import Operation
+from pdtransfer.cache.shards import keys_of, namespace
 from pdtransfer.config import PDConfig
 from pdtransfer.errors import PDError, UsageError
 from pdtransfer.model.keys import KeyExtras, KeySpace, Tokens
@@ -24,27 +25,27 @@ class Hit(NamedTuple):
     model: str = ""  # the name under which they were found
 
 
-class _Name(NamedTuple):
+class _Namespace(NamedTuple):
     model: str
     shards: list[str]
     space: KeySpace
 
 
-class CacheIndex:
-    """With no layouts it can only clear everything and read the server's figures."""
+class CacheIndex(Connection):
+    """Until it has layouts, it can only clear everything and read the server's figures."""
 
     def __init__(self, config: PDConfig, address: str, layouts: Sequence[Layout] = ()) -> None:
-        self._layouts = layouts
-        self.rename([layouts[0].model] if layouts else [])
-        self._connection = Connection(config, address)
-        self._connection.start()
+        self.describe(layouts, [layouts[0].model] if layouts else [])
+        super().__init__(config, address)
+        self.loop.start(self.machine)
 
-    def rename(self, models: Sequence[str]) -> None:
-        """Use these names in place of the layouts' own. Each is tried if those before it miss."""
+    def describe(self, layouts: Sequence[Layout], models: Sequence[str]) -> None:
+        """Take the ranks' layouts, and names to use in place of theirs. Each name is tried if
+        those before it miss."""
         names = []
         for model in models:
-            shards, spaces = zip(*(namespace(each, model) for each in self._layouts), strict=True)
-            names.append(_Name(model, list(dict.fromkeys(shards)), spaces[0]))
+            shards, spaces = zip(*(namespace(each, model) for each in layouts), strict=True)
+            names.append(_Namespace(model, list(dict.fromkeys(shards)), spaces[0]))
         self._names = names
 
     def lookup(
@@ -56,38 +57,31 @@ class CacheIndex:
         """
         if not (names := self._names):
             raise UsageError("a lookup needs the layouts of the engine's ranks")
-        keys = keys_of(names[0].space, tokens, extras)
-        work = self._lookup(names, keys, tokens, int(start), extras)
-        return self._connection.run(work)
+        return self.run(self._lookup(names, tokens, int(start), extras))
 
     def clear(self) -> Future[None]:
         """Drop this engine's chunks from both tiers."""
-        return self._connection.run(self._clear())
+        return self.run(self._clear())
 
     def stats(self) -> Future[wire.CacheStats]:
-        return self._connection.run(self._stats())
-
-    def close(self) -> None:
-        self._connection.close()
+        return self.run(self._stats())
 
     def _lookup(
-        self, names: list[_Name], keys: bytes, tokens: Tokens, start: int, extras: KeyExtras | None
-    ) -> Work[Hit]:
-        """The longest hit under any of the names. `keys` are those of the first."""
-        connection, size = self._connection, names[0].space.chunk_tokens
+        self, names: list[_Namespace], tokens: Tokens, start: int, extras: KeyExtras | None
+    ) -> Operation[Hit]:
+        """The longest hit under any of the names."""
+        size = names[0].space.chunk_tokens
         first, best = start // size, Hit(start, lambda: None)
         for name in names:
-            is_fallback = name is not names[0]
-            if is_fallback:
-                keys = keys_of(name.space, tokens, extras)
+            keys, is_fallback = keys_of(name.space.prompt(tokens, extras)), name is not names[0]
             try:
                 reply = yield wire.CacheLookup(
-                    *connection.names(), name.shards, keys, first, is_fallback=is_fallback
+                    *self.machine.names(), name.shards, keys, first, is_fallback=is_fallback
                 )
             except PDError:
                 break
             if reply.count:
-                release = functools.partial(connection.finish, reply)
+                release = functools.partial(self.loop.call, self._release, reply)
                 hit = Hit((first + reply.count) * size, release, name.model)
                 best, shorter = (hit, best) if hit.tokens > best.tokens else (best, hit)
                 shorter.release()
@@ -95,11 +89,14 @@ class CacheIndex:
                 break
         return best
 
-    def _clear(self) -> Work[None]:
-        every = [shard for name in self._names for shard in name.shards]
-        yield wire.CacheClear(*self._connection.names(), every or None)
+    def _release(self, reply: wire.CacheResponse, now: float) -> None:
+        self.machine.finish(reply)
 
-    def _stats(self) -> Work[wire.CacheStats]:
-        reply = yield wire.CacheStatsRequest(*self._connection.names())
+    def _clear(self) -> Operation[None]:
+        every = [shard for name in self._names for shard in name.shards]
+        yield wire.CacheClear(*self.machine.names(), every or None)
+
+    def _stats(self) -> Operation[wire.CacheStats]:
+        reply = yield wire.CacheStatsRequest(*self.machine.names())
         stats: wire.CacheStats = reply.stats
         return stats

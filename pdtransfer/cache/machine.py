@@ -2,275 +2,214 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from pdtransfer.cache import messages as wire
-from pdtransfer.cache.messages import SKIP, CacheResponse, CacheStats
-from pdtransfer.cache.tiers import Entry, Tiers
+from pdtransfer.cache.messages import CacheResponse, CacheStats
+from pdtransfer.cache.tiers import File, Name, Tiers
+from pdtransfer.core.actions import Caller, Done, Reply
+from pdtransfer.core.base import Machine
+from pdtransfer.core.ledger import Chunk
 from pdtransfer.core.limits import Limits
-from pdtransfer.core.messages import Fault, Process
-from pdtransfer.core.receive.inbound import Caller, Reply
-from pdtransfer.errors import PoolFull, TooLarge
+from pdtransfer.core.messages import SKIP, ErrorResponse, Fault, Message, Process
+from pdtransfer.core.states import CLAIM, ClaimState, PageState
+from pdtransfer.errors import PDError, PoolFull, ProtocolError, TooLarge
 from pdtransfer.model.keys import KEY_BYTES
 
-ROOM_WAIT_S = 1.0  # for the disk to catch up, while the engine holds its blocks
+ROOM_WAIT_S = 1.0  # for the disk to catch up, while the engine keeps its blocks
 READ_WAIT_S = 10.0  # for the next chunk from the disk
 _DISK_REST_S = 5.0  # after a failed write
 _WRITE_AT_ONCE_BYTES, _WRITE_AT_ONCE = 256 << 20, 64
-_KEY = np.dtype(f"V{KEY_BYTES}")
 
 
-class Read(NamedTuple):
-    """Read an entry's file into its slot, then call `was_read`."""
+class ReadFile(NamedTuple):
+    """Read a chunk's file into its page. The result is its checksums, or None if it is damaged."""
 
-    entry: Entry
+    chunk: Chunk
+    done: Done
 
 
-class Update(NamedTuple):
-    """Delete, then write, then stamp these files. Then call `updated`. One runs at a time."""
+class UpdateFiles(NamedTuple):
+    """Delete, then write, then stamp these files. One runs at a time. The result is how many of
+    the first writes succeeded."""
 
-    delete: list[Entry]
-    write: list[Entry]
-    stamp: list[Entry]
+    delete: list[Name]
+    write: list[tuple[File, Chunk]]
+    stamp: list[File]
+    done: Done
+
+
+class Expose(NamedTuple):
+    """Open the RAM to NIXL. The result is the agent's metadata and the RAM's address."""
+
+    done: Done
 
 
 @dataclass(eq=False, slots=True)
 class _Claim:
+    """A lookup or a reservation, from its request until the client finishes it."""
+
     caller: Caller
     request: wire.CacheLookup | wire.CacheReserve
     deadline: float
-    pinned: list[Entry] = field(default_factory=list)
-    wanted: list[Entry] = field(default_factory=list)  # a lookup's: chunk by chunk, then by shard
-    prefix: list[Entry] = field(default_factory=list)  # a reservation's, from the prompt's start
-    filling: list[Entry] = field(default_factory=list)
-    slots: list[int] = field(default_factory=list)
-    ready: int = 0
-    quarantined: bool = False
-    cleared: bool = False  # what it would save is from before the clear
+    state: ClaimState = ClaimState.WAITING
+    pinned: dict[Name, Chunk] = field(default_factory=dict)
+    prefix: list[Name] = field(default_factory=list)  # all that counts as used by it
+    wanted: list[Name] = field(default_factory=list)  # a lookup's: chunk by chunk, then by shard
+    ready: int = 0  # how many of those are in RAM
+    filling: list[Chunk] = field(default_factory=list)  # a reservation's
+    pages: list[int] = field(default_factory=list)  # its answer so far
+    cleared: bool = False  # what it would save is from before a clear
 
 
-class CacheMachine:
-    def __init__(self, boot: str, tiers: Tiers, limits: Limits, epoch_s: float) -> None:
+class CacheMachine(Machine):
+    def __init__(
+        self,
+        boot: str,
+        tiers: Tiers,
+        limits: Limits,
+        epoch_s: float,
+        is_gone: Callable[[Process], bool],
+    ) -> None:
         """`epoch_s` is the time of day at which `now` was 0."""
-        self._boot, self.tiers, self._limits, self._epoch_s = boot, tiers, limits, epoch_s
-        self.out: list[Any] = []
+        self._boot, self.tiers, self._limits = boot, tiers, limits
+        self._epoch_s, self._is_gone = epoch_s, is_gone
+        self.out, self.tick_s = [], limits.tick_s
         self._claims: dict[tuple[str, int], _Claim] = {}
         self._waiting: dict[_Claim, None] = {}
-        self._clearing: list[Reply] = []
-        self._after_update: list[Reply] = []
-        self._reading: set[Entry] = set()
-        self._update: Update | None = None
-        self._disk_is_slow = False
+        self._clears: list[Reply] = []  # answered once their files are gone
+        self._is_updating = self._disk_is_slow = False
         self._rest_until = self._stamp_at = 0.0
         self._missed = 0
 
-    @property
-    def disk_is_idle(self) -> bool:
-        tiers = self.tiers
-        return not (self._update or tiers.unwritten or tiers.to_delete or tiers.to_stamp)
-
-    def claim(
-        self, caller: Caller, request: wire.CacheLookup | wire.CacheReserve, now: float
-    ) -> None:
-        name = request.client, request.number
-        if name in self._claims:
-            return
-        if len(self._claims) >= 16 * self._limits.waiting_requests:
-            return self.reply(caller, request, error=Fault.of(PoolFull("the cache is overloaded")))
-        if isinstance(request, wire.CacheReserve) and request.slot_bytes > self.tiers.arena.nbytes:
-            error = TooLarge(f"the cache's RAM cannot hold one chunk of {request.slot_bytes} bytes")
-            return self.reply(caller, request, error=Fault.of(error))
-        claim = self._claims[name] = _Claim(caller, request, now + ROOM_WAIT_S)
-        if isinstance(request, wire.CacheLookup):
-            keys = request.keys[request.first * KEY_BYTES :]
-            claim.wanted, _ = self._find(request, _split(keys))
-            self._begin_lookup(claim, request)
+    def on_request(self, caller: Caller, message: Message | PDError, now: float) -> None:
+        if isinstance(message, (wire.CacheLookup, wire.CacheReserve)):
+            self._claim(caller, message, now)
+        elif isinstance(message, wire.CacheFinish):
+            self._finish(message, now)
+        elif isinstance(message, wire.CachePing):
+            self._reply(caller, message)
+        elif isinstance(message, wire.CacheStatsRequest):
+            self._reply(caller, message, stats=self.stats())
+        elif isinstance(message, wire.CacheClear):
+            self._clear(caller, message)
+        elif isinstance(message, wire.CacheAttach):
+            self.out.append(Expose(functools.partial(self._exposed, caller, message)))
         else:
-            self._begin_reserve(claim, request, now)
-        self._waiting[claim] = None
-        self._pursue(claim, now)
-
-    def finish(self, message: wire.CacheFinish, now: float) -> None:
-        claim = self._claims.get((message.client, message.number))
-        if claim is None or message.boot != self._boot:
-            return
-        tiers = self.tiers
-        for index in message.corrupt:
-            if index < len(claim.wanted):
-                tiers.ram_stats.errors += 1
-                tiers.drop(claim.wanted[index])
-        for entry, checksums in zip(claim.filling, message.checksums, strict=False):
-            if entry.listed:
-                tiers.enter_ram(entry, checksums)
-                tiers.ram_stats.stored_chunks += 1
-        # Also those of the prefix that a failed write or a full disk left in RAM alone.
-        if claim.filling and tiers.disk_stats.capacity_bytes and now >= self._rest_until:
-            for entry in claim.prefix:
-                if entry in tiers.ram and entry not in tiers.disk:
-                    tiers.enter_disk(entry)
-                    tiers.unwritten[entry] = None
-        tiers.touch(claim.prefix, self._stamp(now))
-        tiers.trim_disk()
-        self._end(claim)
-
-    def clear(self, caller: Caller, request: wire.CacheClear, now: float) -> None:
-        """Answered once the files are gone, so that a restart cannot bring them back."""
-        index = self.tiers.index
-        for shard in list(index) if request.shards is None else request.shards:
-            for entry in list(index.get(shard, {}).values()):
-                self.tiers.drop(entry)
-        for claim in self._waiting:
-            ours = getattr(claim.request, "shard", None)
-            claim.cleared |= request.shards is None or ours in request.shards
-        self._clearing.append(Reply(caller, CacheResponse(request.number, self._boot)))
-
-    def reply(self, caller: Caller, request: wire.Request, **fields: Any) -> None:
-        self.out.append(Reply(caller, CacheResponse(request.number, self._boot, **fields)))
-
-    def stats(self) -> CacheStats:
-        tiers = self.tiers
-        tiers.ram_stats.used_bytes, tiers.ram_stats.chunks = tiers.arena.used_bytes, len(tiers.ram)
-        tiers.disk_stats.chunks = len(tiers.disk)
-        claims = self._claims.values()
-        return CacheStats(
-            tiers.ram_stats,
-            tiers.disk_stats,
-            self._missed,
-            len(tiers.unwritten),
-            len({entry for claim in claims for entry in claim.pinned}),
-            sum(len(claim.filling) for claim in claims),
-        )
-
-    # ---- the disk
-
-    def was_read(self, entry: Entry, checksums: bytes | None, now: float) -> None:
-        tiers = self.tiers
-        self._reading.remove(entry)
-        if checksums is None:
-            tiers.disk_stats.errors += entry in tiers.disk
-            tiers.drop(entry)
-        elif entry.listed:
-            tiers.enter_ram(entry, checksums)
-        tiers.unpin([entry])
-
-    def updated(self, update: Update, written: int, now: float) -> None:
-        """The first `written` of its writes succeeded."""
-        tiers = self.tiers
-        self._update, self._disk_is_slow = None, False
-        self.out += self._after_update
-        self._after_update.clear()
-        tiers.disk_stats.stored_chunks += written
-        for entry in update.write[:written]:
-            tiers.unwritten.pop(entry, None)
-        if written < len(update.write):
-            tiers.disk_stats.errors += 1
-            self._rest_until = now + _DISK_REST_S
-            for entry in list(tiers.unwritten):
-                tiers.leave_disk(entry)
-        tiers.unpin(update.write)
-
-    # ---- time
+            cause = message if isinstance(message, PDError) else ProtocolError("not a request")
+            self.out.append(Reply(caller, ErrorResponse(Fault.of(cause))))
 
     def advance(self, now: float) -> None:
         for claim in list(self._waiting):
             self._pursue(claim, now)
-        tiers = self.tiers
-        if self._update is not None:
-            return
-        (self._after_update if tiers.to_delete else self.out).extend(self._clearing)
-        self._clearing.clear()
-        write: list[Entry] = []
-        nbytes, stamp = 0, []
-        for entry in tiers.unwritten:
-            if nbytes >= _WRITE_AT_ONCE_BYTES or len(write) >= _WRITE_AT_ONCE:
-                break
-            write.append(entry)
-            entry.pins += 1
-            nbytes += entry.size
-            tiers.to_stamp.pop(entry, None)
-        if now >= self._stamp_at and tiers.to_stamp:
-            stamp, self._stamp_at = list(tiers.to_stamp), now + self._limits.heartbeat_s
-            tiers.to_stamp.clear()
-        if write or stamp or tiers.to_delete:
-            self._update, tiers.to_delete = Update(tiers.to_delete, write, stamp), []
-            self.out.append(self._update)
+        if not self._is_updating:
+            self._update_files(now)
 
-    def tick(self, now: float, is_gone: Callable[[Process], bool]) -> None:
-        for claim in list(self._claims.values()):
+    def tick(self, now: float) -> None:
+        for claim in [each for each in self._claims.values() if each not in self._waiting]:
             process = getattr(claim.request, "process", None)
-            if claim in self._waiting:
-                continue
-            if process and is_gone(process):
+            is_late = now >= claim.deadline and claim.state is ClaimState.LEASED
+            if (process and self._is_gone(process)) or (is_late and not claim.filling):
                 self._end(claim)
-            elif now >= claim.deadline and claim.filling and not claim.quarantined:
-                # Its client may still be writing these slots. Others may save the keys meanwhile.
-                for entry in claim.filling:
-                    self.tiers.drop(entry)
-                claim.quarantined, claim.deadline = True, now + self._limits.quarantine_s
-            elif now >= claim.deadline:
-                self._end(claim)
+            elif is_late:
+                # Its client may still be writing these pages. Others may save the keys meanwhile.
+                CLAIM.move(claim, ClaimState.SILENT)
+                for chunk in claim.filling:
+                    self.tiers.end_filling(chunk, None)
+                self.tiers.ram.quarantine(claim, claim.filling, now + self._limits.quarantine_s)
+        for claim in self.tiers.ram.overdue(now):
+            self._end(claim)
         self.tiers.arena.drop_unused_sizes()
+
+    def close(self, error: PDError, now: float) -> None:
+        """Clients take silence for a miss."""
+
+    def is_quiet(self, closing_s: float) -> bool:
+        disk = self.tiers.disk
+        return not (self._is_updating or disk.unwritten or disk.to_delete or disk.to_stamp)
+
+    def stats(self) -> CacheStats:
+        tiers, claims = self.tiers, self._claims.values()
+        ram, disk = tiers.ram_stats, tiers.disk.stats
+        ram.used_bytes, ram.chunks = tiers.arena.used_bytes, len(tiers.ram.chunks)
+        disk.chunks = len(tiers.disk.files)
+        filling = sum(len(claim.filling) for claim in claims)
+        pinned = filling + len({chunk for claim in claims for chunk in claim.pinned.values()})
+        return CacheStats(ram, disk, self._missed, len(tiers.disk.unwritten), pinned, filling)
+
+    def _reply(self, caller: Caller, request: wire.Request, **fields: Any) -> None:
+        self.out.append(Reply(caller, CacheResponse(request.number, self._boot, **fields)))
+
+    def _exposed(
+        self, caller: Caller, request: wire.Request, result: tuple[bytes, int] | PDError, now: float
+    ) -> None:
+        if isinstance(result, PDError):
+            self._reply(caller, request, error=Fault.of(result))
+        else:
+            self._reply(caller, request, metadata=result[0], address=result[1])
+
+    def _clear(self, caller: Caller, request: wire.CacheClear) -> None:
+        """Answered once the files are gone, so that a restart cannot bring them back."""
+        shards = (b"",) if request.shards is None else tuple(map(bytes.fromhex, request.shards))
+        for name in sorted(name for name in self.tiers.names() if name.startswith(shards)):
+            self.tiers.drop(name)
+        for claim in self._waiting:
+            ours = getattr(claim.request, "shard", None)
+            claim.cleared |= request.shards is None or ours in request.shards
+        self._clears.append(Reply(caller, CacheResponse(request.number, self._boot)))
 
     # ---- claims
 
-    def _find(self, request: wire.CacheLookup, keys: list[bytes]) -> tuple[list[Entry], bool]:
-        """The run that all shards hold, and whether all of it is in RAM."""
-        found = [self._leading(shard, keys) for shard in request.shards]
-        columns = [column for column, _ in found]
-        count = min(map(len, columns), default=0)
-        if not request.is_fallback:
-            self._missed += (len(keys) - count) * len(columns)
-        in_ram = all(whole >= count for _, whole in found)
-        if len(columns) == 1:
-            return columns[0], in_ram
-        return [entry for row in zip(*columns, strict=False) for entry in row], in_ram
+    def _claim(
+        self, caller: Caller, request: wire.CacheLookup | wire.CacheReserve, now: float
+    ) -> None:
+        if (request.client, request.number) in self._claims:
+            return
+        if len(self._claims) >= 16 * self._limits.waiting_requests:
+            return self._reply(caller, request, error=Fault.of(PoolFull("the cache is overloaded")))
+        if isinstance(request, wire.CacheReserve) and request.slot_bytes > self.tiers.arena.nbytes:
+            error = TooLarge(f"the cache's RAM cannot hold one chunk of {request.slot_bytes} bytes")
+            return self._reply(caller, request, error=Fault.of(error))
+        claim = _Claim(caller, request, now + ROOM_WAIT_S)
+        self._claims[request.client, request.number], self._waiting[claim] = claim, None
+        if isinstance(request, wire.CacheLookup):
+            self._find(claim, request)
+        else:
+            claim.prefix = _names(request.shard, request.keys)
+            self._pin_present(claim, claim.prefix)  # so that a long prompt does not evict its head
+        self._pursue(claim, now)
 
-    def _begin_lookup(self, claim: _Claim, request: wire.CacheLookup) -> None:
-        tiers = self.tiers
+    def _find(self, claim: _Claim, request: wire.CacheLookup) -> None:
+        """The longest run that all shards hold, in either tier."""
+        tiers, first = self.tiers, request.first
+        by_shard = [_names(shard, request.keys) for shard in request.shards]
+        runs = [list(takewhile(tiers.__contains__, names[first:])) for names in by_shard]
+        claim.wanted = [name for row in zip(*runs, strict=False) for name in row]
         # Pinned before anything is read, so that a read cannot evict what this lookup has found.
-        claim.pinned = [entry for entry in claim.wanted if entry.slot is not None]
-        for entry in claim.pinned:
-            entry.pins += 1
+        self._pin_present(claim, claim.wanted)
+        if not request.is_fallback:
+            self._missed += sum(len(names[first:]) for names in by_shard) - len(claim.wanted)
         if not request.locate:
             tiers.ram_stats.hit_chunks += len(claim.pinned)
-            tiers.disk_stats.hit_chunks += len(claim.wanted) - len(claim.pinned)
+            tiers.disk.stats.hit_chunks += len(claim.wanted) - len(claim.pinned)
         # A prefix that the engine holds itself is still what makes the rest worth keeping.
-        head = _split(request.keys[: request.first * KEY_BYTES])
-        for shard in request.shards if head else ():
-            claim.prefix += self._leading(shard, head)[0]
-        claim.prefix += claim.wanted
+        heads = [takewhile(tiers.__contains__, names[:first]) for names in by_shard]
+        claim.prefix = [name for head in heads for name in head] + claim.wanted
 
-    def _begin_reserve(self, claim: _Claim, request: wire.CacheReserve, now: float) -> None:
-        known = self.tiers.index.get(request.shard, {})
-        keys = _split(request.keys)
-        claim.prefix = [known[key] for key in keys[: request.first] if key in known]
-        # A long prompt must not push its own head out of RAM.
-        claim.pinned = [e for e in map(known.get, keys) if e and e.checksums is not None]
-        for entry in claim.pinned:
-            entry.pins += 1
-
-    def _leading(self, shard: str, keys: list[bytes]) -> tuple[list[Entry], int]:
-        """The leading entries that either tier holds, and how many of the first are in RAM."""
-        # In passes of their own, whose cache misses the processor can overlap.
-        found: list[Any] = list(map(self.tiers.index.get(shard, {}).get, keys))
-        checksums = [entry and entry.checksums for entry in found]
-        checksums.append(None)
-        count = in_ram = checksums.index(None)
-        while count < len(found) and (
-            checksums[count] is not None or found[count] in self.tiers.disk
-        ):
-            count += 1
-        del found[count:]
-        return found, in_ram
+    def _pin_present(self, claim: _Claim, names: list[Name]) -> None:
+        ram = self.tiers.ram
+        claim.pinned = {chunk.key: chunk for chunk in map(ram.chunks.get, names) if chunk}
+        for chunk in claim.pinned.values():
+            ram.pin(chunk)
 
     def _pursue(self, claim: _Claim, now: float) -> None:
-        request = claim.request
-        # A slot comes free when it has been written, or read for a claim that has ended since.
-        room_comes = self.tiers.unwritten or any(entry.pins == 1 for entry in self._reading)
+        request, tiers = claim.request, self.tiers
+        # A page comes free when it has been written, or read for a claim that has ended since.
+        room_comes = tiers.disk.unwritten or any(x.pins == 1 for x in tiers.reading.values())
         hurry = now >= claim.deadline or self._disk_is_slow or not room_comes
         if isinstance(request, wire.CacheLookup):
             answer = self._fetch(claim, request, hurry, now)
@@ -278,92 +217,163 @@ class CacheMachine:
             answer = self._reserve(claim, request, hurry)
         if answer is None:
             return
-        self._disk_is_slow |= now >= claim.deadline and self._update is not None
+        self._disk_is_slow |= now >= claim.deadline and self._is_updating
         del self._waiting[claim]
-        self.reply(claim.caller, request, **answer)
-        self._answered(claim, bool(answer.get("count")), now)
-
-    def _answered(self, claim: _Claim, is_hit: bool, now: float) -> None:
+        self._reply(claim.caller, request, **answer)
+        CLAIM.move(claim, ClaimState.LEASED)
         claim.deadline = now + self._limits.lease_s
         if not claim.filling:
-            self.tiers.touch(claim.prefix, self._stamp(now))
+            tiers.touch(claim.prefix, self._stamp(now))
             claim.prefix = []
-            if not is_hit:
+            if not answer.get("count"):
                 self._end(claim)
 
     def _reserve(
         self, claim: _Claim, request: wire.CacheReserve, hurry: bool
     ) -> dict[str, Any] | None:
         tiers = self.tiers
-        rest = [] if claim.cleared else _split(request.keys)[request.first + len(claim.slots) :]
-        for key in rest:
-            entry = tiers.index.get(request.shard, {}).get(key)
-            if entry is None:
-                entry = tiers.add(request.shard, key, request.slot_bytes)
-                if not tiers.place(entry, hurry=hurry):
-                    tiers.drop(entry)
-                    if hurry:
-                        break
-                    return None
-                entry.pins += 1
-                claim.pinned.append(entry)
-                claim.filling.append(entry)
-            claim.prefix.append(entry)
-            is_ours = bool(claim.filling) and claim.filling[-1] is entry
-            claim.slots.append(entry.slot if is_ours and entry.slot is not None else SKIP)
-        return {"slots": claim.slots}
+        for name in () if claim.cleared else claim.prefix[request.first + len(claim.pages) :]:
+            if name in tiers or name in tiers.saving or name in tiers.reading:
+                claim.pages.append(SKIP)
+            elif chunk := tiers.reserve(name, request.slot_bytes, hurry=hurry):
+                tiers.saving[name] = chunk
+                claim.filling.append(chunk)
+                claim.pages.append(chunk.page)
+            elif hurry:
+                break
+            else:
+                return None
+        del claim.prefix[request.first + len(claim.pages) :]
+        return {"slots": claim.pages}
 
     def _fetch(
         self, claim: _Claim, request: wire.CacheLookup, hurry: bool, now: float
     ) -> dict[str, Any] | None:
         """Bring what a lookup found into RAM, in prefix order, as far as there is room."""
-        tiers, wanted = self.tiers, claim.wanted
-        pinned = set(claim.pinned) if claim.ready < len(wanted) else ()
-        placed_all, end = True, len(wanted)
+        wanted, end = claim.wanted, len(claim.wanted)
         for position in range(claim.ready, end):
-            entry = wanted[position]
-            if not entry.listed or (entry.slot is None and not tiers.place(entry, hurry=hurry)):
-                placed_all, end = hurry or not entry.listed, position
-                if placed_all:
+            name = wanted[position]
+            chunk = claim.pinned.get(name) or self._pin_or_read(claim, name, hurry, now)
+            if chunk is None or chunk.state is PageState.FORGOTTEN:
+                end = position
+                if hurry or chunk or name not in self.tiers:
                     del wanted[position:]
                 break
-            if entry not in pinned:
-                entry.pins += 1
-                claim.pinned.append(entry)
-            if entry.checksums is None and entry not in self._reading:
-                entry.pins += 1
-                self._reading.add(entry)
-                self.out.append(Read(entry))
-                claim.deadline = now + READ_WAIT_S
-        while claim.ready < end and wanted[claim.ready].checksums is not None:
+        has_all_pages = end == len(wanted)
+        while claim.ready < end and claim.pinned[wanted[claim.ready]].state is PageState.READABLE:
             claim.ready += 1
-            claim.deadline = max(claim.deadline, now + READ_WAIT_S * placed_all)
+            claim.deadline = max(claim.deadline, now + READ_WAIT_S * has_all_pages)
         if claim.ready < len(wanted) and now < claim.deadline:
             return None
-        return _answer(request, wanted, claim.ready)
+        shards = len(request.shards) or 1
+        count = claim.ready // shards
+        ours = [claim.pinned[x] for x in wanted[: count * shards : shards] if request.locate]
+        pages, checksums = [x.page for x in ours], [x.checksums for x in ours]
+        return {"count": count, "slots": pages, "checksums": checksums}
+
+    def _pin_or_read(self, claim: _Claim, name: Name, hurry: bool, now: float) -> Chunk | None:
+        tiers = self.tiers
+        chunk = tiers.ram.chunks.get(name) or tiers.reading.get(name)
+        if chunk is None and (file := tiers.disk.files.get(name)):
+            if (chunk := tiers.reserve(name, file.nbytes, hurry=hurry)) is None:
+                return None
+            tiers.reading[name] = chunk
+            self.out.append(ReadFile(chunk, functools.partial(self._was_read, chunk)))
+            claim.deadline = now + READ_WAIT_S
+        if chunk:
+            tiers.ram.pin(chunk)
+            claim.pinned[name] = chunk
+        return chunk
+
+    def _finish(self, message: wire.CacheFinish, now: float) -> None:
+        claim = self._claims.get((message.client, message.number))
+        if claim is None or message.boot != self._boot:
+            return
+        tiers = self.tiers
+        for name in [claim.wanted[index] for index in message.corrupt if index < claim.ready]:
+            tiers.ram_stats.errors += 1
+            if claim.pinned[name].state is PageState.READABLE:
+                tiers.drop(name)
+        for chunk, checksums in zip(claim.filling, message.checksums, strict=False):
+            if chunk.state is PageState.FILLING:
+                tiers.end_filling(chunk, checksums)
+                tiers.ram_stats.stored_chunks += 1
+        # Also those of the prefix that a failed write or a full disk left in RAM alone.
+        if claim.filling and tiers.disk.stats.capacity_bytes and now >= self._rest_until:
+            tiers.write_behind(claim.prefix)
+        tiers.touch(claim.prefix, self._stamp(now))
+        tiers.disk.trim()
+        self._end(claim)
 
     def _end(self, claim: _Claim) -> None:
+        tiers = self.tiers
+        if claim.state is ClaimState.SILENT:
+            tiers.ram.clear(claim)
+            claim.filling = []
+        CLAIM.move(claim, ClaimState.ENDED)
         del self._claims[claim.request.client, claim.request.number]
         self._waiting.pop(claim, None)
-        self.tiers.unpin(claim.pinned)
+        for chunk in claim.filling:
+            if chunk.state is PageState.FILLING:
+                tiers.end_filling(chunk, None)
+        for chunk in (*claim.pinned.values(), *claim.filling):
+            tiers.ram.unpin(chunk)
 
     def _stamp(self, now: float) -> int:
         return int((self._epoch_s + now) * 1e9)
 
+    # ---- the disk
 
-def _split(keys: bytes) -> list[bytes]:
-    split: list[bytes] = np.frombuffer(keys, _KEY, len(keys) // KEY_BYTES).tolist()
-    return split
+    def _was_read(self, chunk: Chunk, checksums: bytes | None, now: float) -> None:
+        tiers = self.tiers
+        if checksums is None and chunk.state is PageState.FILLING:
+            tiers.disk.stats.errors += chunk.key in tiers.disk.files
+            tiers.drop(chunk.key)
+        tiers.end_filling(chunk, checksums)
+        tiers.ram.unpin(chunk)
+
+    def _update_files(self, now: float) -> None:
+        ram, disk = self.tiers.ram, self.tiers.disk
+        replies, self._clears = self._clears, []
+        if not disk.to_delete:
+            self.out += replies
+            replies = []
+        write: list[tuple[File, Chunk]] = []
+        nbytes, stamp = 0, []
+        for name, file in disk.unwritten.items():
+            if nbytes >= _WRITE_AT_ONCE_BYTES or len(write) >= _WRITE_AT_ONCE:
+                break
+            write.append((file, ram.chunks[name]))
+            ram.pin(ram.chunks[name])
+            nbytes += file.nbytes
+            disk.to_stamp.pop(file, None)
+        if now >= self._stamp_at and disk.to_stamp:
+            stamp, self._stamp_at = list(disk.to_stamp), now + self._limits.heartbeat_s
+            disk.to_stamp.clear()
+        if write or stamp or disk.to_delete:
+            done = functools.partial(self._updated, write, replies)
+            self.out.append(UpdateFiles(disk.to_delete, write, stamp, done))
+            self._is_updating, disk.to_delete = True, []
+
+    def _updated(
+        self, write: list[tuple[File, Chunk]], replies: list[Reply], written: int, now: float
+    ) -> None:
+        disk = self.tiers.disk
+        self._is_updating = self._disk_is_slow = False
+        self.out += replies
+        disk.stats.stored_chunks += written
+        for file, _ in write[:written]:
+            if disk.unwritten.get(file.name) is file:
+                del disk.unwritten[file.name]
+        if written < len(write):
+            disk.stats.errors += 1
+            self._rest_until = now + _DISK_REST_S
+            for name in list(disk.unwritten):
+                disk.remove(name)
+        for _, chunk in write:
+            self.tiers.ram.unpin(chunk)
 
 
-def _answer(request: wire.CacheLookup, wanted: list[Entry], ready: int) -> dict[str, Any]:
-    shards = len(request.shards) or 1
-    count = ready // shards
-    if not request.locate:
-        return {"count": count}
-    ours = wanted[: count * shards : shards]
-    return {
-        "count": count,
-        "slots": [entry.slot for entry in ours],
-        "checksums": [entry.checksums for entry in ours],
-    }
+def _names(shard: str, keys: bytes) -> list[Name]:
+    prefix, ends = bytes.fromhex(shard), range(KEY_BYTES, len(keys) + 1, KEY_BYTES)
+    return [prefix + keys[end - KEY_BYTES : end] for end in ends]

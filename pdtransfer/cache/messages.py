@@ -1,4 +1,7 @@
-"""The cache's wire. Keys travel packed, since a long prompt has hundreds."""
+"""The cache's wire. Keys travel packed, since a long prompt has hundreds.
+
+A slot, in its field names, is a page of the server's RAM.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +16,8 @@ from pdtransfer.model.keys import KEY_BYTES
 from pdtransfer.model.layout import MAX_LAYERS, MAX_RANKS
 
 DEFAULT_PORT = 7600
-ALIGNMENT = 4096  # of every slot in RAM and of every file's payload, as direct I/O needs
+ALIGNMENT = 4096  # of every page in RAM and of every file's payload, as direct I/O needs
 MAX_KEYS = 1 << 16
-SKIP = -1  # in place of a slot: the chunk is stored already
 
 ShardId = Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
 Shards = Annotated[list[ShardId], Meta(max_length=MAX_RANKS)]
@@ -47,7 +49,7 @@ class CacheLookup(Request):
 
 
 class CacheReserve(Request):
-    """Asks for slots for the chunks from `first` on."""
+    """Asks for pages for the chunks from `first` on."""
 
     shard: ShardId
     slot_bytes: Annotated[int, Meta(ge=ALIGNMENT, le=1 << 40, multiple_of=ALIGNMENT)]
@@ -59,7 +61,7 @@ class CacheReserve(Request):
 class CacheFinish(Request):
     """Ends the lookup or the reservation with this number. It has no reply.
 
-    A reservation's first len(checksums) slots are committed, and the rest given back.
+    A reservation's first len(checksums) pages are committed, and the rest given back.
     """
 
     boot: Id

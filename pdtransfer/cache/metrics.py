@@ -22,7 +22,7 @@ _OVERALL = {
     "missed_chunks": (CounterMetricFamily, "Chunks that lookups did not find."),
     "unwritten_chunks": (GaugeMetricFamily, "Chunks that wait to be written to the disk."),
     "pinned_chunks": (GaugeMetricFamily, "Chunks that requests count on."),
-    "filling_chunks": (GaugeMetricFamily, "Slots that clients may be writing."),
+    "filling_chunks": (GaugeMetricFamily, "Pages that clients may be writing."),
 }
 
 

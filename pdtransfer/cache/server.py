@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import queue
 import threading
 import time
@@ -13,16 +12,16 @@ import msgspec
 
 from pdtransfer.cache import messages as wire
 from pdtransfer.cache.disk import FOLDER_OVERHEAD_BYTES, Disk
-from pdtransfer.cache.machine import CacheMachine, Read, Update
-from pdtransfer.cache.tiers import Entry, Tiers
+from pdtransfer.cache.machine import CacheMachine, Expose, ReadFile, UpdateFiles
+from pdtransfer.cache.tiers import File, Tiers
 from pdtransfer.config import PDConfig
-from pdtransfer.core.messages import ErrorResponse, Fault, Message
-from pdtransfer.core.receive.inbound import Caller, Reply
-from pdtransfer.errors import ConfigError, NotAllowed, PDError, ProtocolError
-from pdtransfer.runtime.agent import HOST, Agent
-from pdtransfer.runtime.endpoint import limits_of
+from pdtransfer.core.base import as_failure, log
+from pdtransfer.core.ledger import Chunk
+from pdtransfer.core.messages import HOST
+from pdtransfer.errors import ConfigError, NotAllowed
+from pdtransfer.runtime.agent import Agent
 from pdtransfer.runtime.huge_pages import HugePages
-from pdtransfer.runtime.loop import Loop, log
+from pdtransfer.runtime.loop import Loop, Performers, limits_of
 from pdtransfer.runtime.process import is_gone
 from pdtransfer.runtime.shared_memory import SharedMemory, address_of
 from pdtransfer.runtime.sockets import advertised, is_loopback
@@ -31,10 +30,7 @@ _READERS = 4  # enough to keep an SSD's queue full while others hash
 _GIB = 1 << 30
 
 
-class CacheServer(Loop):
-    role = "cache"
-    decode = staticmethod(wire.decode)
-
+class CacheServer:
     def __init__(
         self,
         config: PDConfig,
@@ -50,22 +46,21 @@ class CacheServer(Loop):
                 "the SSD tier needs both a folder and a size: --disk and --disk-size, "
                 "or local_disk and max_local_disk_size"
             )
-        self._config, self._host, self._boot = config, host, uuid.uuid4().hex
-        self._resources = contextlib.ExitStack()
+        self._config, self._host, self.boot = config, host, uuid.uuid4().hex
         self._agent: Agent | None = None
-        limits = limits_of(config)
-        super().__init__(config.pd_secret, limits.tick_s, config.pd_shutdown_timeout_sec)
-        with self.starting():
-            self.port = self.serve(host, port, "the cache's port")
+        self.loop = Loop("cache", config, wire.decode)
+        self._resources = self.loop.resources
+        with self.loop.setting_up():
+            self.port = self.loop.listen(host, port, "the cache's port")
             self.host = advertised(host, config.pd_advertised_host)
-            self._shared = SharedMemory(self._boot, ram_bytes)
+            self._shared = SharedMemory(self.boot, ram_bytes)
             self._resources.callback(self._shared.close)
-            self._memory = memoryview(self._shared.memory)
+            self.memory = memoryview(self._shared.memory)
             tiers = Tiers(ram_bytes, max(0, disk_bytes - FOLDER_OVERHEAD_BYTES))
-            if disk:
-                self._open_disk(disk, tiers)
-            self.machine = CacheMachine(self._boot, tiers, limits, time.time() - time.monotonic())
-            self.out = self.machine.out
+            performers = {Expose: self._expose, **(self._open_disk(disk, tiers) if disk else {})}
+            epoch_s = time.time() - time.monotonic()
+            self.machine = CacheMachine(self.boot, tiers, limits_of(config), epoch_s, is_gone)
+            self.loop.start(self.machine, performers=performers)
 
     @classmethod
     def embedded(cls, config: PDConfig) -> CacheServer:
@@ -75,86 +70,47 @@ class CacheServer(Loop):
         return cls(config, ram_bytes, config.local_disk, disk_bytes, host=config.pd_peer_host)
 
     def stats(self) -> wire.CacheStats:
-        with self.machine_lock():
+        with self.loop.machine_lock():
             return msgspec.convert(msgspec.to_builtins(self.machine.stats()), wire.CacheStats)
 
-    def on_request(self, caller: Caller, message: Message | PDError, now: float) -> None:
-        machine = self.machine
-        if isinstance(message, (wire.CacheLookup, wire.CacheReserve)):
-            machine.claim(caller, message, now)
-        elif isinstance(message, wire.CacheFinish):
-            machine.finish(message, now)
-        elif isinstance(message, wire.CachePing):
-            machine.reply(caller, message)
-        elif isinstance(message, wire.CacheStatsRequest):
-            machine.reply(caller, message, stats=machine.stats())
-        elif isinstance(message, wire.CacheClear):
-            machine.clear(caller, message, now)
-        elif isinstance(message, wire.CacheAttach):
-            try:
-                machine.reply(caller, message, metadata=self._nixl().metadata, address=self._base())
-            except PDError as error:
-                machine.reply(caller, message, error=Fault.of(error))
-        else:
-            cause = message if isinstance(message, PDError) else ProtocolError("not a request")
-            self.out.append(Reply(caller, ErrorResponse(Fault.of(cause))))
+    def close(self) -> None:
+        self.loop.close()
 
-    def on_reply(self, host: str, port: int, message: Message | PDError, now: float) -> None:
-        """The server asks nobody anything."""
+    def _expose(self, action: Expose) -> None:
+        """NIXL is started for the first client that needs it, since it opens all of the RAM."""
+        address, loopback = address_of(self._shared.memory), is_loopback(self._host)
+        try:
+            if loopback and not self._config.pd_secret:
+                raise NotAllowed("with no secret, a cache on loopback serves its own user alone")
+            if self._agent is None:
+                ram = address, len(self.memory), HOST
+                backends = self._config.nixl_backends
+                self._agent = Agent(backends, *ram, name=self.boot, loopback=loopback)
+                self._resources.callback(self._agent.close)
+        except Exception as error:
+            return self.loop.call(action.done, as_failure(error))
+        self.loop.call(action.done, (self._agent.metadata, address))
 
-    def advance(self, now: float) -> None:
-        self.machine.advance(now)
-
-    def tick(self, now: float) -> None:
-        self.machine.tick(now, is_gone)
-
-    def fail_all(self, error: PDError, now: float) -> None:
-        """Clients take silence for a miss."""
-
-    def is_quiet(self, closing_s: float) -> bool:
-        return self.machine.disk_is_idle
-
-    def release_resources(self) -> None:
-        self._resources.close()
-
-    def _nixl(self) -> Agent:
-        """Started for the first client that needs it, since it opens all of the RAM."""
-        loopback = is_loopback(self._host)
-        if loopback and not self._config.pd_secret:
-            raise NotAllowed("with no secret, a cache on loopback serves its own user alone")
-        if self._agent is None:
-            backends, nbytes = self._config.nixl_backends, len(self._memory)
-            self._agent = Agent(
-                backends, self._base(), nbytes, HOST, name=self._boot, loopback=loopback
-            )
-            self._resources.callback(self._agent.close)
-        return self._agent
-
-    def _base(self) -> int:
-        return address_of(self._shared.memory)
-
-    def _open_disk(self, folder: str, tiers: Tiers) -> None:
+    def _open_disk(self, folder: str, tiers: Tiers) -> Performers:
         self._disk = Disk(folder)
         self._resources.callback(self._disk.close)
         self._huge_pages = HugePages(self._shared.memory)
-        shards: dict[str, str] = {}
-        for stamp, shard, key, size in sorted(self._disk.scan()):
-            entry = tiers.add(shards.setdefault(shard, shard), key, size)
-            entry.stamp = stamp
-            tiers.enter_disk(entry)
-        tiers.trim_disk()
-        while tiers.to_delete:
-            entry = tiers.to_delete.pop()
-            self._disk.delete(entry.shard, entry.key)
-        self.performers[Read] = self._start_workers(_READERS, self._read)
-        self.performers[Update] = self._start_workers(1, self._update)
+        for stamp, name, nbytes in sorted(self._disk.scan()):
+            tiers.disk.add(File(name, nbytes, stamp))
+        tiers.disk.trim()
+        while tiers.disk.to_delete:
+            self._disk.delete(tiers.disk.to_delete.pop())
+        return {
+            ReadFile: self._start_workers(_READERS, self._read),
+            UpdateFiles: self._start_workers(1, self._update),
+        }
 
     def _start_workers(self, count: int, work: Callable[..., None]) -> Callable[[object], None]:
         """Daemon threads, unlike an executor's, cannot keep a process alive over a hung disk."""
         jobs: queue.SimpleQueue[object] = queue.SimpleQueue()
 
         def run() -> None:
-            while (job := jobs.get()) is not None and not self.is_stopped:
+            while (job := jobs.get()) is not None and not self.loop.is_stopped:
                 work(job)
 
         for _ in range(count):
@@ -165,32 +121,27 @@ class CacheServer(Loop):
             self._resources.callback(jobs.put, None)
         return jobs.put
 
-    def _slot(self, entry: Entry) -> memoryview:
-        """An entry's memory, ready for direct I/O."""
-        assert entry.slot is not None
-        self._huge_pages.cover(entry.slot * entry.size, entry.size)
-        return self._memory[entry.slot * entry.size : (entry.slot + 1) * entry.size]
+    def _page(self, chunk: Chunk) -> memoryview:
+        """A chunk's memory, ready for direct I/O."""
+        offset = chunk.page * chunk.page_bytes
+        self._huge_pages.cover(offset, chunk.page_bytes)
+        return self.memory[offset : offset + chunk.page_bytes]
 
-    def _read(self, action: Read) -> None:
-        entry = action.entry
-        self.call(
-            self.machine.was_read, entry, self._disk.read(entry.shard, entry.key, self._slot(entry))
-        )
+    def _read(self, action: ReadFile) -> None:
+        self.loop.call(action.done, self._disk.read(action.chunk.key, self._page(action.chunk)))
 
-    def _update(self, update: Update) -> None:
+    def _update(self, update: UpdateFiles) -> None:
         disk, written = self._disk, 0
-        for entry in update.delete:
-            disk.delete(entry.shard, entry.key)
+        for name in update.delete:
+            disk.delete(name)
         try:
-            for entry in update.write:
-                if self.is_stopped:
+            for file, chunk in update.write:
+                if self.loop.is_stopped:
                     return
-                disk.write(
-                    entry.shard, entry.key, self._slot(entry), entry.checksums or b"", entry.stamp
-                )
+                disk.write(file.name, self._page(chunk), chunk.checksums, file.stamp)
                 written += 1
         except OSError as error:
             log.warning("cache: cannot write to %s, so RAM goes on alone: %s", disk.folder, error)
-        for entry in update.stamp:
-            disk.stamp(entry.shard, entry.key, entry.stamp)
-        self.call(self.machine.updated, update, written)
+        for file in update.stamp:
+            disk.stamp(file.name, file.stamp)
+        self.loop.call(update.done, written)

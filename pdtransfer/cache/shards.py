@@ -7,15 +7,15 @@ from hashlib import sha256
 
 import msgspec
 
-from pdtransfer.cache.messages import ALIGNMENT
+from pdtransfer.cache.messages import ALIGNMENT, MAX_KEYS
 from pdtransfer.errors import ConfigError
 from pdtransfer.model import sharding
-from pdtransfer.model.keys import KeySpace
+from pdtransfer.model.keys import KEY_BYTES, KeySpace, Prompt
 from pdtransfer.model.layout import Layout
 
-# A chunk is always stored as this many bands of layers, so that engines with and without
+# A chunk is always stored as this many layer groups, so that engines with and without
 # use_layerwise share it. Like everything in this file, it is part of the SSD format.
-BANDS = 4
+LAYER_GROUPS = 4
 
 
 def shard_id(layout: Layout) -> str:
@@ -49,9 +49,14 @@ def namespace(layout: Layout, model: str | None = None) -> tuple[str, KeySpace]:
     return shard_id(named), KeySpace(named)
 
 
-def slot_bytes(layout: Layout) -> int:
+def keys_of(prompt: Prompt) -> bytes:
+    """Those of its whole chunks, as many as a message takes."""
+    return prompt.packed_keys()[: MAX_KEYS * KEY_BYTES]
+
+
+def page_bytes(layout: Layout) -> int:
     return -(-layout.chunk_bytes // ALIGNMENT) * ALIGNMENT
 
 
 def slices(layout: Layout) -> tuple[sharding.Slice, ...]:
-    return sharding.plan(layout, layout, min(BANDS, len(layout.layer_ids))).slices
+    return sharding.plan(layout, layout, min(LAYER_GROUPS, len(layout.layer_ids))).slices

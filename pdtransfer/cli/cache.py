@@ -75,7 +75,7 @@ def serve(
                 raise ConfigError(f"--metrics-port {metrics_port}: {error.strerror}") from None
         typer.echo(f"Serving at {host}:{port}, with {server.stats().disk.chunks} chunks on disk.")
         while not stop.wait(1):
-            if server.is_stopped:
+            if server.loop.is_stopped:
                 raise PDError("the cache server stopped; its log says why")
 
 

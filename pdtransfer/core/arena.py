@@ -16,9 +16,9 @@ T = TypeVar("T")
 
 
 class _Grid(Generic[T]):
-    def __init__(self, slots: int) -> None:
-        self.free = Pages(slots, rotate=True)
-        self.overlaps = array("I", bytes(4 * slots))  # how many chunks, of any size, touch a slot
+    def __init__(self, pages: int) -> None:
+        self.free = Pages(pages, rotate=True)
+        self.overlaps = array("I", bytes(4 * pages))  # how many chunks, of any size, touch a page
         self.owners: dict[int, T] = {}
 
 
@@ -29,27 +29,27 @@ class Arena(Generic[T]):
         self._grids: dict[int, _Grid[T]] = {}
 
     def take(self, size: int, owner: T) -> int | None:
-        """A free slot for a chunk of that size, if there is one."""
+        """A free page for a chunk of that size, if there is one."""
         grid = self._grids.get(size) or self._add_grid(size)
         if not grid.free.count:
             return None
-        (slot,) = grid.free.take(1)
-        grid.free.give(slot)  # _mark takes it, in every grid
-        grid.owners[slot] = owner
-        self._mark(size, slot, 1)
-        return slot
+        (page,) = grid.free.take(1)
+        grid.free.give(page)  # _mark takes it, in every grid
+        grid.owners[page] = owner
+        self._mark(size, page, 1)
+        return page
 
-    def give(self, size: int, slot: int) -> None:
-        del self._grids[size].owners[slot]
-        self._mark(size, slot, -1)
+    def give(self, size: int, page: int) -> None:
+        del self._grids[size].owners[page]
+        self._mark(size, page, -1)
 
     def in_the_way(self, size: int, offset: int) -> list[T]:
-        """Who must go to free the slot of that size at, or just before, a byte offset."""
-        slot = min(offset // size, self.nbytes // size - 1)
+        """Who must go to free the page of that size at, or just before, a byte offset."""
+        page = min(offset // size, self.nbytes // size - 1)
         return [
             grid.owners[other]
             for other_size, grid in self._grids.items()
-            for other in self._touched(size, slot, other_size)
+            for other in self._touched(size, page, other_size)
             if other in grid.owners
         ]
 
@@ -59,25 +59,25 @@ class Arena(Generic[T]):
     def _add_grid(self, size: int) -> _Grid[T]:
         grid = _Grid[T](self.nbytes // size)
         for other_size, other in self._grids.items():
-            for slot in other.owners:
-                self._count(grid, self._touched(other_size, slot, size), 1)
+            for page in other.owners:
+                self._count(grid, self._touched(other_size, page, size), 1)
         self._grids[size] = grid
         return grid
 
-    def _mark(self, size: int, slot: int, change: int) -> None:
+    def _mark(self, size: int, page: int, change: int) -> None:
         self.used_bytes += change * size
         for other_size, grid in self._grids.items():
-            self._count(grid, self._touched(size, slot, other_size), change)
+            self._count(grid, self._touched(size, page, other_size), change)
 
-    def _touched(self, size: int, slot: int, other_size: int) -> Iterator[int]:
-        end = -(-(slot + 1) * size // other_size)
-        return iter(range(slot * size // other_size, min(end, self.nbytes // other_size)))
+    def _touched(self, size: int, page: int, other_size: int) -> Iterator[int]:
+        end = -(-(page + 1) * size // other_size)
+        return iter(range(page * size // other_size, min(end, self.nbytes // other_size)))
 
     @staticmethod
-    def _count(grid: _Grid[T], slots: Iterator[int], change: int) -> None:
-        for slot in slots:
-            if not grid.overlaps[slot]:
-                grid.free.take_page(slot)
-            grid.overlaps[slot] += change
-            if not grid.overlaps[slot]:
-                grid.free.give(slot)
+    def _count(grid: _Grid[T], pages: Iterator[int], change: int) -> None:
+        for page in pages:
+            if not grid.overlaps[page]:
+                grid.free.take_page(page)
+            grid.overlaps[page] += change
+            if not grid.overlaps[page]:
+                grid.free.give(page)

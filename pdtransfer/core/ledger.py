@@ -1,131 +1,149 @@
-"""What each page of the receiver's pool holds, and who counts on it.
+"""What each page holds, and who counts on it: in a receiver's pool, and in the cache's RAM.
 
-A page is filling, sealed, quarantined or empty. A sealed chunk that nobody holds stays readable,
-so that a repeated prefix is not sent again, but its page counts as available. Without `reuse`
-such a chunk is forgotten at once.
+A chunk that nobody pins stays readable until its page is needed. Which one goes first is up to
+the ledger's `Eviction`.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Container, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from pdtransfer.core.pages import Pages
-from pdtransfer.model.sharding import Slice
-
-
-@dataclass(eq=False, slots=True)
-class Filling:
-    """A page that senders may be writing. No key leads to it."""
-
-    key: str
-    page: int
-    tokens: int
-    missing: int  # bytes for each token that no commit has covered yet
-    checksums: dict[Slice, int] = field(default_factory=dict)
+from pdtransfer.core.states import PAGE, PageState
 
 
 @dataclass(eq=False, slots=True)
 class Chunk:
-    """A page whose bytes have all landed."""
+    key: Any
+    page_bytes: int
+    tokens: int = 0
+    checksums: Any = None  # of its parts: a dict by slice at a receiver, packed in the cache
+    page: int = -1
+    state: PageState = PageState.FILLING
+    pins: int = 1  # the first is its writer's
+    committed_bytes: int = 0
+    was_read: bool = False
 
-    key: str
-    page: int
-    tokens: int
-    checksums: dict[Slice, int]
-    holders: int = 1
-    read: bool = False
+
+class Eviction(ABC):
+    """Finds pages for new chunks, by choosing which unpinned ones must go."""
+
+    @abstractmethod
+    def take(self, chunks: list[Chunk], evict: Callable[[Chunk], None], keep: Container) -> bool:
+        """Give each chunk its `page`, after calling `evict` on whatever was there. False if there
+        is no room, or if it would cost a chunk whose key is in `keep`."""
+
+    @abstractmethod
+    def give(self, chunk: Chunk) -> None:
+        """Its page is empty now."""
+
+    @abstractmethod
+    def unpinned(self, chunk: Chunk) -> None:
+        """It has lost its last pin, and stays readable."""
+
+    @abstractmethod
+    def pinned(self, chunk: Chunk) -> None:
+        """It has a pin again."""
+
+
+class Quarantine(NamedTuple):
+    chunks: list[Chunk]
+    until: float
 
 
 class Ledger:
-    def __init__(self, pages: int, reuse: bool = True) -> None:
-        self._reuse = reuse
-        self.pages = Pages(pages, rotate=True)
-        self.reserved = 0  # promised to admitted requests, but not yet taken
-        self.filling = 0
-        self.quarantined = 0
-        self.held = 0
-        self.chunks: dict[str, Chunk] = {}
-        self._by_page: list[Chunk | None] = [None] * pages
-        self._lengths: dict[int, int] = {}
+    def __init__(
+        self,
+        eviction: Eviction,
+        *,
+        reuse: bool = True,
+        on_evict: Callable[[Chunk], None] = lambda chunk: None,
+    ) -> None:
+        """Without `reuse`, a chunk is forgotten as soon as nobody pins it."""
+        self._eviction, self._reuse, self._on_evict = eviction, reuse, on_evict
+        self.chunks: dict[Any, Chunk] = {}  # the readable ones, by key
+        self.lengths: Counter[int] = Counter()  # how many of them have each number of tokens
+        self.quarantines: dict[Any, Quarantine] = {}  # by the request that wrote them
+        self.filling = self.quarantined = 0
 
-    @property
-    def available(self) -> int:
-        # A reader may hold an idle chunk whose page a reservation was counting on.
-        return max(0, self.pages.count - self.reserved)
+    def reserve(self, chunks: list[Chunk], keep: Container = ()) -> bool:
+        """Find pages for new chunks, which the caller then pins. False if there is no room."""
+        if not self._eviction.take(chunks, self._evict, keep):
+            return False
+        self.filling += len(chunks)
+        return True
 
-    def lengths(self) -> list[int]:
-        """The token counts that chunks here have, longest first."""
-        return sorted(self._lengths, reverse=True)
-
-    def is_held(self, key: str) -> bool:
-        chunk = self.chunks.get(key)
-        return chunk is not None and chunk.holders > 0
-
-    def hold(self, chunk: Chunk) -> None:
-        if not chunk.holders:
-            self.pages.take_page(chunk.page)
-            self.held += 1
-        chunk.holders += 1
-
-    def release(self, chunk: Chunk) -> None:
-        assert chunk.holders > 0
-        chunk.holders -= 1
-        if not chunk.holders:
-            self.held -= 1
-            self.pages.give(chunk.page)
-            if not self._reuse:
-                self.forget(chunk)
-
-    def take(self, count: int) -> list[int]:
-        """Pages to fill. The idle chunks in them are forgotten."""
-        pages = self.pages.take(count)
-        for page in pages:
-            if chunk := self._by_page[page]:
-                self.forget(chunk)
-        self.filling += count
-        return pages
-
-    def seal(self, filling: Filling) -> Chunk:
-        """Make a key readable, and hold it. If another request got there first, share theirs."""
-        self.filling -= 1
-        if chunk := self.chunks.get(filling.key):
-            self.pages.give(filling.page)
-            self.hold(chunk)
+    def commit(self, chunk: Chunk) -> Chunk:
+        """Make a key readable. If another writer got there first, the pin moves to their chunk."""
+        if chunk.state is PageState.FORGOTTEN:
             return chunk
-        chunk = Chunk(filling.key, filling.page, filling.tokens, filling.checksums)
-        self.chunks[chunk.key] = self._by_page[chunk.page] = chunk
-        self._lengths[chunk.tokens] = self._lengths.get(chunk.tokens, 0) + 1
-        self.held += 1
+        if first := self.chunks.get(chunk.key):
+            self.pin(first)
+            self.unpin(chunk)
+            return first
+        PAGE.move(chunk, PageState.READABLE)
+        self.filling -= 1
+        self.chunks[chunk.key] = chunk
+        self.lengths[chunk.tokens] += 1
         return chunk
 
-    def forget(self, chunk: Chunk) -> None:
-        """Make a key unreadable. Its page comes back when its holders let go."""
-        if self._by_page[chunk.page] is not chunk:
-            return
-        self._by_page[chunk.page] = None
-        del self.chunks[chunk.key]
-        self._lengths[chunk.tokens] -= 1
-        if not self._lengths[chunk.tokens]:
-            del self._lengths[chunk.tokens]
+    def pin(self, chunk: Chunk) -> None:
+        if not chunk.pins:
+            self._eviction.pinned(chunk)
+        chunk.pins += 1
 
-    def forget_all(self) -> None:
-        for chunk in list(self.chunks.values()):
+    def unpin(self, chunk: Chunk) -> None:
+        assert chunk.pins > 0
+        chunk.pins -= 1
+        if chunk.pins:
+            return
+        if chunk.state is PageState.READABLE and self._reuse:
+            self._eviction.unpinned(chunk)
+        else:
             self.forget(chunk)
 
-    def quarantine(self, filling: Filling) -> None:
-        self.filling -= 1
-        self.quarantined += 1
+    def forget(self, chunk: Chunk) -> None:
+        """No key will lead to this chunk again. Its page comes back with its last pin."""
+        if chunk.state is PageState.READABLE:
+            del self.chunks[chunk.key]
+            self.lengths[chunk.tokens] -= 1
+            if not self.lengths[chunk.tokens]:
+                del self.lengths[chunk.tokens]
+            PAGE.move(chunk, PageState.FORGOTTEN)
+        elif chunk.state is PageState.FILLING:
+            self.filling -= 1
+            PAGE.move(chunk, PageState.FORGOTTEN)
+        if chunk.state is PageState.FORGOTTEN and not chunk.pins:
+            self._free(chunk)
 
-    def clear(self, page: int) -> None:
-        """Let a page out of quarantine."""
-        self.quarantined -= 1
-        self.pages.give(page)
+    def quarantine(self, writer: Hashable, chunks: list[Chunk], until: float) -> None:
+        """Nothing can cancel a write, so these pages stay out of use until `clear`."""
+        for chunk in chunks:
+            self.filling -= chunk.state is PageState.FILLING
+            PAGE.move(chunk, PageState.QUARANTINED)
+        self.quarantines[writer] = Quarantine(chunks, until)
+        self.quarantined += len(chunks)
 
-    def check(self) -> None:
-        """Assert that the pages add up."""
-        assert min(self.reserved, self.filling, self.quarantined, self.held) >= 0
-        assert self.pages.count + self.filling + self.quarantined + self.held == self.pages.total
-        assert sum(self._lengths.values()) == len(self.chunks)
-        for chunk in self.chunks.values():
-            assert self._by_page[chunk.page] is chunk
-            assert (chunk.page in self.pages) == (chunk.holders == 0)
+    def clear(self, writer: Hashable) -> int:
+        """Let a writer's pages out of quarantine. Returns how many there were."""
+        chunks = self.quarantines.pop(writer).chunks
+        self.quarantined -= len(chunks)
+        for chunk in chunks:
+            self._free(chunk)
+        return len(chunks)
+
+    def overdue(self, now: float) -> list[Any]:
+        """The writers whose time in quarantine is up."""
+        return [writer for writer, (_, until) in self.quarantines.items() if now >= until]
+
+    def _evict(self, chunk: Chunk) -> None:
+        assert not chunk.pins
+        self._on_evict(chunk)
+        self.forget(chunk)
+
+    def _free(self, chunk: Chunk) -> None:
+        PAGE.move(chunk, PageState.FREE)
+        self._eviction.give(chunk)

@@ -24,6 +24,6 @@ class Limits:
         return min(self.heartbeat_s, self.allocation_s, self.progress_s) / 4
 
 
-def window(pages: int) -> int:
-    """The most pages that one stream or one peer may tie up, so that a stalled one leaves room."""
+def share(pages: int) -> int:
+    """The most that one streamed request or one peer may take, so a stalled one leaves room."""
     return (pages + 1) // 2

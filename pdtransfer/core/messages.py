@@ -20,6 +20,8 @@ MAX_CHUNKS = 1 << 20  # in one request
 MAX_TRANSFERS = 1 << 17  # from one sender to one receiver at a time
 MAX_SENDERS = 4096  # that one receiver knows at a time
 MAX_ID_CHARS = 256
+HOST = -1  # in place of a GPU's index
+SKIP = -1  # in place of a page: the chunk is there already, or is not needed
 
 STOCK_PEER = "the peer is stock LMCache, whose wire has no commit: both sides need pdtransfer"
 
@@ -80,7 +82,7 @@ class Hello(Struct, frozen=True):
     version: int
     boot: Id
     layout: Layout | None  # None only asks the receiver to describe itself
-    bands: Annotated[int, Meta(ge=1, le=MAX_LAYERS)] = 1
+    bands: Annotated[int, Meta(ge=1, le=MAX_LAYERS)] = 1  # the sender's layer groups
     process: Process | None = None
     next_transfer: Count = 0  # earlier transfers belong to a session that the receiver forgot
 
@@ -91,7 +93,7 @@ class Welcome(Struct, frozen=True):
     layout: Layout
     pages: Size
     address: Count
-    device: int  # the index of the pool's GPU, or -1 for host memory
+    device: int  # the index of the pool's GPU, or HOST
     heartbeat_s: Seconds
 
 

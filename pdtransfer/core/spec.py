@@ -56,6 +56,11 @@ class TransferSpec:
             raise UsageError("a disagg_spec must be an object with a req_id")
         return cls(**{f.name: spec[f.name] for f in fields(cls) if f.init and f.name in spec})
 
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """What tells apart requests that share an id, as those of two proxies may."""
+        return self.req_id, self.addresses, self.proxy_host, self.proxy_port
+
     def _addresses(self) -> tuple[Address, ...]:
         init = [check_port("receiver_init_port", x) for x in _listed(self.receiver_init_port)]
         alloc = [check_port("receiver_alloc_port", x) for x in _listed(self.receiver_alloc_port)]

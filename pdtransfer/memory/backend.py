@@ -12,8 +12,9 @@ import numpy as np
 
 from pdtransfer.errors import UsageError
 from pdtransfer.memory.job import Job
-from pdtransfer.memory.paged import PagedKV, Region
+from pdtransfer.memory.paged import PagedKV
 from pdtransfer.memory.pool import Pool
+from pdtransfer.model.parts import Region
 
 
 class Copy(NamedTuple):

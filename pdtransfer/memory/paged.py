@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 from numbers import Integral
-from typing import NamedTuple
 
 import torch
 
@@ -14,16 +13,6 @@ from pdtransfer.errors import UsageError
 
 AXES = ("kv", "block", "token", "head", "dim")
 _OPTIONAL = ("kv", "head")
-
-
-class Region(NamedTuple):
-    """A range of a PagedKV's layers and heads, and the byte in a page where its slice starts."""
-
-    first_layer: int
-    layers: int
-    first_head: int
-    heads: int
-    offset: int
 
 
 class PagedKV:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from pdtransfer.memory.paged import PagedKV, Region
+from pdtransfer.memory.paged import PagedKV
+from pdtransfer.model.parts import Region
 
 # The order in memory of Layer, Block, Head, token (N) and Channel. In vLLM's six layouts, K and V
 # share the channel axis; with a K in the name they have an axis of their own.

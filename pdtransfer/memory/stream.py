@@ -17,8 +17,9 @@ from pdtransfer.memory.devices import CPU, resolve
 from pdtransfer.memory.fallback import TorchBackend
 from pdtransfer.memory.host import HostBackend
 from pdtransfer.memory.job import Job
-from pdtransfer.memory.paged import PagedKV, Region
+from pdtransfer.memory.paged import PagedKV
 from pdtransfer.memory.pool import Pool
+from pdtransfer.model.parts import Region
 
 _INT32 = np.dtype(np.int32)
 
@@ -47,6 +48,12 @@ class Stream:
         backend = _choose_backend(self.device, torch_stream, reference)
         self._backend: Backend | None = backend
         self.kernel: str = backend.kernel
+
+    def enter_thread(self) -> None:
+        """Give the calling thread the device's context, which UCX takes for granted."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+            torch.cuda.current_stream().query()
 
     def record_event(self) -> object | None:
         """Note how far the calling thread's current stream has got. None on the host."""

@@ -15,7 +15,6 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from pdtransfer.errors import UsageError
 from pdtransfer.model.layout import Layout
@@ -194,8 +193,3 @@ def token_bytes(tokens: Tokens) -> bytes:
         return narrow.tobytes()
     except (struct.error, TypeError) as error:
         raise UsageError(f"tokens must be a flat sequence of 32-bit integers: {error}") from None
-
-
-def tie(checksum: int, key: str, offset: int = 0) -> int:
-    """Bind a slice's checksum to its chunk and place, so that good bytes in the wrong page fail."""
-    return checksum ^ xxh3_64_intdigest(key.encode(), offset)

@@ -26,7 +26,7 @@ class Slice(NamedTuple):
     target: Place
     layers: int
     heads: int
-    token_bytes: int
+    nbytes: int  # its room in a page
     layer_group: int  # the sender's; it can leave when its last layer is computed
 
 
@@ -35,8 +35,8 @@ class Plan(NamedTuple):
     notifies: bool  # this sender rank speaks to the proxy for that receiver rank
 
     @property
-    def token_bytes(self) -> int:
-        return sum(piece.token_bytes for piece in self.slices)
+    def nbytes(self) -> int:
+        return sum(piece.nbytes for piece in self.slices)
 
 
 def notifier(sender: Ranks, receiver_rank: int, receiver_world: int) -> int:
@@ -81,11 +81,11 @@ def plan(sender: Layout, receiver: Layout, layer_groups: int = 1) -> Plan:
                     Place(target_index, target_layer, target_head, target_offset),
                     layers,
                     len(heads),
-                    layers * len(heads) * target.cell_bytes,
+                    layers * len(heads) * target.cell_bytes * sender.chunk_tokens,
                     group_of[source.layer_ids[source_layer]],
                 )
                 slices.append(piece)
-                source_offset += piece.token_bytes * sender.chunk_tokens
+                source_offset += piece.nbytes
         group_offset += target.token_bytes * receiver.chunk_tokens
     speaker = notifier(sender.ranks, receiver.ranks.rank, receiver.ranks.world)
     return Plan(tuple(slices), speaker == sender.ranks.rank)
@@ -99,7 +99,7 @@ def check_model(sender: Layout, receiver: Layout) -> None:
         _same("model", sender.model, receiver.model, "Serve the same model on both sides.")
 
 
-def possible_feeders(sender: Layout, receiver: Layout) -> list[int]:
+def possible_senders(sender: Layout, receiver: Layout) -> list[int]:
     """The sender ranks whose heads this receiver rank needs, in any pipeline stage."""
     tp_size, pp_size = sender.ranks.tp_size, sender.ranks.pp_size
     return [
@@ -115,11 +115,11 @@ def possible_feeders(sender: Layout, receiver: Layout) -> list[int]:
     ]
 
 
-def overlap(one: Plan, other: Plan, chunk_tokens: int) -> bool:
+def overlap(one: Plan, other: Plan) -> bool:
     """Whether two sender ranks would write the same bytes of a page."""
     return any(
-        a.target.offset < b.target.offset + b.token_bytes * chunk_tokens
-        and b.target.offset < a.target.offset + a.token_bytes * chunk_tokens
+        a.target.offset < b.target.offset + b.nbytes
+        and b.target.offset < a.target.offset + a.nbytes
         for a in one.slices
         for b in other.slices
     )

@@ -11,11 +11,8 @@ from collections.abc import Iterator, Sequence
 from importlib import import_module
 from typing import Any
 
+from pdtransfer.core.messages import HOST
 from pdtransfer.errors import ConfigError, TransferFailed
-
-HOST = -1  # in place of a GPU's index
-
-Range = tuple[int, int, int]  # our address, the peer's address, bytes
 
 # With no delay, which is all that NIXL's Python wrapper offers, an idle agent spins a whole core.
 # Under UCX the thread still wakes for each event, so a long delay costs no latency. LIBFABRIC's
@@ -105,9 +102,10 @@ class Agent:
                 self._agent.invalidateRemoteMD(name)
 
     def post(
-        self, name: str, device: int, ranges: Sequence[Range], *, read: bool = False
+        self, name: str, device: int, ranges: Sequence[tuple[int, int, int]], *, read: bool = False
     ) -> int | None:
-        """Start a write, or a read. Returns a handle to poll, or None if it is done already."""
+        """Start a write, or a read, of these (our address, theirs, length) ranges. Returns a
+        handle to poll, or None if it is done already."""
         nixl, ours, theirs = self._nixl, max(self._device, 0), max(device, 0)
         handle = None
         try:
@@ -180,19 +178,6 @@ class Agent:
 
     def _kind(self, device: int) -> Any:
         return self._nixl.DRAM_SEG if device == HOST else self._nixl.VRAM_SEG
-
-
-def merged(ranges: Sequence[Range]) -> list[Range]:
-    """Join ranges that are adjacent on both sides."""
-    joined: list[Range] = []
-    for ours, theirs, nbytes in ranges:
-        if joined:
-            last_ours, last_theirs, last_bytes = joined[-1]
-            if ours == last_ours + last_bytes and theirs == last_theirs + last_bytes:
-                joined[-1] = last_ours, last_theirs, last_bytes + nbytes
-                continue
-        joined.append((ours, theirs, nbytes))
-    return joined
 
 
 def _ucx_defaults(loopback: bool) -> dict[str, str]:

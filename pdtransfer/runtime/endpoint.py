@@ -1,132 +1,127 @@
-"""What both roles share: a pool, a stream and an agent, on one loop."""
+"""A running sender or receiver: a state machine, a mover, and the loop that joins them."""
 
 from __future__ import annotations
 
 import copy
-from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Generic, TypeVar
 
 import torch
 from msgspec import structs
 
 from pdtransfer.config import PDConfig
-from pdtransfer.core.limits import Limits
-from pdtransfer.errors import ConfigError, PDError, UsageError
-from pdtransfer.memory.job import Job
+from pdtransfer.core import messages as wire
+from pdtransfer.core.receive.machine import ReceiverMachine
+from pdtransfer.core.send.machine import SenderMachine
+from pdtransfer.errors import ConfigError, UsageError
+from pdtransfer.memory.paged import PagedKV
 from pdtransfer.memory.pool import Pool
-from pdtransfer.memory.stream import Stream
 from pdtransfer.metrics import LIVE
 from pdtransfer.model.fingerprint import Fingerprint
 from pdtransfer.model.layout import Layout
-from pdtransfer.runtime.agent import HOST, Agent
-from pdtransfer.runtime.loop import Loop
-from pdtransfer.runtime.sockets import advertised
+from pdtransfer.runtime.hardware import device_index, open_mover
+from pdtransfer.runtime.loop import Loop, limits_of
+from pdtransfer.runtime.process import is_gone
+from pdtransfer.runtime.sockets import advertised, is_loopback
 from pdtransfer.stats import Stats
 
+RoleMachine = TypeVar("RoleMachine", SenderMachine, ReceiverMachine)
 
-class Driver(Loop):
+# Nothing can stop a sender's write. Were such a pool unmapped, the write would land in whatever
+# took its addresses, so it stays for the life of the process.
+_STILL_WRITTEN: list[Pool] = []
+
+
+class Endpoint(Generic[RoleMachine]):
+    role: str
+    machine: RoleMachine
+
     def __init__(
-        self, config: PDConfig, layout: Layout, device: torch.device, *, loopback: bool = False
+        self, config: PDConfig, layout: Layout, device: torch.device, kv: Sequence[PagedKV]
     ) -> None:
+        """A subclass makes its machine and calls `start`, inside `loop.setting_up()`."""
         if config.pd_role not in (None, "both", self.role):
             raise ConfigError(
                 f"pd_role is {config.pd_role}: a {self.role} needs {self.role} or both"
             )
-        self.config, self.layout, self.device = config, layout, device
-        self.limits = limits_of(config)
+        self.config, self.layout, self.limits = config, layout, limits_of(config)
         self.host = advertised(config.pd_peer_host, config.pd_advertised_host)
-        pages = config.pages(layout.chunk_bytes)
-        self.pool = Pool(pool_device(config, device), layout.chunk_bytes, pages, for_device=device)
-        self.pool_index = HOST if self.pool.on_host else self.pool.device.index
-        self.stream = Stream(device, layout.chunk_tokens)
-        self.agent = Agent(
-            config.nixl_backends,
-            self.pool.address,
-            self.pool.nbytes,
-            self.pool_index,
-            loopback=loopback,
-        )
-        super().__init__(config.pd_secret, self.limits.tick_s, config.pd_shutdown_timeout_sec)
+        size, loopback = layout.chunk_bytes, is_loopback(config.pd_peer_host)
+        # A sender's host says only where it listens for pulls: it may write to any other.
+        loopback &= self.role == "receiver"
+        self.mover = open_mover(config, kv, device, size, config.pages(size), loopback=loopback)
+        self.pool = self.mover.pool
+        self.loop = Loop(self.role, config)
+        self.loop.resources.callback(self.release_pool)
+        self.loop.resources.callback(self.mover.close)
 
-    @abstractmethod
-    def current_stats(self) -> Stats: ...
-
-    def stats(self) -> Stats:
-        with self.machine_lock():
-            stats = copy.deepcopy(self.current_stats())
-        stats.is_running = not self.is_stopped
-        return stats
-
-    def start(self) -> None:
-        super().start()
+    def start(self, machine: RoleMachine) -> None:
+        self.machine = machine
+        self.loop.start(machine, self.mover)
         LIVE.add(self.stats, self.role, self.layout.ranks.rank)
-
-    def close(self) -> None:
-        LIVE.remove(self.stats)
-        super().close()
-
-    def refingerprint(self, fingerprint: Fingerprint | None) -> Layout:
-        """Our layout from now on. None keeps the fingerprint that it has."""
-        if fingerprint is not None:
-            if bool(fingerprint) != bool(self.layout.fingerprint):
-                raise UsageError("reset can only replace a fingerprint: give one from the start")
-            self.layout = structs.replace(self.layout, fingerprint=fingerprint)
-        return self.layout
 
     def listen(self, setting: str) -> int:
         port = self.config.port(setting, self.layout.ranks.rank)
-        return self.serve(self.config.pd_peer_host, port, setting)
+        return self.loop.listen(self.config.pd_peer_host, port, setting)
 
-    def barrier(self, stream: Stream) -> Job:
-        """A job that ends after all that is on a stream. One without bytes would be born done."""
-        return stream.checksum(self.pool, [0], [1])
+    def stats(self) -> Stats:
+        with self.loop.machine_lock():
+            stats = copy.deepcopy(self.machine.stats())
+        stats.is_running = not self.loop.is_stopped
+        return stats
 
-    def after_stream(self, function: Callable[[float], None]) -> None:
-        """Call `function` once all that the stream has launched has run."""
-        try:
-            self.watch([self.barrier(self.stream)], lambda _, now: function(now))
-        except PDError:
-            self.call(function)  # the device has failed, so nothing is running
+    def reset(self, fingerprint: Fingerprint | None) -> None:
+        """None keeps the fingerprint that it has."""
+        if fingerprint is not None and bool(fingerprint) != bool(self.layout.fingerprint):
+            raise UsageError("reset can only replace a fingerprint: give one from the start")
+        with self.loop.machine_lock() as now:
+            if fingerprint is not None:
+                self.layout = structs.replace(self.layout, fingerprint=fingerprint)
+            self.machine.reset(self.layout, now)
+        self.mover.fence()
 
-    def spin(self, spin_s: float, timeout_s: float) -> bool:
-        return self.stream.spin(self.hub.fd, spin_s, timeout_s)
+    def close(self) -> None:
+        LIVE.remove(self.stats)
+        self.loop.close()
 
-    def enter_thread(self) -> None:
-        use_device(self.device)
-
-    def release_resources(self) -> None:
-        self.stream.close()
-        self.agent.close()
-        self.release_memory()
-
-    def release_memory(self) -> None:
+    def release_pool(self) -> None:
         self.pool.close()
 
 
-def limits_of(config: PDConfig) -> Limits:
-    return Limits(
-        config.pd_allocation_timeout_sec,
-        config.pd_lease_sec,
-        config.pd_progress_timeout_sec,
-        config.pd_quarantine_sec,
-        config.pd_max_waiting_requests,
-    )
+class Receiving(Endpoint[ReceiverMachine]):
+    role = "receiver"
 
+    def __init__(
+        self,
+        config: PDConfig,
+        layout: Layout,
+        device: torch.device,
+        kv: Sequence[PagedKV] = (),
+        *,
+        reuse: bool = True,
+    ) -> None:
+        needed = layout.chunks(config.pd_max_prefill_len) * layout.chunk_bytes
+        if config.pd_buffer_size < needed:
+            raise ConfigError(
+                f"pd_max_prefill_len is {config.pd_max_prefill_len} tokens, which do not fit: "
+                f"raise pd_buffer_size to {needed}"
+            )
+        super().__init__(config, layout, device, kv)
+        pool, link, limits = self.pool, self.mover.link, self.limits
+        with self.loop.setting_up():
+            ports = self.listen("pd_peer_init_port"), self.listen("pd_peer_alloc_port")
+            self.address = wire.Address(self.host, *ports)
+            where = pool.pages, pool.address, device_index(pool)
+            welcome = wire.Welcome(wire.VERSION, link.name, layout, *where, limits.heartbeat_s)
+            self.start(
+                ReceiverMachine(
+                    welcome, link.metadata, self.address, limits, is_gone=is_gone, reuse=reuse
+                )
+            )
 
-def use_device(device: torch.device) -> None:
-    """Give this thread the device's context, which UCX takes for granted."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        torch.cuda.current_stream().query()
-
-
-def pool_device(config: PDConfig, device: torch.device) -> torch.device:
-    wanted = config.pd_buffer_device
-    if wanted == "cpu":
-        return torch.device("cpu")
-    if wanted not in (None, device.type, str(device)):
-        raise ConfigError(
-            f"pd_buffer_device is {wanted}, but the KV cache is on {device}: "
-            "write cpu, or leave the key out"
-        )
-    return device
+    def release_pool(self) -> None:
+        ledger = self.machine.requests.ledger if hasattr(self, "machine") else None
+        if ledger and (ledger.filling or ledger.quarantined):
+            _STILL_WRITTEN.append(self.pool)
+        else:
+            super().release_pool()

@@ -12,11 +12,10 @@ import torch
 
 from pdtransfer.config import PDConfig
 from pdtransfer.errors import UsageError
-from pdtransfer.memory.paged import PagedKV, Region
+from pdtransfer.memory.paged import PagedKV
 from pdtransfer.model.fingerprint import checked
 from pdtransfer.model.keys import Tokens
 from pdtransfer.model.layout import KVGroup, Layout, Ranks
-from pdtransfer.model.sharding import Place, Slice
 
 BlockIds = Any  # a sequence of ints, an array or a tensor; or one of those for each PagedKV
 Table: TypeAlias = "array[int]"  # block ids
@@ -78,10 +77,6 @@ class EngineKV:
                 raise UsageError(f"block id {bad} is outside this cache's {kv.num_blocks} blocks")
             tables.append(table)
         return tables
-
-
-def region(piece: Slice, place: Place) -> Region:
-    return Region(place.layer, piece.layers, place.head, piece.heads, place.offset)
 
 
 def snapshot(tokens: Tokens, first: int = 0) -> Tokens:

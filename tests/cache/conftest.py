@@ -27,7 +27,12 @@ class Engine:
         )
 
     def save(self, tokens, **options):
-        return self.client.save("r", tokens, self.cache.fill(tokens), **options).result(WAIT_S)
+        return self.client.open(**options).extend(tokens, self.cache.fill(tokens)).result(WAIT_S)
+
+    def begin_save(self, tokens):
+        """Returns its Future, and a way to say that its layers are computed."""
+        transfer, ids = self.client.open(), self.cache.fill(tokens)
+        return transfer.extend(tokens, ids, layers_done=0), lambda: transfer.extend([], ids)
 
     def lookup(self, tokens, **options):
         hit = self.index.lookup(tokens, **options).result(WAIT_S)

@@ -51,7 +51,9 @@ def test_killed_at_random_moments_it_never_returns_a_wrong_chunk(site):
             assert engine.index.stats().result(WAIT_S).disk.errors == 0
             before = [prompt(f"{life} {n}", 6 * CHUNK) for n in range(2)]
             blocks = [engine.cache.fill(tokens) for tokens in before]
-            for saving in [engine.client.save("r", *x) for x in zip(before, blocks, strict=True)]:
+            for saving in [
+                engine.client.open().extend(*x) for x in zip(before, blocks, strict=True)
+            ]:
                 saving.result(WAIT_S)
             # The kill falls after a random number of the twelve writes, and so within the next.
             written, files = rng.randrange(12), set(site.files())

@@ -70,8 +70,8 @@ def test_an_entry_truncated_between_lookup_and_load_fails_the_load_alone(site):
     for file in site.files():
         os.truncate(file, 5000)
     assert engine.restore(TOKENS) == 4 * CHUNK  # the hit is pinned in RAM
-    with server.machine_lock() as now:
-        server.machine.tick(now + 1000, lambda process: False)
+    with server.loop.machine_lock() as now:
+        server.machine.tick(now + 1000)
     engine.save(prompt(2, 4 * CHUNK))
     engine.settled()
     with pytest.raises(PDError, match="no longer holds"):
@@ -132,13 +132,11 @@ def test_clear_takes_one_engines_chunks_from_both_tiers(site):
     ours.save(TOKENS)
     theirs.save(TOKENS)
     theirs.settled()
-    saving = ours.client.save(
-        "r", prompt(2, CHUNK), ours.cache.fill(prompt(2, CHUNK)), layerwise=True
-    )
+    saving, compute = ours.begin_save(prompt(2, CHUNK))
     until(lambda: server.stats().filling_chunks)
     ours.index.clear().result(WAIT_S)
     assert len(site.files()) == 4
-    ours.client.layers_done(saving, 4)
+    compute()
     saving.result(WAIT_S)
     ours.settled()
     assert (ours.lookup(TOKENS), ours.lookup(prompt(2, CHUNK))) == (0, 0)

@@ -3,31 +3,35 @@
 import pytest
 
 from pdtransfer.cache import messages as wire
-from pdtransfer.cache.machine import ROOM_WAIT_S, CacheMachine, Read
-from pdtransfer.cache.tiers import Tiers
-from pdtransfer.core.receive.inbound import Reply
-from pdtransfer.runtime.endpoint import limits_of
+from pdtransfer.cache.machine import ROOM_WAIT_S, CacheMachine, ReadFile
+from pdtransfer.cache.tiers import File, Tiers
+from pdtransfer.core.actions import Reply
+from pdtransfer.runtime.loop import limits_of
 from tests.kit import config
 
 SIZE, SHARDS = wire.ALIGNMENT, ["a" * 32, "b" * 32]
 KEYS = [bytes([number]) + bytes(15) for number in range(3)]  # trailing zeros are part of a key
 
 
-def holding(*shards, slots=8):
+def holding(*shards, pages=8):
     """For each shard, a letter for each chunk: in Ram, on the Disk, or still Filling."""
-    tiers = Tiers(slots * SIZE, 64 * SIZE)
+    tiers = Tiers(pages * SIZE, 64 * SIZE)
     for shard, places in zip(SHARDS, shards, strict=False):
         for key, place in zip(KEYS, places, strict=False):
-            entry = tiers.add(shard, key, SIZE)
-            tiers.enter_disk(entry) if place == "D" else tiers.place(entry, hurry=True)
+            name = bytes.fromhex(shard) + key
+            if place == "D":
+                tiers.disk.add(File(name, SIZE))
+                continue
+            chunk = tiers.saving[name] = tiers.reserve(name, SIZE, hurry=True)
             if place == "R":
-                tiers.enter_ram(entry, key[:8])
-    return CacheMachine("boot", tiers, limits_of(config()), 0)
+                tiers.end_filling(chunk, key[:8])
+                tiers.ram.unpin(chunk)
+    return CacheMachine("boot", tiers, limits_of(config()), 0, lambda process: False)
 
 
 def look_up(machine, shards, **fields):
     request = wire.CacheLookup("c", 1, SHARDS[:shards], b"".join(KEYS), **fields)
-    machine.claim(None, request, 0)
+    machine.on_request(None, request, 0)
     replies = [action.message for action in machine.out if isinstance(action, Reply)]
     machine.out[:] = [action for action in machine.out if not isinstance(action, Reply)]
     return replies
@@ -45,7 +49,7 @@ def test_a_lookup_that_needs_no_disk_is_answered_once_and_pinned(shards, count):
     assert machine.out == []
     assert stats.pinned_chunks == stats.ram.hit_chunks == count * len(shards)
     assert stats.missed_chunks == (3 - count) * len(shards)
-    machine.finish(wire.CacheFinish("c", 1, "boot"), 0)
+    machine.on_request(None, wire.CacheFinish("c", 1, "boot"), 0)
     assert machine.stats().pinned_chunks == 0
 
 
@@ -53,25 +57,25 @@ def test_a_lookup_that_needs_the_disk_is_answered_after_the_read():
     machine = holding("RDR")
     assert look_up(machine, 1, first=1, locate=True) == []
     (read,) = machine.out
-    assert isinstance(read, Read)
-    machine.was_read(read.entry, b"from SSD", 0)
+    assert isinstance(read, ReadFile)
+    read.done(b"from SSD", 0)
     machine.advance(0)
     assert machine.out[1].message.checksums == [b"from SSD", KEYS[2][:8]]
 
 
 @pytest.mark.parametrize("disk_answers", [True, False])
-def test_a_lookup_waits_a_while_for_slots_that_abandoned_reads_still_fill(disk_answers):
-    machine = holding("DDD", "DDD", slots=3)
+def test_a_lookup_waits_a_while_for_pages_that_abandoned_reads_still_fill(disk_answers):
+    machine = holding("DDD", "DDD", pages=3)
     look_up(machine, 1)
     abandoned = machine.out[:]
-    machine.finish(wire.CacheFinish("c", 1, "boot"), 0)
+    machine.on_request(None, wire.CacheFinish("c", 1, "boot"), 0)
     machine.out.clear()
-    machine.claim(None, wire.CacheLookup("c", 2, SHARDS[1:], b"".join(KEYS)), 0)
+    machine.on_request(None, wire.CacheLookup("c", 2, SHARDS[1:], b"".join(KEYS)), 0)
     assert machine.out == []
     machine.out += abandoned * disk_answers
     for action in machine.out:  # it grows meanwhile
-        if isinstance(action, Read):
-            machine.was_read(action.entry, b"from SSD", 0)
+        if isinstance(action, ReadFile):
+            action.done(b"from SSD", 0)
             machine.advance(0)
     machine.advance(ROOM_WAIT_S)
     replies = [action.message for action in machine.out if isinstance(action, Reply)]

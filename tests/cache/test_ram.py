@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import socket
 from concurrent.futures import Future
 
 import numpy as np
@@ -34,11 +35,11 @@ def test_another_engine_gets_back_the_whole_chunks(site, monkeypatch, where, dev
     tokens = prompt(1, 7 * CHUNK + 9)
     assert two.restore(tokens) == 0
     assert one.save(tokens[: 2 * CHUNK]) == 2
-    assert one.save(tokens, start=CHUNK) == 5
+    assert one.save(tokens) == 5
     assert one.settled().ram.chunks == 7
     assert two.restore(tokens) == 7 * CHUNK
     assert two.restore(tokens[: 3 * CHUNK] + prompt(2, 50), start=CHUNK + 16) == 3 * CHUNK
-    assert (one.client._remote is not None) == (where == "another host")
+    assert (one.client.mover.has_link) == (where == "another host")
 
 
 def test_without_the_secret_there_is_no_way_in(site, monkeypatch):
@@ -55,12 +56,14 @@ def test_without_the_secret_there_is_no_way_in(site, monkeypatch):
 def test_another_user_cannot_map_the_memory(site):
     if os.geteuid():
         pytest.skip("only root can become another user")
-    boot = site.serve()._boot
+    boot = site.serve().boot
     assert shared_memory.attach(boot) is not None
     if not (child := os.fork()):
         os.setuid(65534)
-        shared_memory._is_same_user = lambda peer: True  # it is the server that must refuse
-        os._exit(shared_memory.attach(boot) is not None)
+        # With a bare socket, since it is the server that must refuse.
+        with socket.socket(socket.AF_UNIX) as door:
+            door.connect(f"\0pdtransfer-cache-{boot}")
+            os._exit(len(socket.recv_fds(door, 1, 1)[1]))
     assert os.waitpid(child, 0)[1] == 0
 
 
@@ -104,7 +107,7 @@ def test_a_tail_leaves_before_its_head(site):
     site.serve(ram=6)
     engine, old, new = site.engine(), prompt(1, 4 * CHUNK), prompt(2, 4 * CHUNK)
     engine.save(old[: 2 * CHUNK])
-    engine.save(old, start=2 * CHUNK)
+    engine.save(old)
     engine.save(new)
     engine.settled()
     assert (engine.restore(new), engine.restore(old)) == (4 * CHUNK, 2 * CHUNK)
@@ -122,8 +125,8 @@ def test_a_hit_stays_until_its_lease_ends(site):
     engine.settled()
     assert engine.index.lookup(old).result(WAIT_S).tokens == 2 * CHUNK
     assert engine.save(new) == 0
-    with server.machine_lock() as now:
-        server.machine.tick(now + config().pd_lease_sec, lambda process: False)
+    with server.loop.machine_lock() as now:
+        server.machine.tick(now + config().pd_lease_sec)
     assert engine.save(new) == 2
 
 
@@ -153,42 +156,60 @@ def test_chunks_in_the_arena_never_overlap():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_layers_are_saved_and_loaded_band_by_band(site, device):
+def test_layers_are_saved_and_loaded_group_by_group(site, device):
     site.serve()
     engine, tokens = site.engine(Cache(device=device)), prompt(1, 2 * CHUNK)
     ids = engine.cache.fill(tokens)
     engine.cache.memory[2:].zero_()
-    saving = engine.client.save("r", tokens, ids, layerwise=True)
-    engine.client.layers_done(saving, 2)
+    transfer = engine.client.open()
+    saving = transfer.extend(tokens, ids, layers_done=2)
     until(lambda: engine.index.stats().result(WAIT_S).filling_chunks == 2)
     assert engine.lookup(tokens) == 0
     engine.cache.fill(tokens, ids)
-    engine.client.layers_done(saving, LAYERS)
-    assert saving.result(WAIT_S) == 2
+    assert transfer.extend([], ids, layers_done=LAYERS) is saving and saving.result(WAIT_S) == 2
     ids = engine.cache.take(tokens)
-    loading = engine.client.load(tokens, ids)
-    assert [band.result(WAIT_S) for band in loading.bands] == [None] * 4
+    loading = engine.client.load(tokens, ids, by_layer=True)
+    assert [group.result(WAIT_S) for group in loading.layer_groups] == [None] * 4
     assert engine.cache.holds(tokens, ids)
+
+
+def test_a_handle_saves_each_chunk_in_the_step_that_fills_it(site):
+    site.serve()
+    engine, tokens = site.engine(), prompt(1, 3 * CHUNK + 1)
+    transfer, ids = engine.client.open(), engine.cache.fill(tokens)
+    steps = tokens[:5], tokens[5 : 2 * CHUNK], tokens[2 * CHUNK :]
+    assert [transfer.extend(new, ids).result(WAIT_S) for new in steps] == [0, 2, 1]
+    assert engine.restore(tokens) == 3 * CHUNK
+
+
+def test_a_handle_that_was_given_bad_tokens_saves_nothing_more(site):
+    site.serve()
+    engine, tokens = site.engine(), prompt(1, 2 * CHUNK)
+    transfer, ids = engine.client.open(), engine.cache.fill(tokens)
+    assert "32-bit" in str(transfer.extend(["a"] * CHUNK, ids).exception(WAIT_S))
+    assert transfer.extend(tokens[CHUNK:], ids).exception(WAIT_S)
+    assert engine.settled().ram.chunks == 0
 
 
 def test_a_cancelled_save_stores_nothing(site):
     site.serve()
     engine, tokens = site.engine(), prompt(1, CHUNK)
-    saving = engine.client.save("r", tokens, engine.cache.fill(tokens), layerwise=True)
-    engine.client.cancel("r")
+    transfer = engine.client.open()
+    saving = transfer.extend(tokens, engine.cache.fill(tokens), layers_done=1)
+    transfer.cancel()
     assert isinstance(saving.exception(WAIT_S), Cancelled)
     assert engine.settled().ram.used_bytes == 0
 
 
-def test_a_silent_clients_slots_are_kept_apart_and_its_keys_are_not_blocked(site):
+def test_a_silent_clients_pages_are_kept_apart_and_its_keys_are_not_blocked(site):
     server, tokens = site.serve(ram=2), prompt(1, CHUNK)
     slow, other = site.engine(), site.engine()
-    saving = slow.client.save("r", tokens, slow.cache.fill(tokens), layerwise=True)
+    saving, compute = slow.begin_save(tokens)
     until(lambda: server.stats().filling_chunks)
-    with server.machine_lock() as now:
-        server.machine.tick(now + config().pd_lease_sec, lambda process: False)
+    with server.loop.machine_lock() as now:
+        server.machine.tick(now + config().pd_lease_sec)
     assert other.save(prompt(1, 2 * CHUNK)) == 1
-    slow.client.layers_done(saving, LAYERS)
+    compute()
     saving.result(WAIT_S)
     assert other.settled().ram.used_bytes == CHUNK_BYTES
     assert other.restore(tokens) == CHUNK
@@ -199,7 +220,7 @@ def test_damaged_ram_fails_the_load_and_is_then_a_miss(site):
     engine, tokens = site.engine(), prompt(1, 3 * CHUNK)
     engine.save(tokens)
     engine.settled()
-    server._memory[2 * CHUNK_BYTES - 1] ^= 1
+    server.memory[2 * CHUNK_BYTES - 1] ^= 1
     with pytest.raises(ChecksumError):
         engine.restore(tokens)
     assert engine.settled().ram.errors == 1
@@ -237,14 +258,14 @@ def test_what_was_saved_is_found_at_once(site):
     site.serve()
     engine = site.engine()
     for seed in range(100):
-        engine.save(prompt(seed, CHUNK), start=np.int64(0))
+        engine.save(prompt(seed, CHUNK))
         assert engine.lookup(prompt(seed, CHUNK), start=np.int64(0)) == CHUNK
 
 
-def test_a_client_that_closes_gives_its_slots_back(site):
+def test_a_client_that_closes_gives_its_pages_back(site):
     server, tokens = site.serve(), prompt(1, CHUNK)
     engine = site.engine()
-    engine.client.save("r", tokens, engine.cache.fill(tokens), layerwise=True)
+    engine.begin_save(tokens)
     until(lambda: server.stats().filling_chunks)
     engine.client.close()
     until(lambda: server.stats().ram.used_bytes == 0)
@@ -255,25 +276,23 @@ def test_saves_that_wait_for_layers_leave_a_remote_load_room(site, monkeypatch):
     server, engine = site.serve(**SECRET), site.engine(pages=4, **SECRET)
     known, *others = (prompt(seed, 2 * CHUNK) for seed in range(3))
     engine.save(known)
-    saves = [engine.client.save("r", x, engine.cache.fill(x), layerwise=True) for x in others]
+    saves = [engine.begin_save(tokens) for tokens in others]
     until(lambda: server.stats().filling_chunks == 4)
     assert engine.restore(known) == 2 * CHUNK
-    for saving in saves:
-        engine.client.layers_done(saving, LAYERS)
-    assert [saving.result(WAIT_S) for saving in saves] == [2, 2]
+    assert [compute().result(WAIT_S) for _, compute in saves] == [2, 2]
 
 
-def test_a_band_ends_before_the_next_is_read(site, monkeypatch):
+def test_a_layer_group_ends_before_the_next_is_read(site, monkeypatch):
     site.serve()
     engine, tokens = site.engine(), prompt(1, 2 * CHUNK)
     engine.save(tokens)
     unpack, started, ended = Stream.unpack, Future(), []
 
     def watched(*arguments):
-        ended.append(sum(band.done() for band in started.result(WAIT_S).bands))
+        ended.append(sum(group.done() for group in started.result(WAIT_S).layer_groups))
         return unpack(*arguments)
 
     monkeypatch.setattr(Stream, "unpack", watched)
-    started.set_result(engine.client.load(tokens, engine.cache.take(tokens)))
+    started.set_result(engine.client.load(tokens, engine.cache.take(tokens), by_layer=True))
     started.result().result(WAIT_S)
     assert ended == [0, 1, 2, 3]

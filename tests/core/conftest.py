@@ -29,7 +29,7 @@ class Lab:
         options = {name: settings.pop(name) for name in {"fingerprint", "reuse"} & set(settings)}
         end = role(config(pages, chunk_bytes, **settings), kv, model, ranks=ranks, **options)
         self._stack.enter_context(end)
-        end._driver.pool.tensor.fill_(0x55)
+        end.runtime.pool.tensor.fill_(0x55)
         end.cache = cache
         return end
 
@@ -55,14 +55,14 @@ class HeldWrites:
     """Stands between a sender and NIXL. Writes wait, and go out for real when let go."""
 
     def __init__(self, sender):
-        agent = sender._driver.agent
+        agent = sender.runtime.mover.link
         self._post, self._poll = agent.post, agent.poll
         agent.post, agent.poll = self._hold, self._look
         self.posted, self._go = threading.Event(), threading.Event()
         self.let_go = self._go.set
         self.ranges = []
 
-    def _hold(self, name, device, ranges):
+    def _hold(self, name, device, ranges, read):
         self.ranges += ranges
         self.posted.set()
         return {"arguments": (name, device, ranges)}
@@ -77,10 +77,10 @@ class HeldWrites:
 
 def fail_writes(sender, when):
     """Fail the writes whose number, from 1, passes the test."""
-    agent, numbers = sender._driver.agent, itertools.count(1)
+    agent, numbers = sender.runtime.mover.link, itertools.count(1)
     post = agent.post
 
-    def flaky(name, device, ranges):
+    def flaky(name, device, ranges, read):
         # NIXL itself refuses an address that the peer never registered.
         return post(name, device, [(ranges[0][0], 8, 8)] if when(next(numbers)) else ranges)
 

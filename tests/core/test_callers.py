@@ -30,6 +30,42 @@ def test_another_adapter_under_an_unfinished_id_is_another_request(lab):
     assert [receiver.lookup(tokens, extras=x) for x in (one, two)] == [CHUNK, 2 * CHUNK]
 
 
+def test_a_handle_takes_only_the_new_tokens_and_ends_at_total_tokens(lab):
+    sender, receiver, tokens = lab.sender(), lab.receiver(), prompt(1, 3 * CHUNK + 5)
+    ids, extras = sender.cache.fill(tokens), KeyExtras("lora")
+    transfer = sender.open(spec_for("r", receiver, total_tokens=len(tokens)), extras=extras)
+    transfer.extend(tokens[:40], ids).result(WAIT_S)
+    assert receiver.lookup(tokens, extras=extras) == CHUNK and lab.proxy.is_silent()
+    with pytest.raises(UsageError, match="total_tokens is 101"):
+        transfer.extend(tokens, ids)
+    transfer.extend(np.array(tokens[40:]), ids).result(WAIT_S)
+    assert lab.proxy.next()["type"] == "ProxyNotif"
+    assert loads_right(receiver, tokens, extras=extras)
+
+
+def test_a_handle_refuses_tokens_after_its_last_step(lab):
+    sender, receiver, tokens = lab.sender(), lab.receiver(), prompt(1, 2 * CHUNK)
+    transfer, ids = sender.open(spec_for("r", receiver)), sender.cache.fill(tokens)
+    sent = transfer.extend(tokens[:CHUNK], ids)
+    with pytest.raises(UsageError, match="is_last_prefill=False"):
+        transfer.extend(tokens[CHUNK:], ids)
+    sent.result(WAIT_S)
+    assert receiver.lookup(tokens) == CHUNK
+
+
+def test_a_handle_cancels_its_own_request_alone_even_under_the_same_spec(lab):
+    sender, receiver = lab.sender(pd_notify_failures=True), lab.receiver()
+    prompts, spec = [prompt(seed, 2 * CHUNK) for seed in range(2)], spec_for("r", receiver)
+    ids, transfers = [sender.cache.fill(x) for x in prompts], [sender.open(spec) for _ in prompts]
+    for transfer, tokens, blocks in zip(transfers, prompts, ids, strict=True):
+        transfer.extend(tokens[:CHUNK], blocks, False).result(WAIT_S)
+    transfers[0].cancel()
+    assert isinstance(transfers[0].extend(prompts[0][CHUNK:], ids[0]).exception(WAIT_S), Cancelled)
+    transfers[1].extend(prompts[1][CHUNK:], ids[1]).result(WAIT_S)
+    assert [lab.proxy.next()["type"] for _ in range(2)] == ["ProxyFailure", "ProxyNotif"]
+    assert loads_right(receiver, prompts[1])
+
+
 def test_repeating_a_failed_step_starts_again(lab):
     sender, receiver, tokens = lab.sender(), lab.receiver(), prompt(1, 2 * CHUNK)
     fail_writes(sender, lambda number: number == 1)
@@ -51,7 +87,7 @@ def test_a_load_hears_of_a_request_that_was_cancelled_before_its_first_chunk(lab
 
 def test_a_pull_cannot_overtake_its_send(lab):
     sender, receiver, tokens = lab.sender(), lab.receiver(), prompt(1, 9)
-    driver, sources = sender._driver, [sender.listen()]
+    loop, sources = sender.runtime.loop, [sender.listen()]
     ids, blocks, loads = sender.cache.fill(tokens), receiver.cache.take(tokens), []
     unknown = receiver.load(tokens, blocks, "connects the two", sources=sources)
     assert unknown.exception(WAIT_S)
@@ -59,9 +95,9 @@ def test_a_pull_cannot_overtake_its_send(lab):
     def between_the_calls_and_the_sockets(now):
         sender.send(TransferSpec("r", flow="held"), tokens, ids)
         loads.append(receiver.load(tokens, blocks, "r", sources=sources))
-        until(lambda: driver.hub.wait(0) or driver.hub.has_input)
+        until(lambda: loop.hub.wait(0) or loop.hub.has_input)
 
-    driver.call(between_the_calls_and_the_sockets)
+    loop.call(between_the_calls_and_the_sockets)
     assert until(lambda: loads)[0].result(WAIT_S) == 9
 
 
@@ -69,14 +105,16 @@ def test_a_job_without_bytes_does_not_vouch_for_the_one_before_it(lab, monkeypat
     class Slow(Job):
         """As on a GPU, where only a job that has chunks takes any time."""
 
-        looks = 0
+        def __init__(self, sums):
+            super().__init__(sums)
+            self.looks, self.is_empty = 0, not sums
 
         def done(self):
             self.looks += 1
-            return self.looks > 3 or not self._sums
+            return self.looks > 3 or self.is_empty
 
-    copy = Stream._copy
-    monkeypatch.setattr(Stream, "_copy", lambda *arguments: Slow(copy(*arguments).checksums()))
+    for copy in (Stream.pack, Stream.unpack):
+        monkeypatch.setattr(Stream, copy.__name__, lambda *a, f=copy: Slow(f(*a).checksums()))
     sides = [[Cache(layer_ids=(0, 1)), Cache(layer_ids=(2, 3), window=8)] for _ in range(2)]
     sender, receiver = lab.sender(1, sides[0]), lab.receiver(1, sides[1])
     tokens = prompt(1, 3 * CHUNK)

@@ -86,5 +86,5 @@ def test_it_shows_why_a_real_sender_was_refused(lab):
 
 def test_a_slow_transport_is_warned_of(lab, monkeypatch):
     post = Agent.post
-    monkeypatch.setattr(Agent, "post", lambda *a: time.sleep(0.05) or post(*a))
+    monkeypatch.setattr(Agent, "post", lambda *a, **k: time.sleep(0.05) or post(*a, **k))
     assert "warning: that is under 10 Gbit/s" in findings(**ports_of(lab.receiver()))

@@ -10,8 +10,8 @@ import zmq
 
 from pdtransfer import Cancelled, PDError, UsageError
 from pdtransfer.core import messages as wire
+from pdtransfer.core.actions import Disconnect, Send
 from pdtransfer.core.limits import Limits
-from pdtransfer.core.send.outbound import Disconnect, Send
 from pdtransfer.core.send.peers import Peers
 from pdtransfer.runtime.agent import progress_delay_us
 from tests.core.conftest import HeldWrites, loads_right, send
@@ -69,7 +69,9 @@ def test_a_role_that_has_died_says_so(lab, monkeypatch, caplog):
     caplog.set_level(logging.CRITICAL)
     sender, receiver = lab.sender(), lab.receiver()
     assert sender.stats().is_running
-    monkeypatch.setattr("pdtransfer.core.send.machine.SenderMachine.step", raiser(KeyError("bug")))
+    monkeypatch.setattr(
+        "pdtransfer.core.send.machine.SenderMachine.extend", raiser(KeyError("bug"))
+    )
     assert "internal error" in str(send(sender, spec_for("r", receiver), TOKENS).exception(WAIT_S))
     assert not sender.stats().is_running and receiver.stats().is_running
 
@@ -180,8 +182,8 @@ def test_a_forked_child_is_refused_at_once_and_leaves_its_parent_alone(lab):
 def test_the_handle_of_an_abandoned_write_is_kept_until_the_write_ends(lab, monkeypatch):
     sender, receiver = lab.sender(pd_quarantine_sec=0.1, pd_lease_sec=1), lab.receiver()
     assert goes_through(sender, receiver, "first")
-    agent, ended, polls = sender._driver.agent, threading.Event(), []
-    monkeypatch.setattr(agent, "post", lambda *_: 7)
+    agent, ended, polls = sender.runtime.mover.link, threading.Event(), []
+    monkeypatch.setattr(agent, "post", lambda *_, read: 7)
     monkeypatch.setattr(agent, "poll", lambda *_: polls.append(ended.is_set()) or polls[-1])
     assert "outlasted" in str(send(sender, spec_for("r", receiver), TOKENS).exception(WAIT_S))
     polls.clear()
@@ -198,11 +200,11 @@ def test_an_idle_receiver_stays_connected_and_a_dead_one_is_dropped(lab):
     """Each healthy connection that is dropped leaks a descriptor in UCX."""
     sender, receiver = lab.sender(), lab.receiver()
     assert goes_through(sender, receiver)
-    hello = wire.Hello(wire.VERSION, "sender", sender._driver.layout)
+    hello = wire.Hello(wire.VERSION, "sender", sender.runtime.layout)
     limits, out, address = Limits(30, 30, 120, 600, 8), [], wire.Address(HOST, 1, 2)
     peers = Peers(hello, b"", limits, out)
     peers.find(address, 0)
-    peers.welcome(address, wire.NixlInitResponse("", b"", receiver._driver.machine.welcome), 0)
+    peers.welcome(address, wire.NixlInitResponse("", b"", receiver.runtime.machine.welcome), 0)
     beats = 0
     for now in range(3000):
         out.clear()

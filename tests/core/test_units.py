@@ -6,17 +6,21 @@ from collections import Counter
 
 import pytest
 
+from pdtransfer import TransferSpec
 from pdtransfer.core import messages as wire
+from pdtransfer.core.actions import Send
+from pdtransfer.core.base import SendFuture
 from pdtransfer.core.limits import Limits
 from pdtransfer.core.pages import Pages
 from pdtransfer.core.receive.machine import ReceiverMachine
 from pdtransfer.core.send.machine import SenderMachine
-from pdtransfer.core.send.outbound import Outbound, Send, Step
+from pdtransfer.core.send.outbound import Outbound, Step
 from pdtransfer.model.keys import KeyExtras, KeySpace
 from pdtransfer.model.layout import KVGroup, Layout, Ranks
 from pdtransfer.model.sharding import plan
 
 LAYOUT = Layout("m", 4, (KVGroup((0, 1), 2, 2, 8, "bfloat16", 2),))
+ADDRESS = wire.Address("h", 1, 2)
 
 
 def test_keys_never_change():
@@ -74,16 +78,17 @@ def test_pages_are_adjacent_where_they_can_be_and_never_given_twice():
 
 def test_renewing_the_oldest_lease_does_not_save_newer_ones():
     limits = Limits(allocation_s=9, lease_s=4, progress_s=99, quarantine_s=2, waiting_requests=99)
-    machine = ReceiverMachine(wire.Welcome(1, "r", LAYOUT, 11, 0, -1, 1.0), b"", limits)
+    welcome = wire.Welcome(1, "r", LAYOUT, 11, 0, -1, 1.0)
+    machine = ReceiverMachine(welcome, b"", ADDRESS, limits, is_gone=lambda process: False)
     for name in map(str, range(11)):
-        machine.receive(None, wire.NixlInitRequest(b"", wire.Hello(1, name, LAYOUT)), 0)
+        machine.on_request(None, wire.NixlInitRequest(b"", wire.Hello(1, name, LAYOUT)), 0)
         ask = wire.AllocRequest([name], 1, [], "", 4, name, sender=name, receiver="r", transfer=1)
-        machine.receive(None, ask, 0)
+        machine.on_request(None, ask, 0)
     machine.requests.advance(0)
     assert machine.stats().filling_pages == 11
     for now in range(1, 9):
-        machine.receive(None, wire.Heartbeat("0", "r", now, 2, [1]), now)
-        machine.tick(now, lambda process: False)
+        machine.on_request(None, wire.Heartbeat("0", "r", now, 2, [1]), now)
+        machine.tick(now)
     stats = machine.stats()
     assert (stats.filling_pages, stats.available_pages, stats.failures) == (
         1,
@@ -93,13 +98,16 @@ def test_renewing_the_oldest_lease_does_not_save_newer_ones():
 
 
 def test_requests_that_waited_for_the_handshake_keep_their_order():
-    hello, address = wire.Hello(1, "s", LAYOUT), wire.Address("h", 1, 2)
+    hello = wire.Hello(1, "s", LAYOUT)
     machine = SenderMachine(hello, b"", Limits(9, 4, 99, 2, 99), pages=4, batch_chunks=4)
     for name in "ab":
         machine.advance(0)
-        machine.step(Outbound(name, [address]), Step(1, 1, True), [name], 4, 0)
+        request = Outbound(TransferSpec(name, *ADDRESS), None, [ADDRESS])
+        machine.extend_in_place(
+            request, Step(4, 1, 1, True, True, None, SendFuture()), [name], [0], 0
+        )
     welcome = wire.Welcome(1, "r", LAYOUT, 4, 0, -1, 1.0)
-    machine.receive("h", 1, wire.NixlInitResponse("r", b"", welcome), 0)
+    machine.on_reply("h", 1, wire.NixlInitResponse("r", b"", welcome), 0)
     machine.advance(0)
     sent = [action.message for action in machine.out if isinstance(action, Send)]
     assert [ask.req_id for ask in sent if isinstance(ask, wire.AllocRequest)] == ["a", "b"]

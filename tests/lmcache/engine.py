@@ -144,33 +144,34 @@ class Engine:
 
     def damage(self, tokens, index):
         """Flip a bit in a chunk that has arrived, as a stray write would."""
-        inbox = self.backend._inbox
-        chunk = inbox.requests.ledger.chunks[self._keys(tokens)[index].to_string()]
-        inbox.pool.tensor[chunk.page, 5] ^= 1
+        receiver = self.backend.inbox.runtime
+        chunk = receiver.machine.requests.ledger.chunks[self._keys(tokens)[index].to_string()]
+        receiver.pool.tensor[chunk.page, 5] ^= 1
 
     def damage_in_flight(self, index):
         """Flip a bit in a chunk of the next request, between its checksum and its write."""
-        outbox = self.backend._outbox
-        ranges = outbox.ranges
+        pool = self.backend.outbox.runtime.pool
 
-        def flip(batch):
-            outbox.ranges = ranges
-            outbox.pool.tensor.view(-1)[ranges(batch)[index][0]] ^= 1
-            return ranges(batch)
+        def flip(ranges):
+            pages = [page for at, _, n in ranges for page in range(at, at + n, pool.page_bytes)]
+            pool.tensor.view(-1)[pages[index] - pool.address] ^= 1
 
-        outbox.ranges = flip
+        self._before_next_write(flip)
 
     def halt_before_write(self, how):
         """Send ourselves that signal when pages are granted, and nothing is written yet."""
-        outbox = self.backend._outbox
-        ranges = outbox.ranges
+        self._before_next_write(lambda ranges: signal.raise_signal(how))
 
-        def halt(batch):
-            outbox.ranges = ranges
-            signal.raise_signal(how)
-            return ranges(batch)
+    def _before_next_write(self, act):
+        link = self.backend.outbox.runtime.mover.link
+        post = link.post
 
-        outbox.ranges = halt
+        def once(name, device, ranges, read):
+            link.post = post
+            act(ranges)
+            return post(name, device, ranges)
+
+        link.post = once
 
     def _broadcast(self, chunks, mask):
         for _, chunk, _, _ in chunks:

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from pdtransfer.memory.job import Job
-from pdtransfer.memory.paged import PagedKV, Region
+from pdtransfer.memory.paged import PagedKV
 from pdtransfer.memory.pool import Pool
 from pdtransfer.memory.stream import Stream
+from pdtransfer.model.parts import Region
 
 CPU = torch.device("cpu")
 GPU = torch.device("cuda", 0)

@@ -10,9 +10,10 @@ import pytest
 import torch
 
 from pdtransfer.memory.host import checksum_bytes
-from pdtransfer.memory.paged import PagedKV, Region
+from pdtransfer.memory.paged import PagedKV
 from pdtransfer.memory.shapes import KV_APART, LLAMA_8B, SHAPES, Shape
 from pdtransfer.memory.stream import Stream
+from pdtransfer.model.parts import Region
 
 from .support import (
     CPU,

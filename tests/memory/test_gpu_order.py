@@ -20,10 +20,10 @@ from pdtransfer.errors import ConfigError, UsageError
 from pdtransfer.memory import cuda
 from pdtransfer.memory.host import checksum_bytes
 from pdtransfer.memory.job import Job
-from pdtransfer.memory.paged import Region
 from pdtransfer.memory.pool import Pool
 from pdtransfer.memory.shapes import KV_APART, LLAMA_8B, Shape
 from pdtransfer.memory.stream import Stream
+from pdtransfer.model.parts import Region
 
 from .support import CPU, GPU, POISON, finish, needs_gpu, poisoned_pool, small_cache
 

@@ -13,10 +13,10 @@ from pdtransfer.bench import pack
 from pdtransfer.errors import UsageError
 from pdtransfer.memory.host import checksum_bytes
 from pdtransfer.memory.native import kernels
-from pdtransfer.memory.paged import Region
 from pdtransfer.memory.pool import Pool
 from pdtransfer.memory.shapes import SHAPES
 from pdtransfer.memory.stream import Stream
+from pdtransfer.model.parts import Region
 
 from .support import CPU, DEVICES, POISON, finish, poisoned_pool, small_cache
 

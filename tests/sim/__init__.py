@@ -1,5 +1,12 @@
-"""A seeded simulation of the production state machines: `python -m tests.sim FIRST COUNT`.
+"""A seeded simulation of the production state machines and mover, over a fake device and link.
 
-Pages hold labels in place of bytes, and nothing is checksummed, so a wrong byte that only the
-checksum would have stopped counts as a failure here.
+`python -m tests.sim FIRST COUNT` runs some seeds, or repeats one.
 """
+
+from tests.sim.cache_scenario import simulate_cache
+from tests.sim.scenario import simulate_fleet
+
+
+def simulate(seed):
+    """Three seeds in four are of a fleet, and the fourth of the cache."""
+    return simulate_cache(seed) if seed % 4 == 3 else simulate_fleet(seed)

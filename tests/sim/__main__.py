@@ -1,6 +1,6 @@
 import sys
 
-from tests.sim.scenario import simulate
+from tests.sim import simulate
 
 first, count = map(int, sys.argv[1:])
 failed = 0

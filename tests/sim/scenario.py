@@ -1,34 +1,34 @@
 """A fleet and its requests: first under faults, then with none, when all must succeed."""
 
+import functools
 from collections import Counter
-from types import SimpleNamespace
 
 from pdtransfer.core import messages as wire
 from pdtransfer.core.receive.inbound import Load
 from pdtransfer.core.send.outbound import Outbound, Step
+from pdtransfer.core.spec import TransferSpec
 from pdtransfer.errors import Cancelled, PDError
 from pdtransfer.model.keys import KeySpace
 from pdtransfer.model.layout import KVGroup, Layout, Ranks
-from pdtransfer.model.sharding import notifier
+from pdtransfer.model.sharding import layer_groups_done, notifier
+from tests.sim.fakes import CELL, CHUNK, Blocks, Event, Future
 from tests.sim.nodes import ReceiverNode, SenderNode
-from tests.sim.world import LIMITS, LONGEST_PAUSE_S, World
+from tests.sim.world import FAULTS_S, LIMITS, LONGEST_PAUSE_S, REST_S, World
 
-CHUNK = 2
 LAYERS = 2
-FAULTS_S = 5
-REST_S = 3 * (LIMITS.quarantine_s + LIMITS.progress_s + LIMITS.lease_s)
+SHAPES = [(1, 1), (1, 1), (1, 1), (2, 1), (2, 1), (2, 1), (4, 1), (1, 2), (1, 2), (2, 2)]
 
 
 class Engine:
-    def __init__(self, world, heads, make):
-        rng = world.rng
-        tp, pp = rng.choice(((1, 1), (1, 1), (2, 1), (2, 1), (1, 2), (2, 2)))
+    def __init__(self, world, make, shape=None):
+        tp, pp = shape or world.rng.choice([x for x in SHAPES if x[1] == 1 or not world.window])
         self.name, self.nodes, self._makers = f"e{world.number()}", [], []
         for rank in range(tp * pp):
-            stage = rank // tp
+            stage, heads = rank // tp, (max(1, world.heads // tp), world.heads)
             layers = tuple(range(stage * LAYERS // pp, (stage + 1) * LAYERS // pp))
-            group = KVGroup(layers, max(1, heads // tp), heads, 2, "bfloat16", 1)
-            layout = Layout("m", CHUNK, (group,), Ranks(rank % tp, tp, stage, pp), LAYERS)
+            kinds = [((0,), None), ((1,), world.window)] if world.window else [(layers, None)]
+            groups = tuple(KVGroup(x, *heads, CELL.size, "int32", 1, w) for x, w in kinds)
+            layout = Layout("m", CHUNK, groups, Ranks(rank % tp, tp, stage, pp), LAYERS)
             self._makers.append(make(layout))
             self.nodes.append(self._makers[-1]())
 
@@ -41,119 +41,142 @@ class Engine:
         self.nodes[rank] = self._makers[rank]()
 
 
-class Job:
+class Request:
     """One request, played by its proxy and by both engines."""
 
-    def __init__(self, world, prefiller, decoder):
+    def __init__(self, world, prefiller, decoder, flow=None, must_succeed=None):
         self.world, self.prefiller, self.decoder = world, prefiller, decoder
         rng = world.rng
-        self.must_succeed = not world.faulty
-        self.flow = rng.choice(world.flows)
-        room = min(node.ledger.pages.total for node in decoder.nodes)
+        self.must_succeed = not world.faulty if must_succeed is None else must_succeed
+        self.flow = flow or rng.choice(world.flows)
+        room = min(node.requests.pages.total for node in decoder.nodes)
         most = room if self.flow == "staged" and not world.chance(0.1) else 2 * room
-        length = max(rng.randint(1, most * CHUNK) for _ in range(1 + self.must_succeed))
+        length = max(rng.randint(1, most * CHUNK) for _ in range(2 - world.faulty))
         shared = rng.randint(0, length)
         self.tokens = [rng.randrange(2)] * shared + [world.number()] * (length - shared)
         self.req_id = "1" if world.chance(0.3) else f"q{world.number()}"
         self.space = KeySpace(decoder.nodes[0].layout)
-        self.keys = self.space.prompt(self.tokens).keys(0, length)
         self.start = rng.choice((0, 0, rng.randint(0, length)))
         # Only the decoder's deadline frees several ranks that fill up with unfinished requests.
-        declared = rng.random() < 0.7 or (self.must_succeed and len(decoder.nodes) > 1)
-        self.total = length if declared else 0
+        declared = rng.random() < 0.7 or (not world.faulty and len(decoder.nodes) > 1)
+        self.total = length if declared or world.window else 0
         self.senders = self.receivers = None
-        self.reports, self.successes, self.requests = Counter(), 0, {}
+        self.reports, self.successes, self.parts = Counter(), 0, {}
+        self.port = world.number()
+        world.ports[self.port] = self
 
     def begin(self):
         world, rng = self.world, self.world.rng
         self.senders, self.receivers = list(self.prefiller.nodes), list(self.decoder.nodes)
-        ends = [
-            *sorted(rng.sample(range(len(self.tokens)), min(rng.randrange(3), len(self.tokens))))
-        ]
-        addresses = [] if self.flow == "held" else [node.address for node in self.receivers]
+        count, is_held = len(self.tokens), self.flow == "held"
+        ends = [*sorted(rng.sample(range(count), min(rng.randrange(3), count))), count]
+        addresses = [] if is_held else [node.address for node in self.receivers]
+        spec = TransferSpec(
+            self.req_id, "host", 1, 1, flow=self.flow, engine_id=self.prefiller.name
+        )
+        proxy = None if is_held else ("proxy", self.port)
         for node in self.senders:
-            part = SimpleNamespace(job=self, computed=[0] * node.bands, blocks_reused=False)
-            request = Outbound(
-                self.req_id,
-                addresses,
-                self.flow != "staged",
-                self.prefiller.name,
-                total_tokens=self.total,
-                context=part,
-            )
-            self.requests[node] = request
-            calls = [(end, b + 1) for end in (*ends, len(self.tokens)) for b in range(node.bands)]
-            node.later(world.delay(), self._send, node, request, calls)
+            request = Outbound(spec, self.space.prompt(), addresses, proxy, True, 0, self.total)
+            self.parts[node] = request, Blocks()
+            calls = [(end, group + 1) for end in ends for group in range(node.layer_groups)]
+            node.later(world.delay(), self._extend, node, calls, None)
         if self.flow != "staged":
-            world.after(world.delay() + (0.2 if self.flow == "held" else 0), self._load, True)
-        if world.chance(0.2):
+            world.after(world.delay() + (0.2 if is_held else 0), self._load, True)
+        if world.chance(0.25):
             world.after(rng.random() * rng.choice((0.03, 3)), self._cancel)
 
-    def _send(self, node, request, calls, now):
-        end, bands = calls[0]
-        final = end == len(self.tokens)
-        chunks = len(self.keys) if final else end // CHUNK
-        step = Step(chunks, bands, len(calls) == 1, request.context)
-        node.open_steps |= {(step, "free"), (step, "end")}
-        if not request.computed and not request.addresses:
-            node.holder.hold(request, now)
-        tail = (end - 1) % CHUNK + 1 if final else None
-        node.machine.step(request, step, self.keys[len(request.keys) : chunks], tail, now)
-        node.later(self.world.delay(0.5), self._computed, node, request, step, calls[1:])
+    # ---- the prefiller
 
-    def _computed(self, node, request, step, calls, now):
-        request.context.computed[step.bands - 1] = step.chunks
-        node.machine.computed(request, step)
-        if calls:
-            node.later(self.world.delay(0.5), self._send, node, request, calls)
+    def _extend(self, node, calls, previous, now):
+        world, (request, blocks), (end, groups) = self.world, self.parts[node], calls[0]
+        is_whole, is_last, event = end == len(self.tokens), len(calls) == 1, Event()
+        blocks_free = Future(node, lambda _: is_last and blocks.give_back())
+        future = Future(node, self._note, blocks_free)
+        chunks = node.layout.chunks(end) if is_whole else end // CHUNK
+        step = Step(end, chunks, groups, is_whole, is_last, event, future)
+        fresh, ids = self.tokens[len(request.prompt) : end], node.layout.layer_ids
+        node.machine.extend(request, step, fresh, [blocks] * 2, now)
+        group_of = functools.partial(
+            layer_groups_done, layers=len(ids), layer_groups=node.layer_groups
+        )
+        done = [layer for index, layer in enumerate(ids) if group_of(index) < groups]
 
-    def _load(self, by_id):
-        sources = [("host", node.port) for node in self.senders] if self.flow == "held" else []
-        for node in self.decoder.nodes:
-            tokens = [*self.tokens, *[7] * self.world.rng.randrange(2)]
-            context = SimpleNamespace(job=self, blocks={})
-            load = Load(
-                self.space.prompt(tokens), self.start, self.req_id if by_id else None, context
-            )
-            node.later(self.world.delay(), node.start_load, load, sources)
+        def compute(weights=node.weights):
+            blocks.compute(node.layout, weights, self.tokens, end, done)
+            event.come()
+
+        # The engine's thread runs ahead of its device, which works in order.
+        start = functools.partial(world.after, world.delay(0.5), compute)
+        previous.waiters.append(start) if previous and not previous.has_come else start()
+        if not is_last:
+            node.later(world.delay(0.5), self._extend, node, calls[1:], event)
+
+    def _cancel_at_sender(self, node, now):
+        request, blocks = self.parts[node]
+        node.machine.fail(request, Cancelled("by the sender"), now)
+        node.mover.fence()
+        node.packs.then(blocks.give_back)
+
+    # ---- the proxy
 
     def _cancel(self):
-        who = self.world.rng.choice(("sender", "receiver", "proxy"))
-        for node, request in self.requests.items() if who == "sender" else ():
-            node.handle(node.machine.fail, request, Cancelled("by the sender"))
+        who = self.world.rng.choice(("sender", "sender's thread", "receiver", "proxy"))
+        for node in self.senders if who == "sender" else ():
+            node.handle(self._cancel_at_sender, node)
+        for node in self.senders if who == "sender's thread" else ():
+            cancel = functools.partial(self._cancel_at_sender, node)
+            node.before_pack.append(lambda now, f=cancel: self.world.faulty and f(now))
         for node in self.decoder.nodes if who == "receiver" else ():
-            node.handle(lambda now, n=node: n.requests.cancel(self.req_id, now, by_proxy=False))
+            node.handle(node.machine.release, self.req_id, [])
         for node in self.decoder.nodes if who == "proxy" else ():
-            node.later(self.world.delay(), node.on_request, None, wire.CancelRequest(self.req_id))
+            message = wire.CancelRequest(self.req_id)
+            node.later(self.world.delay(), node.machine.on_request, None, message)
 
-    def note(self, error):
-        assert not (error and self.must_succeed), f"with no fault: {error!r}"
-
-    def report(self, rank, error):
-        self.note(error)
-        if self.flow == "held":
-            return  # its router does not listen
-        self.reports[rank] += 1
-        assert self.reports[rank] == 1, "the proxy heard twice"
-        node = self.receivers[rank]
-        unique = self.req_id != "1"
-        if not error and unique and node.alive:
-            needed = self.keys[self.start // CHUNK :] if self.start < len(self.tokens) else []
+    def report(self, message):
+        has_failed = isinstance(message, wire.ProxyFailure)
+        self._note(wire.Fault(message.code, message.message, False).error() if has_failed else None)
+        self.reports[message.rank] += 1
+        assert self.reports[message.rank] == 1, "the proxy heard twice"
+        node, count = self.receivers[message.rank], len(self.tokens)
+        if not has_failed and self.req_id != "1" and node.alive and self.start < count:
+            needed = self.space.prompt(self.tokens).keys(self.start // CHUNK, count, self.total)
             assert node.ever_readable.issuperset(needed), "notified before the chunks were readable"
         everyone = len(self.reports) == len(self.receivers)
         if everyone and self.flow == "staged" and not self.world.chance(0.2):
-            # With both kinds of load at one decoder, one may end the hold that the other names.
+            # With both kinds of load at one decoder, one may end the request that the other names.
             self._load(self.world.loads_by_id != bool(self.world.chance(0.2)))
 
-    def loaded(self, node, load, outcome):
-        if isinstance(outcome, PDError):
-            return self.note(outcome)
-        for index in range(
-            self.start // CHUNK, -(-outcome // CHUNK) if outcome > self.start else 0
-        ):
-            key = load.prompt.key(index, min(CHUNK, outcome - index * CHUNK))
-            assert load.context.blocks.get(index) == dict.fromkeys(node.cells, key), "a wrong byte"
-        self.successes += outcome >= len(self.tokens)
+    # ---- the decoder
+
+    def _load(self, by_id):
+        for node in self.decoder.nodes:
+            node.later(self.world.delay(), self._begin_load, node, self.req_id if by_id else None)
+
+    def _begin_load(self, node, req_id, now):
+        sources = [("host", each.port) for each in self.senders] if self.flow == "held" else []
+        tokens, blocks = [*self.tokens, *[7] * self.world.rng.randrange(2)], Blocks()
+        event, weights = Event(), node.weights
+        self.world.after(self.world.delay(0.5), lambda: blocks.clear() or event.come())
+
+        def loaded(outcome):
+            blocks.give_back()
+            if isinstance(outcome, PDError):
+                return self._note(outcome)
+            right = functools.partial(blocks.is_right, node.layout)
+            either = {weights, node.weights}
+            assert any(right(x, tokens, self.start, outcome) for x in either), "a wrong byte"
+            self.successes += outcome >= len(self.tokens)
+
+        future = Future(node, loaded)
+        load = Load(self.space.prompt(), self.start, req_id, [blocks] * 2, [event], future)
+        node.machine.load(load, tokens, sources, now)
+
+    # ---- the verdict
+
+    def _note(self, error):
+        if error and error.code == "checksum" and self.world.has_damage:
+            self.must_succeed = False  # it reused a chunk that was damaged earlier
+        assert not (error and self.must_succeed), f"with no fault: {error!r}"
 
     def finish(self):
         world = len(self.receivers)
@@ -163,59 +186,100 @@ class Job:
         assert self.successes == world or not self.must_succeed, "no progress with no fault"
 
 
-def simulate(seed):
-    """Returns how many ranks' loads succeeded under faults. Raises if an invariant broke."""
-    world = World(seed)
-    rng, heads = world.rng, world.rng.choice((1, 2, 2))
+class Fleet:
+    def __init__(self, seed):
+        self.world = world = World(seed)
+        self.rng = rng = world.rng
+        world.heads, world.window, world.weights = rng.choice((1, 2, 2)), rng.choice((0, 0, 3)), 0
+        world.flows = rng.choice((["staged"], ["staged", "streamed", "held"], ["streamed", "held"]))
+        world.loads_by_id = seed % 2 == 0
+        self.prefillers = [Engine(world, self._sender) for _ in range(rng.randint(1, 2))]
+        self.decoders = [Engine(world, self._receiver) for _ in range(rng.randint(1, 2))]
 
-    def sender(layout):
-        pages, port = rng.randint(1, 5), world.number()
-        bands = rng.randint(1, len(layout.layer_ids))
-        return lambda: SenderNode(world, layout, pages, bands, port)
+    def under_faults(self):
+        """Returns how many ranks' loads succeeded."""
+        world, rng = self.world, self.rng
+        within_s = rng.choice((0.02, 1, FAULTS_S))
+        requests = self._start(rng.randint(2, 5), within_s, self.prefillers, self.decoders)
+        for _ in range(rng.randrange(3)):
+            world.after(rng.random() * (within_s + 0.03), self._strike)
+        if rng.random() < 0.2:
+            world.after(rng.random() * (within_s + 0.03), self._change_weights)
+        world.after(2 * FAULTS_S, setattr, world, "faulty", False)
+        self._come_to_rest(requests)
+        return sum(request.successes for request in requests)
 
-    def receiver(layout):
-        pages, address = rng.randint(2, 6), wire.Address("host", world.number(), world.number())
-        return lambda: ReceiverNode(world, layout, pages, address)
+    def in_a_burst(self):
+        """On one pair, so that requests fight for the same pools."""
+        pair = [self.rng.choice(self.prefillers)], [self.rng.choice(self.decoders)]
+        self._come_to_rest(self._start(4, 0.002, *pair))
 
-    prefillers = [Engine(world, heads, sender) for _ in range(rng.randint(1, 2))]
-    decoders = [Engine(world, heads, receiver) for _ in range(rng.randint(1, 2))]
-    engines = prefillers + decoders
+    def beside_a_dead_sender(self):
+        """One dies on another host in mid-write. The others must not wait for its pages."""
+        world, decoder = self.world, self.rng.choice(self.decoders)
+        doomed = Engine(world, self._sender, (1, 1))
+        doomed.nodes[0].link.is_cut = True
+        for flow in ("streamed", "streamed", self.rng.choice(world.flows)):
+            Request(world, doomed, decoder, flow, must_succeed=False).begin()
+        world.run(0.5)
+        doomed.nodes[0].alive = False
+        world.run(LIMITS.lease_s + 1)
+        pages = sum(node.ledger.quarantined for node in decoder.nodes)
+        healthy = Request(world, self.rng.choice(self.prefillers), decoder, "streamed")
+        healthy.begin()
+        world.run(2)
+        healthy.finish()
+        assert pages == sum(node.ledger.quarantined for node in decoder.nodes)
+        self._come_to_rest([])
+        return pages
 
-    def start_jobs(count, within_s):
-        jobs = [Job(world, rng.choice(prefillers), rng.choice(decoders)) for _ in range(count)]
-        for job in jobs:
-            world.after(rng.random() * within_s, job.begin)
-        return jobs
+    def _sender(self, layout):
+        pages, port = self.rng.randint(1, 5), self.world.number()
+        layer_groups = self.rng.randint(1, len(layout.layer_ids))
+        return lambda: SenderNode(self.world, layout, pages, layer_groups, port)
 
-    def strike(engine, rank):
-        node = engine.nodes[rank]
-        if rng.random() < 0.5:
-            node.paused_until = world.now + rng.random() * LONGEST_PAUSE_S
+    def _receiver(self, layout):
+        pages, ports = self.rng.randint(2, 6), (self.world.number(), self.world.number())
+        return lambda: ReceiverNode(self.world, layout, pages, wire.Address("host", *ports))
+
+    def _start(self, count, within_s, prefillers, decoders):
+        choice = self.rng.choice
+        requests = [Request(self.world, choice(prefillers), choice(decoders)) for _ in range(count)]
+        for request in requests:
+            self.world.after(self.rng.random() * within_s, request.begin)
+        return requests
+
+    def _nodes(self):
+        return [node for engine in self.prefillers + self.decoders for node in engine.nodes]
+
+    def _strike(self):
+        engine = self.rng.choice(self.prefillers + self.decoders)
+        rank = self.rng.randrange(len(engine.nodes))
+        if self.rng.random() < 0.5:
+            engine.nodes[rank].paused_until = self.world.now + self.rng.random() * LONGEST_PAUSE_S
         else:
-            engine.restart(world, rank)
+            engine.restart(self.world, rank)
 
-    def come_to_rest(jobs):
-        world.run_until(lambda: all(_is_clean(n) for e in engines for n in e.nodes), REST_S)
-        for job in jobs:
-            job.finish()
+    def _change_weights(self):
+        self.world.weights += 1
+        for node in self._nodes():
+            node.later(self.world.delay(), node.reset)
 
-    within_s = rng.choice((0.02, 1, FAULTS_S))
-    troubled = start_jobs(rng.randint(2, 5), within_s)
-    for _ in range(rng.randrange(3)):
-        engine = rng.choice(engines)
-        world.after(
-            rng.random() * (within_s + 0.03), strike, engine, rng.randrange(len(engine.nodes))
-        )
-    world.after(2 * FAULTS_S, setattr, world, "faulty", False)
-    come_to_rest(troubled)
-    # A burst on one pair, so that requests fight for the same pools.
-    prefillers, decoders = [rng.choice(prefillers)], [rng.choice(decoders)]
-    come_to_rest(start_jobs(4, 0.002))
-    return sum(job.successes for job in troubled)
+    def _come_to_rest(self, requests):
+        assert self.world.run(REST_S), f"no rest after {REST_S} s"
+        for node in self._nodes():
+            stats = node.machine.stats()
+            assert stats.available_pages == stats.total_pages, "a page never came back"
+            assert not node.futures and node.is_idle(), "a hang"
+        for request in requests:
+            request.finish()
 
 
-def _is_clean(node):
-    stats = node.machine.stats()
-    assert stats.available_pages == stats.total_pages, "a page never came back"
-    assert not getattr(node, "open_steps", None) and not getattr(node, "loads", None), "a hang"
-    return node.is_idle()
+def simulate_fleet(seed):
+    """Returns counts that show what was exercised. Raises if an invariant broke."""
+    fleet = Fleet(seed)
+    seen = Counter(loads=fleet.under_faults(), damage=fleet.world.has_damage)
+    fleet.in_a_burst()
+    if fleet.rng.random() < 0.2:
+        seen["quarantined pages"] = fleet.beside_a_dead_sender()
+    return seen

@@ -2,77 +2,104 @@ import inspect
 import re
 import sys
 import textwrap
+from collections import Counter
 
 import pytest
 
-from pdtransfer.core.ledger import Ledger
+from pdtransfer.cache.copies import Copies
+from pdtransfer.cache.machine import CacheMachine
+from pdtransfer.core.eviction import Ring
 from pdtransfer.core.receive.admission import Admission
 from pdtransfer.core.receive.machine import ReceiverMachine
 from pdtransfer.core.receive.requests import Requests
 from pdtransfer.core.receive.turnstile import Turnstile
 from pdtransfer.core.send.machine import SenderMachine
 from pdtransfer.core.send.peers import Peers
-from tests.sim.scenario import simulate
+from pdtransfer.runtime.mover import Mover
+from tests.sim import simulate, simulate_cache, simulate_fleet
 
 SEEDS = range(600)
 
 
 def test_the_invariants_hold():
-    assert sum(simulate(seed) for seed in SEEDS) > len(SEEDS)  # the faults leave work to check
+    seen = sum(map(simulate, SEEDS), Counter())
+    # The faults leave work to check, and each kind of trouble comes up.
+    assert seen["loads"] > len(SEEDS) / 2 and seen["cache loads"] > len(SEEDS) / 4
+    assert min(seen["damage"], seen["quarantined pages"], seen["files written"]) > 10
 
 
-@pytest.mark.parametrize("seed", [1274, 5966, 57720, 60489])
-def test_a_sender_that_was_forgotten_starts_clean(seed):
-    """In these, messages from before a new handshake arrive after it."""
-    simulate(seed)  # it asserts the invariants, and that every request succeeds in the end
-
-
-# (class, method, right code, wrong code, what the simulation must say)
+# (class, right code, wrong code, what the simulation must say)
 BUGS = {
     "a page is reused while a write may land": (
-        Requests, "review_quarantine", "all(feed.stopped", "all(True", "not kept for it",
+        Requests, "all(leg.stopped", "all(True", "not kept for it",
     ),
     "a key is readable after its first slice": (
-        ReceiverMachine, "_record", "if not filling.missing:", "if True:", "wrong byte",
+        ReceiverMachine, "committed_bytes == chunk.page_bytes", "committed_bytes", "wrong byte",
     ),
     "a repeated commit counts twice": (
-        ReceiverMachine, "_record", " and piece not in filling.checksums", "", "wrong byte",
+        ReceiverMachine, " and piece not in chunk.checksums", "", "wrong byte",
     ),
     "the sender confirms with a write under way": (
-        SenderMachine, "_end_if_quiet", "is Stage.WRITE", "is None", "not kept for it|KeyError",
+        SenderMachine, "is BatchState.WRITING", "is None", "not kept for it|KeyError",
     ),
     "a restarted receiver is still known by its address": (
-        Peers, "unlink", "other is peer or ", "", "with no fault|no rest",
+        Peers, "other is peer or ", "", "with no fault|no rest",
     ),
     "an evicted chunk keeps its key": (
-        Ledger, "take", "self.forget(chunk)", "pass", "AssertionError",
+        Ring, "evict(self._unpinned[page])", "del self._unpinned[page]", "a page|page is free",
     ),
     "a failed request keeps its reservation": (
-        Admission, "withdraw", "self._ledger.reserved -= inbound.reserved", "pass", "reserved",
+        Admission, "self.reserved -= inbound.reserved\n", "pass\n", "reserved in vain",
     ),
     "the proxy is told twice": (
-        SenderMachine, "_report", " and not leg.reported", "", "heard twice",
+        SenderMachine, "not leg.notifies or leg.reported", "not leg.notifies", "heard twice",
     ),
     "ranks admit in different orders": (
-        Turnstile, "_admit", "> turn.pool_pages", "> 1e9", "with no fault: PoolFull",
+        Turnstile, "turn.chunks > turn.pool_pages", "turn.chunks > 1e9", "with no fault: PoolFull",
     ),
     "a load ends while its blocks are being written": (
-        Requests, "_finish", "if load.busy:", "if load.busy and load.ready:", "after their load",
+        Requests, "if load.busy:\n        return\n    if", "if", "after their load",
+    ),
+    "one sender may take the whole pool": (
+        Admission, "usable * 3 // 4", "usable", "no progress|never heard",
+    ),
+    "a reset leaves old chunks readable": (
+        Requests, "list(self.ledger.chunks.values())", "()", "wrong byte",
+    ),
+    "a kernel does not wait for the engine": (
+        Mover, "stream.wait_event(event)", "pass", "wrong byte",
+    ),
+    "a pack is launched after its cancel": (
+        Mover, "action.is_revoked()", "False", "given back",
+    ),
+    "an unpack verifies nothing": (
+        Mover, "!= part.checksum", "is None", "a wrong byte'",
+    ),
+    "the cache reuses a silent client's pages at once": (
+        CacheMachine, "is_late and not claim.filling", "is_late", "not kept for it",
+    ),
+    "a hit is not pinned while it loads": (
+        CacheMachine, 'not answer.get("count")', "True", "was readable",
+    ),
+    "a cache client reuses a page that it is still copying": (
+        Copies, "batch.pages.clear()", "pass", "a copy uses it",
     ),
 }  # fmt: skip
 
 
 @pytest.mark.parametrize("name", BUGS)
 def test_it_finds_a_planted_bug(monkeypatch, name):
-    owner, method, right, wrong, symptom = BUGS[name]
-    source = textwrap.dedent(inspect.getsource(getattr(owner, method)))
-    assert source.count(right) == 1
+    owner, right, wrong, symptom = BUGS[name]
+    methods = inspect.getmembers(owner, inspect.isfunction)
+    sources = {method: textwrap.dedent(inspect.getsource(code)) for method, code in methods}
+    (method,) = [method for method, source in sources.items() for _ in range(source.count(right))]
     planted = {}
-    exec(source.replace(right, wrong), vars(sys.modules[owner.__module__]), planted)
+    source = "from __future__ import annotations\n" + sources[method].replace(right, wrong)
+    exec(source, vars(sys.modules[owner.__module__]), planted)
     monkeypatch.setattr(owner, method, planted[method])
     for seed in SEEDS:
         try:
-            simulate(seed)
+            (simulate_cache if owner in (CacheMachine, Copies) else simulate_fleet)(seed)
         except (AssertionError, KeyError) as error:
             if re.search(symptom, repr(error)):
                 return

@@ -1,4 +1,4 @@
-"""Time, the network and its faults."""
+"""Time, the network and its faults, and a stand-in for a process's loop."""
 
 import heapq
 import random
@@ -7,24 +7,27 @@ from pdtransfer.core import messages as wire
 from pdtransfer.core.limits import Limits
 
 LIMITS = Limits(allocation_s=6, lease_s=4, progress_s=9, quarantine_s=25, waiting_requests=64)
-# A write that outlasts the quarantine is the design's one exception, so none does here.
 LONGEST_PAUSE_S = LONGEST_WRITE_S = 7
+FAULTS_S = 5
+REST_S = 4 * (LIMITS.quarantine_s + LIMITS.progress_s + LIMITS.lease_s)
 TICK_S = 0.5
-MOST_EVENTS = 20_000
+MOST_EVENTS = 40_000
 
 
 class World:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.now = 0.0
-        self.ports = {}
+        self.ports, self.by_boot = {}, {}
         self.faulty = True
         self.loss, self.repeats, self.lateness, self.errors = (
             rng.choice((0, 0, 0.03, 0.15)) for _ in range(4)
         )
+        # Flipped bits, and writes that outlast the quarantine. Only the checksum stops them.
+        self.flips, self.late_writes = (rng.choice((0, 0, 0, 0.1)) for _ in range(2))
+        self.has_damage = False
+        self.decode = wire.decode
         self.ended_pids = set()
-        self.loads_by_id = seed % 2 == 0
-        self.flows = rng.choice((("staged",), ("staged", "streamed", "held"), ("streamed", "held")))
         self.same_host = rng.random() < 0.5
         self._events = []
         self._count = 0
@@ -46,16 +49,20 @@ class World:
         """Hand a message to `deliver`: late, twice or never."""
         data = wire.encode(message)
         for _ in range(0 if self.chance(self.loss) else 2 if self.chance(self.repeats) else 1):
-            self.after(self.delay(), deliver, wire.decode(data))
+            self.after(self.delay(), deliver, self.decode(data))
 
-    def run_until(self, done, longest_s):
+    def run(self, longest_s, until=lambda: False):
+        """Returns whether it ended by `until`, or with nothing left to happen."""
         deadline = self.now + longest_s
         for _ in range(MOST_EVENTS):
-            if not self._events or self.now >= deadline:
+            if not self._events or until():
+                return True
+            if self._events[0][0] > deadline:
+                self.now = deadline
                 break
             self.now, _, function, arguments = heapq.heappop(self._events)
             function(*arguments)
-        assert done() and not self._events, f"no rest after {longest_s} s"
+        return False
 
     def is_gone(self, process):
         return self.same_host and process.pid in self.ended_pids
@@ -64,36 +71,57 @@ class World:
 class Node:
     """One process. Its machine only runs inside `handle`, which then checks the invariants."""
 
+    machine = mover = None
+
     def __init__(self, world):
         self.world = world
         self.pid = world.number()
+        self.process = wire.Process("host", self.pid, 0)
         self.alive = True
         self.paused_until = 0.0
+        self.futures = set()  # those that have not ended
         self._ticking = False
 
     def later(self, delay_s, function, *arguments):
         self.world.after(delay_s, self.handle, function, *arguments)
 
-    def handle(self, function, *arguments):
-        world = self.world
+    def handle(self, function=None, *arguments):
+        world, machine, mover = self.world, self.machine, self.mover
         if not self.alive:
             return
         if world.now < self.paused_until:
             return self.later(self.paused_until - world.now + 1e-6, function, *arguments)
-        function(*arguments, world.now)
-        self.advance(world.now)
-        actions = self.out[:]
-        self.out.clear()
-        for action in actions:
-            getattr(self, f"on_{type(action).__name__}")(*action)
+        if function:
+            function(*arguments, world.now)
+        while True:
+            for done, result in mover.poll(world.now) if mover else ():
+                done(result, world.now)
+            machine.advance(world.now)
+            actions = machine.out[:]
+            machine.out.clear()
+            if not actions:
+                break
+            for action in actions:
+                self.perform(action)
+            if mover:
+                mover.flush(world.now)
         self.check()
         if not self._ticking and not self.is_idle():
             self._ticking = True
             self.later(TICK_S, self._tick)
 
+    def perform(self, action):
+        if self.mover and type(action) in self.mover.performers:
+            self.mover.performers[type(action)](action)
+        else:
+            getattr(self, f"on_{type(action).__name__}")(*action)
+
+    def check(self):
+        pass
+
     def _tick(self, now):
         self._ticking = False
-        self.tick(now)
+        self.machine.tick(now)
 
     def kill(self):
         self.alive = False
@@ -102,7 +130,7 @@ class Node:
     def on_Send(self, host, port, message):
         def deliver(message):
             if node := self.world.ports.get(port):
-                node.handle(node.on_request, (self, host, port), message)
+                node.handle(node.machine.on_request, (self, host, port), message)
 
         self.world.carry(deliver, message)
 
@@ -110,7 +138,13 @@ class Node:
         if caller is None:
             return  # the proxy, which does not read replies
         node, host, port = caller
-        self.world.carry(lambda message: node.handle(node.on_reply, host, port, message), message)
+        self.world.carry(lambda x: node.handle(node.machine.on_reply, host, port, x), message)
+
+    def on_Resolve(self, future, outcome):
+        if future in self.futures:
+            self.futures.remove(future)
+            future.callback(outcome)
 
     def on_Problem(self, req_id, error):
         assert error.code not in ("protocol", "internal"), error
+        assert error.code != "checksum" or self.world.has_damage, "a wrong byte was readable"

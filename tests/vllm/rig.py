@@ -26,7 +26,8 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from pdtransfer.integrations.vllm import connector, hooks
-from pdtransfer.integrations.vllm.loaded import Loaded
+from pdtransfer.integrations.vllm.identity.loaded import Loaded
+from pdtransfer.integrations.vllm.orders import CACHE
 from tests.kit import WAIT_S, prompt, true_kv, until
 from tests.vllm import versions
 from tests.vllm.servers import fresh_id
@@ -329,14 +330,14 @@ def computed(engine, tokens=TOKENS, **fields):
 
 
 def client(engine, rank=0):
-    return engine.ranks[rank].connector._offload._client
+    return engine.ranks[rank].connector.worker.stores[CACHE].client
 
 
 @contextlib.contextmanager
 def stalled(engine):
     """Its client's thread does nothing meanwhile."""
     go, stopped = threading.Event(), threading.Event()
-    client(engine).call(lambda now: (stopped.set(), go.wait(WAIT_S)))
+    client(engine).loop.call(lambda now: (stopped.set(), go.wait(WAIT_S)))
     assert stopped.wait(WAIT_S)
     try:
         yield

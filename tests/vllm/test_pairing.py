@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from vllm.lora.request import LoRARequest
 
-from pdtransfer.integrations.vllm import weights
-from pdtransfer.integrations.vllm.fingerprint import fingerprint
+from pdtransfer.integrations.vllm.identity import weights
+from pdtransfer.integrations.vllm.identity.facts import fingerprint
 from tests.kit import prompt
 from tests.vllm.rig import (
     NAMES,

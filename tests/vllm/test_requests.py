@@ -8,7 +8,7 @@ from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import RequestStatus
 
-from pdtransfer.integrations.vllm.prompts import extras_of
+from pdtransfer.integrations.vllm.scheduler.prompts import extras_of
 from pdtransfer.model.keys import KeySpace
 from pdtransfer.model.layout import KVGroup, Layout
 from tests.kit import HOST, Proxy, prompt, until
@@ -43,7 +43,7 @@ def stream(prefiller, decoder, tokens, req_id="r", proxy=None, **fields):
 
 def live(engine, role):
     """A rank's counters now, not as of its last step."""
-    return engine.ranks[0].connector._worker._store.stats()[role]
+    return engine.ranks[0].connector.worker.peers.stats()[role]
 
 
 def test_a_steps_chunks_leave_before_the_next_step(engine):
@@ -184,7 +184,7 @@ def test_a_lookup_takes_the_least_over_the_ranks(engine, proxy):
     prefiller, decoder = engine(), engine(alike(full(heads=1)), tp=2)
     run(prefiller.add(TOKENS, {"disagg_spec": decoder.spec("r", **proxy.fields)}), prefiller)
     assert [proxy.next()["type"] for _ in range(2)] == ["ProxyNotif"] * 2
-    decoder.ranks[1].connector._worker._store.lookup = lambda prompt: 2 * CHUNK
+    decoder.ranks[1].connector.worker.peers.ends["receiver"].lookup = lambda *_, **__: 2 * CHUNK
     assert decode(prefiller, decoder, TOKENS, None) == len(TOKENS) - 2 * CHUNK
 
 
@@ -233,6 +233,6 @@ def test_keys_cover_all_that_decides_the_kv():
 
 def test_an_engine_whose_sender_has_died_stops_too(engine, monkeypatch):
     prefiller = engine()
-    monkeypatch.setattr("pdtransfer.core.send.machine.SenderMachine.step", None)
+    monkeypatch.setattr("pdtransfer.core.send.machine.SenderMachine.extend", None)
     with pytest.raises(RuntimeError, match="sender has stopped"):
         until(lambda: hold(prefiller, TOKENS) and False)

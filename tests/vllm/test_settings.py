@@ -8,7 +8,7 @@ from pdtransfer import ConfigError
 from pdtransfer.integrations.vllm import register
 from pdtransfer.integrations.vllm.connector import PDTransferConnector
 from pdtransfer.integrations.vllm.hooks import CONNECTOR, our_settings
-from pdtransfer.integrations.vllm.naming import model_name
+from pdtransfer.integrations.vllm.identity.naming import model_name
 from pdtransfer.integrations.vllm.settings import gpu_bytes, load_config, read_config
 from tests.kit import prompt
 from tests.vllm.flows import waiting_for

@@ -10,12 +10,13 @@ three quarters of the usable pages at a time, and gets the rest as it commits.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
 from enum import Enum
 
-from pdtransfer.core.ledger import Filling, Ledger
-from pdtransfer.core.limits import window
-from pdtransfer.core.receive.inbound import SKIP, Inbound
+from pdtransfer.core.ledger import Chunk, Ledger
+from pdtransfer.core.limits import share
+from pdtransfer.core.messages import SKIP
+from pdtransfer.core.pages import Pages
+from pdtransfer.core.receive.inbound import Inbound
 
 
 class _Stop(Enum):
@@ -24,11 +25,10 @@ class _Stop(Enum):
 
 
 class Admission:
-    def __init__(self, ledger: Ledger, token_bytes: int, quarantine: Iterable[Inbound]) -> None:
-        """`quarantine` is a live view of the failed requests whose pages are still there."""
-        self._ledger, self._quarantine = ledger, quarantine
-        self._token_bytes = token_bytes
-        self._window = window(ledger.pages.total)
+    def __init__(self, ledger: Ledger, pages: Pages, page_bytes: int) -> None:
+        """`pages` are the ledger's free ones."""
+        self._ledger, self._pages, self._page_bytes = ledger, pages, page_bytes
+        self.reserved = 0  # pages promised to admitted requests, but not yet taken
         # Dicts keep their order, and drop a member in constant time.
         self.growing: dict[Inbound, None] = {}  # admitted already, so they go first
         self._queue: dict[Inbound, None] = {}
@@ -36,6 +36,11 @@ class Admission:
 
     def __len__(self) -> int:
         return len(self.growing) + len(self._queue)
+
+    @property
+    def available(self) -> int:
+        # A reader may have pinned a chunk whose page a reservation was counting on.
+        return max(0, self._pages.count - self.reserved)
 
     def offer(self, inbound: Inbound) -> None:
         """Put a request in line, if it has keys without an answer and may be given pages."""
@@ -45,11 +50,11 @@ class Admission:
     def withdraw(self, inbound: Inbound) -> None:
         self.growing.pop(inbound, None)
         self._queue.pop(inbound, None)
-        self._ledger.reserved -= inbound.reserved
+        self.reserved -= inbound.reserved
         inbound.reserved = 0
 
     def filled(self, inbound: Inbound, pages: int) -> None:
-        """So many of a request's pages are sealed, or in quarantine."""
+        """So many of a request's pages are committed, or in quarantine."""
         self._filling[inbound.sender] -= pages
         if not self._filling[inbound.sender]:
             del self._filling[inbound.sender]
@@ -67,12 +72,12 @@ class Admission:
                     continue  # one further on may have room reserved
                 if not inbound.admitted and not inbound.load:
                     need = self._need(inbound)
-                    if need > self._ledger.pages.total - self._ledger.quarantined:
+                    if need > self._pages.total - self._ledger.quarantined:
                         continue  # waiting would not help it, so it holds nobody up
-                    if blocked := need > self._ledger.available:
+                    if blocked := need > self.available:
                         break
                     inbound.admitted, inbound.reserved = True, need
-                    self._ledger.reserved += need
+                    self.reserved += need
                 stop = self._claim(inbound, may_take_free=not blocked)
                 if len(inbound.answers) > first:
                     served.append((inbound, first))
@@ -87,36 +92,37 @@ class Admission:
 
     def _need(self, inbound: Inbound) -> int:
         unknown = max(0, inbound.total_chunks - len(inbound.keys))
-        return unknown + sum(not self._ledger.is_held(key) for key in inbound.keys)
+        chunks = map(self._ledger.chunks.get, inbound.keys)
+        return unknown + sum(not (chunk and chunk.pins) for chunk in chunks)
 
     def _credit(self, inbound: Inbound) -> int:
         """How many more pages its sender may write. Those that it left in quarantine count too."""
-        sessions = {feed.session for feed in inbound.feeds}
+        sessions = {leg.session for leg in inbound.legs}
         own = sum(
-            len(failed.filling)
-            for failed in self._quarantine
-            if any(feed.session in sessions for feed in failed.feeds)
+            len(chunks)
+            for failed, (chunks, _) in self._ledger.quarantines.items()
+            if any(leg.session in sessions for leg in failed.legs)
         )
-        usable = self._ledger.pages.total - self._ledger.quarantined + own
+        usable = self._pages.total - self._ledger.quarantined + own
         return max(usable * 3 // 4, 1) - own - self._filling[inbound.sender]
 
     def _claim(self, inbound: Inbound, may_take_free: bool) -> _Stop | None:
         """Answer as many keys as there is room for. Returns why it must stay in line, if so."""
         ledger, load, answers = self._ledger, inbound.load, inbound.answers
-        room = min(ledger.available * may_take_free + inbound.reserved, ledger.pages.count)
-        share = ledger.pages.total
+        room = min(self.available * may_take_free + inbound.reserved, self._pages.count)
+        allowed = self._pages.total
         if load and not inbound.admitted:
-            share = self._window - len(inbound.filling) - load.busy
+            allowed = share(self._pages.total) - len(inbound.filling) - load.busy
         credit = self._credit(inbound)
-        limit, used, stop = min(room, share), 0, None
+        limit, used, stop = min(room, allowed), 0, None
         missing: list[int] = []
         for index in range(len(answers), len(inbound.keys)):
             if not load or load.needs(inbound.chunk_end(index)):
                 chunk = ledger.chunks.get(inbound.keys[index])
-                if chunk is None or not chunk.holders:
+                if chunk is None or not chunk.pins:
                     if used >= limit:
-                        # A stream at its own share returns when its load frees a page.
-                        stop = None if share <= room and not inbound.admitted else _Stop.POOL
+                        # A streamed request at its own share returns when its load frees a page.
+                        stop = None if allowed <= room and not inbound.admitted else _Stop.POOL
                         break
                     if chunk is None and len(missing) >= credit:
                         stop = _Stop.SENDER
@@ -125,19 +131,21 @@ class Admission:
                 if chunk is None:
                     missing.append(index)
                 else:
-                    ledger.hold(chunk)
-                    inbound.held[index] = chunk
+                    ledger.pin(chunk)
+                    inbound.pinned[index] = chunk
             answers.append(SKIP)
         # Pages are taken last, so that they cannot evict a chunk that this request found.
-        for index, page in zip(missing, ledger.take(len(missing)) if missing else (), strict=True):
-            answers[index] = page
-            inbound.filling[index] = Filling(
-                inbound.keys[index], page, inbound.tokens_in(index), self._token_bytes
-            )
         if missing:
+            chunks = [
+                Chunk(inbound.keys[index], self._page_bytes, inbound.tokens_in(index), {})
+                for index in missing
+            ]
+            ledger.reserve(chunks)
+            for index, chunk in zip(missing, chunks, strict=True):
+                answers[index], inbound.filling[index] = chunk.page, chunk
             self._filling[inbound.sender] += len(missing)
         still_owed = max(inbound.total_chunks, len(inbound.keys)) - len(answers)
         kept = min(max(0, inbound.reserved - used), still_owed)
-        ledger.reserved -= inbound.reserved - kept
+        self.reserved -= inbound.reserved - kept
         inbound.reserved = kept
         return stop

@@ -1,21 +1,19 @@
-"""The receiver's records, and the actions that its state machine asks for."""
+"""The receiver's records."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from enum import Enum
-from typing import Any, NamedTuple
 
-from pdtransfer.core.ledger import Chunk, Filling
-from pdtransfer.core.messages import AllocRequest, Fault, Message, Process
+from pdtransfer.core.actions import Caller, Event, Tables
+from pdtransfer.core.ledger import Chunk
+from pdtransfer.core.messages import AllocRequest, Fault, Process
+from pdtransfer.core.states import InboundState
 from pdtransfer.errors import PDError
 from pdtransfer.model.keys import Prompt
 from pdtransfer.model.layout import Layout
 from pdtransfer.model.sharding import Plan
-
-SKIP = -1  # in place of a page: the chunk is here already, or is not needed
-
-Caller = Any  # whatever the transport needs to route a reply
 
 
 @dataclass(eq=False, slots=True)
@@ -28,7 +26,7 @@ class Session:
     process: Process | None
     heard_at: float
     first_transfer: int
-    feeds: dict[int, IncomingLeg] = field(default_factory=dict)
+    legs: dict[int, IncomingLeg] = field(default_factory=dict)
     beat: int = -1
     next_transfer: int = 0
     live: frozenset[int] = frozenset()
@@ -40,7 +38,7 @@ class Session:
 
 @dataclass(eq=False, slots=True)
 class IncomingLeg:
-    """One sender rank's part in a request. It is kept until the sender says that it has ended."""
+    """One sender rank's share of a request. It is kept until the sender says that it has ended."""
 
     session: Session
     transfer: int
@@ -51,18 +49,12 @@ class IncomingLeg:
     stopped: bool = False  # no write of it is under way, and none will be
 
 
-class Phase(Enum):
-    OPEN = "open"  # chunks are still to come
-    COMPLETE = "complete"  # all are readable, and held until they are read
-    ENDED = "ended"  # read, released, expired or failed
-
-
 @dataclass(eq=False, slots=True)
 class Inbound:
     """One request, from the first AllocRequest of any of its sender ranks."""
 
     req_id: str
-    origin: str
+    origin: str  # the sender's engine_id
     proxy: str
     streamed: bool
     chunk_tokens: int
@@ -72,17 +64,17 @@ class Inbound:
     deadline: float
     sender: str = ""  # its engine. Those with several ranks and no engine_id count as one
     has_fingerprint: bool = False  # its sender has one
-    phase: Phase = Phase.OPEN
+    state: InboundState = InboundState.OPEN
     fault: Fault | None = None  # why it ended without ever being complete
-    feeds: list[IncomingLeg] = field(default_factory=list)
-    all_joined: bool = False
+    legs: list[IncomingLeg] = field(default_factory=list)
+    all_joined: bool = False  # its legs cover the whole page
     keys: list[str] = field(default_factory=list)
     end_token: int | None = None  # known from the last batch on
     answers: list[int] = field(default_factory=list)  # a page or SKIP, for the leading keys
-    filling: dict[int, Filling] = field(default_factory=dict)
-    held: dict[int, Chunk] = field(default_factory=dict)
+    filling: dict[int, Chunk] = field(default_factory=dict)  # by index in the prompt
+    pinned: dict[int, Chunk] = field(default_factory=dict)  # readable, and not yet with its load
     admitted: bool = False
-    reserved: int = 0
+    reserved: int = 0  # pages promised to it, but not yet taken
     load: Load | None = None
 
     @property
@@ -104,38 +96,16 @@ class Load:
     prompt: Prompt
     start: int
     req_id: str | None
-    context: Any = None  # the driver's
+    tables: Tables
+    after: Sequence[Event]  # until then the engine may still be using these blocks
+    future: Future[int]
     started_at: float = 0.0
     inbound: Inbound | None = None
     total_tokens: int = 0  # of the prompt that was sent, which places its sliding windows
     checked: int = 0  # how many of the request's keys agree with this prompt
     ready: list[tuple[int, Chunk]] = field(default_factory=list)
-    busy: int = 0  # chunks that it holds, ready or being unpacked
+    busy: int = 0  # chunks that it pins, ready or being unpacked
     outcome: int | PDError | None = None  # reported once nothing writes its blocks any more
 
     def needs(self, chunk_end: int) -> bool:
         return self.start < chunk_end <= len(self.prompt)
-
-
-class Reply(NamedTuple):
-    caller: Caller
-    message: Message
-
-
-class Unpack(NamedTuple):
-    """Copy these (index, chunk) pairs out and verify them, then call `unpacked`."""
-
-    load: Load
-    chunks: list[tuple[int, Chunk]]
-
-
-class LoadEnded(NamedTuple):
-    load: Load
-    outcome: int | PDError
-
-
-class Problem(NamedTuple):
-    """Something for the log."""
-
-    req_id: str
-    error: PDError

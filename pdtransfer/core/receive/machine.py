@@ -8,19 +8,16 @@ from typing import Any
 from msgspec import structs
 
 from pdtransfer.core import messages as wire
+from pdtransfer.core.actions import Caller, Problem, Reply, Resolve
+from pdtransfer.core.base import Machine, as_failure
 from pdtransfer.core.limits import Limits
 from pdtransfer.core.messages import STALE, STOCK_PEER, Fault
-from pdtransfer.core.receive.inbound import (
-    Caller,
-    Inbound,
-    IncomingLeg,
-    Phase,
-    Problem,
-    Reply,
-    Session,
-)
+from pdtransfer.core.receive.inbound import Inbound, IncomingLeg, Load, Session
+from pdtransfer.core.receive.leases import Leases
+from pdtransfer.core.receive.pulls import Pulls, Source
 from pdtransfer.core.receive.requests import Requests, refusal
 from pdtransfer.core.receive.turnstile import too_large
+from pdtransfer.core.states import InboundState
 from pdtransfer.errors import (
     Cancelled,
     IncompatiblePeer,
@@ -31,21 +28,32 @@ from pdtransfer.errors import (
     ProtocolError,
 )
 from pdtransfer.model import sharding
+from pdtransfer.model.keys import Tokens
 from pdtransfer.model.layout import Layout
 from pdtransfer.stats import Stats
 
 _NO_HANDSHAKE = f"shake hands on the init port first. If {STOCK_PEER}"
 
 
-class ReceiverMachine:
+class ReceiverMachine(Machine):
     def __init__(
-        self, welcome: wire.Welcome, metadata: bytes, limits: Limits, reuse: bool = True
+        self,
+        welcome: wire.Welcome,
+        metadata: bytes,
+        address: wire.Address,
+        limits: Limits,
+        *,
+        is_gone: Callable[[wire.Process], bool],
+        reuse: bool = True,
     ) -> None:
+        """`is_gone` is true only of a process that is known to have ended."""
         self.welcome, self._metadata, self._limits = welcome, metadata, limits
-        self._layout = welcome.layout
-        self._token_bytes = self._layout.token_bytes
-        self.out: list[Any] = []
+        self._layout, self._is_gone = welcome.layout, is_gone
+        self._page_bytes = self._layout.chunk_bytes
+        self.out, self.tick_s = [], limits.tick_s
         self.requests = Requests(self._layout, welcome.pages, limits, self.out, reuse)
+        self.leases = Leases(self._layout, self.requests, limits.progress_s, self.out)
+        self._pulls = Pulls(self.requests, self._layout.ranks, address, limits, self.out)
         self.sessions: dict[str, Session] = {}
         self._closed: PDError | None = None
         self._last_refusal: Fault | None = None
@@ -58,18 +66,42 @@ class ReceiverMachine:
             wire.CancelRequest: self._cancel,
         }
 
-    def receive(self, caller: Caller, message: wire.Message, now: float) -> None:
+    # ---- the engine
+
+    def load(self, load: Load, tokens: Tokens, sources: list[Source], now: float) -> None:
+        try:
+            load.prompt.extend(tokens)
+        except Exception as error:
+            return self.out.append(Resolve(load.future, as_failure(error)))
+        self.requests.load(load, now)
+        if load.inbound is None and load.outcome is None:
+            if sources:
+                self._pulls.pull(load, sources, now)
+            load.prompt.keys(0, len(load.prompt))  # hash now, while there is nothing else to do
+
+    def release(self, req_id: str, sources: list[Source], now: float) -> None:
+        self.requests.cancel(req_id, now, by_proxy=False)
+        self._pulls.cancel(req_id, sources)
+        self.advance(now)
+
+    # ---- the loop
+
+    def on_request(self, caller: Caller, message: wire.Message | PDError, now: float) -> None:
         if handler := self._handlers.get(type(message)):
-            handler(caller, message, now)
-        else:
-            self.reject(caller, ProtocolError(f"a receiver takes no {type(message).__name__}"))
+            return handler(caller, message, now)
+        if not isinstance(message, PDError):
+            message = ProtocolError(f"a receiver takes no {type(message).__name__}")
+        self._reply(caller, wire.ErrorResponse(self._refuse(message)))
 
-    def reject(self, caller: Caller, error: PDError) -> None:
-        self._reply(caller, wire.ErrorResponse(self._refuse(error)))
+    def on_reply(self, host: str, port: int, message: wire.Message | PDError, now: float) -> None:
+        self._pulls.receive(host, port, message, now)
 
-    def tick(self, now: float, is_gone: Callable[[wire.Process], bool]) -> None:
-        """Enforce deadlines. `is_gone` is true only of a process that is known to have ended."""
-        limits = self._limits
+    def advance(self, now: float) -> None:
+        self.leases.collect()
+        self.requests.advance(now)
+
+    def tick(self, now: float) -> None:
+        limits, is_gone = self._limits, self._is_gone
         for session in list(self.sessions.values()):
             silent_s = now - session.heard_at
             rank = session.layout.ranks.rank
@@ -86,10 +118,16 @@ class ReceiverMachine:
                     del self.sessions[session.boot]
         self.requests.tick(now)
         self.requests.turnstile.sweep(now, lambda boot, transfer: self._live(boot, transfer, now))
+        self._pulls.tick(now)
+        self.leases.tick(now)
 
     def close(self, error: PDError, now: float) -> None:
         self._closed = error
         self.requests.close(error, now)
+
+    def is_quiet(self, closing_s: float) -> bool:
+        # One heartbeat is enough for a live sender to hear of the failure and confirm.
+        return not self.requests.ledger.quarantined or closing_s >= 2 * self._limits.heartbeat_s
 
     def reset(self, layout: Layout, now: float) -> None:
         """`layout` may have a new fingerprint, which each sender's next transfer must match."""
@@ -97,11 +135,13 @@ class ReceiverMachine:
         self.requests.reset(now)
 
     def stats(self) -> Stats:
+        self.leases.collect()
         requests, ledger, stats = self.requests, self.requests.ledger, self.requests.stats
-        stats.available_pages = ledger.available
-        stats.reserved_pages = ledger.pages.count - ledger.available
-        stats.filling_pages, stats.held_pages = ledger.filling, ledger.held
-        stats.quarantined_pages = ledger.quarantined
+        stats.available_pages = requests.admission.available
+        stats.reserved_pages = requests.pages.count - stats.available_pages
+        stats.filling_pages, stats.quarantined_pages = ledger.filling, ledger.quarantined
+        in_use = requests.pages.total - requests.pages.count
+        stats.held_pages = in_use - ledger.filling - ledger.quarantined
         stats.waiting_requests = len(requests.admission)
         stats.active_requests = sum(
             len(each)
@@ -142,7 +182,7 @@ class ReceiverMachine:
             known.layout = hello.layout  # its fingerprint may be new
             return
         if len(self.sessions) >= wire.MAX_SENDERS:
-            idle = [session for session in self.sessions.values() if not session.feeds]
+            idle = [session for session in self.sessions.values() if not session.legs]
             if not idle:
                 raise PoolFull(f"the receiver is busy with {wire.MAX_SENDERS} other senders")
             del self.sessions[min(idle, key=lambda session: session.heard_at).boot]
@@ -157,30 +197,30 @@ class ReceiverMachine:
         session = self._session(ask.sender, ask.receiver, now)
         if session is None or ask.transfer < session.first_transfer:
             return self._reply(caller, refusal(ask, STALE))
-        feed = session.feeds.get(ask.transfer)
-        if feed is None:
+        leg = session.legs.get(ask.transfer)
+        if leg is None:
             if session.has_ended(ask.transfer):
                 return self._reply(caller, refusal(ask, Fault.of(Cancelled("it has ended"))))
             try:
-                feed = self._join(session, ask, now)
+                leg = self._join(session, ask, now)
             except PDError as error:
                 return self._reply(caller, refusal(ask, self._refuse(error, ask.req_id)))
-        inbound = feed.inbound
+        inbound = leg.inbound
         if not inbound.fault:
             try:
                 self._learn(inbound, ask, now)
             except PDError as error:
-                if inbound.phase is not Phase.OPEN:
+                if inbound.state is not InboundState.OPEN:
                     return self._reply(caller, refusal(ask, self._refuse(error, ask.req_id)))
                 requests.fail(inbound, error, now)
         if inbound.fault:
             self._reply(caller, refusal(ask, inbound.fault))
         elif ask.first < len(inbound.answers) or not ask.keys:
-            requests.answer(feed, caller, ask)
+            requests.answer(leg, caller, ask)
         else:
-            if feed.ask is None:
-                feed.ask_deadline = self._allocation_deadline(ask.timeout_s, now)
-            feed.ask = caller, ask
+            if leg.ask is None:
+                leg.ask_deadline = self._allocation_deadline(ask.timeout_s, now)
+            leg.ask = caller, ask
 
     def _join(self, session: Session, ask: wire.AllocRequest, now: float) -> IncomingLeg:
         """Find the request that other ranks of this sender have begun, or begin it."""
@@ -190,7 +230,7 @@ class ReceiverMachine:
         sharding.check_model(session.layout, self._layout)  # ours may have changed since
         if ask.first:
             raise PeerLost("the receiver does not know this transfer")
-        if len(session.feeds) >= wire.MAX_TRANSFERS:
+        if len(session.legs) >= wire.MAX_TRANSFERS:
             raise PoolFull(f"this sender has {wire.MAX_TRANSFERS} transfers unconfirmed")
         begun = [*requests.by_id.get(ask.req_id, ()), requests.for_other_ranks.get(ask.req_id)]
         inbound = next((each for each in begun if each and self._fits(each, session, ask)), None)
@@ -213,28 +253,27 @@ class ReceiverMachine:
             )
             requests.open(inbound)
         # A rank that joins a failed request is never told of a page.
-        feed = IncomingLeg(session, ask.transfer, inbound, stopped=inbound.fault is not None)
-        session.feeds[ask.transfer] = feed
-        inbound.feeds.append(feed)
-        plans = [each.session.plan for each in inbound.feeds]
-        inbound.all_joined = sum(plan.token_bytes for plan in plans) == self._token_bytes and any(
-            plan.notifies for plan in plans
-        )
+        leg = IncomingLeg(session, ask.transfer, inbound, stopped=inbound.fault is not None)
+        session.legs[ask.transfer] = leg
+        inbound.legs.append(leg)
+        plans = [each.session.plan for each in inbound.legs]
+        is_covered = sum(plan.nbytes for plan in plans) == self._page_bytes
+        inbound.all_joined = is_covered and any(plan.notifies for plan in plans)
         if is_new and (error := requests.for_sender.pop(ask.req_id)):
             requests.fail(inbound, error, now)
         elif not is_new:
             requests.settle(inbound, now)
-        return feed
+        return leg
 
     def _fits(self, inbound: Inbound, session: Session, ask: wire.AllocRequest) -> bool:
         if inbound.all_joined or (inbound.origin, inbound.proxy) != (ask.origin, ask.proxy):
             return False
         ours = session.layout.ranks
-        for feed in inbound.feeds:
-            theirs = feed.session.layout.ranks
+        for leg in inbound.legs:
+            theirs = leg.session.layout.ranks
             if theirs == ours or (theirs.tp_size, theirs.pp_size) != (ours.tp_size, ours.pp_size):
                 return False
-            if sharding.overlap(feed.session.plan, session.plan, self._layout.chunk_tokens):
+            if sharding.overlap(leg.session.plan, session.plan):
                 return False
         return inbound.keys[: len(ask.keys)] == ask.keys[: len(inbound.keys)]
 
@@ -260,32 +299,32 @@ class ReceiverMachine:
         chunks = max(inbound.total_chunks, end)
         if chunks > self.welcome.pages and not inbound.streamed and not inbound.load:
             raise too_large(chunks, self.welcome.pages)
-        if inbound.phase is Phase.OPEN:
+        if inbound.state is InboundState.OPEN:
             requests.admission.offer(inbound)
             requests.settle(inbound, now)
 
     def _commit(self, caller: Caller, commit: wire.CommitRequest, now: float) -> None:
         response = wire.CommitResponse(commit.transfer, commit.batch)
         session = self._session(commit.sender, commit.receiver, now)
-        feed = session.feeds.get(commit.transfer) if session else None
-        if feed is None:
+        leg = session.legs.get(commit.transfer) if session else None
+        if leg is None:
             unknown = PeerLost("the receiver does not know this transfer")
             response.error = Fault.of(unknown) if session else STALE
             return self._reply(caller, response)
-        inbound = feed.inbound
-        if inbound.phase is Phase.OPEN:
+        inbound = leg.inbound
+        if inbound.state is InboundState.OPEN:
             try:
-                self._record(feed, commit, now)
+                self._record(leg, commit, now)
             except PDError as error:
                 self.requests.fail(inbound, error, now)
-        if commit.wait and inbound.phase is Phase.OPEN:
-            feed.waiter = caller, commit.batch
+        if commit.wait and inbound.state is InboundState.OPEN:
+            leg.waiter = caller, commit.batch
             return
-        response.error, response.notify = inbound.fault, self.requests.notifies(feed)
+        response.error, response.notify = inbound.fault, self.requests.notifies(leg)
         self._reply(caller, response)
 
-    def _record(self, feed: IncomingLeg, commit: wire.CommitRequest, now: float) -> None:
-        inbound, slices = feed.inbound, feed.session.plan.slices
+    def _record(self, leg: IncomingLeg, commit: wire.CommitRequest, now: float) -> None:
+        inbound, slices = leg.inbound, leg.session.plan.slices
         if (
             len(commit.checksums) != len(commit.slices)
             or any(len(row) != len(commit.chunks) for row in commit.checksums)
@@ -297,13 +336,13 @@ class ReceiverMachine:
         for number, row in zip(commit.slices, commit.checksums, strict=True):
             piece = slices[number]
             for index, checksum in zip(commit.chunks, row, strict=True):
-                filling = inbound.filling.get(index)
-                if filling is not None and piece not in filling.checksums:
+                chunk = inbound.filling.get(index)
+                if chunk is not None and piece not in chunk.checksums:
                     news = True
-                    filling.checksums[piece] = checksum
-                    filling.missing -= piece.token_bytes
-                    if not filling.missing:
-                        self.requests.seal(inbound, index)
+                    chunk.checksums[piece] = checksum
+                    chunk.committed_bytes += piece.nbytes
+                    if chunk.committed_bytes == chunk.page_bytes:
+                        self.requests.commit(inbound, index)
         if news:
             self.requests.admission.offer(inbound)
             self.requests.settle(inbound, now)
@@ -324,14 +363,14 @@ class ReceiverMachine:
             session.beat, session.next_transfer = beat.beat, beat.next_transfer
             session.live = frozenset(beat.live)
         failed = {}
-        for feed in list(session.feeds.values()):
-            inbound = feed.inbound
-            if feed.transfer in beat.failed and inbound.phase is Phase.OPEN:
-                self.requests.fail(inbound, beat.failed[feed.transfer].error(), now)
-            if session.has_ended(feed.transfer):
-                self._stop(feed)
+        for leg in list(session.legs.values()):
+            inbound = leg.inbound
+            if leg.transfer in beat.failed and inbound.state is InboundState.OPEN:
+                self.requests.fail(inbound, beat.failed[leg.transfer].error(), now)
+            if session.has_ended(leg.transfer):
+                self._stop(leg)
             elif inbound.fault:
-                failed[feed.transfer] = inbound.fault
+                failed[leg.transfer] = inbound.fault
         self._reply(caller, wire.HeartbeatResponse(beat.receiver, beat.beat, failed))
 
     def _cancel(self, caller: Caller, message: wire.CancelRequest, now: float) -> None:
@@ -353,23 +392,23 @@ class ReceiverMachine:
             return False
         return now - session.heard_at < self._limits.lease_s
 
-    def _stop(self, feed: IncomingLeg) -> None:
-        del feed.session.feeds[feed.transfer]
-        feed.stopped = True
-        feed.ask = feed.waiter = None
-        if feed.inbound.phase is Phase.ENDED:
-            self.requests.review_quarantine(feed.inbound)
-        if feed.inbound.all_joined and all(each.stopped for each in feed.inbound.feeds):
-            feed.inbound.feeds = []  # or the garbage collector would have a cycle to find
+    def _stop(self, leg: IncomingLeg) -> None:
+        del leg.session.legs[leg.transfer]
+        leg.stopped = True
+        leg.ask = leg.waiter = None
+        if leg.inbound.state is InboundState.ENDED:
+            self.requests.review_quarantine(leg.inbound)
+        if leg.inbound.all_joined and all(each.stopped for each in leg.inbound.legs):
+            leg.inbound.legs = []  # or the garbage collector would have a cycle to find
 
     def _lose(self, session: Session, error: PDError, now: float) -> None:
-        for feed in session.feeds.values():
-            if feed.inbound.phase is Phase.OPEN:
-                self.requests.fail(feed.inbound, error, now)
+        for leg in session.legs.values():
+            if leg.inbound.state is InboundState.OPEN:
+                self.requests.fail(leg.inbound, error, now)
 
     def _forget(self, session: Session) -> None:
-        for feed in list(session.feeds.values()):
-            self._stop(feed)
+        for leg in list(session.legs.values()):
+            self._stop(leg)
         del self.sessions[session.boot]
 
     def _allocation_deadline(self, timeout_s: float | None, now: float) -> float:

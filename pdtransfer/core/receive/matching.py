@@ -6,6 +6,8 @@ from pdtransfer.core.ledger import Chunk, Ledger
 from pdtransfer.core.receive.inbound import Inbound, Load
 from pdtransfer.model.keys import Prompt
 from pdtransfer.model.layout import Layout
+from pdtransfer.model.parts import Run, cut
+from pdtransfer.model.sharding import Slice
 
 Found = tuple[list[tuple[int, Chunk]], int]
 
@@ -36,6 +38,17 @@ def keyings(prompt: Prompt) -> list[Prompt]:
     return list(dict.fromkeys([prompt, prompt.by_lora_name()]))
 
 
+def runs_of(layout: Layout, chunks: list[tuple[int, Chunk]], start: int, total: int) -> list[Run]:
+    """The parts of these (index, chunk) pairs, in the slices in which they were committed."""
+    by_slice: dict[Slice, list[tuple[str, int, int, int]]] = {}
+    for index, chunk in chunks:
+        for piece, checksum in chunk.checksums.items():
+            by_slice.setdefault(piece, []).append((chunk.key, index, chunk.page, checksum))
+    index, last = chunks[-1]
+    tokens = range(start, index * layout.chunk_tokens + last.tokens)
+    return [cut(layout, piece, piece.target, x, tokens, total) for piece, x in by_slice.items()]
+
+
 def _arrived(layout: Layout, ledger: Ledger, prompt: Prompt, start: int) -> Found:
     size = layout.chunk_tokens
     if layout.windows:
@@ -48,7 +61,7 @@ def _arrived(layout: Layout, ledger: Ledger, prompt: Prompt, start: int) -> Foun
         found.append((index, chunk))
         end = (index + 1) * size
     index = end // size
-    for key, tokens in prompt.candidates(index, ledger.lengths()):
+    for key, tokens in prompt.candidates(index, sorted(ledger.lengths, reverse=True)):
         if index * size + tokens > start and (chunk := ledger.chunks.get(key)):
             return [*found, (index, chunk)], index * size + tokens
     return found, end

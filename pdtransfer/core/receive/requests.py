@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
+from pdtransfer.core.actions import Caller, Problem, Reply, Resolve, Unpack
+from pdtransfer.core.eviction import Ring
 from pdtransfer.core.ledger import Chunk, Ledger
 from pdtransfer.core.limits import Limits
-from pdtransfer.core.messages import AGAIN, AllocRequest, AllocResponse, CommitResponse, Fault
+from pdtransfer.core.messages import AGAIN, SKIP, AllocRequest, AllocResponse, CommitResponse, Fault
 from pdtransfer.core.receive.admission import Admission
-from pdtransfer.core.receive.inbound import (
-    SKIP,
-    Caller,
-    Inbound,
-    IncomingLeg,
-    Load,
-    LoadEnded,
-    Phase,
-    Problem,
-    Reply,
-    Unpack,
-)
-from pdtransfer.core.receive.matching import agrees, arrived, keyings
-from pdtransfer.core.receive.notes import Notes
+from pdtransfer.core.receive.inbound import Inbound, IncomingLeg, Load
+from pdtransfer.core.receive.matching import agrees, arrived, keyings, runs_of
+from pdtransfer.core.receive.tombstones import Tombstones
 from pdtransfer.core.receive.turnstile import Turnstile
+from pdtransfer.core.states import INBOUND, InboundState
 from pdtransfer.errors import (
     Cancelled,
     ChecksumError,
@@ -33,7 +26,7 @@ from pdtransfer.errors import (
 )
 from pdtransfer.model.keys import Prompt
 from pdtransfer.model.layout import Layout
-from pdtransfer.model.sharding import possible_feeders
+from pdtransfer.model.sharding import possible_senders
 from pdtransfer.stats import Stats
 
 _MISMATCH = "the sender's prompt is not this load's: give each request its own req_id"
@@ -45,19 +38,21 @@ class Requests:
     ) -> None:
         self._layout, self._limits, self._out = layout, limits, out
         self.stats = Stats(total_pages=pages)
-        self.ledger = Ledger(pages, reuse)
-        self.quarantine: dict[Inbound, float] = {}  # failed with pages filling, and until when
-        self.admission = Admission(self.ledger, layout.token_bytes, self.quarantine)
+        ring = Ring(pages)
+        self.pages, self.ledger = ring.pages, Ledger(ring, reuse=reuse)
+        self.admission = Admission(self.ledger, self.pages, layout.chunk_bytes)
         self.turnstile = Turnstile(out, limits.waiting_requests)
         self.by_id: dict[str, list[Inbound]] = {}  # open or complete, oldest first
         self.open_count = 0
         self.waiting_loads: dict[str, list[Load]] = {}
-        self._holds: dict[str, list[Inbound]] = {}  # complete and unread, by last key
+        self._unread: dict[str, list[Inbound]] = {}  # complete and unread, by last key
         self._to_unpack: dict[Load, None] = {}
         # Whoever comes late to a request that has failed should hear so, and not wait.
-        self.for_load: Notes[PDError] = Notes(limits.waiting_requests, limits.progress_s)
-        self.for_sender: Notes[PDError] = Notes(limits.waiting_requests, limits.lease_s)
-        self.for_other_ranks: Notes[Inbound] = Notes(limits.waiting_requests, limits.lease_s)
+        self.for_load: Tombstones[PDError] = Tombstones(limits.waiting_requests, limits.progress_s)
+        self.for_sender: Tombstones[PDError] = Tombstones(limits.waiting_requests, limits.lease_s)
+        self.for_other_ranks: Tombstones[Inbound] = Tombstones(
+            limits.waiting_requests, limits.lease_s
+        )
 
     # ---- requests
 
@@ -79,11 +74,11 @@ class Requests:
             if load:
                 self._attach(load, inbound)
             elif inbound.streamed:
-                self.fail(inbound, PromptMismatch(_MISMATCH), now, leave_note=False)
+                self.fail(inbound, PromptMismatch(_MISMATCH), now, leave_tombstone=False)
 
-    def answer(self, feed: IncomingLeg, caller: Caller, ask: AllocRequest) -> None:
-        inbound = feed.inbound
-        response = AllocResponse([], [], ask.transfer, ask.first, self.notifies(feed))
+    def answer(self, leg: IncomingLeg, caller: Caller, ask: AllocRequest) -> None:
+        inbound = leg.inbound
+        response = AllocResponse([], [], ask.transfer, ask.first, self.notifies(leg))
         for offset, page in enumerate(inbound.answers[ask.first : ask.first + len(ask.keys)]):
             if page == SKIP:
                 response.already_sent_indexes.append(offset)
@@ -91,44 +86,49 @@ class Requests:
                 response.remote_indexes.append(page)
         self._out.append(Reply(caller, response))
 
-    def notifies(self, feed: IncomingLeg) -> bool:
-        inbound = feed.inbound
-        return inbound.phase is not Phase.OPEN and not inbound.fault and feed.session.plan.notifies
+    def notifies(self, leg: IncomingLeg) -> bool:
+        inbound = leg.inbound
+        return (
+            inbound.state is not InboundState.OPEN
+            and not inbound.fault
+            and leg.session.plan.notifies
+        )
 
-    def seal(self, inbound: Inbound, index: int) -> None:
-        chunk = self.ledger.seal(inbound.filling.pop(index))
+    def commit(self, inbound: Inbound, index: int) -> None:
+        chunk = self.ledger.commit(inbound.filling.pop(index))
         self.admission.filled(inbound, 1)
         self.stats.received_bytes += chunk.tokens * self._layout.token_bytes
-        inbound.held[index] = chunk
+        inbound.pinned[index] = chunk
         self._hand_over(inbound, index)
 
     def settle(self, inbound: Inbound, now: float) -> None:
         """Note progress, and complete the request if nothing is missing."""
-        if inbound.phase is not Phase.OPEN:
+        if inbound.state is not InboundState.OPEN:
             return
         inbound.deadline = now + self._limits.progress_s
         if inbound.end_token is None or inbound.filling or not inbound.all_joined:
             return
         if len(inbound.answers) < len(inbound.keys):
             return
-        inbound.phase, inbound.deadline = Phase.COMPLETE, now + self._limits.lease_s
+        INBOUND.move(inbound, InboundState.COMPLETE)
+        inbound.deadline = now + self._limits.lease_s
         self.open_count -= 1
         self.admission.withdraw(inbound)
         self.stats.completed_requests += 1
         self.stats.observe("arrive", now - inbound.started_at)
-        for feed in inbound.feeds:
-            if feed.waiter:
-                caller, batch = feed.waiter
-                feed.waiter = None
-                self._out.append(Reply(caller, CommitResponse(feed.transfer, batch, notify=True)))
+        for leg in inbound.legs:
+            if leg.waiter:
+                caller, batch = leg.waiter
+                leg.waiter = None
+                self._out.append(Reply(caller, CommitResponse(leg.transfer, batch, notify=True)))
         if inbound.load:
             self._deliver(inbound, inbound.load, now)
         else:
-            holds = self._holds.setdefault(inbound.last_key, [])
-            holds.append(inbound)
-            for other in holds[:-1]:
+            alike = self._unread.setdefault(inbound.last_key, [])
+            alike.append(inbound)
+            for other in alike[:-1]:
                 if (other.req_id, other.proxy) == (inbound.req_id, inbound.proxy):
-                    self.end(other, unread=False)  # a retry takes over its first try's hold
+                    self.end(other, unread=False)  # a retry takes the place of its first try
 
     def fail(
         self,
@@ -137,78 +137,73 @@ class Requests:
         now: float,
         *,
         fault: Fault | None = None,
-        leave_note: bool = True,
+        leave_tombstone: bool = True,
     ) -> None:
         """End a request that is not going to be read, and tell everyone who waits for it."""
-        if inbound.phase is Phase.ENDED:
+        if inbound.state is InboundState.ENDED:
             return
         self.stats.count_failure(error)
         self._out.append(Problem(inbound.req_id, error))
-        if inbound.phase is Phase.OPEN:
+        if inbound.state is InboundState.OPEN:
             inbound.fault = fault = fault or Fault.of(error)
-            for feed in inbound.feeds:
-                if feed.ask:
-                    self._out.append(Reply(feed.ask[0], refusal(feed.ask[1], fault)))
-                if feed.waiter:
-                    caller, batch = feed.waiter
-                    response = CommitResponse(feed.transfer, batch, error=fault)
+            for leg in inbound.legs:
+                if leg.ask:
+                    self._out.append(Reply(leg.ask[0], refusal(leg.ask[1], fault)))
+                if leg.waiter:
+                    caller, batch = leg.waiter
+                    response = CommitResponse(leg.transfer, batch, error=fault)
                     self._out.append(Reply(caller, response))
-                feed.ask = feed.waiter = None
-            for filling in inbound.filling.values():
-                self.ledger.quarantine(filling)
-            if inbound.filling:
-                self.admission.filled(inbound, len(inbound.filling))
-                self.quarantine[inbound] = now + self._limits.quarantine_s
+                leg.ask = leg.waiter = None
+            if filling := list(inbound.filling.values()):
+                inbound.filling.clear()
+                self.admission.filled(inbound, len(filling))
+                self.ledger.quarantine(inbound, filling, now + self._limits.quarantine_s)
                 self.review_quarantine(inbound)
             if not inbound.all_joined:
                 self.for_other_ranks.put(inbound.req_id, inbound, now)
         self.end(inbound)
         if inbound.load:
             self._finish(inbound.load, error, now)
-        elif leave_note and inbound.req_id not in self.by_id:
+        elif leave_tombstone and inbound.req_id not in self.by_id:
             self.for_load.put(inbound.req_id, error, now)
 
     def end(self, inbound: Inbound, *, unread: bool = True) -> None:
-        if inbound.phase is Phase.OPEN:
+        if inbound.state is InboundState.OPEN:
             self.open_count -= 1
             self.admission.withdraw(inbound)
-        elif inbound in self._holds.get(inbound.last_key, ()):
-            _remove(self._holds, inbound.last_key, inbound)
-        inbound.phase = Phase.ENDED
+        elif inbound in self._unread.get(inbound.last_key, ()):
+            _remove(self._unread, inbound.last_key, inbound)
+        INBOUND.move(inbound, InboundState.ENDED)
         _remove(self.by_id, inbound.req_id, inbound)
         self.turnstile.leave(inbound.req_id, inbound.origin)
-        for chunk in inbound.held.values():
-            self.stats.unread_chunks += unread and not chunk.read and chunk.holders == 1
-            self.ledger.release(chunk)
-        inbound.held.clear()
+        for chunk in inbound.pinned.values():
+            self.stats.unread_chunks += unread and not chunk.was_read and chunk.pins == 1
+            self.ledger.unpin(chunk)
+        inbound.pinned.clear()
 
-    def end_hold(self, last_key: str) -> bool:
-        """End the oldest hold whose prompt ends in this chunk."""
-        holds = self._holds.get(last_key)
-        if holds:
-            self.end(holds[0])
-        return holds is not None
+    def end_unread(self, last_key: str) -> bool:
+        """End the oldest complete and unread request whose prompt ends in this chunk."""
+        unread = self._unread.get(last_key)
+        if unread:
+            self.end(unread[0])
+        return unread is not None
 
-    def review_quarantine(self, inbound: Inbound, *, force: bool = False) -> None:
-        if inbound in self.quarantine and (force or all(feed.stopped for feed in inbound.feeds)):
-            del self.quarantine[inbound]
-            self.stats.expired_quarantine_pages += force * len(inbound.filling)
-            for filling in inbound.filling.values():
-                self.ledger.clear(filling.page)
-            inbound.filling.clear()
+    def review_quarantine(self, inbound: Inbound) -> None:
+        if inbound in self.ledger.quarantines and all(leg.stopped for leg in inbound.legs):
+            self.ledger.clear(inbound)
 
     def cancel(self, req_id: str, now: float, *, by_proxy: bool) -> bool:
-        """Drop the oldest request with this id. The proxy may be early, so it leaves notes."""
+        """Drop the oldest request with this id. The proxy may be early, so it leaves tombstones."""
         error = Cancelled(f"cancelled by the {'proxy' if by_proxy else 'receiver'}")
         if loads := self.waiting_loads.get(req_id):
             self._stop_waiting(loads[0], error, now)
             self.for_sender.put(req_id, error, now)
         elif req_id in self.by_id:
             inbound = self.by_id[req_id][0]
-            if inbound.phase is Phase.COMPLETE and not inbound.load and not by_proxy:
+            if inbound.state is InboundState.COMPLETE and not inbound.load and not by_proxy:
                 self.end(inbound)
             else:
-                self.fail(inbound, error, now, leave_note=by_proxy)
+                self.fail(inbound, error, now, leave_tombstone=by_proxy)
         else:
             if by_proxy:
                 self.for_load.put(req_id, error, now)
@@ -228,12 +223,12 @@ class Requests:
         unclaimed = [each for each in self.by_id.get(load.req_id, ()) if not each.load]
         if inbound := next((each for each in unclaimed if agrees(self._layout, load, each)), None):
             self._attach(load, inbound)
-            if inbound.phase is Phase.COMPLETE:
+            if inbound.state is InboundState.COMPLETE:
                 self._deliver(inbound, load, now)
         elif unclaimed:
             self._finish(load, PromptMismatch(_MISMATCH), now)
             if unclaimed[0].streamed:
-                self.fail(unclaimed[0], PromptMismatch(_MISMATCH), now, leave_note=False)
+                self.fail(unclaimed[0], PromptMismatch(_MISMATCH), now, leave_tombstone=False)
             else:
                 self.stats.count_failure(PromptMismatch())
         elif error := self.for_load.pop(load.req_id):
@@ -247,16 +242,20 @@ class Requests:
         if load in self.waiting_loads.get(load.req_id or "", ()):
             self._stop_waiting(load, error, now)
 
-    def unpacked(self, action: Unpack, error: PDError | None, now: float) -> None:
-        load = action.load
-        for _, chunk in action.chunks:
-            chunk.read = True
-            if isinstance(error, ChecksumError):
+    def _unpacked(
+        self, load: Load, chunks: list[tuple[int, Chunk]], result: list[int] | PDError, now: float
+    ) -> None:
+        error, damaged = (result, []) if isinstance(result, PDError) else (None, result)
+        if damaged:
+            error = ChecksumError(f"chunks {damaged} changed after they were packed")
+        for index, chunk in chunks:
+            chunk.was_read = True
+            if index in damaged:
                 self.ledger.forget(chunk)
-            self.ledger.release(chunk)
-        load.busy -= len(action.chunks)
+            self.ledger.unpin(chunk)
+        load.busy -= len(chunks)
         inbound = load.inbound
-        if error and inbound and inbound.phase is not Phase.ENDED:
+        if error and inbound and inbound.state is not InboundState.ENDED:
             self.fail(inbound, error, now)
         elif error and not isinstance(load.outcome, PDError):
             self.stats.count_failure(error)
@@ -264,7 +263,7 @@ class Requests:
             self._finish(load, error, now)
         elif load.outcome is not None:
             self._finish(load, load.outcome, now)
-        elif inbound and inbound.phase is Phase.COMPLETE:
+        elif inbound and inbound.state is InboundState.COMPLETE:
             self._deliver(inbound, load, now)
         elif inbound:
             self.admission.offer(inbound)
@@ -273,36 +272,36 @@ class Requests:
         chunks, tokens = arrived(self._layout, self.ledger, load.prompt, load.start)
         load.total_tokens = tokens
         for _, chunk in chunks:
-            self.ledger.hold(chunk)
+            self.ledger.pin(chunk)
         load.ready, load.busy = chunks, len(chunks)
         self._to_unpack[load] = None
-        # A hold may end in a chunk before `start`, which the load itself has no use for.
+        # A request may end in a chunk before `start`, which the load itself has no use for.
         end = max(tokens, load.start)
         keys = [key for each in keyings(load.prompt) for key in each.keys(0, end, tokens)[::-1]]
         for key in keys or [""]:
-            if self.end_hold(key):
+            if self.end_unread(key):
                 break
         self._finish(load, end, now)
 
     def _attach(self, load: Load, inbound: Inbound) -> None:
-        if inbound.phase is Phase.COMPLETE:
-            _remove(self._holds, inbound.last_key, inbound)
+        if inbound.state is InboundState.COMPLETE:
+            _remove(self._unread, inbound.last_key, inbound)
         load.inbound, inbound.load = inbound, load
         load.checked, load.total_tokens = len(inbound.keys), inbound.total_tokens
-        for index in list(inbound.held):
+        for index in list(inbound.pinned):
             self._hand_over(inbound, index)
         self.admission.offer(inbound)
 
     def _hand_over(self, inbound: Inbound, index: int) -> None:
         """Pass a readable chunk from the request to its load, if it has one."""
         if load := inbound.load:
-            chunk: Chunk = inbound.held.pop(index)
+            chunk: Chunk = inbound.pinned.pop(index)
             if load.needs(inbound.chunk_end(index)):
                 load.ready.append((index, chunk))
                 load.busy += 1
                 self._to_unpack[load] = None
             else:
-                self.ledger.release(chunk)
+                self.ledger.unpin(chunk)
 
     def _deliver(self, inbound: Inbound, load: Load, now: float) -> None:
         if load.busy:
@@ -325,7 +324,7 @@ class Requests:
         load.outcome = outcome
         if isinstance(outcome, PDError):
             for _, chunk in load.ready:
-                self.ledger.release(chunk)
+                self.ledger.unpin(chunk)
             load.busy -= len(load.ready)
             load.ready = []
         if load.busy:
@@ -333,7 +332,7 @@ class Requests:
         if not isinstance(outcome, PDError):
             self.stats.loaded_tokens += outcome - load.start
             self.stats.observe("load", now - load.started_at)
-        self._out.append(LoadEnded(load, outcome))
+        self._out.append(Resolve(load.future, outcome))
         if load.inbound:
             load.inbound.load = None  # its prompt need not wait for the sender's next heartbeat
 
@@ -343,18 +342,20 @@ class Requests:
         """Grant what can be granted, and unpack what is ready."""
         for inbound, first in self.admission.grant() if self.admission else ():
             self.stats.skipped_chunks += inbound.answers[first:].count(SKIP)
-            for index in list(inbound.held) if inbound.load else ():
+            for index in list(inbound.pinned) if inbound.load else ():
                 self._hand_over(inbound, index)
             self.settle(inbound, now)
-            for feed in inbound.feeds:
-                if feed.ask and feed.ask[1].first < len(inbound.answers):
-                    self.answer(feed, *feed.ask)
-                    feed.ask = None
+            for leg in inbound.legs:
+                if leg.ask and leg.ask[1].first < len(inbound.answers):
+                    self.answer(leg, *leg.ask)
+                    leg.ask = None
         for load in self._to_unpack:
             if load.ready:
+                chunks, load.ready = sorted(load.ready, key=lambda item: item[0]), []
+                runs = runs_of(self._layout, chunks, load.start, load.total_tokens)
+                done = functools.partial(self._unpacked, load, chunks)
                 # First, since the decoder waits for this and nobody waits for a commit's reply.
-                self._out.insert(0, Unpack(load, sorted(load.ready, key=lambda item: item[0])))
-                load.ready = []
+                self._out.insert(0, Unpack(load.tables, runs, load.after, done))
         self._to_unpack.clear()
 
     def tick(self, now: float) -> None:
@@ -365,16 +366,15 @@ class Requests:
             if now >= load.started_at + self._limits.progress_s:
                 late = DeadlineExceeded("no sender began it within pd_progress_timeout_sec")
                 self._stop_waiting(load, late, now)
-        for inbound, deadline in list(self.quarantine.items()):
-            if now >= deadline:
-                self.review_quarantine(inbound, force=True)
-        for notes in (self.for_load, self.for_sender, self.for_other_ranks):
-            notes.sweep(now)
+        for inbound in self.ledger.overdue(now):
+            self.stats.expired_quarantine_pages += self.ledger.clear(inbound)
+        for tombstones in (self.for_load, self.for_sender, self.for_other_ranks):
+            tombstones.sweep(now)
         self._break_deadlock(now)
 
     def close(self, error: PDError, now: float) -> None:
         for inbound in self.inbounds():
-            if inbound.phase is Phase.OPEN or inbound.load:
+            if inbound.state is InboundState.OPEN or inbound.load:
                 self.fail(inbound, error, now)
         for load in [load for loads in self.waiting_loads.values() for load in loads]:
             self._stop_waiting(load, error, now)
@@ -383,29 +383,29 @@ class Requests:
         """Fail every request, and forget every chunk. A load that waits for a request stays."""
         for inbound in self.inbounds():
             self.fail(inbound, Cancelled("the receiver was reset"), now)
-        self.ledger.forget_all()
+        for chunk in list(self.ledger.chunks.values()):
+            self.ledger.forget(chunk)
 
     def inbounds(self) -> list[Inbound]:
         return [inbound for inbounds in self.by_id.values() for inbound in inbounds]
 
     def _overdue(self, inbound: Inbound, now: float) -> PDError | None:
-        ledger = self.ledger
-        asking = [feed.ask_deadline for feed in inbound.feeds if feed.ask]
+        asking = [leg.ask_deadline for leg in inbound.legs if leg.ask]
         if now < min(asking, default=inbound.deadline):
             return None
-        if inbound.phase is Phase.COMPLETE:
+        if inbound.state is InboundState.COMPLETE:
             return None if inbound.load else DeadlineExceeded("nobody read it within pd_lease_sec")
         if asking and inbound.streamed and not inbound.load:
             return DeadlineExceeded("no load came for it within pd_allocation_timeout_sec")
         if not inbound.all_joined and not (asking and not inbound.filling):
-            came = {feed.session.layout.ranks.rank for feed in inbound.feeds}
-            ranks = set(possible_feeders(inbound.feeds[0].session.layout, self._layout)) - came
+            came = {leg.session.layout.ranks.rank for leg in inbound.legs}
+            ranks = set(possible_senders(inbound.legs[0].session.layout, self._layout)) - came
             return DeadlineExceeded(f"nothing came from sender rank {sorted(ranks)} in time")
         if asking:
             return PoolFull(
                 "the receiver's pool stayed full for pd_allocation_timeout_sec: of its "
-                f"{ledger.pages.total} pages, {ledger.available} are available and "
-                f"{ledger.quarantined} in quarantine. Raise pd_buffer_size, or load sooner."
+                f"{self.pages.total} pages, {self.admission.available} are available and "
+                f"{self.ledger.quarantined} in quarantine. Raise pd_buffer_size, or load sooner."
             )
         return DeadlineExceeded("its sender made no progress for pd_progress_timeout_sec")
 
@@ -414,9 +414,9 @@ class Requests:
         stuck = self.admission.growing
         if len(stuck) < 2 or any(inbound.load or inbound.filling for inbound in stuck):
             return
-        if not any(each.held or each.filling for each in self.inbounds() if each not in stuck):
+        if not any(each.pinned or each.filling for each in self.inbounds() if each not in stuck):
             youngest = max(stuck, key=lambda inbound: inbound.started_at)
-            self.fail(youngest, AGAIN.error(), now, fault=AGAIN, leave_note=False)
+            self.fail(youngest, AGAIN.error(), now, fault=AGAIN, leave_tombstone=False)
 
 
 def refusal(ask: AllocRequest, fault: Fault) -> AllocResponse:

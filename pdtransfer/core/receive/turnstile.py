@@ -11,8 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from pdtransfer.core.actions import Caller, Reply
 from pdtransfer.core.messages import Fault, TurnRequest, TurnResponse
-from pdtransfer.core.receive.inbound import Caller, Reply
 from pdtransfer.errors import PoolFull, TooLarge
 
 Member = tuple[str, int]  # a sender's boot id and its transfer

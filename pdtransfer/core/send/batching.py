@@ -5,25 +5,22 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Iterator
 
-from pdtransfer.core.limits import window
-from pdtransfer.core.messages import MAX_KEYS
+from pdtransfer.core.limits import share
+from pdtransfer.core.messages import MAX_KEYS, SKIP
 from pdtransfer.core.pages import Pages
-from pdtransfer.core.receive.inbound import SKIP
 from pdtransfer.core.send.outbound import Batch, Leg, Peer
+from pdtransfer.model.layout import Layout
+from pdtransfer.model.parts import cut
 
 
 class Batcher:
-    def __init__(self, pages: int, batch_chunks: int, packing_chunks: int, in_place: bool) -> None:
-        """A batch has at most `batch_chunks`, and at most `packing_chunks` are packed at a time.
-
-        With `in_place`, the caller's chunks lie in the pool already, and no page is lent.
-        """
+    def __init__(self, layout: Layout, pages: int, batch_chunks: int, packing_chunks: int) -> None:
+        """A batch has at most `batch_chunks`, and at most `packing_chunks` are packed at a time."""
         self.pages = Pages(pages, rotate=False)
         self.packing = 0
+        self._layout = layout
         self._batch_chunks = min(batch_chunks, MAX_KEYS)
         self._packing_chunks = packing_chunks
-        self._in_place = in_place
-        self._window = pages if in_place else window(pages)
         self._line: OrderedDict[Leg, None] = OrderedDict()
         # Legs that found no page. They are looked at again only when their peer may have one.
         self._starved: dict[Peer, OrderedDict[Leg, None]] = {}
@@ -44,11 +41,13 @@ class Batcher:
                 del self._starved[leg.peer]
 
     def give_back(self, batch: Batch) -> None:
+        if batch.leg.request.in_place:
+            return
         batch.peer.pages_out -= len(batch.pages)
         for page in batch.pages:
             self.pages.give(page)
 
-    def cut(self, now: float) -> Iterator[tuple[Leg, Batch | None]]:
+    def take(self, now: float) -> Iterator[tuple[Leg, Batch | None]]:
         """Each leg that moved on, with its new batch unless its chunks were all skipped.
 
         A leg that was served goes to the back, so a long prompt does not hold up a short one.
@@ -56,7 +55,9 @@ class Batcher:
         while self.packing < self._packing_chunks and (leg := self._next_leg()):
             peer = leg.peer
             assert peer is not None
-            room = min(self._batch_chunks, self._packing_chunks - self.packing, self._room(peer))
+            room = min(self._batch_chunks, self._packing_chunks - self.packing)
+            if not leg.request.in_place:
+                room = min(room, self._room(peer))
             numbers, start, end = self._next_range(leg, peer)
             if not numbers:
                 continue
@@ -76,7 +77,7 @@ class Batcher:
             yield leg, self._batch(leg, peer, numbers, chunks, now) if chunks else None
 
     def _room(self, peer: Peer) -> int:
-        return min(self.pages.count, self._window - peer.pages_out)
+        return min(self.pages.count, share(self.pages.total) - peer.pages_out)
 
     def _next_leg(self) -> Leg | None:
         """Take one out of the line. Those that have waited for a page go first, peers in turn."""
@@ -94,7 +95,7 @@ class Batcher:
         request, granted = leg.request, len(leg.answers)
         numbers: list[int] = []
         start = end = granted
-        # Only a call whose blocks are not yet free vouches for what is in them.
+        # Once its latest step has freed them, the engine may have overwritten the blocks.
         if leg.closed or not request.steps or request.steps[-1].freed:
             return numbers, start, end
         for number, piece in enumerate(peer.plan.slices):
@@ -110,11 +111,16 @@ class Batcher:
     def _batch(
         self, leg: Leg, peer: Peer, numbers: list[int], chunks: list[int], now: float
     ) -> Batch:
-        pages = [] if self._in_place else self.pages.take(len(chunks))
+        request, layout = leg.request, self._layout
+        if request.in_place:
+            pages = [request.pages[index] for index in chunks]
+        else:
+            pages = self.pages.take(len(chunks))
+            peer.pages_out += len(pages)
+        placed = [(request.keys[i], i, page, None) for i, page in zip(chunks, pages, strict=True)]
+        tokens = range(min(request.end_token, (chunks[-1] + 1) * layout.chunk_tokens))
         slices = [peer.plan.slices[number] for number in numbers]
-        remote_pages = [leg.answers[index] for index in chunks]
-        number = self._next_number
+        runs = [cut(layout, x, x.source, placed, tokens, request.total_tokens) for x in slices]
         self._next_number += 1
         self.packing += len(chunks)
-        peer.pages_out += len(pages)
-        return Batch(number, leg, peer, numbers, slices, chunks, pages, remote_pages, now)
+        return Batch(self._next_number - 1, leg, peer, numbers, chunks, pages, runs, now)

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from pdtransfer.core import messages as wire
-from pdtransfer.core.limits import Limits
-from pdtransfer.core.messages import AGAIN, STALE, Address, Fault
-from pdtransfer.core.receive.inbound import SKIP, Problem
-from pdtransfer.core.send.batching import Batcher
-from pdtransfer.core.send.outbound import (
-    Batch,
-    GiveUp,
-    Leg,
-    Outbound,
+from pdtransfer.core.actions import (
+    Await,
+    Caller,
+    Connect,
     Pack,
-    Peer,
-    Report,
-    Stage,
-    Step,
+    Problem,
+    Push,
+    Reply,
+    Tables,
     Write,
 )
+from pdtransfer.core.base import Machine, as_failure
+from pdtransfer.core.limits import Limits
+from pdtransfer.core.messages import AGAIN, SKIP, STALE, Address, Fault
+from pdtransfer.core.send.batching import Batcher
+from pdtransfer.core.send.held import HeldRequests
+from pdtransfer.core.send.outbound import Batch, Leg, Outbound, Peer, Step
 from pdtransfer.core.send.peers import Peers
 from pdtransfer.core.send.steps import settle
+from pdtransfer.core.states import BATCH, OUTBOUND, BatchState, OutboundState
 from pdtransfer.errors import (
     Cancelled,
     DeadlineExceeded,
@@ -35,14 +38,16 @@ from pdtransfer.errors import (
     ProtocolError,
 )
 from pdtransfer.model import sharding
+from pdtransfer.model.keys import KeySpace, Tokens
 from pdtransfer.model.layout import Layout
 from pdtransfer.stats import Stats
 
-# A stream is answered a few pages at a time, and each question repeats the unanswered keys.
-_STREAM_KEYS = 128
+# A streamed request gets a few pages at a time, and each question repeats the unanswered keys.
+_STREAMED_KEYS = 128
+_FAREWELL_S = 0.25  # at a close, for receivers to confirm that they have heard of the failures
 
 
-class SenderMachine:
+class SenderMachine(Machine):
     def __init__(
         self,
         hello: wire.Hello,
@@ -52,63 +57,52 @@ class SenderMachine:
         pages: int,
         batch_chunks: int,
         packing_chunks: int | None = None,
-        in_place: bool = False,
         allowed: Callable[[Address], bool] = lambda address: True,
-        keys_for: Callable[[Outbound, Layout], list[str]] = lambda request, _: request.keys,
     ) -> None:
-        """`keys_for` gives a request's keys as a receiver with that layout makes them."""
         assert hello.layout is not None
         self._hello, self._layout, self._limits = hello, hello.layout, limits
-        self._in_place, self._allowed, self._keys_for = in_place, allowed, keys_for
+        self._allowed, self._page_bytes = allowed, self._layout.chunk_bytes
         group = self._layout.groups[0]
         self._shape = [1, len(self._layout.layer_ids), self._layout.chunk_tokens, group.cell_bytes]
-        self.out: list[Any] = []
+        self.out, self.tick_s = [], limits.tick_s
+        self.space = KeySpace(self._layout)  # the latest receiver's, so that few are hashed twice
         self.peers = Peers(hello, metadata, limits, self.out)
-        self.batcher = Batcher(pages, batch_chunks, packing_chunks or pages, in_place)
+        self.batcher = Batcher(self._layout, pages, batch_chunks, packing_chunks or pages)
         self.requests: dict[Outbound, None] = {}
-        self.writing: dict[Batch, None] = {}
-        self._touched: dict[Outbound, None] = {}
-        self._urgent: dict[Peer, None] = {}
+        self._held = HeldRequests(self)
+        self._writing: dict[Batch, None] = {}
+        self._unfreed_steps = 0
+        self._touched: dict[Outbound, None] = {}  # those that `advance` must look at
+        self._urgent: dict[Peer, None] = {}  # those that get a heartbeat at once
         self._stats = Stats(total_pages=pages)
 
-    # ---- the caller
+    # ---- the engine
 
-    def step(
-        self,
-        request: Outbound,
-        step: Step,
-        keys: list[str],
-        last_chunk_tokens: int | None,
-        now: float,
+    def extend(
+        self, request: Outbound, step: Step, tokens: Tokens, tables: Tables, now: float
     ) -> None:
-        """A call of `send`, with the keys that it adds. Nothing is packed before `computed`."""
-        step.started_at = now
-        request.steps.append(step)
-        self._touched[request] = None
-        if request.error:
-            return
-        request.keys += keys
-        if last_chunk_tokens is not None:
-            request.last_chunk_tokens = last_chunk_tokens
-        self._progress(request, now)
-        if not request.computed:
-            self.requests[request] = None
-            request.computed = [0] * self._hello.bands
-            if request.addresses:
-                self.start(request, request.addresses, now)
-            if len(self.requests) > self._limits.waiting_requests:
-                error = PoolFull("too many requests wait at the sender: pd_max_waiting_requests")
-                self.fail(request, error, now)
+        """A step whose new `tokens` have their KV in the engine's blocks."""
+        assert request.prompt is not None
+        request.tables, keys = tables, []
+        try:
+            request.prompt.extend(tokens)
+            end = min(step.end_token, step.chunks * self._layout.chunk_tokens)
+            if not request.error:
+                keys = request.prompt.keys(len(request.keys), end, request.total_tokens)
+        except Exception as error:
+            self.fail(request, as_failure(error), now)
+        self._add(request, step, keys, now)
 
-    def computed(self, request: Outbound, step: Step) -> None:
-        """The KV that a step covers is in its blocks."""
-        if not request.error:
-            for band in range(step.bands):
-                request.computed[band] = max(request.computed[band], step.chunks)
-            self._touched[request] = None
+    def extend_in_place(
+        self, request: Outbound, step: Step, keys: list[str], pages: list[int], now: float
+    ) -> None:
+        """A step whose new chunks the engine has packed into these pages of the pool."""
+        request.pages += pages
+        self._add(request, step, keys, now)
 
     def start(self, request: Outbound, addresses: list[Address], now: float) -> None:
         """Give a request its receiver: at once, or when a held one is pulled."""
+        OUTBOUND.move(request, OutboundState.CONNECTING)
         request.addresses = addresses
         self._plan_legs(request, now)
         if len(addresses) > 1 and not request.streamed and self._total_chunks(request):
@@ -120,13 +114,14 @@ class SenderMachine:
                 self.fail(request, NotAllowed(f"{address} is not in pd_allowed_receivers"), now)
 
     def fail(self, request: Outbound, error: PDError, now: float) -> None:
-        if request.error or (request.computed and request not in self.requests):
+        if request.is_over:
             return
-        request.error = error
+        OUTBOUND.move(request, OutboundState.FAILED)
+        request.error, request.deadline = error, max(request.deadline, now)
         self.requests.pop(request, None)
         self._touched[request] = None
         self._stats.count_failure(error)
-        self.out.append(Problem(request.req_id, error))
+        self.out.append(Problem(request.spec.req_id, error))
         if not request.legs:
             self._plan_legs(request, now)
         for leg in self._legs(request):
@@ -148,41 +143,104 @@ class SenderMachine:
             self.fail(request, error, now)
         self._urgent.update((peer, None) for peer in self.peers.by_boot.values() if peer.owed_beat)
 
-    # ---- the device and the transport
+    def is_quiet(self, closing_s: float) -> bool:
+        unheard = any(peer.failed for peer in self.peers.by_boot.values())
+        return not unheard or closing_s >= _FAREWELL_S
 
-    def packed(self, batch: Batch, result: list[list[int]] | PDError, now: float) -> None:
-        leg = batch.leg
+    def _add(self, request: Outbound, step: Step, keys: list[str], now: float) -> None:
+        step.started_at = now
+        request.steps.append(step)
+        self._unfreed_steps += 1
+        self._touched[request] = None
+        if request.is_over:
+            return
+        request.keys += keys
+        request.end_token, request.is_whole = step.end_token, step.ends_prompt
+        if request.state is OutboundState.NEW:
+            self._begin(request, now)
+        self._progress(request, now)
+        # If packs waited for this step's event, the chunks of earlier steps would wait with them.
+        # With none left, its pack can be launched now, and starts the moment that the step ends.
+        if step.event is None or request.in_place or self._unfreed_steps == 1:
+            request.events += [] if step.event is None else [step.event]
+            self._computed(request, step, None, now)
+        else:
+            self.out.append(Await(step.event, functools.partial(self._computed, request, step)))
+
+    def _begin(self, request: Outbound, now: float) -> None:
+        self.requests[request] = None
+        request.computed = [0] * self._hello.bands
+        if request.addresses:
+            self.start(request, request.addresses, now)
+        else:
+            OUTBOUND.move(request, OutboundState.HELD)
+            self._held.add(request, now)
+        if len(self.requests) > self._limits.waiting_requests:
+            error = PoolFull("too many requests wait at the sender: pd_max_waiting_requests")
+            self.fail(request, error, now)
+
+    # ---- the mover
+
+    def _computed(self, request: Outbound, step: Step, error: PDError | None, now: float) -> None:
+        """The KV that a step covers is in its blocks, or will be before its pack runs."""
+        if error:
+            return self.fail(request, error, now)
+        for group in range(step.layer_groups):
+            request.computed[group] = max(request.computed[group], step.chunks)
+        self._touched[request] = None
+
+    def _pack(self, batch: Batch) -> None:
+        request = batch.leg.request
+        batch.leg.batches[batch.number] = batch
+        request.reading.append(batch)
+        events, request.events = request.events, []
+        done = functools.partial(self._packed, batch)
+        self.out.append(Pack(request.tables, batch.runs, events, lambda: bool(request.error), done))
+
+    def _packed(self, batch: Batch, result: list[list[int]] | PDError, now: float) -> None:
+        leg, welcome = batch.leg, batch.peer.welcome
         self.batcher.packing -= len(batch.chunks)
         if isinstance(result, PDError):
             self.fail(leg.request, result, now)
         else:
             batch.checksums = result
-        if leg.closed or not self._in_place:
+        if leg.closed or not leg.request.in_place:
             leg.request.reading.remove(batch)
             self._touched[leg.request] = None
         if leg.closed:
             self.batcher.give_back(batch)
             del leg.batches[batch.number]
             return
-        self._next_stage(batch, Stage.WRITE, now)
-        self.writing[batch] = None
-        self.out.append(Write(batch))
+        self._next_state(batch, BatchState.WRITING, now)
+        self._writing[batch] = None
+        their_bytes = welcome.layout.chunk_bytes
+        ranges = [
+            (
+                part.page * self._page_bytes + run.piece.source.offset,
+                welcome.address + leg.answers[part.chunk] * their_bytes + run.piece.target.offset,
+                part.nbytes,
+            )
+            for parts in zip(*(run.parts for run in batch.runs), strict=True)
+            for run, part in zip(batch.runs, parts, strict=True)
+            if part.nbytes
+        ]
+        done = functools.partial(self._written, batch)
+        self.out.append(Write(welcome.boot, welcome.device, ranges, done))
 
-    def written(self, batch: Batch, result: int | PDError, now: float) -> None:
-        """A write has ended: with the number of its bytes, or with an error."""
+    def _written(self, batch: Batch, result: int | PDError, now: float) -> None:
         leg, peer = batch.leg, batch.peer
-        if batch not in self.writing:
-            return  # we had given up on it
+        if isinstance(result, DeadlineExceeded):
+            self._stats.expired_quarantine_pages += len(batch.pages)
         if isinstance(result, PDError):
             self.peers.unlink(peer)
             if not leg.closed:
                 self.fail(leg.request, result, now)
         else:
             self._stats.sent_bytes += result
-        del self.writing[batch]
+        del self._writing[batch]
         self.batcher.give_back(batch)
-        self._next_stage(batch, Stage.COMMIT, now)
-        if self._in_place:
+        self._next_state(batch, BatchState.COMMITTING, now)
+        if leg.request.in_place:
             leg.request.reading.remove(batch)
             self._touched[leg.request] = None
         if leg.closed:
@@ -191,15 +249,18 @@ class SenderMachine:
         else:
             self._commit(batch)
 
-    def unreachable(self, peer: Peer, error: PDError, now: float) -> None:
-        """The transport could not take a peer's metadata."""
-        self.peers.unlink(peer)
-        for leg in list(peer.live.values()):
-            self.fail(leg.request, error, now)
+    def _connected(self, peer: Peer, error: PDError | None, now: float) -> None:
+        if error:
+            self.peers.unlink(peer)
+            for leg in list(peer.live.values()):
+                self.fail(leg.request, error, now)
 
     # ---- the receivers
 
-    def receive(self, host: str, port: int, message: wire.Message, now: float) -> None:
+    def on_request(self, caller: Caller, message: wire.Message | PDError, now: float) -> None:
+        self.out.append(Reply(caller, self._held.answer(message, now)))
+
+    def on_reply(self, host: str, port: int, message: wire.Message | PDError, now: float) -> None:
         if isinstance(message, (wire.AllocResponse, wire.CommitResponse, wire.TurnResponse)):
             leg = self.peers.legs.get(message.transfer)
             if leg is None or leg.peer is None or leg.closed:
@@ -214,14 +275,16 @@ class SenderMachine:
             for address in [each for each in self.peers.greeting if each[:2] == (host, port)]:
                 self._greeted(address, message, now)
         else:
-            detail = message.error.message if isinstance(message, wire.ErrorResponse) else message
-            self.garbled(host, port, ProtocolError(f"{host}:{port} answered: {detail}"), now)
+            self._garbled(host, port, message, now)
 
-    def garbled(self, host: str, port: int, error: PDError, now: float) -> None:
+    def _garbled(self, host: str, port: int, message: wire.Message | PDError, now: float) -> None:
         """What came from that port is no reply of a receiver: fail what depends on it."""
+        if not isinstance(message, PDError):
+            detail = message.error.message if isinstance(message, wire.ErrorResponse) else message
+            message = ProtocolError(f"{host}:{port} answered: {detail}")
         for request in list(self.requests):
             if any(each.host == host and port in each[1:] for each in request.addresses):
-                self.fail(request, error, now)
+                self.fail(request, message, now)
 
     def _greeted(self, address: Address, response: wire.NixlInitResponse, now: float) -> None:
         waiting = [
@@ -231,13 +294,16 @@ class SenderMachine:
             if leg.peer is None and not leg.closed and request.addresses[leg.rank] == address
         ]
         try:
-            self.peers.welcome(address, response, now)
+            peer = self.peers.welcome(address, response, now)
         except PDError as error:
             for leg in waiting:
                 self.fail(leg.request, error, now)
             return
+        if peer.plan.slices:
+            done = functools.partial(self._connected, peer)
+            self.out.append(Connect(peer.welcome.boot, response.remote_meta_bytes, done))
         for leg in waiting:
-            if mismatch := self._wrong_rank(leg, self.peers.by_address[address]):
+            if mismatch := self._wrong_rank(leg, peer):
                 self.fail(leg.request, mismatch, now)
             # In the order in which they came, even if a later one was touched first.
             self._touched.pop(leg.request, None)
@@ -247,7 +313,7 @@ class SenderMachine:
         asking = leg.asking
         if isinstance(message, wire.CommitResponse):
             batch = leg.batches.get(message.batch)
-            if batch and batch.stage is Stage.COMMIT:
+            if batch and batch.state is BatchState.COMMITTING:
                 del leg.batches[batch.number]
                 self._stats.observe("commit", now - batch.since)
             elif not message.notify:
@@ -287,7 +353,7 @@ class SenderMachine:
     def _refused(self, leg: Leg, peer: Peer, fault: Fault, now: float) -> None:
         if fault.code == STALE.code:
             self._replaced(peer, now)
-        elif fault.code == AGAIN.code and not (self._in_place and leg.request.any_freed):
+        elif fault.code == AGAIN.code and not (leg.request.in_place and leg.request.any_freed):
             self._restart(leg, fault, now)
         else:
             self.fail(leg.request, fault.error(), now)
@@ -309,19 +375,16 @@ class SenderMachine:
     # ---- time
 
     def advance(self, now: float) -> None:
-        """Act on all that has happened since the last call."""
         while True:
             while self._touched:
                 touched, self._touched = self._touched, {}
                 for request in touched:
                     self._drive(request, now)
-            for leg, batch in self.batcher.cut(now) if self.batcher else ():
+            for leg, batch in self.batcher.take(now) if self.batcher else ():
                 if batch is None:
                     self._touched[leg.request] = None
                 else:
-                    leg.batches[batch.number] = batch
-                    leg.request.reading.append(batch)
-                    self.out.append(Pack(batch))
+                    self._pack(batch)
             if not self._touched:
                 break
         for peer in self._urgent:
@@ -336,21 +399,16 @@ class SenderMachine:
             for leg in self._legs(request):
                 if leg.peer is None and not leg.closed:
                     self._touched[request] = None
-        for batch in [
-            each for each in self.writing if now >= each.since + self._limits.quarantine_s
-        ]:
-            self._stats.expired_quarantine_pages += len(batch.pages)
-            self.out.append(GiveUp(batch))
-            self.written(batch, DeadlineExceeded("a write outlasted pd_quarantine_sec"), now)
         for peer in self.peers.by_boot.values():
             if now >= peer.beat_at + self.peers.interval_s(peer):
                 self._repeat(peer, now)
         self.peers.tick(now)
+        self._held.tick()
 
     def stats(self) -> Stats:
         stats, pages = self._stats, self.batcher.pages
         stats.available_pages = pages.count
-        stats.quarantined_pages = sum(len(each.pages) for each in self.writing if each.leg.closed)
+        stats.quarantined_pages = sum(len(each.pages) for each in self._writing if each.leg.closed)
         stats.filling_pages = pages.total - pages.count - stats.quarantined_pages
         stats.active_requests = len(self.requests)
         stats.waiting_requests = sum(leg.asking is not None for leg in self.peers.legs.values())
@@ -365,7 +423,7 @@ class SenderMachine:
             if leg.asking and leg.asked_at <= long_ago:
                 self.peers.send(peer, leg.asking)
             for batch in leg.batches.values():
-                if batch.stage is Stage.COMMIT and batch.since <= long_ago:
+                if batch.state is BatchState.COMMITTING and batch.since <= long_ago:
                     self._commit(batch)
 
     def _overdue(self, request: Outbound, now: float) -> PDError | None:
@@ -389,28 +447,26 @@ class SenderMachine:
                 deadline = max(deadline, leg.asked_at + patience_s)
         if now < deadline:
             return None
-        if not request.addresses and request.last_chunk_tokens is not None:
+        if request.state is OutboundState.HELD and request.is_whole:
             return DeadlineExceeded("no receiver pulled it within pd_lease_sec")
         return DeadlineExceeded("it made no progress for pd_progress_timeout_sec")
 
     # ---- one request
 
     def _drive(self, request: Outbound, now: float) -> None:
-        if (
-            request in self.requests
-            and request.legs
-            and (request.bound or self._bind(request, now))
-        ):
-            request.bound = True
+        if request.state is OutboundState.CONNECTING and self._bind(request, now):
+            OUTBOUND.move(request, OutboundState.SENDING)
+        if request.state is OutboundState.SENDING:
             for leg in request.legs:
                 if leg.peer is not None and not leg.closed:
                     self._drive_leg(leg, leg.peer, now)
-            if request.last_chunk_tokens is not None and all(leg.closed for leg in request.legs):
+            if request.is_whole and all(leg.closed for leg in request.legs):
+                OUTBOUND.move(request, OutboundState.DONE)
                 del self.requests[request]
                 self._stats.completed_requests += 1
                 if request.turn:
                     self._close(request.turn, None)
-        settle(request, request not in self.requests, self.out, self._stats, now)
+        self._unfreed_steps -= settle(request, self.out, self._stats, now)
 
     def _bind(self, request: Outbound, now: float) -> bool:
         """Find each leg's peer, and wait for the request's turn. True when it may ask for pages."""
@@ -427,7 +483,7 @@ class SenderMachine:
                 bound = False
             elif peer.plan.slices or leg.notifies or leg is request.turn:
                 self.peers.begin(leg, peer, now)
-                request.keys = self._keys_for(request, peer.welcome.layout)
+                self._rekey(request, peer.space)
                 leg.launched = [0] * len(peer.plan.slices)
             else:
                 leg.closed = True
@@ -440,14 +496,24 @@ class SenderMachine:
                 self._hello.boot,
                 turn.peer.welcome.boot,
                 turn.transfer,
-                request.req_id,
-                request.origin,
+                request.spec.req_id,
+                request.spec.engine_id,
                 self._total_chunks(request),
                 min((peer or turn.peer).welcome.pages for peer in known),
                 self._limits.allocation_s,
             )
             self._ask(turn, turn.peer, message, now)
         return False
+
+    def _rekey(self, request: Outbound, space: KeySpace) -> None:
+        """Make a request's keys again, if its receiver knows the model by another name."""
+        self.space = space
+        if request.prompt is None:
+            return
+        prompt = request.prompt.in_space(space)
+        if prompt is not request.prompt:
+            end = min(len(prompt), len(request.keys) * self._layout.chunk_tokens)
+            request.prompt, request.keys = prompt, prompt.keys(0, end, request.total_tokens)
 
     def _announce(self, leg: Leg, now: float) -> None:
         """A load may be waiting for a request that fails before it has asked for anything."""
@@ -460,10 +526,10 @@ class SenderMachine:
 
     def _drive_leg(self, leg: Leg, peer: Peer, now: float) -> None:
         request, first = leg.request, len(leg.answers)
-        final = request.last_chunk_tokens is not None
+        final = request.is_whole
         if not leg.asked_all and leg.asking is None and (final or first < len(request.keys)):
             keys = request.keys[
-                first : first + (_STREAM_KEYS if request.streamed else wire.MAX_KEYS)
+                first : first + (_STREAMED_KEYS if request.streamed else wire.MAX_KEYS)
             ]
             last = final and first + len(keys) == len(request.keys)
             self._ask(leg, peer, self._alloc_request(leg, peer, keys, last=last), now)
@@ -479,14 +545,14 @@ class SenderMachine:
     def _alloc_request(
         self, leg: Leg, peer: Peer, keys: list[str], *, last: bool
     ) -> wire.AllocRequest:
-        request, first = leg.request, len(leg.answers)
+        request, first, size = leg.request, len(leg.answers), self._layout.chunk_tokens
         return wire.AllocRequest(
             keys,
             1,
             self._shape,
             self._layout.groups[0].dtype,
-            (last and request.last_chunk_tokens) or self._layout.chunk_tokens,
-            request.req_id,
+            (request.end_token - 1) % size + 1 if last else size,
+            request.spec.req_id,
             last,
             self._total_chunks(request),
             self._hello.boot,
@@ -495,8 +561,8 @@ class SenderMachine:
             first,
             request.total_tokens,
             request.streamed,
-            request.origin,
-            request.proxy,
+            request.spec.engine_id,
+            "{}:{}".format(*request.proxy) if request.proxy else "",
             self._limits.allocation_s,
         )
 
@@ -519,7 +585,8 @@ class SenderMachine:
     def _restart(self, leg: Leg, fault: Fault, now: float) -> None:
         request = leg.request
         self._close(leg, fault)
-        request.bound = False
+        if request.state is OutboundState.SENDING:
+            OUTBOUND.move(request, OutboundState.CONNECTING)
         fresh = Leg(request, leg.rank, leg.notifies, now)
         if leg is request.turn:
             request.turn = fresh
@@ -539,15 +606,26 @@ class SenderMachine:
             self._end_if_quiet(leg, leg.peer)
 
     def _end_if_quiet(self, leg: Leg, peer: Peer) -> None:
-        if not any(batch.stage is Stage.WRITE for batch in leg.batches.values()):
+        if not any(batch.state is BatchState.WRITING for batch in leg.batches.values()):
             self.peers.end(leg, peer)
             if leg.transfer in peer.failed:
                 self._urgent[peer] = None
 
     def _report(self, leg: Leg, error: PDError | None) -> None:
-        if leg.notifies and not leg.reported:
-            leg.reported = True
-            self.out.append(Report(leg.request, leg.rank, error))
+        """Tell the proxy how one receiver rank's share ended."""
+        if not leg.notifies or leg.reported:
+            return
+        leg.reported, request = True, leg.request
+        if request.proxy is None:
+            return
+        for rank in range(leg.rank, leg.rank + 1 + request.idle_ranks):
+            # A stock proxy knows no failure, so it is notified anyway, and the decoder recomputes.
+            message: wire.Message = wire.ProxyNotif(request.spec.req_id, rank)
+            if error and request.reports_failures:
+                fault = Fault.of(error)
+                details = fault.code, fault.message, fault.retryable
+                message = wire.ProxyFailure(request.spec.req_id, rank, *details)
+            self.out.append(Push(*request.proxy, message))
 
     def _ask(self, leg: Leg, peer: Peer, message: wire.Message, now: float) -> None:
         leg.asking, leg.asked_at = message, now
@@ -558,16 +636,17 @@ class SenderMachine:
         commit = wire.CommitRequest(*names, batch.chunks, batch.slice_numbers, batch.checksums)
         self.peers.send(batch.peer, commit)
 
-    def _next_stage(self, batch: Batch, stage: Stage, now: float) -> None:
-        self._stats.observe(batch.stage.value, now - batch.since)
-        batch.stage, batch.since = stage, now
+    def _next_state(self, batch: Batch, state: BatchState, now: float) -> None:
+        self._stats.observe(batch.state.value, now - batch.since)
+        BATCH.move(batch, state)
+        batch.since = now
 
     def _progress(self, request: Outbound, now: float) -> None:
-        held = not request.addresses and request.last_chunk_tokens is not None
+        held = request.state is OutboundState.HELD and request.is_whole
         request.deadline = now + (self._limits.lease_s if held else self._limits.progress_s)
 
     def _total_chunks(self, request: Outbound) -> int:
-        final = request.last_chunk_tokens is not None
+        final = request.is_whole
         return len(request.keys) if final else self._layout.chunks(request.total_tokens)
 
     @staticmethod

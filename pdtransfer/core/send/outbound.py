@@ -1,14 +1,18 @@
-"""The sender's records, and the actions that its state machine asks for."""
+"""The sender's records. A request has a leg to each receiver rank, and a leg moves in batches."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from enum import Enum
-from typing import Any, NamedTuple
 
+from pdtransfer.core.actions import Event, Tables
+from pdtransfer.core.base import SendFuture
 from pdtransfer.core.messages import Address, Fault, Message, Welcome
+from pdtransfer.core.spec import TransferSpec
+from pdtransfer.core.states import BatchState, OutboundState
 from pdtransfer.errors import PDError
-from pdtransfer.model.sharding import Plan, Slice
+from pdtransfer.model.keys import KeySpace, Prompt
+from pdtransfer.model.parts import Run
+from pdtransfer.model.sharding import Plan
 
 
 @dataclass(eq=False, slots=True)
@@ -17,6 +21,7 @@ class Peer:
 
     welcome: Welcome
     plan: Plan
+    space: KeySpace  # keys are made under the receiver's name for the model
     address: Address
     heard_at: float
     beat_at: float
@@ -25,18 +30,22 @@ class Peer:
     failed: dict[int, tuple[Fault, int | None]] = field(default_factory=dict)
     owed_beat: int = 0  # the first beat to show every ended transfer, until one is answered
     first_beat: int = 0  # since the latest handshake
-    pages_out: int = 0
+    pages_out: int = 0  # of our pool, lent to batches for this peer
     replaced: bool = False  # someone else answers at its address
 
 
 @dataclass(eq=False, slots=True)
 class Step:
-    """One call of `send`: it covers the first `bands` bands of the first `chunks` chunks."""
+    """One call of `extend`: the first `layer_groups` of the first `chunks` chunks are computed
+    once the engine has reached `event`."""
 
+    end_token: int
     chunks: int
-    bands: int
-    last: bool
-    context: Any = None  # the driver's
+    layer_groups: int
+    ends_prompt: bool  # no more tokens will come
+    is_last: bool  # nor more layers
+    event: Event | None
+    future: SendFuture
     started_at: float = 0.0
     freed: bool = False
     ended: bool = False
@@ -44,31 +53,49 @@ class Step:
 
 @dataclass(eq=False, slots=True)
 class Outbound:
-    req_id: str
+    """One request. Without a `prompt` it is sent in place: the engine has packed its chunks into
+    the pool itself, and has named them."""
+
+    spec: TransferSpec
+    prompt: Prompt | None
     addresses: list[Address]  # by receiver rank; empty while a held request waits to be pulled
-    streamed: bool = False
-    origin: str = ""
-    proxy: str = ""
-    total_tokens: int = 0
-    context: Any = None  # the driver's
+    proxy: tuple[str, int] | None = None
+    reports_failures: bool = False
+    idle_ranks: int = 0  # further receiver ranks, which get no KV but whose reports a proxy counts
+    total_tokens: int = 0  # 0 while it is unknown
+    state: OutboundState = OutboundState.NEW
     keys: list[str] = field(default_factory=list)
-    last_chunk_tokens: int | None = None  # known from the last step on
-    computed: list[int] = field(default_factory=list)  # chunks that may be packed, by band
+    end_token: int = 0
+    is_whole: bool = False  # it has all of its tokens
+    tables: Tables | None = None
+    pages: list[int] = field(default_factory=list)  # of each chunk, if it is sent in place
+    events: list[Event] = field(default_factory=list)  # that its next pack must wait for
+    computed: list[int] = field(default_factory=list)  # chunks that may be packed, by layer group
     steps: list[Step] = field(default_factory=list)
     legs: list[Leg] = field(default_factory=list)
     turn: Leg | None = None  # its place at the receiver's turnstile
     pulls: dict[int, Address] = field(default_factory=dict)
     reading: list[Batch] = field(default_factory=list)  # batches that use the caller's memory
-    bound: bool = False  # each leg has its peer, and the request its turn
-    over: bool = False
     any_freed: bool = False
     deadline: float = 0.0
     error: PDError | None = None
 
+    @property
+    def in_place(self) -> bool:
+        return self.prompt is None
+
+    @property
+    def streamed(self) -> bool:
+        return self.spec.flow != "staged"
+
+    @property
+    def is_over(self) -> bool:
+        return self.state is OutboundState.DONE or self.state is OutboundState.FAILED
+
 
 @dataclass(eq=False, slots=True)
 class Leg:
-    """A request's way to one receiver rank."""
+    """A request's way to one receiver rank. The wire calls it a transfer."""
 
     request: Outbound
     rank: int
@@ -78,7 +105,7 @@ class Leg:
     transfer: int = 0
     asking: Message | None = None  # sent, and sent again until it is answered
     asked_at: float = 0.0
-    answers: list[int] = field(default_factory=list)
+    answers: list[int] = field(default_factory=list)  # for each chunk, a page there or SKIP
     asked_all: bool = False  # the last AllocRequest, or the TurnRequest, has its answer
     launched: list[int] = field(default_factory=list)  # chunks put into batches, by slice
     batches: dict[int, Batch] = field(default_factory=dict)
@@ -86,74 +113,17 @@ class Leg:
     closed: bool = False
 
 
-class Stage(Enum):
-    PACK = "pack"
-    WRITE = "write"
-    COMMIT = "commit"
-
-
 @dataclass(eq=False, slots=True)
 class Batch:
-    """Slices of chunks that are packed, written and committed together."""
+    """Parts that are packed, written and committed together."""
 
     number: int
     leg: Leg
     peer: Peer
     slice_numbers: list[int]
-    slices: list[Slice]
     chunks: list[int]
-    pages: list[int]  # ours; empty when the caller's pages are sent in place
-    remote_pages: list[int]
+    pages: list[int]  # ours, one for each chunk
+    runs: list[Run]  # one for each slice
     since: float
-    stage: Stage = Stage.PACK
+    state: BatchState = BatchState.PACKING
     checksums: list[list[int]] = field(default_factory=list)
-
-
-class Send(NamedTuple):
-    host: str
-    port: int
-    message: Message
-
-
-class Connect(NamedTuple):
-    peer: Peer
-    metadata: bytes
-
-
-class Disconnect(NamedTuple):
-    peer: Peer
-
-
-class Pack(NamedTuple):
-    """Pack the batch, then call `packed`."""
-
-    batch: Batch
-
-
-class Write(NamedTuple):
-    """Write the batch, then call `written`."""
-
-    batch: Batch
-
-
-class GiveUp(NamedTuple):
-    """Stop watching a write that has outlasted the quarantine."""
-
-    batch: Batch
-
-
-class BlocksFree(NamedTuple):
-    step: Step
-
-
-class StepEnded(NamedTuple):
-    step: Step
-    error: PDError | None
-
-
-class Report(NamedTuple):
-    """Tell the proxy how one receiver rank's part ended."""
-
-    request: Outbound
-    rank: int
-    error: PDError | None

@@ -7,11 +7,13 @@ from typing import Any
 from msgspec import structs
 
 from pdtransfer.core import messages as wire
+from pdtransfer.core.actions import Disconnect, Send
 from pdtransfer.core.limits import Limits
 from pdtransfer.core.messages import Address, Fault
-from pdtransfer.core.send.outbound import Connect, Disconnect, Leg, Peer, Send
+from pdtransfer.core.send.outbound import Leg, Peer
 from pdtransfer.errors import IncompatiblePeer
 from pdtransfer.model import sharding
+from pdtransfer.model.keys import KeySpace
 from pdtransfer.model.layout import Layout
 
 
@@ -37,7 +39,7 @@ class Peers:
             self._out.append(Send(address.host, address.init_port, greeting))
         return peer
 
-    def welcome(self, address: Address, response: wire.NixlInitResponse, now: float) -> None:
+    def welcome(self, address: Address, response: wire.NixlInitResponse, now: float) -> Peer:
         del self.greeting[address]
         if response.error:
             raise response.error.error()
@@ -48,12 +50,12 @@ class Peers:
         plan = sharding.plan(self._layout, welcome.layout, self._hello.bands)
         peer = self.by_boot.get(welcome.boot)
         if peer is None:
-            peer = self.by_boot[welcome.boot] = Peer(welcome, plan, address, now, now)
+            space = KeySpace(self._layout, welcome.layout)
+            peer = self.by_boot[welcome.boot] = Peer(welcome, plan, space, address, now, now)
         peer.address, peer.heard_at, peer.replaced = address, now, False
         peer.first_beat = self._next_beat
         self.by_address[address] = peer
-        if peer.plan.slices:
-            self._out.append(Connect(peer, response.remote_meta_bytes))
+        return peer
 
     def unlink(self, peer: Peer) -> None:
         """Shake hands again before the next request.
@@ -125,6 +127,6 @@ class Peers:
             if not peer.live and (silent or peer.replaced):
                 self.unlink(peer)
                 del self.by_boot[peer.welcome.boot]
-                self._out.append(Disconnect(peer))
+                self._out.append(Disconnect(peer.welcome.boot))
             elif now >= peer.beat_at + interval_s:
                 self.beat(peer, now)

@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from pdtransfer.core.base import log
 from pdtransfer.errors import PDError, UsageError
 from pdtransfer.integrations.lmcache import compat
 from pdtransfer.integrations.lmcache.allocator import ChunkAllocator
@@ -20,7 +21,6 @@ from pdtransfer.integrations.lmcache.objects import ChunkObject, Form
 from pdtransfer.integrations.lmcache.outbox import Outbox
 from pdtransfer.integrations.lmcache.settings import describe, engine_device, read_config
 from pdtransfer.memory.stream import Stream
-from pdtransfer.runtime.loop import log
 from pdtransfer.stats import Stats
 
 Key = Any  # LMCache's CacheEngineKey
@@ -51,20 +51,20 @@ class PDBackend(compat.Backend):
         self._handed_over: WeakValueDictionary[tuple[int, str], ChunkObject] = WeakValueDictionary()
         self._puts: dict[Future[None], Sequence[Key]] = {}
         self._packing: Stream | None = None  # on LMCache's stream
-        self._outbox: Outbox | None = None
-        self._inbox: Inbox | None = None
+        self.outbox: Outbox | None = None
+        self.inbox: Inbox | None = None
         alone = compat.first_rank_only(config, metadata)
         if metadata.role != "scheduler" and (metadata.is_first_rank() or not alone):
             layout = describe(settings, metadata, alone=alone)
             try:
                 if settings.pd_role != "sender":
-                    self._inbox = Inbox(settings, layout, device, self._form)
+                    self.inbox = Inbox(settings, layout, device, self._form)
                 if settings.pd_role != "receiver":
-                    self._outbox = Outbox(settings, layout, device, alone=alone)
+                    self.outbox = Outbox(settings, layout, device, alone=alone)
             except BaseException:
                 self.close()
                 raise
-        staging = self._outbox.staging if self._outbox else None
+        staging = self.outbox.staging if self.outbox else None
         self._allocator = ChunkAllocator(staging, self._format)
         log.info("pdtransfer is LMCache's PD backend, as %s", settings.pd_role)
 
@@ -104,8 +104,8 @@ class PDBackend(compat.Backend):
         return self._allocator.batched_allocate(shapes, dtypes, batch_size, fmt)
 
     def calculate_chunk_budget(self) -> int:
-        end = self._outbox or self._inbox
-        return end.pool.pages if end else 0
+        end = self.outbox or self.inbox
+        return end.runtime.pool.pages if end else 0
 
     # ---- sending
 
@@ -122,9 +122,9 @@ class PDBackend(compat.Backend):
             return None
         future: Future[None]
         try:
-            if self._outbox is None:
+            if self.outbox is None:
                 raise UsageError("it has a disagg_spec, but pd_role is not sender or both")
-            future = self._outbox.put(transfer_spec, [k.to_string() for k in keys], memory_objs)
+            future = self.outbox.put(transfer_spec, [k.to_string() for k in keys], memory_objs)
         except PDError as error:
             # The spec comes from a client, and an exception here would end the whole engine.
             log.error("request %.80r is not sent: %s", getattr(transfer_spec, "req_id", ""), error)
@@ -173,13 +173,13 @@ class PDBackend(compat.Backend):
         return self.batched_contains([key], pin) == 1
 
     def batched_contains(self, keys: Sequence[Key], pin: bool = False) -> int:
-        return self._inbox.count([key.to_string() for key in keys], pin) if self._inbox else 0
+        return self.inbox.count([key.to_string() for key in keys], pin) if self.inbox else 0
 
     def pin(self, key: Key) -> bool:
         return self.contains(key, pin=True)
 
     def unpin(self, key: Key) -> bool:
-        return self._inbox is not None and self._inbox.unpin(key.to_string())
+        return self.inbox is not None and self.inbox.unpin(key.to_string())
 
     def get_blocking(self, key: Key) -> Any:
         return self._get([key], whole_prompt=False)[0]
@@ -192,21 +192,21 @@ class PDBackend(compat.Backend):
         """The engine removes what it has read. That ends its own use, and no other request's."""
         chunk = self._handed_over.pop((threading.get_ident(), key.to_string()), None)
         if chunk is None or not chunk.is_valid():
-            return self._inbox is not None and bool(self._inbox.drop([key.to_string()]))
+            return self.inbox is not None and bool(self.inbox.drop([key.to_string()]))
         if self._remove_drops_reference:
             chunk.ref_count_down()
         return True
 
     def clear(self) -> int:
         """Forget the chunks that no request counts on. Returns how many tokens they held."""
-        return sum(chunk.tokens for chunk in self._inbox.drop()) if self._inbox else 0
+        return sum(chunk.tokens for chunk in self.inbox.drop()) if self.inbox else 0
 
     def touch_cache(self) -> None:
         """Pages are reused in the order of their arrival, whatever has been looked up."""
 
     def _get(self, keys: Sequence[Key], whole_prompt: bool) -> list[Any]:
         names = [key.to_string() for key in keys]
-        chunks = self._inbox.read(names, whole_prompt=whole_prompt) if self._inbox else []
+        chunks = self.inbox.read(names, whole_prompt=whole_prompt) if self.inbox else []
         if self._hands_over_copies:
             chunks = [self._local_copy(chunk) for chunk in chunks]
         else:
@@ -229,19 +229,19 @@ class PDBackend(compat.Backend):
     # ---- both
 
     def cancel_request(self, req_id: str) -> None:
-        for end in (self._outbox, self._inbox):
+        for end in (self.outbox, self.inbox):
             if end:
                 end.cancel(req_id)
 
     def stats(self) -> dict[str, Stats]:
         """Under "sender" and "receiver", for the roles that this rank has."""
-        return {end.role: end.stats() for end in (self._outbox, self._inbox) if end}
+        return {x.runtime.role: x.runtime.stats() for x in (self.outbox, self.inbox) if x}
 
     def close(self) -> None:
         """Fail what is unfinished, and return within pd_shutdown_timeout_sec."""
         # Side by side, so that the two roles share one timeout.
-        closing = threading.Thread(target=self._inbox.close if self._inbox else None, daemon=True)
+        closing = threading.Thread(target=self.inbox.close if self.inbox else None, daemon=True)
         closing.start()
-        if self._outbox:
-            self._outbox.close()
+        if self.outbox:
+            self.outbox.close()
         closing.join()  # `close` has its own deadline

@@ -64,30 +64,18 @@ class Views:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._pages: dict[int, tuple[Form, torch.Tensor, torch.Tensor | None]] = {}
-        self._spares: dict[int, ChunkObject] = {}
 
-    def prepare(self, page: int, form: Form) -> None:
-        """Make the object for a page's next `wrap` now, while nobody waits for it."""
-        self._spares[page] = self.wrap(page, form, None)
-
-    def wrap(self, page: int, form: Form, on_free: Callable[[], None] | None) -> ChunkObject:
-        known, spare = self._pages.get(page), self._spares.pop(page, None)
+    def wrap(self, page: int, form: Form, on_free: Callable[[], None]) -> ChunkObject:
+        known = self._pages.get(page)
         if known is None or known[0] != form:
-            if spare is not None:
-                spare.ref_count_down()
             # With MLA, LMCache broadcasts this memory to ranks that expect just the chunk's bytes.
             memory, view = self._pool.tensor[page, : form.nbytes], None
             if len(form.shapes) == 1:
                 view = memory.view(form.dtypes[0]).view(form.shapes[0])
             known = self._pages[page] = form, memory, view
-        elif spare is not None:
-            spare.on_free = on_free
-            return spare
         return ChunkObject(known[1], form, page, known[2], on_free)
 
     def clear(self) -> None:
-        while self._spares:
-            self._spares.popitem()[1].ref_count_down()
         self._pages.clear()
 
 

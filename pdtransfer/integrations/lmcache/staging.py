@@ -17,10 +17,11 @@ class Staging:
     that get none. So what the pool cannot hold is packed outside it, and passes through it later.
     """
 
-    def __init__(self, pool: Pool, timeout_s: float) -> None:
+    def __init__(self, pool: Pool, pages: Pages, timeout_s: float) -> None:
+        """`pages` are the pool's free ones, of which a sender in place takes none itself."""
         self._pool, self._timeout_s = pool, timeout_s
         self._views = Views(pool)
-        self._pages = Pages(pool.pages, rotate=False)
+        self._pages = pages
         self._changed = threading.Condition()
         self._sending = 0  # steps whose pages will come back without the engine's help
         self._stalled = False  # one wait has run out, so that the next ones need not

@@ -166,8 +166,8 @@ _USED_OF_A_REQUEST = f"""request_id status all_token_ids output_token_ids num_to
     mm_features prompt_embeds prompt_is_token_ids lora_request cache_salt {_SKIPS}"""
 _USED = {
     SchedulerOutput: "num_scheduled_tokens preempted_req_ids kv_connector_block_state",
-    KVConnectorOutput: "finished_sending finished_recving kv_connector_worker_meta",
-    KVConnectorTransferResults: "finished_sending finished_recving failed_recving",
+    KVConnectorOutput: "finished_recving kv_connector_worker_meta",
+    KVConnectorTransferResults: "finished_recving failed_recving",
     KVCacheManager: "free evict_blocks reset_prefix_cache",
     KVCacheBlocks: "get_block_ids",
     BlockPool: "touch free_blocks",

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from pdtransfer.integrations.vllm import compat, hooks, support
-from pdtransfer.integrations.vllm.caches import Caches
 from pdtransfer.integrations.vllm.compat import (
     CacheHitSource,
     KVConnectorBase_V1,
@@ -19,15 +18,15 @@ from pdtransfer.integrations.vllm.compat import (
     get_pp_group,
     get_tp_group,
 )
-from pdtransfer.integrations.vllm.fingerprint import fingerprint
-from pdtransfer.integrations.vllm.loaded import Loaded
+from pdtransfer.integrations.vllm.identity.facts import fingerprint
+from pdtransfer.integrations.vllm.identity.loaded import Loaded
 from pdtransfer.integrations.vllm.metrics import Exporter, Snapshots
-from pdtransfer.integrations.vllm.offload.worker import OffloadWorker
-from pdtransfer.integrations.vllm.orders import Blocks, Greeting, Orders, Report
-from pdtransfer.integrations.vllm.peers import Peers
-from pdtransfer.integrations.vllm.scheduler import Scheduler
+from pdtransfer.integrations.vllm.orders import CACHE, Blocks, Greeting, Orders, WorkerReport
+from pdtransfer.integrations.vllm.scheduler.planner import Planner
 from pdtransfer.integrations.vllm.settings import load_config, uses_cache
-from pdtransfer.integrations.vllm.worker import Worker
+from pdtransfer.integrations.vllm.worker.access import CacheAccess, PeerAccess
+from pdtransfer.integrations.vllm.worker.steps import Worker
+from pdtransfer.integrations.vllm.worker.tensors import KVTensors
 from pdtransfer.model.layout import Ranks
 
 if TYPE_CHECKING:
@@ -53,9 +52,7 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
         self._vllm, self._cache = vllm_config, kv_cache_config
         self._config = load_config(vllm_config)
         if uses_cache(self._config):
-            support.check_offload(kv_cache_config)
-        self._has_worker = self._has_scheduler = False
-        self._offload: OffloadWorker | None = None
+            support.check_cacheable(kv_cache_config)
         self._owes_greeting = False
 
     # ---- the scheduler
@@ -63,18 +60,17 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
     @compat.starting()
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        self._scheduler = Scheduler(self._vllm, self._cache, self._config, kv_cache_manager)
-        self._has_scheduler = True
+        self.planner = Planner(self._vllm, self._cache, self._config, kv_cache_manager)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
         """We send none, so it is that of a PD connector beside us in MultiConnector."""
-        self._scheduler.cedes_held_flow = bool(metadata)
+        self.planner.peers.cedes_held_flow = bool(metadata)
 
     def on_new_request(self, request: Request) -> None:
-        self._scheduler.add(request)
+        self.planner.add(request)
 
     def may_load_async(self, request: Request) -> bool:
-        return self._scheduler.may_load(request)
+        return self.planner.may_load(request)
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
         """None is loaded in full: a load may end within a block. So where vLLM zeroes new blocks,
@@ -84,45 +80,43 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        return self._scheduler.offer(request, num_computed_tokens)
+        return self.planner.offer(request, num_computed_tokens)
 
     def get_external_cache_hit_sources(
         self, request: Request, num_external_tokens: int
     ) -> dict[CacheHitSource, int]:
-        offload = self._scheduler.offload
-        cached = offload and offload.loads.is_loading(request.request_id)
-        source = CacheHitSource.HOST if cached else CacheHitSource.P2P
+        source = self.planner.hit_source(request)
         return {source: num_external_tokens} if num_external_tokens else {}
 
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        self._scheduler.allocated(request, blocks, num_external_tokens)
+        self.planner.allocated(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Orders:
-        return self._scheduler.step(scheduler_output)
+        return self.planner.step(scheduler_output)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        self._scheduler.update(connector_output)
+        self.planner.update(connector_output)
 
     def request_finished_all_groups(
         self, request: Request, block_ids: Blocks
     ) -> tuple[bool, dict[str, Any] | None]:
-        return self._scheduler.finished(request)
+        return False, self.planner.finished(request)
 
     def request_finished(
         self, request: Request, block_ids: list[int]
     ) -> tuple[bool, dict[str, Any] | None]:
-        return self._scheduler.finished(request)
+        return False, self.planner.finished(request)
 
     def has_pending_push_work(self) -> bool:
-        return self._scheduler.is_busy
+        return self.planner.is_busy
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler.pins.frees_soon
+        return self.planner.pins.frees_soon
 
     def reset_cache(self) -> bool:
-        return self._scheduler.reset()
+        return self.planner.reset()
 
     # ---- a worker
 
@@ -134,115 +128,96 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         config, tp, pp = self._config, get_tp_group(), get_pp_group()
         ranks = Ranks(tp.rank_in_group, tp.world_size, pp.rank_in_group, pp.world_size)
-        caches = Caches(self._vllm, self._cache, kv_caches, ranks, current_platform.is_cuda())
+        tensors = KVTensors(self._vllm, self._cache, kv_caches, ranks, current_platform.is_cuda())
         if hooks.loaded is None:
             log.warning(
                 "pdtransfer's plugin did not run in this worker, so vLLM has left no memory for "
                 "the pools, and weight updates go unseen: install pdtransfer, and list it in "
                 "VLLM_PLUGINS if that is set"
             )
-        self._caches, self._loaded = caches, hooks.loaded or Loaded()
+        self._tensors, self._loaded = tensors, hooks.loaded or Loaded()
         self._facts_of_reload: dict[int, dict[str, str]] = {}
         self._identify()
         self._loaded.make_room()
         # Who turns prefix caching off wants no KV reused, so the pool keeps none either.
         reuse = self._vllm.cache_config.enable_prefix_caching
-        peers = Peers(config, caches, self._identity.facts, reuse)
-        bands = config.pd_layer_groups if config.use_layerwise else 1
-        self._worker = Worker(peers, caches, self._loaded, bands)
-        self._ports, self._has_worker = peers.ports, True
+        peers = PeerAccess(config, tensors, self._loaded, self._identity.facts, reuse)
+        self.worker = Worker(peers, tensors)
         self._loaded.listeners.append(self._weights_changed)
         weights = self._identity.facts["weights"]
         log.info(
             "rank %d of %r, weights %s, listens at %s",
-            *(ranks.rank, caches.model, weights, peers.ports),
+            *(ranks.rank, tensors.model, weights, peers.ports),
         )
 
     def _identify(self) -> None:
         """The weights' files are read at the start, and again only when vLLM has reloaded them."""
-        reloads, caches = self._loaded.reloads, self._caches
+        reloads, tensors = self._loaded.reloads, self._tensors
         if reloads not in self._facts_of_reload:
-            facts = fingerprint(self._vllm, self._config.pd_model_id, caches.traits)
+            facts = fingerprint(self._vllm, self._config.pd_model_id, tensors.traits)
             self._facts_of_reload = {reloads: facts}
-        self._identity = self._loaded.identity(caches.model, self._facts_of_reload[reloads])
+        self._identity = self._loaded.identity(tensors.model, self._facts_of_reload[reloads])
 
     def _weights_changed(self) -> None:
         self._identify()
-        self._worker.reset(self._identity.facts)
+        self.worker.reset(self._identity.facts)
         self._owes_greeting = True
 
     def handle_preemptions(self, kv_connector_metadata: Orders) -> None:
-        self._worker.cancel(kv_connector_metadata)
-        if self._offload:
-            self._offload.cancel(kv_connector_metadata)
+        self.worker.cancel(kv_connector_metadata)
 
     def bind_connector_metadata(self, connector_metadata: Orders) -> None:
         super().bind_connector_metadata(connector_metadata)
         if address := connector_metadata.cache_address:
-            facts = self._identity.facts
-            self._offload = OffloadWorker(self._config, self._caches, address, facts, self._loaded)
+            ours = self._config, self._tensors, self._loaded, self._identity.facts
+            self.worker.stores[CACHE] = CacheAccess(*ours, address)
         self._owes_greeting |= connector_metadata.greet
-        self._worker.begin_step(connector_metadata)
-        if self._offload:
-            self._offload.begin_step(connector_metadata)
+        self.worker.begin_step(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """vLLM calls this after the forward pass. Our loads began before it."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        if self._offload:
-            self._offload.await_layer(layer_name)
+        self.worker.await_layer(layer_name)
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any
     ) -> None:
-        self._worker.layer_done(layer_name)
-        if self._offload:
-            self._offload.layer_done(layer_name)
+        self.worker.layer_done(layer_name)
 
     def wait_for_save(self) -> None:
-        self._worker.end_step()
-        if self._offload:
-            self._offload.end_step()
+        self.worker.end_step()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        results = self._worker.results(bool(finished_req_ids))
-        if self._offload:
-            results.finished_recving.update(self._offload.ended_loads())
-        return results
+        return self.worker.results(bool(finished_req_ids))
 
     def get_block_ids_with_load_errors(self) -> set[int]:
-        return self._offload.invalid_blocks() if self._offload else set()
+        return self.worker.invalid_blocks()
 
-    def build_connector_worker_meta(self) -> Report | None:
-        report = self._worker.report()
+    def build_connector_worker_meta(self) -> WorkerReport | None:
+        report = self.worker.report()
         if self._owes_greeting:
-            ranks, layout = self._caches.ranks, self._offload.layout if self._offload else None
-            report.greetings = [
-                Greeting(ranks.rank, ranks.world, self._ports, self._identity, layout)
-            ]
-            self._owes_greeting = False
-        if self._offload:
-            self._offload.report(report)
-        return None if report == Report() else report
+            ranks, cache = self._tensors.ranks, self.worker.stores.get(CACHE)
+            layout = cache.client.layout if isinstance(cache, CacheAccess) else None
+            ports, self._owes_greeting = self.worker.peers.ports, False
+            report.greetings = [Greeting(ranks.rank, ranks.world, ports, self._identity, layout)]
+        return None if report == WorkerReport() else report
 
     # ---- either
 
     def get_kv_connector_stats(self) -> Snapshots | None:
-        if self._has_worker and (stats := self._worker.stats()):
-            return Snapshots.of(self._caches.ranks.rank, stats)
-        offload = self._scheduler.offload if self._has_scheduler else None
-        figures = offload.figures() if offload else None
+        if hasattr(self, "worker") and (stats := self.worker.stats()):
+            return Snapshots.of(self._tensors.ranks.rank, stats)
+        cache = self.planner.cache if hasattr(self, "planner") else None
+        figures = cache.figures() if cache else None
         return Snapshots.of_cache(figures) if figures else None
 
     def shutdown(self) -> None:
-        if self._offload:
-            self._offload.close()
-        if self._has_worker:
+        if hasattr(self, "worker"):
             self._loaded.listeners.clear()
-            self._worker.close()
-        if self._has_scheduler and self._scheduler.offload:
-            self._scheduler.offload.close()
+            self.worker.close()
+        if hasattr(self, "planner") and self.planner.cache:
+            self.planner.cache.close()
 
     # ---- the API server
 

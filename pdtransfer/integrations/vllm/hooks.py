@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vllm.config import KVTransferConfig
 
-    from pdtransfer.integrations.vllm.loaded import Loaded
+    from pdtransfer.integrations.vllm.identity.loaded import Loaded
 
 CONNECTOR = "PDTransferConnector"
 
@@ -30,7 +30,7 @@ def install() -> None:
     def started(wrapper: Any) -> None:
         global loaded
         if settings := our_settings(wrapper.vllm_config.kv_transfer_config):
-            from pdtransfer.integrations.vllm.loaded import Loaded  # it imports much
+            from pdtransfer.integrations.vllm.identity.loaded import Loaded  # it imports much
 
             loaded = Loaded()
             loaded.reserve(wrapper.worker.device, settings)

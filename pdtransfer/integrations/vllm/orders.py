@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,72 +13,61 @@ from pdtransfer.model.layout import Layout
 
 Blocks = tuple[list[int], ...]  # the scheduler's block ids, for each of vLLM's KV cache groups
 
+PEERS, CACHE = "peers", "cache"  # the stores
 
-class Prompt(NamedTuple):
+
+class RequestPrompt(NamedTuple):
     tokens: list[int]
     extras: KeyExtras | None
     adapter: int = 0  # vLLM's id of its LoRA adapter
 
 
-class Origin(NamedTuple):
+class AwaitedTransfer(NamedTuple):
     """The transfer that a request waits for. In the held flow, `sources` must be asked for it."""
 
     req_id: str
     sources: tuple[tuple[str, int], ...] = ()
 
 
-class Load(NamedTuple):
-    prompt: Prompt
-    origin: Origin | None  # None loads what a lookup found
+class LoadOrder(NamedTuple):
+    store: str
+    source: AwaitedTransfer | str | None  # a transfer; the cache's name for the model; or the pool
+    prompt: RequestPrompt
     start: int
     blocks: Blocks
+    at_stake: Sequence[int] = ()  # of a load by layer: the blocks that are wrong if it fails
+    hides_failure: bool = False  # from vLLM, which would fail the request
 
 
-class Save(NamedTuple):
-    """One prefill step. `fresh` has only the tokens that earlier steps did not bring."""
+class SaveOrder(NamedTuple):
+    """One step of one save. Each rank answers with its number once it has read the blocks."""
 
-    spec: TransferSpec
-    fresh: Prompt
-    blocks: Blocks
-
-
-class CacheLoad(NamedTuple):
-    model: str  # the name under which the chunks were found
-    prompt: Prompt
-    start: int
-    blocks: Blocks
-    at_stake: list[int]  # of a layer-wise load: the blocks that are wrong if it fails
-
-
-class CacheSave(NamedTuple):
     number: int
+    store: str
+    target: TransferSpec | str  # a decoder, or the cache's name for the model
     name: str
-    model: str
-    prompt: Prompt
+    fresh: RequestPrompt  # with only the tokens that earlier steps did not bring
     blocks: Blocks
     is_computed: bool  # before this step
 
 
 @dataclass
 class Orders(KVConnectorMetadata):
-    """Strings are vLLM's request ids."""
+    """Strings are vLLM's request ids, and numbers are those of saves."""
 
-    lookups: dict[str, Prompt] = field(default_factory=dict)
-    loads: dict[str, Load] = field(default_factory=dict)
-    # KV that is on offer, to a request that runs without it.
-    declines: list[tuple[Prompt, Origin | None]] = field(default_factory=list)
-    releases: list[Origin] = field(default_factory=list)
-    saves: dict[str, Save] = field(default_factory=dict)
-    # Each request that was saved ends in just one of these two.
-    cancels: list[str] = field(default_factory=list)
-    awaited: list[str] = field(default_factory=list)
+    loads: dict[str, LoadOrder] = field(default_factory=dict)
+    saves: list[SaveOrder] = field(default_factory=list)
+    # Each save ends in one of these two.
+    cancels: list[int] = field(default_factory=list)
+    closes: list[int] = field(default_factory=list)
+    # For the receiver's pool: questions, and KV that is on offer but is not needed.
+    lookups: dict[str, RequestPrompt] = field(default_factory=dict)
+    declines: list[tuple[RequestPrompt, AwaitedTransfer | None]] = field(default_factory=list)
+    releases: list[AwaitedTransfer] = field(default_factory=list)
     # The first step's. vLLM's own handshake has room for only one of MultiConnector's connectors.
     greet: bool = False
     cache_address: str | None = None
     generation: int = 0  # of the workers' weights, as far as the scheduler has heard
-    cache_loads: dict[str, CacheLoad] = field(default_factory=dict)
-    cache_saves: list[CacheSave] = field(default_factory=list)
-    cache_cancels: list[str] = field(default_factory=list)
     reset: bool = False
 
 
@@ -110,16 +100,16 @@ class Greeting(NamedTuple):
 
 
 @dataclass
-class Report(KVConnectorWorkerMetadata):
+class WorkerReport(KVConnectorWorkerMetadata):
     found: dict[str, list[int]] = field(default_factory=dict)  # each rank's answer to a lookup
     busy: int = 0  # the change in the number of ranks that need more steps
     greetings: list[Greeting] = field(default_factory=list)
-    saved: list[int] = field(default_factory=list)  # the cache's saves that ended, in any way
-    failed_loads: set[str] = field(default_factory=set)  # from the cache
+    saved: list[int] = field(default_factory=list)  # the steps of saves that are answered
+    failed_loads: set[str] = field(default_factory=set)
 
-    def aggregate(self, other: Report) -> Report:
+    def aggregate(self, other: WorkerReport) -> WorkerReport:
         names = self.found.keys() | other.found.keys()
-        return Report(
+        return WorkerReport(
             {name: self.found.get(name, []) + other.found.get(name, []) for name in names},
             self.busy + other.busy,
             self.greetings + other.greetings,

@@ -7,7 +7,7 @@ import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from pdtransfer.cache.access import STAGING_BYTES
+from pdtransfer.cache.client import POOL_BYTES
 from pdtransfer.config import PDConfig
 from pdtransfer.config.settings import PORT_KEYS
 from pdtransfer.errors import ConfigError
@@ -58,5 +58,5 @@ def gpu_bytes(config: PDConfig) -> int:
     """What a rank's pools take. A shared cache server may turn out to be on another host."""
     if config.pd_buffer_device == "cpu":
         return 0
-    staging = min(config.pd_buffer_size, STAGING_BYTES) if config.pd_cache_address else 0
-    return config.pd_buffer_size * (2 if config.pd_role == "both" else 1) + staging
+    cache_pool = min(config.pd_buffer_size, POOL_BYTES) if config.pd_cache_address else 0
+    return config.pd_buffer_size * (2 if config.pd_role == "both" else 1) + cache_pool

@@ -17,7 +17,7 @@ def check(vllm: VllmConfig, cache: KVCacheConfig) -> None:
         raise ConfigError(f"PDTransferConnector cannot serve {problem}")
 
 
-def check_offload(cache: KVCacheConfig) -> None:
+def check_cacheable(cache: KVCacheConfig) -> None:
     if any(map(compat.window, cache.kv_cache_groups)):
         raise ConfigError(
             "the cache cannot keep sliding-window layers, whose blocks vLLM frees early: "

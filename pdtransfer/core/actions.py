@@ -1,0 +1,121 @@
+"""What a state machine can ask for. The loop carries out the first group, and the mover the rest.
+
+The mover answers by calling an action's `done` with a result or a PDError, and the time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from pdtransfer.core.messages import Message
+from pdtransfer.errors import PDError
+from pdtransfer.model.parts import Run
+
+Caller = Any  # whatever the loop needs to route a reply
+Event = object  # a point in the work of the engine's CUDA stream
+Tables = Sequence[Any]  # block ids, for each PagedKV
+Range = tuple[int, int, int]  # an offset in our pool, an address at the peer, and a length
+Done = Callable[[Any, float], None]
+
+# ---- for the loop
+
+
+class Send(NamedTuple):
+    """Send a request. What comes back goes to the machine's `on_reply`."""
+
+    host: str
+    port: int
+    message: Message
+
+
+class Reply(NamedTuple):
+    caller: Caller
+    message: Message
+
+
+class Push(NamedTuple):
+    """Send a report to a proxy, which does not answer."""
+
+    host: str
+    port: int
+    message: Message
+
+
+class Resolve(NamedTuple):
+    """End a caller's Future, with a result or a PDError."""
+
+    future: Future[Any]
+    outcome: object
+
+
+class Problem(NamedTuple):
+    """Something for the log."""
+
+    req_id: str
+    error: PDError
+
+
+# ---- for the mover
+
+
+class Pack(NamedTuple):
+    """Copy parts from the engine's blocks to pages. The result has a row of checksums for each
+    run. Without `tables` the parts are in their pages already, and are only checksummed."""
+
+    tables: Tables | None
+    runs: list[Run]
+    after: Sequence[Event]
+    is_revoked: Callable[[], bool]  # the engine has its blocks back, so nothing may be launched
+    done: Done
+    mapped: str = ""  # the peer whose memory these pages are in, if they are not in our pool
+
+
+class Unpack(NamedTuple):
+    """Copy parts from pages to the engine's blocks, or without `tables` only read them. The
+    result lists the chunks that failed their checksums."""
+
+    tables: Tables | None
+    runs: list[Run]
+    after: Sequence[Event]
+    done: Done
+    mapped: str = ""
+
+
+class Await(NamedTuple):
+    """Say when the engine has reached an event, without holding up any pack."""
+
+    event: Event
+    done: Done
+
+
+class Write(NamedTuple):
+    """Copy from our pool to a peer's, or the other way. The result is the number of bytes."""
+
+    peer: str
+    device: int  # of the peer's pool: a GPU's index, or -1 for host memory
+    ranges: list[Range]
+    done: Done
+    is_read: bool = False
+
+
+class Connect(NamedTuple):
+    """Open a route to a peer through NIXL."""
+
+    peer: str
+    metadata: bytes
+    done: Done
+
+
+class Map(NamedTuple):
+    """Open a route to a cache server by mapping its memory. The result says if that could be."""
+
+    peer: str
+    done: Done
+
+
+class Disconnect(NamedTuple):
+    """Close a route of either kind."""
+
+    peer: str

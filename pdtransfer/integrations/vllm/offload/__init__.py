@@ -1,1 +1,0 @@
-"""The RAM and SSD cache inside the connector."""

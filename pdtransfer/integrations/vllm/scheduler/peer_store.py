@@ -1,0 +1,259 @@
+"""The store that is other engines. A request's kv_transfer_params say what it sends or awaits."""
+
+from __future__ import annotations
+
+import logging
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from hashlib import sha256
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from pdtransfer.config import PDConfig
+from pdtransfer.core.spec import TransferSpec
+from pdtransfer.errors import UsageError
+from pdtransfer.integrations.vllm.compat import CacheHitSource, must_compute
+from pdtransfer.integrations.vllm.orders import (
+    PEERS,
+    AwaitedTransfer,
+    Blocks,
+    Greeting,
+    LoadOrder,
+    Orders,
+)
+from pdtransfer.integrations.vllm.scheduler.params import (
+    CallPlace,
+    params_of,
+    read_awaited,
+    read_target,
+)
+from pdtransfer.integrations.vllm.scheduler.prompts import prompt_of, transferred_tokens
+from pdtransfer.integrations.vllm.scheduler.store import NextSave, Store
+from pdtransfer.integrations.vllm.settings import is_data_parallel
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.request import Request
+
+log = logging.getLogger("pdtransfer.vllm")
+
+_REMEMBERED_IDS = 1 << 16
+# A lookup reserves nothing, so a request that has queued since then asks again.
+_ANSWER_LASTS_S = 1.0
+
+
+class _Knowledge(Enum):
+    UNKNOWN = auto()  # the workers must be asked what has arrived
+    ASKED = auto()
+    KNOWN = auto()  # `end` is on offer
+    LOADING = auto()
+
+
+@dataclass(slots=True)
+class _Wanted:
+    awaited: AwaitedTransfer | None  # with none, it takes what lies in the pool
+    family: str
+    state: _Knowledge
+    end: int = 0
+    answers: list[int] = field(default_factory=list)
+    answered_at: float = 0.0
+
+
+class PeerStore(Store):
+    """A request is forgotten when its load ends or it runs without one. So it loads only once,
+    and after a failure or a preemption vLLM computes it."""
+
+    name, hit_source, saves_are_brief = PEERS, CacheHitSource.P2P, False
+
+    def __init__(self, vllm: VllmConfig, config: PDConfig) -> None:
+        transfer = vllm.kv_transfer_config
+        self._engine_id = sha256(transfer.engine_id.encode()).hexdigest()[:16]
+        self._sends, self._receives = config.pd_role != "receiver", config.pd_role != "sender"
+        self._prefix_caching = vllm.cache_config.enable_prefix_caching
+        self._shares_url = (
+            is_data_parallel(vllm) and not vllm.parallel_config.data_parallel_external_lb
+        )
+        # Another connector, such as NixlConnector, answers do_remote_decode and do_remote_prefill.
+        self.cedes_held_flow = False
+        self._ranks: Sequence[Greeting] = ()
+        self._targets: dict[str, TransferSpec] = {}
+        self._wanted: dict[str, _Wanted] = {}
+        # Transfer ids, each with the request that took it. A second load would wait in vain.
+        self._taken: OrderedDict[str, str] = OrderedDict()
+        if self._receives and transfer.kv_load_failure_policy == "fail":
+            log.warning(
+                "kv_load_failure_policy is 'fail', so a failed transfer fails its request. Add "
+                '"kv_load_failure_policy": "recompute" to --kv-transfer-config to compute it here.'
+            )
+        if self._receives and self._shares_url:
+            log.warning(
+                "these data-parallel ranks share one URL, so a proxy cannot know which of them "
+                "will decode: use the held flow, or --data-parallel-external-lb"
+            )
+
+    def connect(self, ranks: Sequence[Greeting]) -> None:
+        self._ranks = ranks
+        self.forget_lookups()
+
+    def add(self, request: Request) -> bool:
+        try:
+            self._read(request, params_of(request))
+        except ValueError as error:
+            log.warning(
+                "request %r is computed here, and nothing is transferred: kv_transfer_params: %s",
+                *(request.request_id, error),
+            )
+        return self.is_sent_on(request)
+
+    def reply(self, request: Request) -> dict[str, Any]:
+        """The kv_transfer_params that a request is answered with."""
+        params, spec = params_of(request), self._targets.get(request.request_id)
+        reply = self._describe() if params.get("pd_describe") else {}
+        if spec and spec.flow == "held":
+            reply = {
+                "do_remote_prefill": True,
+                "do_remote_decode": False,
+                "pd_req_id": spec.req_id,
+                "pd_sources": [list(x.ports.sender) for x in self._ranks if x.ports.sender],
+            }
+        if "ret_first_tok" in params and request.num_output_tokens:
+            reply["first_tok"] = request.output_token_ids[0]
+        return reply
+
+    def finished(self, request: Request, orders: Orders) -> None:
+        """vLLM keeps the blocks of a load that is under way until the workers report its end."""
+        name = request.request_id
+        self._targets.pop(name, None)
+        wanted = self._wanted.pop(name, None)
+        if wanted is None:
+            return
+        if wanted.awaited is None:
+            if wanted.end and wanted.state is not _Knowledge.LOADING:
+                orders.declines.append((prompt_of(request, wanted.end), None))
+        elif wanted.state is _Knowledge.LOADING:
+            orders.releases.append(wanted.awaited)
+        elif self._take(name, wanted.awaited):
+            if not wanted.awaited.sources:
+                # Only the release of a waiting load also turns away a sender that comes later.
+                orders.declines.append((prompt_of(request, wanted.end), wanted.awaited))
+            orders.releases.append(wanted.awaited)
+
+    # ---- loading
+
+    def may_load(self, request: Request) -> bool:
+        return request.request_id in self._wanted
+
+    def offer(self, request: Request, computed: int, orders: Orders) -> int | None:
+        wanted = self._wanted.get(request.request_id)
+        if wanted is None:
+            return 0
+        if wanted.awaited is None:
+            stale = wanted.end and monotonic() > wanted.answered_at + _ANSWER_LASTS_S
+            if wanted.state is _Knowledge.UNKNOWN or (wanted.state is _Knowledge.KNOWN and stale):
+                wanted.state, wanted.answers = _Knowledge.ASKED, []
+                orders.lookups[request.request_id] = prompt_of(request, transferred_tokens(request))
+            if wanted.state is _Knowledge.ASKED:
+                return None
+        elif (taker := self._taken.get(wanted.awaited.req_id)) is not None:
+            # Another sample of this prompt is about to put it into the prefix cache.
+            sibling = self._wanted.get(taker)
+            waits = self._prefix_caching and sibling and sibling.family == wanted.family
+            return None if waits else 0
+        return max(wanted.end - computed, 0)
+
+    def is_unbeatable(self, request: Request, offered: int | None) -> bool:
+        """A transfer brings all of the prompt, whether we await it or another connector does."""
+        wanted = self._wanted.get(request.request_id)
+        if wanted and wanted.awaited:
+            return offered != 0
+        return self.cedes_held_flow and bool(params_of(request).get("do_remote_prefill"))
+
+    def answered(self, name: str, answers: list[int]) -> None:
+        """Some ranks have said how many tokens lie in their pools."""
+        if wanted := self._wanted.get(name):
+            wanted.answers += answers
+            if len(wanted.answers) == len(self._ranks):
+                wanted.state, wanted.end = _Knowledge.KNOWN, min(wanted.answers)
+                wanted.answered_at = monotonic()
+
+    def forget_lookups(self) -> None:
+        """The pools are being emptied, so what a lookup found there is gone."""
+        for wanted in self._wanted.values():
+            if wanted.awaited is None and wanted.state is _Knowledge.KNOWN:
+                wanted.state, wanted.end = _Knowledge.UNKNOWN, 0
+
+    def load(self, request: Request, tokens: int, blocks: Blocks, by_layer: bool) -> LoadOrder:
+        wanted = self._wanted[request.request_id]
+        self._take(request.request_id, wanted.awaited)
+        wanted.state = _Knowledge.LOADING
+        prompt = prompt_of(request, wanted.end)
+        return LoadOrder(PEERS, wanted.awaited, prompt, wanted.end - tokens, blocks)
+
+    def decline(self, request: Request, orders: Orders) -> None:
+        name = request.request_id
+        wanted = self._wanted.pop(name, None)
+        if wanted and (self._take(name, wanted.awaited) or (wanted.end and not wanted.awaited)):
+            orders.declines.append((prompt_of(request, wanted.end), wanted.awaited))
+
+    def load_ended(self, name: str, order: LoadOrder, is_whole: bool) -> None:
+        self._wanted.pop(name, None)
+
+    def _take(self, name: str, awaited: AwaitedTransfer | None) -> bool:
+        if awaited is None or awaited.req_id in self._taken:
+            return False
+        self._taken[awaited.req_id] = name
+        if len(self._taken) > _REMEMBERED_IDS:
+            self._taken.popitem(last=False)
+        return True
+
+    # ---- saving
+
+    def is_sent_on(self, request: Request) -> bool:
+        """Of several samples of one prompt, only the first is."""
+        name = request.request_id
+        return name in self._targets and not CallPlace.of(name).sample
+
+    def next_save(self, request: Request, computed: int) -> NextSave:
+        total = transferred_tokens(request)
+        return NextSave(self._targets[request.request_id], min(computed, total), computed >= total)
+
+    def saves_again(self, request: Request) -> bool:
+        """A decoder and a proxy hear of the cancel and move on. Nobody has a held id yet."""
+        return self._targets[request.request_id].flow == "held"
+
+    # ---- kv_transfer_params
+
+    def _read(self, request: Request, params: dict[str, Any]) -> None:
+        name, place = request.request_id, CallPlace.of(request.request_id)
+        tokens, may_look = transferred_tokens(request), self._prefix_caching or not place.sample
+        if params.get("pd_describe"):
+            return
+        if self.cedes_held_flow and not params.keys() & {"disagg_spec", "pd_req_id"}:
+            params = {}
+        if params.get("do_remote_decode") or params.get("disagg_spec") is not None:
+            if not self._sends:
+                raise UsageError("they ask for a prefiller, but this engine only receives")
+            if spec := read_target(params, place, tokens, self._engine_id):
+                self._targets[name] = spec
+        elif params.get("do_remote_prefill"):
+            if not self._receives:
+                raise UsageError("they ask for a decoder, but this engine only sends")
+            if awaited := read_awaited(params, place):
+                self._wanted[name] = _Wanted(awaited, place.family, _Knowledge.KNOWN, tokens)
+        elif self._receives and tokens and may_look and not must_compute(request):
+            self._wanted[name] = _Wanted(None, place.family, _Knowledge.UNKNOWN)
+
+    def _describe(self) -> dict[str, Any]:
+        if not self._receives or self._shares_url:
+            return {"pd_engine": {"role": "sender"}} if self._sends else {}
+        receivers = [each.ports.receiver for each in self._ranks if each.ports.receiver]
+        hosts, init_ports, alloc_ports = map(list, zip(*receivers, strict=True))
+        engine = {
+            "role": "both" if self._sends else "receiver",
+            "receiver_host": hosts,
+            "receiver_init_port": init_ports,
+            "receiver_alloc_port": alloc_ports,
+        }
+        return {"pd_engine": engine}

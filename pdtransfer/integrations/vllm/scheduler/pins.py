@@ -1,0 +1,70 @@
+"""Blocks that a worker may still be packing. vLLM cannot hand them to another request meanwhile.
+
+Cancelling a save when its request is preempted would be too late: vLLM's V2 runner zeroes and
+copies into reused blocks before it lets a connector act.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from pdtransfer.integrations.vllm.compat import RequestStatus, forbid_cascade_attention
+
+if TYPE_CHECKING:
+    from vllm.v1.core.block_pool import BlockPool
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.request import Request
+
+
+@dataclass(slots=True)
+class _Pin:
+    request: Request
+    is_brief: bool
+    is_cancelled: bool = False
+    block_ids: dict[int, None] = field(default_factory=dict)
+
+
+class Pins:
+    def __init__(self, pool: BlockPool) -> None:
+        self._pool = pool
+        self._pins: dict[Hashable, _Pin] = {}
+
+    @property
+    def frees_soon(self) -> bool:
+        """Whether blocks are about to come back, so that vLLM need not preempt for them."""
+        return any(
+            pin.is_cancelled
+            or pin.request.status == RequestStatus.PREEMPTED
+            or (pin.is_brief and pin.request.is_finished())
+            for pin in self._pins.values()
+        )
+
+    def pin(
+        self, save: Hashable, request: Request, block_ids: Iterable[int], *, is_brief: bool
+    ) -> None:
+        """Add to a save's blocks. A brief save waits for no decoder."""
+        pinned = self._pins.setdefault(save, _Pin(request, is_brief)).block_ids
+        fresh = [block for block in block_ids if block not in pinned]
+        self._pool.touch([self._pool.blocks[block] for block in fresh])
+        pinned.update(dict.fromkeys(fresh))
+
+    def release(self, save: Hashable) -> None:
+        if pin := self._pins.pop(save, None):
+            self._pool.free_blocks([self._pool.blocks[block] for block in reversed(pin.block_ids)])
+
+    def cancelled(self, save: Hashable) -> None:
+        """Its blocks come back as soon as the workers have heard of that."""
+        if pin := self._pins.get(save):
+            pin.is_cancelled = True
+
+    def release_preempted(self) -> None:
+        """For a reset, which needs all blocks free. The next step must then allocate none."""
+        for save, pin in list(self._pins.items()):
+            if pin.request.status == RequestStatus.PREEMPTED or pin.is_cancelled:
+                self.release(save)
+
+    def step(self, output: SchedulerOutput) -> None:
+        if self._pins:
+            forbid_cascade_attention(output)

@@ -1,0 +1,198 @@
+"""Decides, for each request, which store it loads from and which it is saved to."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pdtransfer.config import PDConfig
+from pdtransfer.integrations.vllm import hooks
+from pdtransfer.integrations.vllm.compat import CacheHitSource, RequestStatus
+from pdtransfer.integrations.vllm.identity.weights import adapter_digest
+from pdtransfer.integrations.vllm.orders import Greeting, LoadOrder, Orders, WorkerReport
+from pdtransfer.integrations.vllm.scheduler.cache_store import CacheStore
+from pdtransfer.integrations.vllm.scheduler.peer_store import PeerStore
+from pdtransfer.integrations.vllm.scheduler.pins import Pins
+from pdtransfer.integrations.vllm.scheduler.saves import Saves
+from pdtransfer.integrations.vllm.scheduler.store import Store
+from pdtransfer.integrations.vllm.settings import uses_cache
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+    from vllm.v1.outputs import KVConnectorOutput
+    from vllm.v1.request import Request
+
+_UNSERVED = (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR)
+
+
+class _Offer(NamedTuple):
+    store: Store
+    by_layer: bool
+
+
+class _Loading(NamedTuple):
+    store: Store
+    request: Request
+    order: LoadOrder
+
+
+class Planner:
+    def __init__(
+        self, vllm: VllmConfig, cache: KVCacheConfig, config: PDConfig, manager: KVCacheManager
+    ) -> None:
+        self._manager, self.pins = manager, Pins(manager.block_pool)
+        self._saves = Saves(cache, self.pins)
+        self.peers = PeerStore(vllm, config)
+        self.cache = CacheStore(vllm, cache, config) if uses_cache(config) else None
+        # Of two equal offers the first is taken.
+        self._stores: list[Store] = [self.peers, self.cache] if self.cache else [self.peers]
+        self._orders = Orders(greet=True, cache_address=self.cache.address if self.cache else None)
+        self._offer: _Offer | None = None  # the latest, which vLLM takes or leaves at once
+        self._loading: dict[str, _Loading] = {}
+        self._failed: set[str] = set()  # on one rank, while others may still be loading
+        self._unverified: dict[str, int] = {}  # this step's loads by layer, with their first token
+        self._greetings: dict[int, Greeting] = {}  # each rank's latest
+        self._generation = 0  # of the ranks' weights
+        self._adapters: dict[tuple[str, str], str | None] = {}  # digests, by name and path
+        self._is_ready = False  # every rank has greeted
+        self._admits_none = False  # in the next step
+        self._busy_ranks = 0
+        hooks.watch_prefix_cache(manager, self._unpin_for_reset, self._reset_pools)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether an engine that has no requests must still take steps."""
+        waits = self._busy_ranks > 0 or not self._is_ready or self._orders.reset
+        return waits or self._saves.is_busy() or bool(self.cache and self.cache.is_busy)
+
+    def add(self, request: Request) -> None:
+        if lora := request.lora_request:
+            name, digest = (lora.lora_name, lora.lora_path), adapter_digest(lora)
+            if digest and self._adapters.setdefault(name, digest) != digest:
+                self._adapters[name] = digest
+                self._evict_prefix_cache()
+        for store in self._stores:
+            if store.add(request):
+                self._saves.add(request, store)
+
+    def may_load(self, request: Request) -> bool:
+        return any(store.may_load(request) for store in self._stores)
+
+    def offer(self, request: Request, computed: int) -> tuple[int | None, bool]:
+        """How many tokens can be loaded, or None for "ask again"; and whether asynchronously."""
+        self._offer = None
+        # vLLM's prefix cache offers blocks as soon as their load by layer is scheduled.
+        is_unverified = any(computed > start for start in self._unverified.values())
+        if not self._is_ready or self._admits_none or is_unverified:
+            return None, False
+        offers: dict[Store, int] = {}
+        is_known = True
+        for store in self._stores:
+            offered = store.offer(request, computed, self._orders)
+            offers[store], is_known = offered or 0, is_known and offered is not None
+            if store.is_unbeatable(request, offered):
+                break
+        store, tokens = max(offers.items(), key=lambda item: item[1])
+        if not (is_known and tokens):
+            return 0 if is_known else None, False
+        # Not by layer for a prefill that is sent on: what has left cannot be taken back.
+        by_layer = store.loads_by_layer(request.num_tokens - computed - tokens)
+        self._offer = _Offer(store, by_layer and not self.peers.is_sent_on(request))
+        return tokens, not self._offer.by_layer
+
+    def allocated(self, request: Request, blocks: KVCacheBlocks, tokens: int) -> None:
+        """If there are `tokens`, they are those of the last offer."""
+        name, offer = request.request_id, self._offer if tokens else None
+        for store in self._stores:
+            if offer is None or store is not offer.store:
+                store.decline(request, self._orders)
+                continue
+            order = store.load(request, tokens, blocks.get_block_ids(), offer.by_layer)
+            self._orders.loads[name], self._loading[name] = order, _Loading(store, request, order)
+            if offer.by_layer:
+                self._unverified[name] = order.start
+
+    def hit_source(self, request: Request) -> CacheHitSource:
+        loading = self._loading.get(request.request_id)
+        return (loading.store if loading else self.peers).hit_source
+
+    def step(self, output: SchedulerOutput) -> Orders:
+        orders, self._orders = self._orders, Orders()
+        self._saves.step(output, self._unverified, orders)
+        if self.cache:
+            self.cache.step(self._saves.is_busy(self.cache))
+        self.pins.step(output)
+        orders.generation, self._admits_none = self._generation, False
+        return orders
+
+    def update(self, output: KVConnectorOutput) -> None:
+        report = output.kv_connector_worker_meta or WorkerReport()
+        self._busy_ranks += report.busy
+        if report.greetings:
+            self._greet(report.greetings)
+        for name, answers in report.found.items():
+            self.peers.answered(name, answers)
+        self._failed |= report.failed_loads
+        for name in self._loading.keys() & {*(output.finished_recving or ()), *self._unverified}:
+            self._load_ended(name)
+        self._unverified.clear()
+        self._saves.answered(report.saved)
+
+    def finished(self, request: Request) -> dict[str, Any] | None:
+        """Returns the kv_transfer_params of its reply. Its saves keep their blocks by pins."""
+        served = request.status not in _UNSERVED
+        reply = self.peers.reply(request) if served else None
+        for store in self._stores:
+            store.finished(request, self._orders)
+        self._saves.finished(request.request_id, served, self._orders)
+        return reply or None
+
+    def reset(self) -> bool:
+        """vLLM's reset of its connector, which empties the cache as well as the pools."""
+        self._reset_pools()
+        if self.cache is None:
+            return True
+        self._saves.stop_begun(self.cache)
+        return self.cache.clear(self._saves.is_busy(self.cache))
+
+    def _load_ended(self, name: str) -> None:
+        store, request, order = self._loading.pop(name)
+        store.load_ended(name, order, name not in self._failed)
+        if name not in self._failed:
+            return
+        self._failed.remove(name)
+        self._saves.load_failed(name, self._orders)
+        if order.at_stake:
+            # vLLM leaves them in its prefix cache, and counts on this request to mend them.
+            self._manager.evict_blocks(set(order.at_stake))
+        elif order.hides_failure and request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+            # What vLLM would do under the recompute policy. It has no hook to do so for one load.
+            request.num_computed_tokens = 0
+            self._manager.free(request)
+
+    def _greet(self, greetings: list[Greeting]) -> None:
+        self._greetings |= {each.rank: each for each in greetings}
+        ranks = [self._greetings[rank] for rank in sorted(self._greetings)]
+        generations = {each.identity.generation for each in ranks}
+        if len(ranks) < ranks[0].world or len(generations) > 1:
+            return
+        if self._is_ready:
+            self._evict_prefix_cache()
+        self._is_ready, self._generation, self._saves.ranks = True, generations.pop(), len(ranks)
+        for store in self._stores:
+            store.connect(ranks)
+            self._saves.stop_begun(store)
+
+    def _reset_pools(self) -> None:
+        self._orders.reset = self._admits_none = True
+        self.peers.forget_lookups()
+
+    def _unpin_for_reset(self) -> None:
+        self.pins.release_preempted()
+        self._admits_none = True
+
+    def _evict_prefix_cache(self) -> None:
+        """vLLM's hashes do not see new weights, and a stale hit would be sent on and saved."""
+        self._manager.evict_blocks(set(range(self._manager.block_pool.num_gpu_blocks)))

@@ -1,0 +1,53 @@
+"""What of a request is transferred, and all that decides its KV."""
+
+from __future__ import annotations
+
+from hashlib import sha256
+from typing import TYPE_CHECKING
+
+import torch
+
+from pdtransfer.integrations.vllm.identity.weights import adapter_digest
+from pdtransfer.integrations.vllm.orders import RequestPrompt
+from pdtransfer.model.keys import KeyExtras
+
+if TYPE_CHECKING:
+    from vllm.v1.request import Request
+
+
+def transferred_tokens(request: Request) -> int:
+    """All but the last, which the decoder must compute to get its logits.
+
+    Were the last one claimed too, vLLM would place a sliding window one token late, and now and
+    then leave out a block that this very token attends to.
+    """
+    return max(request.num_prompt_tokens - 1, 0)
+
+
+def prompt_of(request: Request, end: int) -> RequestPrompt:
+    adapter = request.lora_request.lora_int_id if request.lora_request else 0
+    return RequestPrompt(request.all_token_ids[:end], extras_of(request), adapter)
+
+
+def extras_of(request: Request) -> KeyExtras | None:
+    media = [
+        (item.mm_position.offset, f"{item.mm_position.length}:{item.identifier}")
+        for item in request.mm_features
+    ]
+    if request.prompt_embeds is not None:
+        media.append((0, _embeddings_digest(request)))
+    lora = request.lora_request
+    if not (media or lora or request.cache_salt):
+        return None
+    # The name serves where the files cannot be read, or the other engine has no fingerprint.
+    name = repr((lora.lora_name, lora.lora_path)) if lora else None
+    digest = adapter_digest(lora) if lora else None
+    return KeyExtras(name, request.cache_salt or None, tuple(media), digest)
+
+
+def _embeddings_digest(request: Request) -> str:
+    embeds = request.prompt_embeds.detach().cpu().contiguous()
+    digest = sha256(f"{embeds.dtype}{tuple(embeds.shape)}".encode())
+    digest.update(bytes(request.prompt_is_token_ids or ()))
+    digest.update(embeds.view(torch.uint8).numpy())
+    return digest.hexdigest()

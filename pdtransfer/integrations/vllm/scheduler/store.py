@@ -1,0 +1,79 @@
+"""A store, as the planner sees it: somewhere that KV is loaded from and saved to."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from pdtransfer.core.spec import TransferSpec
+from pdtransfer.integrations.vllm.compat import CacheHitSource
+from pdtransfer.integrations.vllm.orders import Blocks, Greeting, LoadOrder, Orders
+
+if TYPE_CHECKING:
+    from vllm.v1.request import Request
+
+
+class NextSave(NamedTuple):
+    target: TransferSpec | str
+    end: int  # in tokens
+    is_last: bool
+
+
+class Store(ABC):
+    """Its other half, in each worker, is an `Access` with the same name."""
+
+    name: str
+    hit_source: CacheHitSource  # for vLLM's metrics
+    # Each step of a brief save stands alone and waits for no decoder. Any other save needs all of
+    # its blocks until its last step has been read.
+    saves_are_brief: bool
+
+    @abstractmethod
+    def connect(self, ranks: Sequence[Greeting]) -> None:
+        """At the start, and whenever the weights have changed."""
+
+    @abstractmethod
+    def add(self, request: Request) -> bool:
+        """Take note of a new request. Returns whether it is to be saved here."""
+
+    @abstractmethod
+    def finished(self, request: Request, orders: Orders) -> None: ...
+
+    # ---- loading
+
+    @abstractmethod
+    def may_load(self, request: Request) -> bool: ...
+
+    @abstractmethod
+    def offer(self, request: Request, computed: int, orders: Orders) -> int | None:
+        """How many tokens after `computed` can be loaded. None is "ask again"."""
+
+    def is_unbeatable(self, request: Request, offered: int | None) -> bool:
+        """Whether the stores after this one need not be asked."""
+        return False
+
+    def loads_by_layer(self, tokens_left: int) -> bool:
+        """Whether a hit that leaves so many tokens to compute can run while it is loading."""
+        return False
+
+    @abstractmethod
+    def load(self, request: Request, tokens: int, blocks: Blocks, by_layer: bool) -> LoadOrder:
+        """Its last offer was taken, for so many tokens."""
+
+    @abstractmethod
+    def decline(self, request: Request, orders: Orders) -> None:
+        """The request runs without what this store has."""
+
+    @abstractmethod
+    def load_ended(self, name: str, order: LoadOrder, is_whole: bool) -> None: ...
+
+    # ---- saving
+
+    @abstractmethod
+    def next_save(self, request: Request, computed: int) -> NextSave | None:
+        """What to save of a request that will have KV for so many tokens after this step."""
+
+    @abstractmethod
+    def saves_again(self, request: Request) -> bool:
+        """Whether a save that was called off starts again when its request is recomputed."""

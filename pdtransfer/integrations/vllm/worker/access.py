@@ -1,0 +1,173 @@
+"""A worker's half of each store. No call waits for the network or the device."""
+
+from __future__ import annotations
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack
+
+from pdtransfer.cache.client import CacheClient, CacheTransfer
+from pdtransfer.config import PDConfig
+from pdtransfer.core.spec import TransferSpec
+from pdtransfer.errors import Cancelled, PDError
+from pdtransfer.integrations.vllm.identity.loaded import Loaded
+from pdtransfer.integrations.vllm.orders import (
+    AwaitedTransfer,
+    LoadOrder,
+    Orders,
+    Ports,
+    RequestPrompt,
+    SaveOrder,
+    WorkerReport,
+)
+from pdtransfer.integrations.vllm.worker.tensors import KVTensors
+from pdtransfer.receiver import Receiver
+from pdtransfer.runtime.engine_kv import EngineKV
+from pdtransfer.sender import Sender, Transfer
+from pdtransfer.stats import Stats
+
+log = logging.getLogger("pdtransfer.vllm")
+
+Handle = Transfer | CacheTransfer
+
+
+class Access(ABC):
+    """`load` and `open` may raise a PDError."""
+
+    layer_groups: int  # a step is saved in so many pieces, each as soon as it is computed
+
+    def begin_step(self, orders: Orders) -> None:
+        return None
+
+    @abstractmethod
+    def load(self, order: LoadOrder) -> Future[int]:
+        """Ends, when nothing writes the blocks any more, with the leading tokens in place."""
+
+    @abstractmethod
+    def open(self, order: SaveOrder) -> Handle:
+        """The handle for the save whose first step this is."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class PeerAccess(Access):
+    """A Sender, a Receiver, or both. The scheduler orders only what `ports` says it can do."""
+
+    def __init__(
+        self,
+        config: PDConfig,
+        tensors: KVTensors,
+        loaded: Loaded,
+        facts: Mapping[str, str],
+        reuse: bool,
+    ) -> None:
+        self._tensors, self._as_loaded = tensors, loaded.as_loaded
+        self.layer_groups = config.pd_layer_groups if config.use_layerwise else 1
+        self.ports = Ports(None, None)
+        self.ends: dict[str, Sender | Receiver] = {}
+        common = config, tensors.groups, tensors.model
+        ranks, layers = tensors.ranks, tensors.total_layers
+        with ExitStack() as stack:
+            if config.pd_role != "receiver":
+                sender = Sender(*common, ranks=ranks, total_layers=layers, fingerprint=facts)
+                self.ends["sender"] = self._sender = stack.enter_context(sender)
+                self.ports.sender = sender.listen()
+            if config.pd_role != "sender":
+                receiver = Receiver(*common, ranks=ranks, fingerprint=facts, reuse=reuse)
+                self.ends["receiver"] = self._receiver = stack.enter_context(receiver)
+                self.ports.receiver = receiver.host, receiver.init_port, receiver.alloc_port
+            self._open = stack.pop_all()
+
+    def tend_pool(self, orders: Orders, report: WorkerReport) -> None:
+        """After the step's loads, which may need chunks that this unpins."""
+        try:
+            for prompt, awaited in orders.declines:
+                # A load of nothing unpins the chunks, and tells the sender to skip the rest.
+                count = len(prompt.tokens)
+                self._load(prompt, awaited, count, self._tensors.no_tables(count))
+            for req_id, sources in orders.releases:
+                self._receiver.release(req_id, sources=sources)
+        except PDError as error:
+            log.warning("KV that no request needs stays until its lease ends: %s", error)
+        for name, prompt in orders.lookups.items():
+            tokens, extras, _ = self._as_loaded(prompt)
+            try:
+                report.found[name] = [self._receiver.lookup(tokens, extras=extras)]
+            except PDError as error:
+                log.warning("request %r: a lookup failed: %s", name, error)
+                report.found[name] = [0]
+
+    def load(self, order: LoadOrder) -> Future[int]:
+        assert not isinstance(order.source, str)
+        return self._load(
+            order.prompt, order.source, order.start, self._tensors.tables(order.blocks)
+        )
+
+    def open(self, order: SaveOrder) -> Handle:
+        assert isinstance(order.target, TransferSpec)
+        return self._sender.open(order.target, extras=self._as_loaded(order.fresh).extras)
+
+    def reset(self, facts: Mapping[str, str] | None) -> None:
+        """Forget all KV and fail its transfers. `facts` are a new fingerprint."""
+        for end in self.ends.values():
+            end.reset(facts)
+
+    def stats(self) -> dict[str, Stats]:
+        return {role: end.stats() for role, end in self.ends.items()}
+
+    def close(self) -> None:
+        self._open.close()
+
+    def _load(
+        self, prompt: RequestPrompt, awaited: AwaitedTransfer | None, start: int, tables: object
+    ) -> Future[int]:
+        (tokens, extras, _), (req_id, sources) = self._as_loaded(prompt), awaited or (None, ())
+        return self._receiver.load(tokens, tables, req_id, start, extras=extras, sources=sources)
+
+
+class CacheAccess(Access):
+    def __init__(
+        self,
+        config: PDConfig,
+        tensors: KVTensors,
+        loaded: Loaded,
+        facts: Mapping[str, str],
+        address: str,
+    ) -> None:
+        engine = EngineKV(
+            config, tensors.groups, tensors.model, tensors.ranks, tensors.total_layers, facts
+        )
+        self.client, self._tensors, self._loaded = (
+            CacheClient(config, address, engine),
+            tensors,
+            loaded,
+        )
+        self.layer_groups = self.client.copies.layer_groups if config.use_layerwise else 1
+        self._generation = 0  # of the weights that the scheduler's names are for
+
+    def begin_step(self, orders: Orders) -> None:
+        self._generation = orders.generation
+
+    def load(self, order: LoadOrder) -> Future[int]:
+        (tokens, extras, _), tables = (
+            self._current(order.prompt),
+            self._tensors.tables(order.blocks),
+        )
+        model, by_layer = str(order.source), bool(order.at_stake)
+        return self.client.load(tokens, tables, order.start, extras, model, by_layer=by_layer)
+
+    def open(self, order: SaveOrder) -> Handle:
+        return self.client.open(self._current(order.fresh).extras, str(order.target))
+
+    def close(self) -> None:
+        self.client.close()
+
+    def _current(self, prompt: RequestPrompt) -> RequestPrompt:
+        """The scheduler hears of a change a step late, and may have named what is gone."""
+        loaded = self._loaded
+        if self._generation != loaded.generation or loaded.as_loaded(prompt) is not prompt:
+            raise Cancelled("its weights or its adapter's files have changed")
+        return prompt

@@ -1,0 +1,77 @@
+"""Parts: the units that are packed, checksummed, written and verified.
+
+A part states its size. Only `cut` knows how sizes follow from tokens, so the mover and the state
+machines need no case for a sliding window or for a last chunk that is not full.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+from pdtransfer.model.layout import Layout
+from pdtransfer.model.sharding import Place, Slice
+
+
+class Region(NamedTuple):
+    """A range of a PagedKV's layers and heads, and the byte in a page where its slice starts."""
+
+    first_layer: int
+    layers: int
+    first_head: int
+    heads: int
+    offset: int
+
+
+class Part(NamedTuple):
+    """One slice of one chunk, in one page."""
+
+    key: str
+    chunk: int  # its index in the prompt
+    page: int
+    nbytes: int  # 0 if nothing of it moves, as before a sliding window
+    checksum: int | None  # what it had when it was packed, once that is known
+
+
+class Run(NamedTuple):
+    """The parts of one slice in several chunks. One kernel launch moves them all."""
+
+    piece: Slice
+    place: Place  # this rank's end of the slice
+    parts: list[Part]
+    first_token: int
+    end_token: int
+
+    @property
+    def region(self) -> Region:
+        piece, place = self.piece, self.place
+        return Region(place.layer, piece.layers, place.head, piece.heads, place.offset)
+
+    def keyed(self, part: Part, checksum: int) -> int:
+        """Mix a part's key and place into its checksum, so that good bytes in the wrong page
+        fail. The result is what crosses the wire and what the SSD stores."""
+        return checksum ^ xxh3_64_intdigest(part.key.encode(), self.piece.target.offset)
+
+
+def cut(
+    layout: Layout,
+    piece: Slice,
+    place: Place,
+    chunks: Iterable[tuple[str, int, int, int | None]],
+    tokens: range,
+    total_tokens: int,
+) -> Run:
+    """One slice of these (key, index, page, checksum) chunks, as far as `tokens` need it.
+
+    `total_tokens`, the length of the whole prompt, says where a sliding window lies.
+    """
+    group, size = layout.groups[place.group], layout.chunk_tokens
+    first = max(tokens.start, group.first_token(total_tokens))
+    end, token_bytes = group.moved_tokens(tokens.stop), piece.nbytes // size
+    parts = []
+    for key, index, page, checksum in chunks:
+        count = min(size, end - index * size) if index >= first // size else 0
+        parts.append(Part(key, index, page, count * token_bytes, checksum))
+    return Run(piece, place, parts, first, end)

@@ -1,0 +1,62 @@
+"""Puts a mover on a real device, a real NIXL agent and real shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from pdtransfer.config import PDConfig
+from pdtransfer.core.messages import HOST
+from pdtransfer.errors import ConfigError
+from pdtransfer.memory.paged import PagedKV
+from pdtransfer.memory.pool import Pool
+from pdtransfer.memory.stream import Stream
+from pdtransfer.runtime import shared_memory
+from pdtransfer.runtime.agent import Agent
+from pdtransfer.runtime.huge_pages import HugePages
+from pdtransfer.runtime.mover import Mover
+
+
+def open_mover(
+    config: PDConfig,
+    kv: Sequence[PagedKV],
+    device: torch.device,
+    page_bytes: int,
+    pages: int,
+    *,
+    loopback: bool = False,
+) -> Mover:
+    """With `loopback`, NIXL listens on no other interface."""
+
+    def open_link() -> tuple[Pool, Agent]:
+        pool = Pool(_pool_device(config, device), page_bytes, pages, for_device=device)
+        where = pool.address, pool.nbytes, device_index(pool)
+        return pool, Agent(config.nixl_backends, *where, loopback=loopback)
+
+    def map_pool(peer: str) -> Pool | None:
+        memory = shared_memory.attach(peer)
+        if memory is None:
+            return None
+        if device.type != "cpu":
+            HugePages(memory).cover(0, len(memory))  # once pinned, its pages can never change
+        return Pool.over(memory, page_bytes, device)
+
+    packs, side = (Stream(device, config.chunk_size) for _ in range(2))
+    return Mover(kv, packs, side, open_link, map_pool, config.pd_quarantine_sec)
+
+
+def device_index(pool: Pool) -> int:
+    return HOST if pool.on_host else int(pool.device.index)
+
+
+def _pool_device(config: PDConfig, device: torch.device) -> torch.device:
+    wanted = config.pd_buffer_device
+    if wanted == "cpu":
+        return torch.device("cpu")
+    if wanted not in (None, device.type, str(device)):
+        raise ConfigError(
+            f"pd_buffer_device is {wanted}, but the KV cache is on {device}: "
+            "write cpu, or leave the key out"
+        )
+    return device

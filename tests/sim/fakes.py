@@ -1,0 +1,236 @@
+"""A device and a link for the production mover. They move real bytes, but take their time."""
+
+import itertools
+import struct
+import zlib
+from collections import deque
+
+from pdtransfer.errors import TransferFailed
+from pdtransfer.runtime.mover import Mover
+from tests.sim.world import LIMITS, LONGEST_WRITE_S
+
+CHUNK = 2
+CELL = struct.Struct("I")  # one token of one head of one layer
+JUNK = 0xDEADBEEF
+
+
+def cells_of(layout, number):
+    """A KV group's (layer, head) pairs as a grid, numbered over the whole model."""
+    group, ranks = layout.groups[number], layout.ranks
+    first = group.first_head(ranks.tp_rank, ranks.tp_size)
+    return [[(layer, first + head) for head in range(group.heads)] for layer in group.layer_ids]
+
+
+def true_kv(weights, tokens, position, cell):
+    return hash((weights, *tokens[: position + 1], *cell)) & 0xFFFFFFFF
+
+
+class Blocks(dict):
+    """One request's KV on one rank, by (position, cell). It also stands for its block tables."""
+
+    is_ours = True  # until the engine has them back
+
+    def give_back(self):
+        self.is_ours = False
+
+    def compute(self, layout, weights, tokens, end, layers):
+        for number in range(len(layout.groups)):
+            for cell in itertools.chain(*cells_of(layout, number)):
+                for position in range(end) if cell[0] in layers else ():
+                    self[position, cell] = true_kv(weights, tokens, position, cell)
+
+    def is_right(self, layout, weights, tokens, start, end):
+        return all(
+            self.get((position, cell)) == true_kv(weights, tokens, position, cell)
+            for number, group in enumerate(layout.groups)
+            for cell in itertools.chain(*cells_of(layout, number))
+            for position in range(max(start, group.first_token(end)), end)
+        )
+
+
+class Future:
+    def __init__(self, node, callback, blocks_free=None):
+        self.callback, self.blocks_free = callback, blocks_free
+        node.futures.add(self)
+
+
+class Event:
+    def __init__(self):
+        self.has_come, self.waiters = False, []
+
+    def come(self):
+        self.has_come = True
+        for waiter in self.waiters:
+            waiter()
+
+
+class Job:
+    sums = error = None
+
+    def done(self):
+        if self.error:
+            raise self.error
+        return self.sums is not None
+
+    def checksums(self):
+        return self.sums
+
+
+class Pool:
+    address = 0
+
+    def __init__(self, pages, page_bytes, may_write=lambda page: True):
+        self.memory, self.page_bytes = bytearray(pages * page_bytes), page_bytes
+        self.may_write = may_write
+
+    def pages_in(self, offset, nbytes):
+        return range(offset // self.page_bytes, (offset + nbytes - 1) // self.page_bytes + 1)
+
+    def write(self, offset, data, is_late=False):
+        kept = all(map(self.may_write, self.pages_in(offset, len(data))))
+        assert kept or is_late, "a write landed in a page that was not kept for it"
+        self.memory[offset : offset + len(data)] = data
+
+
+class Stream:
+    """Runs its kernels in order, each some time after its launch."""
+
+    def __init__(self, node):
+        self._node, self._world = node, node.world
+        self._queue, self._is_running = deque(), False
+
+    def wait_event(self, event):
+        self._queue.append(event)
+        event.waiters.append(self._next)
+        self._next()
+
+    def fence(self):
+        """The engine's side of it is `then`."""
+
+    def then(self, function):
+        """Call it when all that is launched has run, as a fenced engine would go on."""
+        self._queue.append((Job(), lambda: function() or []))
+        self._next()
+
+    def pack(self, kv, pool, region, blocks, chunks, pages, end, first):
+        def one(chunk, page):
+            assert blocks.is_ours, "packed from blocks that were given back"
+            places = _places(kv, region, chunk, end)
+            values = [blocks.get(place, JUNK) if place[0] >= first else 0 for place in places]
+            data = b"".join(map(CELL.pack, values))
+            pool.write(page * pool.page_bytes + region.offset, data)
+            return zlib.crc32(data)
+
+        return self._launch(lambda: list(map(one, chunks, pages)))
+
+    def unpack(self, kv, pool, region, blocks, chunks, pages, end, first):
+        def one(chunk, page):
+            assert blocks.is_ours, "blocks were written after their load had ended"
+            places, offset = _places(kv, region, chunk, end), page * pool.page_bytes + region.offset
+            data = pool.memory[offset : offset + len(places) * CELL.size]
+            for place, (value,) in zip(places, CELL.iter_unpack(data), strict=True):
+                if place[0] >= first:
+                    blocks[place] = value
+            return zlib.crc32(data)
+
+        return self._launch(lambda: list(map(one, chunks, pages)))
+
+    def checksum(self, pool, pages, lengths):
+        return self._launch(lambda: [0] * len(pages))  # here it only ever serves as a barrier
+
+    def _launch(self, work):
+        if self._world.chance(self._world.errors / 16):
+            raise TransferFailed("a launch failed")
+        job = Job()
+        self._queue.append((job, work))
+        self._next()
+        return job
+
+    def _next(self):
+        while self._queue and isinstance(self._queue[0], Event) and self._queue[0].has_come:
+            self._queue.popleft()
+        if self._queue and not self._is_running and not isinstance(self._queue[0], Event):
+            self._is_running = True
+            self._world.after(self._world.delay(0.5), self._run)
+
+    def _run(self):
+        if self._node.alive:
+            job, work = self._queue.popleft()
+            job.sums, self._is_running = work(), False
+            self._next()
+            self._node.handle()
+
+
+def _places(kv, region, chunk, end):
+    rows = kv[region.first_layer : region.first_layer + region.layers]
+    cells = [x for row in rows for x in row[region.first_head : region.first_head + region.heads]]
+    return list(itertools.product(range(chunk * CHUNK, min((chunk + 1) * CHUNK, end)), cells))
+
+
+class Link:
+    """A copy goes on while its process is paused, and after its request was called off."""
+
+    def __init__(self, node, pool):
+        self._node, self._world, self._pool = node, node.world, pool
+        self.is_cut = False  # no copy ever ends
+        self.copying = {}  # by handle, the ranges of the copies under way
+        self._results = {}
+
+    def connect(self, name, metadata):
+        if self._world.chance(self._world.errors / 8):
+            raise TransferFailed("no connection")
+
+    def disconnect(self, name):
+        pass
+
+    def post(self, name, device, ranges, read):
+        world, handle = self._world, self._world.number()
+        is_late = world.chance(world.late_writes)
+        delay_s = LIMITS.quarantine_s + 10 * world.rng.random() if is_late else None
+        self.copying[handle] = ranges
+        if not self.is_cut:
+            copy = handle, world.by_boot[name], ranges, read, is_late
+            world.after(delay_s or world.delay(LONGEST_WRITE_S), self._land, *copy)
+        return handle
+
+    def poll(self, name, handle):
+        if self._results.get(handle) is False:
+            raise TransferFailed("a copy failed")
+        return handle in self._results
+
+    def abandon(self, name, handle):
+        del self.copying[handle]
+
+    def _land(self, handle, peer, ranges, read, is_late):
+        world = self._world
+        if not self._node.alive:
+            return
+        has_failed = not peer.alive or world.chance(world.errors)
+        count = world.rng.randrange(len(ranges) + 1) if has_failed else len(ranges)
+        for ours, theirs, nbytes in ranges[:count] if peer.alive else ():
+            (source, start), (target, offset) = sorted(
+                [(self._pool, ours), (peer.pool, theirs)],
+                key=lambda x: (x[0] is self._pool) == read,
+            )
+            data = source.memory[start : start + nbytes]
+            if is_flipped := world.chance(world.flips):
+                data[0] ^= 1
+            world.has_damage |= bool(is_flipped or is_late)
+            target.write(offset, data, is_late)
+        self.copying.pop(handle, None)
+        self._results[handle] = not has_failed
+        self._node.handle()
+
+
+def equip(node, layout, pool, map_pool=None):
+    """Give a node the production mover, over fakes."""
+    node.pool, node.link, node.packs = pool, Link(node, pool), Stream(node)
+    kv = [cells_of(layout, number) for number in range(len(layout.groups))]
+    seams = node.packs, Stream(node), lambda: (pool, node.link), map_pool
+    node.mover = Mover(kv, *seams, LIMITS.quarantine_s)
+
+
+def check_source_pages(node, free_pages):
+    for ours, _, nbytes in itertools.chain(*node.link.copying.values()):
+        is_free = any(page in free_pages for page in node.pool.pages_in(ours, nbytes))
+        assert not is_free, "a page is free while a copy uses it"
