@@ -5,12 +5,9 @@ It needs only the standard library, since each script runs in the environment of
 
 from __future__ import annotations
 
-import argparse
 import contextlib
-import json
 import os
 import random
-import shlex
 import signal
 import socket
 import subprocess
@@ -19,11 +16,10 @@ import time
 import urllib.request
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 HOST = "127.0.0.1"
 WAIT_S = 900
-_BIN = Path(sys.executable).parent
+BIN = Path(sys.executable).parent
 _given_ports: set[int] = set()
 
 
@@ -36,26 +32,6 @@ def free_port() -> int:
             with contextlib.suppress(OSError), socket.create_server((HOST, port)):
                 _given_ports.add(port)
                 return port
-
-
-def add_vllm_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument(
-        "--vllm-flags",
-        default="--enforce-eager --dtype float32 --kv-cache-memory-bytes 536870912",
-        help="for every engine (default: %(default)s)",
-    )
-
-
-def vllm_command(
-    args: argparse.Namespace, host: str, port: int, tokens: int, transfer: Mapping[str, Any]
-) -> list[str]:
-    """Serves the model as "m", with room for a prompt of so many tokens."""
-    failing = {"kv_load_failure_policy": "fail"}  # so that no recompute is timed as a transfer
-    command = [str(_BIN / "vllm"), "serve", args.model, "--served-model-name", "m"]
-    command += ["--host", host, "--port", str(port), "--max-model-len", str(tokens + 128)]
-    command += ["--kv-transfer-config", json.dumps({**transfer, **failing})]
-    return command + shlex.split(args.vllm_flags)
 
 
 class Server:
@@ -76,7 +52,7 @@ class Server:
             "GLOO_SOCKET_IFNAME": "lo",
             **({"UCX_NET_DEVICES": "lo"} if host.startswith("127.") else {}),
             **os.environ,
-            "PATH": f"{_BIN}{os.pathsep}{os.environ['PATH']}",
+            "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
             "VLLM_NO_USAGE_STATS": "1",
             "DO_NOT_TRACK": "1",
             "LMCACHE_TRACK_USAGE": "false",

@@ -54,17 +54,19 @@ class Worker(Side):
         return elapsed_s * 1e3
 
     def _prefill(self, spec: TransferSpec | None, compute: bool) -> tuple[Any, float]:
-        """As an engine does: launch a step, call `send`, and then wait for the step."""
-        total, so_far, future, held_s = len(self.tokens), [], None, 0.0
-        spec = spec and dataclasses.replace(spec, req_id=self.req_id, total_tokens=total)
+        """As an engine does: launch a step, call `extend`, and then wait for the step."""
+        total, transfer, future, held_s = len(self.tokens), None, None, 0.0
+        if spec:
+            spec = dataclasses.replace(spec, req_id=self.req_id, total_tokens=total)
+            transfer = self.sender.open(spec)
         for first in range(0, total, STEP_TOKENS):
-            so_far += self.tokens[first : first + STEP_TOKENS]
-            ids = self.ids[: -(-len(so_far) // self.block_size)]
+            fresh = self.tokens[first : first + STEP_TOKENS]
+            ids = self.ids[: self._blocks(first + len(fresh))]
             for inputs, weights in self._products * len(self.kv.layers) if compute else ():
                 torch.mm(inputs, weights)
-            if spec:
+            if transfer:
                 began = monotonic()
-                future = self.sender.send(spec, so_far, ids, len(so_far) == total)
+                future = transfer.extend(fresh, ids)
                 held_s = monotonic() - began
             if compute:
                 torch.cuda.current_stream().synchronize()

@@ -18,7 +18,7 @@ from benchmarks.figures import Row, spread
 from benchmarks.sides import Worker
 from pdtransfer.bench import cache as cache_bench
 from pdtransfer.bench import pack
-from pdtransfer.bench.pair import Child, pair
+from pdtransfer.bench.pair import ChildObject, pair
 from pdtransfer.bench.transfer import Setup, Times, measure
 from pdtransfer.memory.shapes import Model, Shape
 from tests.namespaces import Host, two_hosts
@@ -60,8 +60,6 @@ def handoff(options: Options) -> list[Row]:
                     times = measure(sender, receiver, tokens, flow, repeats)
                     what = {"what": f"pdtransfer, {flow}", "tokens": tokens, "busy": busy}
                     rows.append(what | _timed(times))
-        if not busy:
-            rows += _with_a_secret(options, sizes)
         for mode in ("sync", "async", "pdtransfer") if options.lmcache_python else ():
             rows += _lmcache(options, mode, sizes, repeats, busy)
     return rows
@@ -175,12 +173,7 @@ def vllm(options: Options) -> list[Row]:
             inside += ["UCX_TLS=tcp", "UCX_NET_DEVICES=all"]
             found["1 Gbit/s"] = run_script(script, arguments, options.vllm_python, inside)
     return [
-        {
-            "link": link,
-            "what": row["name"],
-            "ms": round(row["median_ms"]),
-            "ms_p99": round(row["p99_ms"]),
-        }
+        {"link": link, "what": row["name"]} | spread("ms", row["times_ms"])
         for link, result in found.items()
         for row in result["rows"]
     ]
@@ -194,7 +187,7 @@ def shaped_link() -> Iterator[list[Host]]:
         yield hosts
 
 
-def _requests_per_s(sender: Child, receiver: Child, run: int, count: int) -> float:
+def _requests_per_s(sender: ChildObject, receiver: ChildObject, run: int, count: int) -> float:
     for side in (sender, receiver):
         side("prepare_many", run, count, receiver("spec", "staged"))
     expected = sender("prepare", run, 256)
@@ -213,17 +206,6 @@ def _sizes(options: Options) -> list[int]:
 def _timed(times: list[Times]) -> Row:
     send, load, loaded = zip(*times, strict=True)
     return spread("ms", loaded) | spread("send_holds_ms", send) | spread("load_holds_ms", load)
-
-
-def _with_a_secret(options: Options, sizes: list[int]) -> list[Row]:
-    """Messages then go through libzmq, and are encrypted."""
-    setup = Setup(options.device, max(sizes), settings={"pd_secret": "the benchmark's secret"})
-    with pair(Worker, setup) as (sender, receiver):
-        return [
-            {"what": "pdtransfer, streamed, with a secret", "tokens": tokens, "busy": False}
-            | _timed(measure(sender, receiver, tokens, "streamed", options.repeats))
-            for tokens in sizes
-        ]
 
 
 def _lmcache(options: Options, mode: str, sizes: list[int], repeats: int, busy: bool) -> list[Row]:

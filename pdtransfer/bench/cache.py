@@ -18,9 +18,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from pdtransfer.bench.cache_peer import Peer
+from pdtransfer.bench import timing
+from pdtransfer.bench.cache_peer import LMCachePeer
 from pdtransfer.bench.cache_rig import Bench, Host, serving
-from pdtransfer.bench.pair import Child
+from pdtransfer.bench.pair import ChildObject
 from pdtransfer.bench.transfer import Blocks, Setup
 from pdtransfer.cache.disk import Disk
 from pdtransfer.cache.messages import ALIGNMENT
@@ -48,8 +49,8 @@ def measure(
     device: str, tokens: int, folder: Path, repeats: int, lmcache_python: str | None = None
 ) -> Iterator[Row]:
     with (
-        contextlib.closing(Peer(lmcache_python, device, folder)) as peer,
-        contextlib.closing(Child(Host)) as host,
+        contextlib.closing(LMCachePeer(lmcache_python, device, folder)) as peer,
+        contextlib.closing(ChildObject(Host)) as host,
     ):
         blocks = Blocks(Setup(device, tokens))
         peer.wait_until_ready()  # its imports must not run beside anything that is timed
@@ -59,7 +60,7 @@ def measure(
         yield from ssd_hits(host, peer, blocks, folder, repeats)
 
 
-def start_up(host: Child, folder: Path, entries: int) -> Iterator[Row]:
+def start_up(host: ChildObject, folder: Path, entries: int) -> Iterator[Row]:
     """A start reads only names, sizes and times, so the entries are files with a hole in them."""
     with tempfile.TemporaryDirectory(dir=folder) as store:
         Disk(store).close()
@@ -67,7 +68,7 @@ def start_up(host: Child, folder: Path, entries: int) -> Iterator[Row]:
         for _ in range(entries):
             with open(f"{chunks}/{'0' * 32}-{os.urandom(16).hex()}", "wb", buffering=0) as file:
                 file.truncate(2 * ALIGNMENT)
-        listing_s = _timed(lambda: sum(file.stat().st_size for file in os.scandir(chunks)))
+        listing_s = timing.seconds(lambda: sum(file.stat().st_size for file in os.scandir(chunks)))
         _, seconds, nbytes = host("start", 1 << 20, store, 1 << 40)
         if host("stop").disk.chunks != entries:
             raise PDError("the cache did not find all of its entries")
@@ -76,7 +77,7 @@ def start_up(host: Child, folder: Path, entries: int) -> Iterator[Row]:
     yield _row(what, [seconds], ceiling=[listing_s])
 
 
-def lookups(host: Child, peer: Peer) -> Iterator[Row]:
+def lookups(host: ChildObject, peer: LMCachePeer) -> Iterator[Row]:
     """From tokens to a pinned hit, hashing included; then its two main parts."""
     kv = PagedKV([torch.zeros(LOOKUP_TOKENS // _CHUNK, _CHUNK, 8)], "block token dim")
     array = np.random.default_rng(0).integers(128_000, size=LOOKUP_TOKENS, dtype=np.int32)
@@ -92,11 +93,11 @@ def lookups(host: Child, peer: Peer) -> Iterator[Row]:
             return _lookup_s(bench, tokens)
 
         cases: dict[str, Callable[[], float]] = {
-            "hash": lambda: _timed(lambda: hashlib.sha256(array.data).digest()),
+            "hash": lambda: timing.seconds(lambda: hashlib.sha256(array.data).digest()),
             "an array": lambda: look_up(array),
             "a list": lambda: look_up(listed),
             "idle": lambda: look_up(listed, 0.01),
-            "keys": lambda: _timed(lambda: space.prompt(listed).packed_keys()),
+            "keys": lambda: timing.seconds(lambda: space.prompt(listed).packed_keys()),
             "trip": lambda: look_up(listed[:_CHUNK]),
         }
         times = {name: [case() for _ in range(_LOOKUPS)] for name, case in cases.items()}
@@ -111,7 +112,7 @@ def lookups(host: Child, peer: Peer) -> Iterator[Row]:
         yield _row("LMCache, lookup within its own process", theirs, ceiling=ceiling)
 
 
-def ram_hits(host: Child, peer: Peer, blocks: Blocks, repeats: int) -> Iterator[Row]:
+def ram_hits(host: ChildObject, peer: LMCachePeer, blocks: Blocks, repeats: int) -> Iterator[Row]:
     """Copies and loads take turns. Each copy also wipes the blocks."""
     most, token_bytes = blocks.setup.most_tokens, blocks.setup.shape.token_bytes
     copy = "pinned copy" if blocks.device.type == "cuda" else "plain copy"
@@ -123,7 +124,7 @@ def ram_hits(host: Child, peer: Peer, blocks: Blocks, repeats: int) -> Iterator[
             for seed in range(tokens, tokens + 1 + repeats):
                 digest, save_s = _save(bench, blocks, seed, tokens)
                 times["save"].append(save_s)
-                times["copy"].append(_on_device(blocks, target[:nbytes].copy_, source[:nbytes]))
+                times["copy"].append(blocks.timed(target[:nbytes].copy_, source[:nbytes]))
                 times["load"].append(_load_s(bench, blocks, seed, tokens, digest))
             saves, copies, loads = (times[name][1:] for name in ("save", "copy", "load"))
             size = "" if tokens == most else f", {tokens} tokens"
@@ -134,7 +135,9 @@ def ram_hits(host: Child, peer: Peer, blocks: Blocks, repeats: int) -> Iterator[
             yield _row(f"save{size}", saves, nbytes)
 
 
-def ssd_hits(host: Child, peer: Peer, blocks: Blocks, folder: Path, repeats: int) -> Iterator[Row]:
+def ssd_hits(
+    host: ChildObject, peer: LMCachePeer, blocks: Blocks, folder: Path, repeats: int
+) -> Iterator[Row]:
     """RAM holds one prompt of two, so each lookup of the other one reads the disk."""
     tokens = blocks.setup.most_tokens
     nbytes, times = tokens * blocks.setup.shape.token_bytes, []
@@ -178,9 +181,7 @@ def _save(bench: Bench, blocks: Blocks, seed: int, tokens: int) -> tuple[int, fl
     blocks.choose(seed, tokens)
     blocks.memory.random_()
     digest = blocks.digest()
-    seconds = _on_device(
-        blocks, lambda: bench.client.open().extend(blocks.tokens, blocks.ids).result()
-    )
+    seconds = blocks.timed(lambda: bench.client.open().extend(blocks.tokens, blocks.ids).result())
     bench.settle()
     return digest, seconds
 
@@ -197,25 +198,10 @@ def _lookup_s(bench: Bench, tokens: list[int] | np.ndarray) -> float:
 
 def _load_s(bench: Bench, blocks: Blocks, seed: int, tokens: int, digest: int) -> float:
     blocks.choose(seed, tokens)
-    seconds = _on_device(blocks, lambda: bench.client.load(blocks.tokens, blocks.ids).result())
+    seconds = blocks.timed(lambda: bench.client.load(blocks.tokens, blocks.ids).result())
     if blocks.digest() != digest:
         raise ChecksumError("the cache gave back other bytes than it was given")
     return seconds
-
-
-def _timed(work: Callable[[], object]) -> float:
-    began = monotonic()
-    work()
-    return monotonic() - began
-
-
-def _on_device(blocks: Blocks, work: Callable[..., object], *arguments: object) -> float:
-    blocks.settle()
-    began = monotonic()
-    work(*arguments)
-    if blocks.device.type == "cuda":
-        torch.cuda.current_stream(blocks.device).synchronize()
-    return monotonic() - began
 
 
 def _direct_read_s(files: list[Path], nbytes: int) -> float:

@@ -18,9 +18,9 @@ from pdtransfer.errors import ConfigError, DeadlineExceeded, PDError
 
 log = logging.getLogger("pdtransfer")
 
-_SCRIPT = Path(__file__).with_name("cache_peer_script.py")
-_PATIENCE_S = 300
-_ENVIRONMENT = {
+SCRIPT = Path(__file__).with_name("cache_peer_script.py")
+PATIENCE_S = 300
+ENVIRONMENT = {
     "PYTHONHASHSEED": "0",  # LMCache's keys come from Python's own hash
     "LMCACHE_TRACK_USAGE": "false",
     "DO_NOT_TRACK": "1",
@@ -28,7 +28,7 @@ _ENVIRONMENT = {
 }
 
 
-class Peer:
+class LMCachePeer:
     """With no `python` it uses this one's LMCache, and measures nothing if that fails."""
 
     def __init__(self, python: str | None, device: str, folder: Path) -> None:
@@ -39,11 +39,11 @@ class Peer:
         store = self._open.enter_context(tempfile.TemporaryDirectory(dir=folder))
         try:
             self._process = subprocess.Popen(
-                [python or sys.executable, _SCRIPT, device, store],
+                [python or sys.executable, SCRIPT, device, store],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                env=_ENVIRONMENT | os.environ,
+                env=ENVIRONMENT | os.environ,
             )
         except OSError as error:
             self.close()
@@ -77,8 +77,8 @@ def _exchange(process: subprocess.Popen[bytes], question: object) -> Any:
     assert process.stdin and process.stdout
     with contextlib.suppress(BrokenPipeError):
         process.stdin.write(json.dumps(question).encode() + b"\n")
-    if not select.select([process.stdout], [], [], _PATIENCE_S)[0]:
-        raise DeadlineExceeded(f"LMCache's process said nothing for {_PATIENCE_S} s")
+    if not select.select([process.stdout], [], [], PATIENCE_S)[0]:
+        raise DeadlineExceeded(f"LMCache's process said nothing for {PATIENCE_S} s")
     try:
         return json.loads(process.stdout.readline())
     except ValueError:

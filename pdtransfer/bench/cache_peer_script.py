@@ -3,7 +3,7 @@
 Its Python needs only torch and LMCache. Each line of input is [case, *arguments] in JSON, and is
 answered with one line. A hit is timed from `retrieve` until the blocks are filled.
 
-benchmarks/peers/lmcache_pd.py shares its model's shape and its host connector.
+benchmarks/peers/lmcache_pd.py builds its engines and their caches from this file too.
 """
 
 from __future__ import annotations
@@ -59,10 +59,41 @@ class HostConnector:
             yield chunk.tensor.view(len(rows), -1).view(torch.int64), rows
 
 
+class PagedCache:
+    """An 8B model's blocks, full of random bytes, with K and V apart."""
+
+    def __init__(self, blocks: int, device: torch.device) -> None:
+        shape = LAYERS, 2, blocks, BLOCK, HEADS, DIM
+        self._memory = torch.empty(shape, dtype=torch.bfloat16, device=device)
+        self.bits = self._memory.view(torch.int64).random_(-(1 << 63), None)
+        self._layers = list(self._memory)
+
+    def engine(self, settings: dict[str, Any]) -> Any:
+        return _engine((LAYERS, 2, CHUNK, HEADS, DIM), self._connector, settings)
+
+    def shuffled(self, tokens: int) -> tuple[torch.Tensor, dict[str, Any]]:
+        """Blocks for a prompt, and the arguments that name them to an engine."""
+        device = self.bits.device
+        blocks = torch.randperm(self.bits.shape[2], device=device)[: tokens // BLOCK]
+        slots = blocks.view(-1, 1) * BLOCK + torch.arange(BLOCK, device=device)
+        where = {"kvcaches": self._layers, "slot_mapping": slots.flatten()}
+        self.wait_for_device()
+        return blocks, where
+
+    def wait_for_device(self) -> None:
+        if self.bits.is_cuda:
+            torch.cuda.synchronize(self.bits.device)
+
+    def _connector(self, facts: Any) -> Any:
+        if not self.bits.is_cuda:
+            return HostConnector(self._memory)
+        kernels = lm("gpu_connector.gpu_connectors").VLLMPagedMemGPUConnectorV2
+        return kernels.from_metadata(facts, device=self.bits.device)
+
+
 class Cases:
     def __init__(self, device: str, folder: str) -> None:
         self._device, self._folder = torch.device(device), folder
-        self._on_gpu = self._device.type == "cuda"
 
     def version(self) -> str:
         for name in ("cache_engine", "gpu_connector.gpu_connectors"):
@@ -90,32 +121,16 @@ class Cases:
             "local_disk": self._folder,
             "max_local_disk_size": 3 * count * TOKEN_BYTES / 2**30,
             # Without a GPU its buffers are not aligned for direct I/O.
-            "extra_config": {"use_odirect": self._on_gpu},
+            "extra_config": {"use_odirect": self._device.type == "cuda"},
         }
         return self._hits(count, repeats, settings)
 
     def _hits(self, count: int, repeats: int, settings: dict[str, Any]) -> list[float]:
-        shape = LAYERS, 2, count // BLOCK + 8, BLOCK, HEADS, DIM
-        cache = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
-        bits, tokens, times = cache.view(torch.int64).random_(), _prompt(count), []
-        layers = list(cache)
-
-        def connector(facts: Any) -> Any:
-            if not self._on_gpu:
-                return HostConnector(cache)
-            kernels = lm("gpu_connector.gpu_connectors").VLLMPagedMemGPUConnectorV2
-            return kernels.from_metadata(facts, device=cache.device)
-
-        def shuffled() -> tuple[torch.Tensor, dict[str, Any]]:
-            blocks = torch.randperm(shape[2], device=self._device)[: count // BLOCK]
-            slots = blocks.view(-1, 1) * BLOCK + torch.arange(BLOCK, device=self._device)
-            where = {"kvcaches": layers, "slot_mapping": slots.flatten()}
-            self._wait_for_device()
-            return blocks, where
-
+        cache = PagedCache(count // BLOCK + 8, self._device)
+        bits, tokens, times = cache.bits, _prompt(count), []
         room = {"max_local_cpu_size": (count + 4 * CHUNK) * TOKEN_BYTES / 2**30}
-        engine = _engine((LAYERS, 2, CHUNK, HEADS, DIM), connector, settings | room)
-        blocks, where = shuffled()
+        engine = cache.engine(settings | room)
+        blocks, where = cache.shuffled(count)
         expected = bits[:, :, blocks]
         engine.store(tokens, **where)
         deadline = time.monotonic() + WRITE_S
@@ -125,18 +140,14 @@ class Cases:
         for _ in range(1 + repeats):
             self._empty_page_cache()
             bits.zero_()
-            blocks, where = shuffled()
+            blocks, where = cache.shuffled(count)
             began = time.monotonic()
             engine.retrieve(tokens, **where)
-            self._wait_for_device()
+            cache.wait_for_device()
             times.append(time.monotonic() - began)
             same = (torch.equal(a[:, blocks], b) for a, b in zip(bits, expected, strict=True))
             _check(all(same), "gave back other bytes than it was given")
         return times[1:]
-
-    def _wait_for_device(self) -> None:
-        if self._on_gpu:
-            torch.cuda.synchronize(self._device)
 
     def _empty_page_cache(self) -> None:
         """So that a disk hit comes from the disk."""

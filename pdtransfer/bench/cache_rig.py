@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from time import monotonic
 
-from pdtransfer.bench.pair import Child
+from pdtransfer.bench.pair import ChildObject
 from pdtransfer.cache.client import CacheClient
 from pdtransfer.cache.index import CacheIndex
 from pdtransfer.cache.messages import CacheStats
@@ -21,7 +21,7 @@ from pdtransfer.runtime.engine_kv import EngineKV
 
 
 class Host:
-    """Runs in a Child, one server after another."""
+    """Runs in a ChildObject, one server after another."""
 
     def start(self, ram_bytes: int, folder: str | None, disk_bytes: int) -> tuple[int, float, int]:
         """Returns the port, how long the start took, and the memory that it took."""
@@ -55,7 +55,7 @@ class Bench:
 
 @contextlib.contextmanager
 def serving(
-    host: Child,
+    host: ChildObject,
     kv: PagedKV,
     chunk_size: int,
     ram_bytes: int,

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from pdtransfer.bench.cache_rig import Host, serving
-from pdtransfer.bench.pair import Child
+from pdtransfer.bench.pair import ChildObject
 from pdtransfer.cache.disk import FOLDER_OVERHEAD_BYTES
 from pdtransfer.cache.messages import ALIGNMENT
 from pdtransfer.cache.tiers import DISK_OVERHEAD_BYTES
@@ -35,7 +35,7 @@ def replay(path: Path, ram_blocks: int, disk_blocks: int, folder: Path) -> dict[
     kv = PagedKV([blocks], "block token dim")
     with (
         tempfile.TemporaryDirectory(dir=folder) as store,
-        contextlib.closing(Child(Host)) as host,
+        contextlib.closing(ChildObject(Host)) as host,
         serving(
             host, kv, 1, ram_blocks * ALIGNMENT, store if disk_blocks else None, disk_bytes
         ) as bench,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from pdtransfer.bench.timing import seconds
 from pdtransfer.errors import ChecksumError, UsageError
 from pdtransfer.memory.devices import resolve
 from pdtransfer.memory.pool import Pool
@@ -21,7 +21,7 @@ CHUNK_TOKENS = 256
 _MIB = 1 << 20
 
 
-class Row(NamedTuple):
+class ShapeTimes(NamedTuple):
     shape: str
     kernel: str
     tokens: int
@@ -39,7 +39,7 @@ def measure(
     mebibytes: int = 256,
     repeats: int = 9,
     host_pool: bool = False,
-) -> list[Row]:
+) -> list[ShapeTimes]:
     """Median times for each shape, with random data in shuffled blocks.
 
     Without `tokens`, each shape gets the fewest whole chunks that fill `mebibytes`.
@@ -54,7 +54,7 @@ def measure(
     return rows
 
 
-def print_rows(rows: Iterable[Row]) -> None:
+def print_rows(rows: Iterable[ShapeTimes]) -> None:
     titles = "".join(f"{name + ' ms':>11}{'GB/s':>8}{'of copy':>9}" for name in ("pack", "unpack"))
     print(f"{'shape':<21}{'kernel':<7}{'tokens':>7}{'MiB':>6}{'copy ms':>9}{titles}")
     for row in rows:
@@ -68,7 +68,7 @@ def print_rows(rows: Iterable[Row]) -> None:
 
 def _measure_shape(
     shape: Shape, device: torch.device, tokens: int, repeats: int, host_pool: bool
-) -> Row:
+) -> ShapeTimes:
     blocks = -(-tokens // shape.model.block_size)
     kv, memory = shape.allocate(blocks, device)
     memory.random_(-(1 << 63), None)
@@ -99,7 +99,7 @@ def _measure_shape(
         after = stream.pack(kv, p, region, target, chunks, chunks, tokens)
     if before.checksums() != after.checksums():
         raise ChecksumError(f"{shape.name}: the unpacked blocks differ from those that were packed")
-    return Row(shape.name, stream.kernel, tokens, nbytes, pack_ms, unpack_ms, copy_ms)
+    return ShapeTimes(shape.name, stream.kernel, tokens, nbytes, pack_ms, unpack_ms, copy_ms)
 
 
 def _median_ms(
@@ -107,7 +107,7 @@ def _median_ms(
 ) -> float:
     work()
     if torch_stream is None:
-        return statistics.median(_host_ms(work) for _ in range(repeats))
+        return statistics.median(seconds(work) for _ in range(repeats)) * 1e3
     # Reading this empties the L2 cache, and keeps the GPU busy while the host launches the work.
     filler = torch.zeros(256 * _MIB, dtype=torch.float32, device=torch_stream.device)
     times = []
@@ -120,9 +120,3 @@ def _median_ms(
         end.synchronize()
         times.append(start.elapsed_time(end))
     return statistics.median(times)
-
-
-def _host_ms(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return (time.perf_counter() - start) * 1e3

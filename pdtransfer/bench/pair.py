@@ -13,7 +13,9 @@ from pdtransfer.errors import DeadlineExceeded, PDError
 _PATIENCE_S = 180
 
 
-class Child:
+class ChildObject:
+    """make(*arguments), in a process of its own."""
+
     def __init__(self, make: Callable[..., Any], *arguments: Any) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
@@ -39,18 +41,21 @@ class Child:
         self.begin(method, *arguments)
         return self.result()
 
+    def kill(self) -> None:
+        self._process.kill()
+
     def close(self) -> None:
         self._pipe.close()
         self._process.join(10)
-        self._process.kill()
+        self.kill()
 
 
 @contextlib.contextmanager
-def pair(make: Callable[..., Any], *arguments: Any) -> Iterator[tuple[Child, Child]]:
+def pair(make: Callable[..., Any], *arguments: Any) -> Iterator[tuple[ChildObject, ChildObject]]:
     """A child with make("sender", *arguments), and one with make("receiver", *arguments)."""
     with (
-        contextlib.closing(Child(make, "sender", *arguments)) as sender,
-        contextlib.closing(Child(make, "receiver", *arguments)) as receiver,
+        contextlib.closing(ChildObject(make, "sender", *arguments)) as sender,
+        contextlib.closing(ChildObject(make, "receiver", *arguments)) as receiver,
     ):
         yield sender, receiver
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import statistics
-import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from pdtransfer.bench.pair import Child, pair
+from pdtransfer.bench.pair import ChildObject, pair
+from pdtransfer.bench.timing import WARM_UPS, BusyThread
 from pdtransfer.config import PDConfig
 from pdtransfer.core import messages as wire
 from pdtransfer.core.spec import TransferSpec
@@ -26,7 +26,6 @@ from pdtransfer.runtime.sockets import PULL, Sockets
 from pdtransfer.sender import Sender
 
 _FLUSH_BYTES = 128 << 20
-_WARM_UP = 3
 _PATIENCE_S = 120
 _seeds = itertools.count(1)
 
@@ -56,7 +55,7 @@ class Blocks:
         )
         self.memory.random_()
         self._flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=self.device)
-        self._timing = threading.Event()
+        self._busy = BusyThread()
         self._rng = np.random.default_rng()
 
     def choose(self, seed: int, length: int) -> None:
@@ -69,7 +68,7 @@ class Blocks:
 
     def digest(self) -> int:
         """Depends on the bytes of the prompt's whole blocks, and on their order."""
-        self._timing.clear()
+        self._busy.pause()
         whole = len(self.tokens) // self.block_size
         ids = torch.tensor(self.ids[:whole], dtype=torch.int64, device=self.device)
         weights, total = torch.arange(1, whole + 1, device=self.device), 0
@@ -84,17 +83,20 @@ class Blocks:
         self._flush.add_(1)
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-        self._timing.set()
+        self._busy.resume()
+
+    def timed(self, work: Callable[..., object], *arguments: object) -> float:
+        """In seconds, from empty caches until the device has run the work."""
+        self.settle()
+        began = monotonic()
+        work(*arguments)
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+        return monotonic() - began
 
     def keep_busy(self) -> None:
         """From each `settle` to the next `digest`, have a thread hog the GIL."""
-
-        def spin() -> None:
-            while self._timing.wait():
-                while self._timing.is_set():
-                    pass
-
-        threading.Thread(target=spin, daemon=True).start()
+        self._busy.start()
 
     def _blocks(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
@@ -122,7 +124,7 @@ class Side(Blocks):
         )
 
     def prepare(self, seed: int, length: int) -> int:
-        self._timing.clear()
+        self._busy.pause()
         self.choose(seed, length)
         digest = self.digest()
         self.settle()
@@ -166,22 +168,20 @@ class Side(Blocks):
     def copy_ms(self, tokens: int) -> float:
         """One plain copy of as many bytes, within this process."""
         source = self.memory.flatten()[: tokens * self.setup.shape.token_bytes // 8]
-        target, times = torch.empty_like(source), []
-        for _ in range(5):
-            self.settle()
-            began = monotonic()
-            target.copy_(source)
-            if source.is_cuda:
-                torch.cuda.synchronize(self.device)
-            times.append(monotonic() - began)
-        return statistics.median(times) * 1e3
+        target = torch.empty_like(source)
+        return statistics.median(self.timed(target.copy_, source) for _ in range(5)) * 1e3
 
 
 def measure(
-    sender: Child, receiver: Child, tokens: int, flow: str, repeats: int, send: str = "send"
+    sender: ChildObject,
+    receiver: ChildObject,
+    tokens: int,
+    flow: str,
+    repeats: int,
+    send: str = "send",
 ) -> list[Times]:
     spec, rows = receiver("spec", flow), []
-    for _ in range(_WARM_UP + repeats):
+    for _ in range(WARM_UPS + repeats):
         seed = next(_seeds)
         expected = sender("prepare", seed, tokens)
         receiver("prepare", seed, tokens)
@@ -193,7 +193,7 @@ def measure(
         if receiver("digest") != expected:
             raise ChecksumError("the receiver's blocks differ from the sender's")
         rows.append(Times(send_held_s * 1e3, load_held_s * 1e3, (ended - began) * 1e3))
-    return rows[_WARM_UP:]
+    return rows[WARM_UPS:]
 
 
 def report(device: str, tokens: int, repeats: int) -> None:

@@ -15,7 +15,7 @@ from pdtransfer.cli import app
 
 @pytest.fixture
 def peer_script(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache_peer, "_SCRIPT", tmp_path / "peer.py")
+    monkeypatch.setattr(cache_peer, "SCRIPT", tmp_path / "peer.py")
     return tmp_path / "peer.py"
 
 
@@ -42,14 +42,14 @@ def test_each_figure_stands_beside_its_ceiling_and_the_peer(tmp_path, peer_scrip
 
 def test_a_peer_that_was_asked_for_must_work(tmp_path, peer_script, monkeypatch):
     with pytest.raises(ConfigError, match="--lmcache-python"):
-        cache_peer.Peer(os.devnull, "cpu", tmp_path)
+        cache_peer.LMCachePeer(os.devnull, "cpu", tmp_path)
     peer_script.write_text("")
     with pytest.raises(PDError, match="failed"):
-        cache_peer.Peer(sys.executable, "cpu", tmp_path).wait_until_ready()
+        cache_peer.LMCachePeer(sys.executable, "cpu", tmp_path).wait_until_ready()
     peer_script.write_text("import sys\nsys.stdin.read()")
-    monkeypatch.setattr(cache_peer, "_PATIENCE_S", 0.01)
+    monkeypatch.setattr(cache_peer, "PATIENCE_S", 0.01)
     with pytest.raises(PDError, match="said nothing"):
-        cache_peer.Peer(sys.executable, "cpu", tmp_path).wait_until_ready()
+        cache_peer.LMCachePeer(sys.executable, "cpu", tmp_path).wait_until_ready()
     assert list(tmp_path.iterdir()) == [peer_script]
 
 
@@ -57,6 +57,6 @@ def test_a_peer_that_was_only_found_may_fail(tmp_path, peer_script, monkeypatch,
     peer_script.write_text("")
     (tmp_path / "lmcache.py").write_text("")
     monkeypatch.syspath_prepend(tmp_path)
-    with contextlib.closing(cache_peer.Peer(None, "cpu", tmp_path)) as peer:
+    with contextlib.closing(cache_peer.LMCachePeer(None, "cpu", tmp_path)) as peer:
         assert peer.measure("ram_hits", 256, 1) == []
     assert "LMCache is left out" in caplog.text
