@@ -1,11 +1,14 @@
 """Builds the two native libraries. Everything else about the package is in setup.cfg.
 
 They are plain shared libraries, loaded with ctypes, so one build serves every Python and torch.
+With PDTRANSFER_PROXY_ONLY=1 the package has neither, and needs neither torch nor NIXL.
 """
 
 from __future__ import annotations
 
+import configparser
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -24,8 +27,12 @@ HOST = "pdtransfer.memory.libpdt_host"
 CUDA = "pdtransfer.memory.libpdt_cuda"
 
 
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "0") not in ("", "0")
+
+
 def find_nvcc() -> str | None:
-    if os.environ.get("PDTRANSFER_SKIP_CUDA", "0") not in ("", "0"):
+    if is_set("PDTRANSFER_SKIP_CUDA"):
         return None
     homes = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH")]
     places = [*(f"{home}/bin/nvcc" for home in homes if home), "nvcc", "/usr/local/cuda/bin/nvcc"]
@@ -82,12 +89,22 @@ def library(name: str, pattern: str) -> Extension:
     return Extension(name, SHARED_SOURCES + sorted(glob(pattern)), depends=headers)
 
 
+def proxy_requirements() -> list[str]:
+    config = configparser.ConfigParser()
+    config.read("setup.cfg")
+    lines = config["options"]["install_requires"].strip().splitlines()
+    return [line for line in lines if not re.match(r"(torch|nixl)\b", line)]
+
+
 NVCC = find_nvcc()
 libraries = [library(HOST, "csrc/host_*.cpp")]
 if NVCC:
     libraries.append(library(CUDA, "csrc/cuda_*.c*"))
 
-setup(
-    ext_modules=libraries,
-    cmdclass={"build_ext": BuildLibraries, "bdist_wheel": WheelForAnyPython},
-)
+if is_set("PDTRANSFER_PROXY_ONLY"):
+    setup(install_requires=proxy_requirements())
+else:
+    setup(
+        ext_modules=libraries,
+        cmdclass={"build_ext": BuildLibraries, "bdist_wheel": WheelForAnyPython},
+    )
