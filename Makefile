@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+TOOLS := build/tools
 
-.PHONY: demo test lint test-gpu test-releases test-vllm test-lmcache soak simulate
+.PHONY: demo test lint test-gpu test-releases test-vllm test-lmcache test-deploy soak simulate
 
 demo: $(VENV)/installed
 	$(BIN)/pdtransfer demo
@@ -12,7 +13,7 @@ ASIDE := tests/sim tests/memory
 
 test: $(VENV)/installed
 	$(BIN)/pytest -q -p no:cacheprovider $(ASIDE) >$(VENV)/aside.log 2>&1 & \
-	$(BIN)/pytest -q $(addprefix --ignore=,$(ASIDE) tests/gpu tests/releases tests/vllm tests/lmcache); rest=$$?; \
+	$(BIN)/pytest -q $(addprefix --ignore=,$(ASIDE) tests/gpu tests/releases tests/vllm tests/lmcache tests/deploy); rest=$$?; \
 	wait $$!; aside=$$?; cat $(VENV)/aside.log; exit $$((rest || aside))
 
 lint: $(VENV)/installed
@@ -37,6 +38,10 @@ test-vllm-%:
 
 test-lmcache:
 	bash tests/lmcache/run.sh
+
+test-deploy: $(VENV)/installed
+	bash tests/deploy/tools.sh $(TOOLS)
+	PATH="$$PATH:$(abspath $(TOOLS))/bin" $(BIN)/pytest -q -rs tests/deploy $(ARGS)
 
 soak: $(VENV)/installed
 	$(BIN)/python -m tests.soak

@@ -1,0 +1,92 @@
+# What `vllm serve` loads: a name on the hub, or a path in one of engine.volumes. Required.
+model: ""
+
+imagePullSecrets: []
+
+# The output of `pdtransfer keygen`. Give one of the two.
+secret:
+  existingSecret: "" # A Secret of yours, with the key `secret`.
+  value: "" # As in --set-file secret.value=FILE. The chart then makes the Secret.
+
+# For both sides. `prefiller` and `decoder` take the same keys: their maps are merged into these,
+# their lists are appended, and their other values win.
+engine:
+  image: "" # Built from deploy/docker/engine.Dockerfile. Required.
+  replicas: 2
+  tensorParallelSize: 1 # Also the number of GPUs, unless resources.limits has nvidia.com/gpu.
+  args: [] # More flags for `vllm serve`.
+  settings: {} # pdtransfer's, such as pd_buffer_size: 2GiB.
+  env: []
+  resources: {}
+  volumes: []
+  volumeMounts: []
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+  startupSeconds: 1800 # To fetch, load and compile the model.
+  # A rollout stops an old engine once the new one has been ready this long. By then the proxy
+  # must have found it in DNS and tried it.
+  minReadySeconds: 60
+  # Needs spare GPUs for one engine. Without them, set maxSurge: 0 and maxUnavailable: 1.
+  rollingUpdate:
+    maxSurge: 1
+    maxUnavailable: 0
+  drain:
+    # Until then the proxy may still send requests. Keep it above the cluster's DNS cache time
+    # plus the proxy's --health-interval.
+    settleSeconds: 40
+    timeoutSeconds: 300 # From then on, how long requests get to finish.
+prefiller: {}
+decoder: {}
+
+proxy:
+  image: "" # Built from deploy/docker/proxy.Dockerfile. Required.
+  replicas: 2
+  args: [] # More flags for `pdtransfer proxy`, such as --max-requests=4096.
+  env: []
+  resources:
+    requests:
+      cpu: "1"
+      memory: 512Mi
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+  service:
+    type: ClusterIP
+    port: 80
+  drain:
+    settleSeconds: 5 # For the service to stop sending, before SIGTERM closes the port.
+    timeoutSeconds: 300 # --drain-timeout
+
+# One server for all engines, which reach it through NIXL.
+cache:
+  enabled: false
+  image: "" # By default engine.image.
+  ram: 16Gi # The RAM tier. Keep resources.requests.memory above it.
+  disk:
+    size: "" # The SSD tier, such as 900Gi. Without it there is none.
+    claimSize: "" # Its volume. Leave room for the file system.
+    storageClassName: ""
+  env: []
+  resources:
+    requests:
+      cpu: "2"
+      memory: 18Gi
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+
+# One each for the proxy, the prefillers and the decoders.
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+monitoring:
+  podMonitor: false # These two need the Prometheus Operator.
+  prometheusRule: false
+  dashboard: false # A ConfigMap for Grafana's sidecar.
+  interval: 15s
+  labels: {} # Those by which your Prometheus selects monitors and rules.
