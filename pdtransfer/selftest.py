@@ -18,12 +18,12 @@ from pdtransfer.memory.paged import PagedKV
 from pdtransfer.memory.pool import Pool
 from pdtransfer.model.keys import KeyExtras
 from pdtransfer.model.layout import Layout
+from pdtransfer.proxy.doctor import SLOW_BYTES_PER_S, SLOW_WARNING
 from pdtransfer.runtime import probe
 from pdtransfer.runtime.agent import Agent
 from pdtransfer.sender import Sender
 
-SLOW_BYTES_PER_S = 1.25e9  # 10 Gbit/s: below it, moving an 8B model's KV rivals computing it
-_TIMEOUT_S = 3.0
+TIMEOUT_S = 3.0
 _TEST_BYTES = 256 << 20
 
 
@@ -50,10 +50,7 @@ def try_receiver(ours: PDConfig, theirs: PDConfig, model: str | None) -> Iterato
     yield f"transport: {', '.join(ours.nixl_backends)}" + (f" over {used}" if used else "")
     yield f"speed: {nbytes / seconds / 1e9:.3g} GB/s, for {nbytes / 2**20:.3g} MiB"
     if nbytes / seconds < SLOW_BYTES_PER_S:
-        yield (
-            "warning: that is under 10 Gbit/s. If the link is faster, UCX has fallen back to a "
-            "slow transport: check UCX_TLS and UCX_NET_DEVICES on both sides."
-        )
+        yield SLOW_WARNING
 
 
 def _greeting(config: PDConfig) -> bytes:
@@ -68,12 +65,12 @@ def _describe(
     ours: PDConfig, address: wire.Address, greeting: bytes
 ) -> tuple[wire.Welcome, wire.Fault | None]:
     secret = ours.pd_secret
-    probe.check_port(address.host, address.init_port, "pd_peer_init_port", bool(secret), _TIMEOUT_S)
+    probe.check_port(address.host, address.init_port, "pd_peer_init_port", bool(secret), TIMEOUT_S)
     probe.check_port(
-        address.host, address.alloc_port, "pd_peer_alloc_port", bool(secret), _TIMEOUT_S
+        address.host, address.alloc_port, "pd_peer_alloc_port", bool(secret), TIMEOUT_S
     )
     hello = wire.NixlInitRequest(greeting, wire.Hello(wire.VERSION, "check", None))
-    reply = probe.ask(address.host, address.init_port, hello, secret, _TIMEOUT_S)
+    reply = probe.ask(address.host, address.init_port, hello, secret, TIMEOUT_S)
     if not isinstance(reply, wire.NixlInitResponse):
         raise IncompatiblePeer(f"port: what listens at {address} is no receiver")
     if reply.pdtransfer is None:
@@ -143,5 +140,5 @@ def _time_a_transfer(
                 times.append(time.monotonic() - began)
             finally:
                 for host, _, port in spec.addresses:
-                    probe.ask(host, port, wire.CancelRequest(name), ours.pd_secret, _TIMEOUT_S)
+                    probe.ask(host, port, wire.CancelRequest(name), ours.pd_secret, TIMEOUT_S)
         return sender.stats().sent_bytes // len(times), min(times)

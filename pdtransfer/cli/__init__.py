@@ -4,16 +4,19 @@
 from __future__ import annotations
 
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
-from pdtransfer.cli import bench, cache, check, demo, keygen, proxy, replay
+from pdtransfer.cli import bench, cache, check, demo, doctor, keygen, proxy, replay
 from pdtransfer.errors import PDError
 
 # Tracebacks stay plain: typer's would print local variables, and with them the secret.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo.demo)
 app.command()(check.check)
+app.command()(doctor.doctor)
 app.command()(keygen.keygen)
 app.command()(proxy.proxy)
 app.command()(replay.replay)
@@ -21,8 +24,18 @@ app.add_typer(cache.app, name="cache")
 app.add_typer(bench.app, name="bench")
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"pdtransfer {metadata.version('pdtransfer')}")
+        raise typer.Exit
+
+
 @app.callback()
-def _about() -> None:
+def _about(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
     """Move an LLM's KV cache from prefillers to decoders."""
 
 

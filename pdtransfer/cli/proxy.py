@@ -53,8 +53,17 @@ def proxy(
     drain_timeout: Annotated[
         float, Option(help="Seconds that requests get to finish after SIGTERM.")
     ] = ProxyOptions.drain_timeout,
+    admin_routes: Annotated[
+        bool, Option("--admin-routes", help="Pass LoRA loads, resets and the like to every engine.")
+    ] = False,
+    log_level: Annotated[
+        str, Option(help="debug, info, warning or error. The access log is at info.")
+    ] = ProxyOptions.log_level,
+    otlp_endpoint: Annotated[
+        str | None, Option(metavar="URL", help="Send OpenTelemetry spans there, over HTTP.")
+    ] = None,
 ) -> None:
-    """Serve the OpenAI API in front of prefillers and decoders."""
+    """Serve vLLM's APIs in front of prefillers and decoders."""
     options = ProxyOptions(
         prefillers=tuple(prefiller or ()),
         decoders=tuple(decoder or ()),
@@ -74,6 +83,9 @@ def proxy(
         request_timeout=request_timeout,
         health_interval=health_interval,
         drain_timeout=drain_timeout,
+        admin_routes=admin_routes,
+        log_level=log_level,
+        otlp_endpoint=otlp_endpoint,
     )
     from pdtransfer.proxy.server import run
 

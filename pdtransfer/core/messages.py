@@ -234,6 +234,15 @@ class PullResponse(Message):
     error: Fault | None = None
 
 
+class StatusRequest(Message):
+    """A proxy's ping, at any port of a sender or a receiver."""
+
+
+class StatusResponse(Message):
+    steps: Count = 0  # that the engine has taken
+    has_work: bool = False  # as of the last of them
+
+
 class ErrorResponse(Message):
     """The reply to a message that could not be read, or that came to the wrong port."""
 
@@ -268,6 +277,8 @@ _decoder = msgspec.msgpack.Decoder(
     | CancelResponse
     | PullRequest
     | PullResponse
+    | StatusRequest
+    | StatusResponse
     | ErrorResponse
     | ProxyNotif
     | ProxyFailure

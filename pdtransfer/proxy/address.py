@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import itertools
+import socket
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from urllib.parse import parse_qsl, urlsplit
@@ -58,6 +61,20 @@ class Address:
 
     def at(self, host: str) -> Address:
         return replace(self, host=host, dns=False)
+
+
+async def facing_host(address: Address) -> str:
+    """Our own address, as an engine there can reach it."""
+
+    def look_up() -> str:
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        # Connecting a UDP socket picks a route, and sends nothing.
+        with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((address.host, address.port))
+            return str(probe.getsockname()[0])
+        return socket.gethostname()
+
+    return await asyncio.to_thread(look_up)
 
 
 def _ports(query: dict[str, str]) -> tuple[tuple[int, int], ...]:

@@ -1,133 +1,122 @@
-"""A client's request: what routing needs to know of it, and what each engine is sent."""
+"""A client's body: what routing needs to know of it, and what each engine is sent."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+import re
 from typing import Any
 
-import msgspec
-from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
-
 from pdtransfer.errors import UsageError
+from pdtransfer.proxy import apis, prompts
+from pdtransfer.proxy.json_fields import Fields, join, small, split
 
-_BYTES_PER_TOKEN = 4
-_BLOCK_TOKENS = 128
-_BLOCK_BYTES = _BLOCK_TOKENS * _BYTES_PER_TOKEN
-_MAX_BLOCKS = 8192  # A million tokens. This bounds the time that one request holds the loop.
+# A client's own would aim a prefiller at any address, or read another request's KV.
+PARAMS = "kv_transfer_params"
 
-# These shape only the output, which the prefiller does not produce.
-_OUTPUT_KEYS = frozenset(
-    {
-        "best_of",
-        "echo",
-        "logprobs",
-        "max_completion_tokens",
-        "min_completion_tokens",
-        "min_tokens",
-        "n",
-        "stream_options",
-        "top_logprobs",
-    }
-)
+# vLLM also takes them from these objects, and from those objects' own.
+_HOLDERS: dict[str, Any] = {"vllm_xargs": {}, "sampling_params": {"extra_args": {}}}
+_MOST_HOLDER_BYTES = 1 << 20
+_IN_A_FORM = re.compile(rb"kv(?:_|%5[fF]|\\u005[fF])transfer")
 
 
-def _encode_loosely(value: Any) -> bytes:
-    return json.dumps(value).encode()
+class Body:
+    """A JSON body without the client's kv_transfer_params."""
+
+    def __init__(self, data: bytes) -> None:
+        if (encoding := json.detect_encoding(data)) != "utf-8":
+            try:
+                data = data.decode(encoding).encode()
+            except UnicodeError:
+                raise UsageError(f"the body is not valid {encoding}") from None
+        self.fields = split(data)
+        self._data = None if _strip(self.fields, _HOLDERS) else data
+
+    def encode(self, params: dict[str, Any] | None = None) -> bytes:
+        if params:
+            return join(self.fields, **{PARAMS: params})
+        return self._data or join(self.fields)
 
 
 class Completion:
-    def __init__(self, body: bytes, chat: bool) -> None:
-        self._encode: Callable[[Any], bytes] = msgspec.json.encode
-        try:
-            try:
-                fields = msgspec.json.decode(body)
-            except (msgspec.DecodeError, UnicodeError):
-                # Engines use Python's parser, which also takes NaN and lone surrogates.
-                fields, self._encode = json.loads(body), _encode_loosely
-        except (ValueError, RecursionError) as error:
-            raise UsageError(f"the body is not valid JSON: {error}") from None
-        if not isinstance(fields, dict):
-            raise UsageError("the body must be a JSON object")
-        # These would let a client aim a prefiller at any address, or read another's KV.
-        fields.pop("kv_transfer_params", None)
-        if isinstance(fields.get("vllm_xargs"), dict):
-            fields["vllm_xargs"].pop("kv_transfer_params", None)
-        self._fields: dict[str, Any] = fields
+    """A body that asks an engine to generate."""
 
-        prompts = [self._conversation()] if chat else self._prompts()
-        self.prompts = len(prompts)
-        self.tokens = sum(
-            len(prompt) // _BYTES_PER_TOKEN if isinstance(prompt, bytes) else len(prompt)
-            for prompt in prompts
+    def __init__(self, body: Body, api: apis.Api) -> None:
+        self.body, self.api, fields = body, api, body.fields
+        held = fields.get(api.sampling_field or "")
+        self._sampling = split(bytes(held)) if held and held[:1] == b"{" else fields
+        values = [fields[name] for name in api.prompt_fields if name in fields]
+        main = fields.get(api.prompt_fields[-1], b"null")
+        several = api in (apis.COMPLETIONS, apis.BATCH)
+        each = prompts.items(main) if several else [memoryview(main)]
+        self.prompts = len(each)
+        scope = repr([small(fields, "model"), small(fields, "cache_salt")]).encode()
+        self.tokens, self.blocks = prompts.outline(
+            scope, [[x] for x in each] if several else [values]
         )
-        self.blocks = self._blocks(prompts)
+        previous = small(fields, "previous_response_id")
+        self.previous_response = previous if isinstance(previous, str) else None
+        self.is_background = small(fields, "background") is True
         self.needs_local_prefill = bool(
-            not all(prompts)
-            or fields.get("prompt_logprobs") is not None
-            or (fields.get("echo") and fields.get("logprobs") is not None)
-            or fields.get("use_beam_search")
-            or fields.get("prompt_embeds")
-            # This cuts the prompt to suit max_tokens, which differs on the prefiller.
-            or fields.get("truncate_prompt_tokens") == -1
+            not each
+            or any(
+                x[:1] not in (b'"', b"[") or len(x) <= 2 for x in each
+            )  # for a decoder to refuse
+            or small(self._sampling, "prompt_logprobs") is not None
+            or (small(fields, "echo") and small(fields, "logprobs") is not None)
+            or small(fields, "use_beam_search")
+            or small(fields, "prompt_embeds")
+            # Only the decoder has the earlier turns.
+            or self.previous_response
+            # These cut the prompt to suit the number of output tokens, which a prefiller lacks.
+            or small(fields, "truncate_prompt_tokens") == -1
+            or small(fields, "truncation") == "auto"
         )
 
-    def for_prefiller(self, disagg_spec: dict[str, Any]) -> bytes:
-        fields = {key: value for key, value in self._fields.items() if key not in _OUTPUT_KEYS}
-        fields.update(max_tokens=1, stream=False, kv_transfer_params={"disagg_spec": disagg_spec})
-        return self._encode(fields)
+    def for_prefiller(self, params: dict[str, Any]) -> bytes:
+        api, fields = self.api, self.body.fields
+        changes: dict[str, Any] = {api.max_tokens_field: 1}
+        if api.sampling_field:
+            sampling = {} if self._sampling is fields else self._without_output(self._sampling)
+            changes = {api.sampling_field: join(sampling, **changes)}
+        if api is apis.MESSAGES and "thinking" in fields:
+            # Or vLLM refuses a thinking budget that is above max_tokens.
+            params = params | {"do_remote_decode": True}
+        changes |= {**api.prefill_fields, "stream": False, PARAMS: params | self._numbering}
+        return join(self._without_output(fields), **changes)
 
-    def for_decoder(self, req_id: str | None = None) -> bytes:
-        if req_id is None:
-            return self._encode(self._fields)
-        params = {"do_remote_prefill": True, "pd_req_id": req_id}
-        return self._encode({**self._fields, "kv_transfer_params": params})
+    def for_decoder(self, req_id: str) -> bytes:
+        return self.body.encode({"do_remote_prefill": True, "pd_req_id": req_id} | self._numbering)
 
-    def _prompts(self) -> list[bytes | list[Any]]:
-        """Each prompt as text or token ids. What is neither is empty, for an engine to refuse."""
-        prompt = self._fields.get("prompt")
-        several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-        return [
-            _utf8(one) if isinstance(one, str) else one if isinstance(one, list) else b""
-            for one in (prompt if several else [prompt])  # type: ignore[union-attr]
-        ]
+    @property
+    def _numbering(self) -> dict[str, bool]:
+        return {"pd_batch": True} if self.api is apis.BATCH else {}
 
-    def _conversation(self) -> bytes:
-        """Bytes that share a prefix where the rendered prompts would."""
-        messages = self._fields.get("messages")
-        if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
-            return b""
-        tools = self._fields.get("tools")
-        pieces = [self._encode(tools)] if tools else []
-        for message in messages:
-            pieces.append(_utf8(str(message.get("role"))))
-            content = message.get("content") or ""
-            for part in content if isinstance(content, list) else [content]:
-                text = part.get("text") if isinstance(part, dict) else part
-                if isinstance(text, str):
-                    pieces.append(_utf8(text))
-                else:  # An image costs about a block, however long its base64 is.
-                    digest = xxh3_64_hexdigest(self._encode(part))
-                    pieces.append(digest.encode().ljust(_BLOCK_BYTES))
-            if message.get("tool_calls"):
-                pieces.append(self._encode(message["tool_calls"]))
-        return b"\0".join(pieces)
-
-    def _blocks(self, prompts: list[Any]) -> list[int]:
-        scope = self._encode([self._fields.get("model"), self._fields.get("cache_salt")])
-        blocks: list[int] = []
-        for prompt in prompts:
-            block = xxh3_64_intdigest(scope)
-            text = isinstance(prompt, bytes)
-            step = _BLOCK_BYTES if text else _BLOCK_TOKENS
-            for start in range(0, len(prompt), step):
-                if len(blocks) == _MAX_BLOCKS:
-                    return blocks
-                piece = prompt[start : start + step]
-                block = xxh3_64_intdigest(piece if text else self._encode(piece), block)
-                blocks.append(block)
-        return blocks
+    def _without_output(self, fields: Fields) -> Fields:
+        return {name: x for name, x in fields.items() if name not in self.api.dropped_fields}
 
 
-def _utf8(text: str) -> bytes:
-    return text.encode(errors="surrogatepass")
+def read(path: str, data: bytes) -> tuple[Body | None, Completion | None]:
+    """What a POST's body holds. With no Body it is passed on as it is."""
+    if path in apis.UPLOADS:
+        if _IN_A_FORM.search(data):
+            raise UsageError(f"a form may not hold {PARAMS}")
+        return None, None
+    api = apis.GENERATING.get(path)
+    if not (api or data):
+        return None, None
+    body = Body(data)
+    if path == apis.INVOCATIONS and body.fields.keys() & {"messages", "prompt"}:
+        api = apis.CHAT if "messages" in body.fields else apis.COMPLETIONS
+    return body, Completion(body, api) if api else None
+
+
+def _strip(fields: Fields, holders: dict[str, Any]) -> bool:
+    """Returns whether there was anything to take out."""
+    changed = fields.pop(PARAMS, None) is not None
+    for name, inner_holders in holders.items():
+        if (value := fields.get(name)) and value[:1] == b"{":
+            if len(value) >= _MOST_HOLDER_BYTES:
+                raise UsageError(f"{name} must be under {_MOST_HOLDER_BYTES} bytes")
+            if _strip(inner := split(bytes(value)), inner_holders):
+                fields[name], changed = join(inner), True
+    return changed

@@ -5,23 +5,19 @@ from __future__ import annotations
 import asyncio
 from dataclasses import dataclass, field
 
-import aiohttp
-
 from pdtransfer.proxy.fleet import Fleet
-from pdtransfer.proxy.metrics import Metrics
-from pdtransfer.proxy.options import ProxyOptions
-from pdtransfer.proxy.reports import Reports
-from pdtransfer.runtime.proxy_link import ProxyLink
+from pdtransfer.proxy.stored import StoredResponses
 
 ATTEMPTS = 3  # For each side. A request that kills engines must not get to try them all.
 
 
 @dataclass
 class Context:
-    options: ProxyOptions
-    session: aiohttp.ClientSession
     fleet: Fleet
-    link: ProxyLink
-    reports: Reports = field(default_factory=Reports)
-    metrics: Metrics = field(default_factory=Metrics)
     prefills: set[asyncio.Task[None]] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        fleet = self.fleet
+        self.options, self.session, self.link = fleet.options, fleet.session, fleet.link
+        self.reports, self.metrics = fleet.reports, fleet.metrics
+        self.stored = StoredResponses(fleet)

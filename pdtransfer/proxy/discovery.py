@@ -35,7 +35,7 @@ class Discovery:
         names = {address.host for side in self._listed for address in side if address.dns}
         for name in names:
             try:
-                self._resolved[name] = await asyncio.wait_for(_resolve(name), _DNS_TIMEOUT_S)
+                self._resolved[name] = await asyncio.wait_for(resolve(name), _DNS_TIMEOUT_S)
             except (OSError, UnicodeError, asyncio.TimeoutError):
                 complaints.add(f"{name} does not resolve")
         for complaint in complaints - self._complaints:
@@ -74,7 +74,7 @@ def _read(path: Path) -> dict[str, list[Address]]:
     return sides
 
 
-async def _resolve(name: str) -> list[str]:
+async def resolve(name: str) -> list[str]:
     found = await asyncio.get_running_loop().getaddrinfo(name, None, type=socket.SOCK_STREAM)
     # A dual-stack engine has an address in each family, and must not count twice.
     chosen = [entry for entry in found if entry[0] == socket.AF_INET] or found

@@ -1,60 +1,44 @@
-"""Keep one engine's health and ports up to date."""
+"""Keeps one engine's health and description up to date."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import logging
-import socket
-from collections.abc import Callable
+from collections.abc import Coroutine
+from time import monotonic
+from typing import TYPE_CHECKING, Any
 
 import aiohttp
-import msgspec
 
-from pdtransfer.proxy.address import WILDCARDS, Rank
+from pdtransfer.proxy import watchdog
+from pdtransfer.proxy.address import WILDCARDS, facing_host
+from pdtransfer.proxy.description import Description, Refused, describe
 from pdtransfer.proxy.engine import Engine, EngineFailed
-from pdtransfer.proxy.options import ProxyOptions
+
+if TYPE_CHECKING:
+    from pdtransfer.proxy.fleet import Fleet
 
 logger = logging.getLogger(__name__)
 
-_CHECK_TIMEOUT_S = 5.0
+CHECK_TIMEOUT_S = 5.0
 _SILENT_CHECKS = 3  # A busy engine misses one now and then.
 _DESCRIBE_TIMEOUT_S = 60.0  # It may be the engine's first request, or wait in its queue.
-
-
-class _Description(msgspec.Struct):
-    role: str
-    receiver_host: list[str] | str = []
-    receiver_init_port: list[int] = []
-    receiver_alloc_port: list[int] = []
+_MOST_DP_RANKS = 256
 
 
 class Monitor:
-    def __init__(
-        self,
-        engine: Engine,
-        session: aiohttp.ClientSession,
-        options: ProxyOptions,
-        may_ask: Callable[[Engine], bool],
-        on_down: Callable[[Engine], None],
-        on_described: Callable[[Engine], None],
-    ) -> None:
-        self._engine = engine
-        self._session = session
-        self._options = options
-        self._may_ask = may_ask
-        self._on_down = on_down
-        self._on_described = on_described
-        self._authorization = f"Bearer {options.api_key}" if options.api_key else None
+    def __init__(self, engine: Engine, fleet: Fleet) -> None:
+        self._engine, self._fleet, self._options = engine, fleet, fleet.options
         self._stale = True
         self._silences = 0
         self._state = ""
         self._checking: asyncio.Task[None] | None = None
         self._asking: asyncio.Task[None] | None = None
+        self._watching: asyncio.Task[None] | None = None
         self._loop = asyncio.create_task(self._run())
 
     def stop(self) -> list[asyncio.Task[None]]:
-        tasks = [task for task in (self._loop, self._checking, self._asking) if task]
+        tasks = [x for x in (self._loop, self._checking, self._asking, self._watching) if x]
         for task in tasks:
             task.cancel()
         return tasks
@@ -68,11 +52,12 @@ class Monitor:
     def ask(self, authorization: str | None = None) -> asyncio.Task[None]:
         """Ask the engine who it is, if that is not under way."""
         if self._asking is None or self._asking.done():
-            self._asking = asyncio.create_task(self._ask(authorization or self._authorization))
+            self._asking = asyncio.create_task(self._ask(authorization))
         return self._asking
 
-    def ask_if_stale(self) -> None:
-        if self._stale and self._engine.healthy:
+    def ask_if_due(self) -> None:
+        engine = self._engine
+        if engine.healthy and (self._stale or engine.breaker.wants_probe(monotonic())):
             self.ask()
 
     def doubt(self) -> None:
@@ -84,16 +69,18 @@ class Monitor:
         if self._asking:
             await asyncio.wait([self._asking])
 
+    # ---- health
+
     async def _run(self) -> None:
         while True:
             await asyncio.wait([self.check()])
             await asyncio.sleep(self._options.health_interval)
 
     async def _check(self) -> None:
-        engine = self._engine
+        engine, host = self._engine, self._options.proxy_host
         try:
-            timeout = aiohttp.ClientTimeout(total=_CHECK_TIMEOUT_S)
-            async with self._session.get(f"{engine.url}/health", timeout=timeout) as response:
+            timeout = aiohttp.ClientTimeout(total=CHECK_TIMEOUT_S)
+            async with self._fleet.session.get(f"{engine.url}/health", timeout=timeout) as response:
                 await response.read()
             problem = "" if response.status == 200 else f"/health answers {response.status}"
         except asyncio.TimeoutError:
@@ -108,64 +95,110 @@ class Monitor:
             self._down(problem, everything=False)
             return
         if not engine.facing_host:
-            engine.facing_host = await self._facing_host()
+            is_wild = host in WILDCARDS
+            engine.facing_host = await facing_host(engine.address) if is_wild else host
         engine.healthy = True
-        self.ask_if_stale()
+        self.ask_if_due()
 
     def _down(self, problem: str, everything: bool) -> None:
         engine = self._engine
         self._say(logging.WARNING, "down", problem)
         engine.healthy = engine.introduced = False
         self._stale = True
-        engine.abort(everything=everything)
-        self._on_down(engine)
+        engine.abort("unhealthy", "it failed its health checks", everything=everything)
+        self._fleet.forget(engine)
 
-    async def _facing_host(self) -> str:
-        if self._options.proxy_host not in WILDCARDS:
-            return self._options.proxy_host
+    async def _watch(self) -> None:
+        """Only an engine that has answered pings can be found frozen."""
+        engine, fleet = self._engine, self._fleet
+        while not all(await watchdog.ping(engine, fleet.link)):
+            host, port = engine.description.ping_ports[0]
+            self._say(
+                logging.WARNING,
+                "up, but its workers answer no ping, so a freeze would go unnoticed",
+                f"check that {host}:{port} is open to the proxy, and that both have one secret",
+            )
+            await asyncio.sleep(10 * watchdog.CHECK_S)
+        while True:
+            await asyncio.sleep(watchdog.CHECK_S / 2)
+            if engine.waited_s < watchdog.CHECK_S:
+                continue
+            # A decoder that is paused or asleep keeps its requests, since they cannot be redone.
+            may_idle = engine in fleet.decoders
+            if reason := await watchdog.why_frozen(engine, fleet.link, self._describe, may_idle):
+                engine.frozen = True
+                fleet.failed(engine, f"it is frozen: {reason}. Restart it", at_once=True)
+                engine.abort("frozen", reason, everything=True)
 
-        def look_up() -> str:
-            family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-            # Connecting a UDP socket picks a route, and sends nothing.
-            with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
-                probe.connect((address.host, address.port))
-                return str(probe.getsockname()[0])
-            return socket.gethostname()
-
-        address = self._engine.address
-        return await asyncio.to_thread(look_up)
+    # ---- who it is
 
     async def _ask(self, authorization: str | None) -> None:
-        engine = self._engine
+        """This is also the probe of an open breaker."""
+        engine, fleet, has_passed = self._engine, self._fleet, True
         try:
-            if self._may_ask(engine):
-                await engine.call(self._describe(authorization), _DESCRIBE_TIMEOUT_S)
+            if fleet.may_ask(engine):
+                await engine.call(self._introduce(authorization), _DESCRIBE_TIMEOUT_S)
             elif not engine.role:
                 self._say(logging.INFO, "up", "healthy")
-        except EngineFailed as failure:
-            self._say(logging.WARNING, "up, but has not told its ports", str(failure))
+        except (EngineFailed, Refused) as failure:
+            has_passed = False
+            if not engine.breaker.reason:
+                self._say(logging.WARNING, "up, but has not told its ports", str(failure))
+        if has_passed:
+            engine.frozen = False
+        if engine.breaker.wants_probe(monotonic()):
+            if has_passed:
+                engine.breaker.probe_passed()
+                logger.info("%s is given requests again", engine.name)
+            else:
+                engine.breaker.postpone(monotonic())
         engine.introduced = engine.healthy
-        self._on_described(engine)
+        fleet.met(engine)
 
-    async def _describe(self, authorization: str | None) -> None:
+    def _describe(self, **headers: str) -> Coroutine[Any, Any, Description]:
         engine = self._engine
-        headers = {"Authorization": authorization} if authorization else {}
-        body = {"prompt": "ports", "max_tokens": 1, "kv_transfer_params": {"pd_describe": True}}
-        async with self._session.get(f"{engine.url}/v1/models", headers=headers) as response:
-            with contextlib.suppress(ValueError, LookupError, TypeError):
-                body["model"] = msgspec.json.decode(await response.read())["data"][0]["id"]
-        url = f"{engine.url}/v1/completions"
-        async with self._session.post(url, json=body, headers=headers) as response:
-            reply = await response.read()
-        if response.status >= 500 or response.status == 429:
-            raise EngineFailed("status", f"it answers {response.status}")
+        return describe(self._fleet.session, engine.address, engine.own_headers | headers)
+
+    async def _introduce(self, authorization: str | None) -> None:
+        engine = self._engine
+        key = {"Authorization": authorization} if authorization else {}
+        try:
+            description = await self._describe(**key)
+        except Refused as refusal:
+            if refusal.status >= 500 or refusal.status == 429:
+                raise
+            self._stale, engine.locked = False, refusal.status in (401, 403)
+            if engine.locked:
+                return self._say(logging.WARNING, "up, but needs an API key", "set OPENAI_API_KEY")
+            description = Description()
+        engine.authorization, engine.locked = authorization or engine.authorization, False
+        if description.is_data_parallel and not (engine.dp_rank and engine.introduced):
+            if not engine.dp_rank:
+                engine.dp_rank = 0
+                await self._fleet.expand(engine, await self._count_ranks())
+            description = await self._describe()
         self._stale = False
-        engine.locked = response.status in (401, 403)
-        if engine.locked:
-            self._say(logging.WARNING, "up, but needs an API key", "set OPENAI_API_KEY")
-            return
-        self._authorization = authorization
-        engine.role, engine.described_ranks = _parse(reply, engine.address.host)
+        if description != engine.description or not engine.introduced:
+            engine.description = description
+            self._fleet.forget(engine)
+            if self._watching:
+                self._watching.cancel()
+            self._watching = asyncio.create_task(self._watch()) if description.ping_ports else None
+            self._say_who()
+
+    async def _count_ranks(self) -> int:
+        """No rank knows how many there are, but the server refuses one that it lacks."""
+        for count in range(1, _MOST_DP_RANKS):
+            try:
+                await self._describe(**Engine(self._engine.address, count).rank_header)
+            except Refused as refusal:
+                if refusal.status != 400:
+                    raise
+                break
+        return count
+
+    def _say_who(self) -> None:
+        engine = self._engine
         if engine.role:
             self._say(logging.INFO, "up", f"role {engine.role}, for the streamed flow")
         elif engine.ranks:
@@ -182,21 +215,4 @@ class Monitor:
         key = state if state == "down" else state + detail
         if key != self._state:
             self._state = key
-            logger.log(level, "%s is %s: %s", self._engine.url, state, detail)
-
-
-def _parse(reply: bytes, own_host: str) -> tuple[str | None, tuple[Rank, ...]]:
-    try:
-        said = msgspec.convert(
-            msgspec.json.decode(reply)["kv_transfer_params"]["pd_engine"], _Description
-        )
-        hosts = said.receiver_host
-        if isinstance(hosts, str):
-            hosts = [hosts] * len(said.receiver_init_port)
-        ranks = zip(hosts, said.receiver_init_port, said.receiver_alloc_port, strict=True)
-        return said.role, tuple(
-            Rank(own_host if host in WILDCARDS else host, init, alloc)
-            for host, init, alloc in ranks
-        )
-    except (msgspec.MsgspecError, ValueError, LookupError, TypeError):
-        return None, ()
+            logger.log(level, "%s is %s: %s", self._engine.name, state, detail)

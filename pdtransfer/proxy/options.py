@@ -12,6 +12,7 @@ from pdtransfer.errors import ConfigError
 from pdtransfer.proxy.routing import POLICIES
 
 _SECRET_KEYS = ("pd_secret", "pd_secret_file")
+_LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,12 +36,19 @@ class ProxyOptions:
     request_timeout: float = 3600.0
     health_interval: float = 2.0
     drain_timeout: float = 60.0
+    admin_routes: bool = False
+    log_level: str = "info"
+    otlp_endpoint: str | None = None
 
     def __post_init__(self) -> None:
         if not self.decoders and self.engines is None:
             raise ConfigError("no decoder is named; pass --decoder URL or --engines FILE")
         if self.routing not in POLICIES:
             raise ConfigError(f"--routing: {self.routing!r}; write {' or '.join(POLICIES)}")
+        if self.log_level.lower() not in _LOG_LEVELS:
+            raise ConfigError(f"--log-level: {self.log_level!r}; write {', '.join(_LOG_LEVELS)}")
+        if self.otlp_endpoint and not self.otlp_endpoint.startswith(("http://", "https://")):
+            raise ConfigError("--otlp-endpoint: write a URL, such as http://host:4318/v1/traces")
         for name, value in vars(self).items():
             flag = "--" + name.replace("_", "-")
             if name.endswith("port") and not 0 <= value <= 65535:

@@ -1,54 +1,46 @@
-"""Pass a decoder's answer to the client. Nothing goes out before the first byte of the body is
-in hand, because until then another decoder can take over."""
+"""Passes a decoder's answer to the client. Nothing goes out before the first byte of the body is
+in hand, because until then the request can be tried again."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import re
-import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
+from time import monotonic
 
 import aiohttp
 import msgspec
 from aiohttp import web
+from multidict import CIMultiDict
 
 from pdtransfer.proxy import usage
-from pdtransfer.proxy.metrics import Metrics
+from pdtransfer.proxy.description import excerpt
+from pdtransfer.proxy.engine import Engine
+from pdtransfer.proxy.forwarded import Forwarded
+from pdtransfer.proxy.headers import REQUEST_ID, end_to_end
 from pdtransfer.proxy.prefill import Prefill
 
-_HOP_HEADERS = frozenset(
-    {
-        "accept-encoding",
-        "connection",
-        "content-encoding",
-        "content-length",
-        "date",
-        "expect",
-        "host",
-        "keep-alive",
-        "proxy-authorization",
-        "te",
-        "trailer",
-        "transfer-encoding",
-        "upgrade",
-    }
+# An engine that breaks after its status line has gone out says so in an event.
+_SERVER_ERROR = re.compile(
+    rb'^(?:data: ?\{"error": ?\{.*"code": ?5\d\d\b|event: ?(?:error|response\.failed)\b)', re.M
 )
-# An engine that breaks after its status line has gone out says so in its first event.
-_SERVER_ERROR_EVENT = re.compile(rb'data: ?\{"error": ?\{.*"code": ?5\d\d\b')
+# Events that open a stream, and that an engine sends even if the transfer has failed.
+_OPENING = re.compile(
+    rb'"delta": ?\{"role": ?"assistant", ?"content": ?""'
+    rb'|"type": ?"(?:response\.created|response\.in_progress|message[_-]start)"'
+)
 
 
 class ClientLeft(Exception):
     """Apart from the engine's connection errors, which aiohttp gives the same types."""
 
 
-def end_to_end(headers: Mapping[str, str]) -> dict[str, str]:
-    return {name.title(): v for name, v in headers.items() if name.lower() not in _HOP_HEADERS}
-
-
 def error_body(status: int, message: str) -> bytes:
+    """Both OpenAI's and Anthropic's clients read it."""
     kind = {429: "rate_limit_error"}.get(status, "invalid_request_error")
     error = {"message": message, "type": "server_error" if status >= 500 else kind}
-    return msgspec.json.encode({"error": error | {"param": None, "code": status}})
+    return msgspec.json.encode({"error": error | {"param": None, "code": status}, "type": "error"})
 
 
 def error_response(status: int, message: str) -> web.Response:
@@ -58,52 +50,35 @@ def error_response(status: int, message: str) -> web.Response:
 
 
 class Relay:
-    def __init__(self, request: web.Request, metrics: Metrics) -> None:
-        self._request = request
-        self._metrics = metrics
-        self.arrived = time.monotonic()
+    def __init__(self, forwarded: Forwarded) -> None:
+        self._request, self._timeline = forwarded.request, forwarded.timeline
+        self.names_events = False
+        self.on_answer: Callable[[bytes, Engine], None] = lambda start, decoder: None
         self.stream: web.StreamResponse | None = None  # Set once there is no going back.
-        self.worth_retrying = False  # Of the last answer that `run` returned.
+        self.failure: int | None = None  # The last answer's status, if it is worth a retry.
+        self.complaint = ""  # And its text.
 
     async def run(
-        self, upstream: aiohttp.ClientResponse, prefill: Prefill | None
+        self, upstream: aiohttp.ClientResponse, decoder: Engine, prefill: Prefill | None
     ) -> web.StreamResponse:
         """Return a response that is yet to be sent, or a stream that has been."""
         status, headers = upstream.status, end_to_end(upstream.headers)
-        self.worth_retrying = status >= 500 or status == 429
-        if status != 200 or upstream.content_type != "text/event-stream":
-            body = await _corrected(await upstream.read(), prefill)
-            if status == 200:
-                self._metrics.first_byte.observe(time.monotonic() - self.arrived)
-            return web.Response(status=status, body=body, headers=headers)
+        self.failure = status if status >= 500 or status == 429 else None
+        with _failing_when_closed(upstream):
+            if status == 200 and upstream.content_type == "text/event-stream":
+                return await self._relay_events(upstream, headers, decoder, prefill)
+            body = await upstream.read()
+        if status == 200:
+            self._answered(body, decoder, prefill)
+            body = await _corrected(body, prefill)
+        elif self.failure:
+            self.complaint = excerpt(body)
+        return web.Response(status=status, body=body, headers=headers)
 
-        read, held = upstream.content.readany, b""
-        while data := await read():
-            if held or data[-1:] != b"\n":  # Whole lines only, to edit them or to follow them.
-                lines, newline, held = (held + data).rpartition(b"\n")
-                if not (data := lines + newline):
-                    continue
-            if usage.MARK in data:
-                data = await _corrected(data, prefill)
-            if self.stream is None and _SERVER_ERROR_EVENT.match(data):
-                self.worth_retrying = True
-                return web.Response(body=data + held + await upstream.read(), headers=headers)
-            await self._write(data, headers)
-        await self._write(held, headers)
-        assert self.stream is not None
-        return self.stream
-
-    async def _write(self, data: bytes, headers: Mapping[str, str]) -> None:
-        try:
-            if self.stream is None:
-                self.stream = web.StreamResponse(headers=headers)
-                await self.stream.prepare(self._request)
-                await self.stream.write(data)
-                self._metrics.first_byte.observe(time.monotonic() - self.arrived)
-            elif data:
-                await self.stream.write(data)
-        except ConnectionError:
-            raise ClientLeft from None
+    def stamp(self, response: web.StreamResponse) -> None:
+        response.headers[REQUEST_ID] = self._timeline.request_id
+        if self._timeline.decoder:
+            response.headers.add("Server-Timing", self._timeline.server_timing())
 
     async def fail(self, status: int, message: str) -> web.StreamResponse:
         """An error, as a response or as the last event of the stream."""
@@ -113,13 +88,95 @@ class Relay:
         if transport is not None and transport.get_write_buffer_size():
             transport.abort()  # The client is not reading, and writing would wait for it.
         else:
+            start = b"\nevent: error\ndata: " if self.names_events else b"\ndata: "
             with contextlib.suppress(ConnectionError):
-                await self.stream.write(b"\ndata: " + error_body(status, message) + b"\n\n")
+                await self.stream.write(start + error_body(status, message) + b"\n\n")
         return self.stream
+
+    async def _relay_events(
+        self,
+        upstream: aiohttp.ClientResponse,
+        headers: CIMultiDict[str],
+        decoder: Engine,
+        prefill: Prefill | None,
+    ) -> web.StreamResponse:
+        read, held = upstream.content.readany, b""
+        while data := await read():
+            if held or data[-1:] != b"\n":  # Whole lines only, to edit them or to follow them.
+                lines, newline, held = (held + data).rpartition(b"\n")
+                if not (data := lines + newline):
+                    continue
+            if self.stream is None:
+                if _SERVER_ERROR.search(data) and not _has_output(data, until_error=True):
+                    self.failure, self.complaint = 500, excerpt(data)
+                    return web.Response(body=data + held + await upstream.read(), headers=headers)
+                if prefill and not prefill.has_arrived and not _has_output(data):
+                    held = data + held
+                    continue
+                self._timeline.is_stream = True
+                self._answered(data, decoder, prefill)
+            decoder.answered_at = monotonic()
+            await self._write(await _corrected(data, prefill), headers)
+        await self._write(held, headers)
+        assert self.stream is not None
+        return self.stream
+
+    def _answered(self, start: bytes, decoder: Engine, prefill: Prefill | None) -> None:
+        self._timeline.answered = monotonic()
+        self.on_answer(start, decoder)
+        if prefill:
+            prefill.served()
+
+    async def _write(self, data: bytes, headers: CIMultiDict[str]) -> None:
+        try:
+            if self.stream is None:
+                self.stream = web.StreamResponse(headers=headers)
+                self.stamp(self.stream)
+                await self.stream.prepare(self._request)
+            if data:
+                await self.stream.write(data)
+        except ConnectionError:
+            raise ClientLeft from None
+
+
+def _has_output(events: bytes, until_error: bool = False) -> bool:
+    if until_error and (error := _SERVER_ERROR.search(events)):
+        events = events[: error.start()]
+    return any(x.startswith(b"data:") and not _OPENING.search(x) for x in events.split(b"\n"))
 
 
 async def _corrected(data: bytes, prefill: Prefill | None) -> bytes:
-    if prefill is None or usage.MARK not in data:
-        return data
-    most = await prefill.cached_tokens()
-    return data if most is None else usage.cap_cached_tokens(data, most)
+    has_counts = prefill is not None and b'"cache' in data and usage.MARK.search(data)
+    return await prefill.corrected(data) if prefill and has_counts else data
+
+
+@contextlib.contextmanager
+def _failing_when_closed(upstream: aiohttp.ClientResponse) -> Iterator[None]:
+    """At a malformed chunk aiohttp closes the connection, but leaves its reader waiting."""
+
+    def on_closed(closed: asyncio.Future[None] | None) -> None:
+        if closed and not closed.cancelled():
+            closed.exception()
+        if not upstream.content.is_eof() and not upstream.content.exception():
+            upstream.content.set_exception(aiohttp.ClientPayloadError("its answer is malformed"))
+
+    protocol = upstream.connection and upstream.connection.protocol
+    if protocol is None:  # all of the answer is here already
+        yield
+    elif (closed := protocol.closed) is None:
+        on_closed(None)
+        yield
+    else:
+        closed.add_done_callback(on_closed)
+        try:
+            yield
+        finally:
+            closed.remove_done_callback(on_closed)
+            closed.remove_done_callback(_seen)
+            closed.add_done_callback(_seen)
+
+
+def _seen(closed: asyncio.Future[None]) -> None:
+    """Or asyncio would log a connection that is reset later, while it is idle."""
+    if not closed.cancelled():
+        closed.exception()

@@ -6,8 +6,25 @@ import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from time import monotonic
+from typing import Any
 
 from pdtransfer.core.messages import ProxyFailure, ProxyNotif
+from pdtransfer.proxy.address import Rank
+
+
+def disagg_spec(req_id: str, ranks: Sequence[Rank], host: str, port: int) -> dict[str, Any]:
+    """Tells a prefiller to send to these ranks, and to report to that host and port."""
+    hosts = [rank.host for rank in ranks]
+    return {
+        "req_id": req_id,
+        "receiver_host": hosts[0] if len(set(hosts)) == 1 else hosts,
+        "receiver_init_port": [rank.init_port for rank in ranks],
+        "receiver_alloc_port": [rank.alloc_port for rank in ranks],
+        "proxy_host": host,
+        "proxy_port": port,
+        "report_failures": True,
+    }
 
 
 class Arrival:
@@ -19,18 +36,22 @@ class Arrival:
         self._heard: Counter[int] = Counter()
         self._done = asyncio.Event()
         self.failure: ProxyFailure | None = None
+        self.ended_at: float | None = None
 
     def hear(self, report: ProxyNotif | ProxyFailure) -> None:
         if isinstance(report, ProxyFailure):
             self.failure = self.failure or report
-            self._done.set()
-            return
+            return self._end()
         # Counted, not matched by rank: LMCache sends no rank, so all of its reports read as 0.
         if self._left[report.req_id]:
             self._left[report.req_id] -= 1
             self._heard[report.rank] += 1
         if not any(self._left.values()):
-            self._done.set()
+            self._end()
+
+    def _end(self) -> None:
+        self.ended_at = self.ended_at or monotonic()
+        self._done.set()
 
     @property
     def complete(self) -> bool:

@@ -1,4 +1,4 @@
-"""The proxy's HTTP face: routes, admission, start-up and draining."""
+"""The proxy's HTTP server: its routes, its start-up and its draining."""
 
 from __future__ import annotations
 
@@ -7,28 +7,47 @@ import contextlib
 import logging
 import resource
 import signal
+from time import monotonic
+from typing import TYPE_CHECKING
 
 import aiohttp
 import uvloop
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from pdtransfer.errors import ConfigError, UsageError
-from pdtransfer.proxy.completion import Completion
+from pdtransfer.errors import ConfigError
+from pdtransfer.proxy import apis, headers
 from pdtransfer.proxy.context import Context
 from pdtransfer.proxy.discovery import Discovery
-from pdtransfer.proxy.exchange import Exchange
 from pdtransfer.proxy.fleet import Fleet
+from pdtransfer.proxy.handler import Handler
 from pdtransfer.proxy.options import ProxyOptions
-from pdtransfer.proxy.relay import ClientLeft, Relay, error_response
+from pdtransfer.proxy.relay import error_response
 from pdtransfer.runtime.proxy_link import ProxyLink
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from pdtransfer.proxy.tracing import Tracing
 
-_BODY_TIMEOUT_S = 60.0
+logger = logging.getLogger(__name__)
+# aiohttp's report of a malformed request quotes it, and so perhaps its key.
+_http_log = logging.getLogger("pdtransfer.http")
+_http_log.addFilter(lambda x: not (x.exc_info and isinstance(x.exc_info[1], HttpProcessingError)))
+
 _CONNECT_TIMEOUT_S = 5.0
 _KEEPALIVE_S = 4.0  # Under the 5 s after which vLLM closes an idle connection.
-_CLIENT_LEFT = 499
+_DRAIN_POLL_S = 0.05
+
+
+def open_session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_S),
+        # Engine.call holds the deadline of the whole call.
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_TIMEOUT_S),
+        cookie_jar=aiohttp.DummyCookieJar(),  # One client's cookies are not another's.
+        skip_auto_headers=["Accept", "Accept-Encoding", "User-Agent"],
+        **headers.LIMITS,
+    )
 
 
 class Proxy:
@@ -41,9 +60,6 @@ class Proxy:
         self._options = options
         self._discovery = Discovery(options)
         self._stack = contextlib.AsyncExitStack()
-        self._in_flight = 0
-        self._idle = asyncio.Event()
-        self._draining = False
 
     async def __aenter__(self) -> Proxy:
         try:
@@ -56,33 +72,44 @@ class Proxy:
     async def __aexit__(self, *_: object) -> None:
         await self._stack.aclose()
 
+    async def drain(self) -> None:
+        """Take no more connections, and wait until each answer has left whole. A request on a
+        connection that is open already is still served, and then that connection is closed."""
+        self._handler.is_draining = True
+        await self._site.stop()
+        logger.info("draining %d requests", self._handler.in_flight)
+        deadline, server = monotonic() + self._options.drain_timeout, self._runner.server
+        while server and monotonic() < deadline:
+            await asyncio.sleep(_DRAIN_POLL_S)
+            unsent = any(
+                x.transport and x.transport.get_write_buffer_size() for x in server.connections
+            )
+            if not (self._handler.in_flight or unsent or self.context.prefills):
+                return
+
     async def _start(self) -> None:
         options, stack = self._options, self._stack
+        headers.keep_bytes_that_are_not_utf8()
+        tracing = self._open_tracing()
         link = ProxyLink(options.proxy_host, options.proxy_port, options.secret)
         stack.callback(link.close)
-        session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_S),
-            # Engine.call holds the deadline of the whole call.
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_TIMEOUT_S),
-            cookie_jar=aiohttp.DummyCookieJar(),  # One client's cookies are not another's.
-            skip_auto_headers=["Accept-Encoding"],
-        )
-        await stack.enter_async_context(session)
-        fleet = Fleet(options, self._discovery, session)
+        session = await stack.enter_async_context(open_session())
+        fleet = Fleet(options, self._discovery, session, link)
         stack.push_async_callback(fleet.close)
-        self.context = Context(options, session, fleet, link)
+        self.context = Context(fleet)
         stack.push_async_callback(self._end_prefills)
-        link.start(self.context.reports.hear)
+        self._handler = Handler(self.context, tracing)
+        stack.callback(self._handler.close)
+        link.start(fleet.reports.hear)
         await fleet.start()
 
-        app = web.Application(client_max_size=options.max_body_size)
-        app.router.add_post("/v1/completions", self._forward)
-        app.router.add_post("/v1/chat/completions", self._forward)
-        app.router.add_get("/v1/models", self._forward)
-        app.router.add_get("/health", self._health)
-        app.router.add_get("/metrics", self._metrics)
-        runner = web.AppRunner(
-            app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5
+        self._runner = runner = web.AppRunner(
+            self._application(),
+            access_log=None,
+            logger=_http_log,
+            handler_cancellation=True,
+            shutdown_timeout=0.5,
+            **headers.LIMITS,
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
@@ -96,91 +123,56 @@ class Proxy:
             ) from None
         self.port = runner.addresses[0][1]
 
+    def _application(self) -> web.Application:
+        app, forward = (
+            web.Application(client_max_size=self._options.max_body_size),
+            self._handler.handle,
+        )
+        admin = forward if self._options.admin_routes else _closed
+        posts = [*apis.GENERATING, apis.INVOCATIONS, *apis.RELAYED_POSTS, *apis.UPLOADS]
+        gets = [*apis.RELAYED_GETS, apis.REALTIME]
+        app.add_routes([web.get("/health", self._health), web.get("/metrics", self._metrics)])
+        app.add_routes([web.post(path, forward) for path in posts])
+        app.add_routes([web.get(path, forward) for path in gets])
+        app.add_routes([web.options(path, forward) for path in dict.fromkeys(posts + gets)])
+        app.add_routes([web.post(path, admin) for path in apis.ADMIN_POSTS])
+        app.add_routes([web.get(path, admin) for path in apis.ADMIN_GETS])
+        return app
+
+    def _open_tracing(self) -> Tracing | None:
+        if not self._options.otlp_endpoint:
+            return None
+        try:
+            from pdtransfer.proxy.tracing import Tracing
+        except ImportError as error:
+            raise ConfigError(f"--otlp-endpoint: {error}; pip install 'pdtransfer[otel]'") from None
+        tracing = Tracing(self._options.otlp_endpoint)
+        self._stack.push_async_callback(asyncio.to_thread, tracing.close)
+        return tracing
+
     async def _end_prefills(self) -> None:
         for task in self.context.prefills:
             task.cancel()
         await asyncio.gather(*self.context.prefills, return_exceptions=True)
 
-    async def drain(self) -> None:
-        """Take no more requests, and wait for those that are running."""
-        self._draining = True
-        await self._site.stop()
-        if self._in_flight:
-            logger.info("draining %d requests", self._in_flight)
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._idle.wait(), self._options.drain_timeout)
-
-    async def _forward(self, request: web.Request) -> web.StreamResponse:
-        status = _CLIENT_LEFT
-        try:
-            response = self._refusal(request)
-            if response is None:
-                response = await self._serve(request)
-            status = response.status
-            return response
-        finally:
-            self.context.metrics.requests.labels(status).inc()
-
-    def _refusal(self, request: web.Request) -> web.StreamResponse | None:
-        if self._draining:
-            response = error_response(503, "this proxy is shutting down; retry")
-            response.force_close()
-            return response
-        if self._in_flight >= self._options.max_requests:
-            return error_response(429, f"{self._in_flight} requests are running; retry shortly")
-        if (request.content_length or 0) > self._options.max_body_size:
-            return self._too_large()
-        return None
-
-    def _too_large(self) -> web.Response:
-        limit = self._options.max_body_size
-        return error_response(413, f"the body is over the proxy's --max-body-size of {limit} bytes")
-
-    async def _serve(self, request: web.Request) -> web.StreamResponse:
-        self._in_flight += 1
-        try:
-            relay = Relay(request, self.context.metrics)
-            try:
-                completion = await _read(request) if request.method == "POST" else None
-            except web.HTTPRequestEntityTooLarge:
-                return self._too_large()
-            except asyncio.TimeoutError:
-                return error_response(408, f"the body took over {_BODY_TIMEOUT_S:g} seconds")
-            except (UsageError, RecursionError, web.RequestPayloadError) as error:
-                return error_response(400, str(error))
-            return await Exchange(self.context, request, relay, completion).run()
-        except ClientLeft:
-            return web.Response(status=_CLIENT_LEFT)
-        finally:
-            self._in_flight -= 1
-            if self._draining and not self._in_flight:
-                self._idle.set()
-
     async def _health(self, _: web.Request) -> web.Response:
-        fleet = self.context.fleet
-        ready = {
-            "prefillers": sum(engine.ready for engine in fleet.prefillers),
-            "decoders": sum(engine.ready for engine in fleet.decoders),
-        }
-        serving = ready["decoders"] and not self._draining
-        return web.json_response(ready, status=200 if serving else 503)
+        health = self.context.fleet.health()
+        serving = health["decoders"] and not self._handler.is_draining
+        return web.json_response(health, status=200 if serving else 503)
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        body = self.context.metrics.render(self._in_flight, self.context.fleet.engines.values())
+        body = self.context.metrics.render(self._handler.in_flight, self.context.fleet)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
-async def _read(request: web.Request) -> Completion:
-    if request.content.is_eof():  # The usual case, which needs no timer.
-        body = await request.read()
-    else:
-        body = await asyncio.wait_for(request.read(), _BODY_TIMEOUT_S)
-    return Completion(body, chat=request.path == "/v1/chat/completions")
+async def _closed(_: web.Request) -> web.Response:
+    return error_response(404, "this route is closed: start the proxy with --admin-routes")
 
 
 def run(options: ProxyOptions) -> None:
     """Serve until SIGTERM or SIGINT, then drain."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    level = options.log_level.upper()
+    logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s")
     # A request holds up to three sockets, and the usual soft limit is 1,024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):

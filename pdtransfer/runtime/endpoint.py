@@ -80,6 +80,10 @@ class Endpoint(Generic[RoleMachine]):
             self.machine.reset(self.layout, now)
         self.mover.fence()
 
+    def note_step(self, has_work: bool) -> None:
+        """The engine has begun a step. A proxy that pings us can then tell slow from frozen."""
+        self.machine.status = wire.StatusResponse(self.machine.status.steps + 1, has_work)
+
     def close(self) -> None:
         LIVE.remove(self.stats)
         self.loop.close()

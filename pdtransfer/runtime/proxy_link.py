@@ -1,4 +1,4 @@
-"""The proxy's ZeroMQ side, for asyncio: it hears senders' reports and cancels requests."""
+"""The proxy's ZeroMQ side, for asyncio: it hears reports, cancels requests and pings workers."""
 
 from __future__ import annotations
 
@@ -6,7 +6,14 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from pdtransfer.core.messages import CancelRequest, ProxyFailure, ProxyNotif, decode, encode
+from pdtransfer.core.messages import (
+    CancelRequest,
+    Message,
+    ProxyFailure,
+    ProxyNotif,
+    decode,
+    encode,
+)
 from pdtransfer.errors import PDError
 from pdtransfer.runtime.sockets import DEALER, PULL, Socket, Sockets
 
@@ -52,6 +59,27 @@ class ProxyLink:
         decoder.receive(_READ_AT_ONCE)  # the replies to earlier ones, which nobody needs
         timer = self._loop.call_later(_CANCEL_LINGER_S, self._hang_up, address)
         self._decoders[address] = decoder, timer
+
+    async def ask(self, host: str, port: int, message: Message, timeout_s: float) -> Message | None:
+        """The reply of one of an engine's ports, or None if none comes in time."""
+        loop, has_news = asyncio.get_running_loop(), asyncio.Event()
+        try:
+            socket = self._sockets.connect(DEALER, host, port)
+        except PDError:
+            return None
+        loop.add_reader(socket.fd, has_news.set)
+        try:
+            socket.send(b"", encode(message))
+            deadline = loop.time() + timeout_s
+            while not (replies := socket.receive(1)):
+                has_news.clear()
+                await asyncio.wait_for(has_news.wait(), deadline - loop.time())
+            return decode(replies[0][-1])
+        except (asyncio.TimeoutError, PDError):
+            return None
+        finally:
+            loop.remove_reader(socket.fd)
+            socket.close()
 
     def close(self) -> None:
         if self._loop is not None:

@@ -58,7 +58,7 @@ def test_it_reports_the_transport_and_the_speed(lab, tmp_path):
 
 
 def test_it_names_what_is_wrong(lab, monkeypatch):
-    monkeypatch.setattr(selftest, "_TIMEOUT_S", 1.0)
+    monkeypatch.setattr(selftest, "TIMEOUT_S", 1.0)
     plain, locked = ports_of(lab.receiver()), ports_of(lab.receiver(pd_secret="right"))
     with socket.create_server((HOST, 0)) as stranger:
         cases = [

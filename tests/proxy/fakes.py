@@ -11,7 +11,8 @@ import zmq
 import zmq.asyncio
 from aiohttp import web
 
-from pdtransfer.core.messages import ProxyNotif, decode, encode
+from pdtransfer.core.messages import ProxyNotif, StatusRequest, StatusResponse, decode, encode
+from pdtransfer.proxy import apis
 from pdtransfer.proxy.options import ProxyOptions
 from pdtransfer.proxy.server import Proxy
 
@@ -19,14 +20,19 @@ from pdtransfer.proxy.server import Proxy
 class FakeEngine:
     """Its answer is a digest of the request, so any edit by the proxy changes the answer."""
 
-    def __init__(self, rig, role, ranks=1, ours=True, api_key=None):
+    def __init__(self, rig, role, ranks=1, ours=True, api_key=None, weights=None):
+        """With `weights` it gives logprobs, and so can be tried with a canary."""
+        self.weights, self.canaries, self.seen = weights, [], []
+        self.status = StatusResponse()  # None is a worker that is stopped
+        self.hangs = False  # even over a description
+        self.pings, self.dp_size, self.stored = 0, 0, set()
         self.rig, self.role, self.ours, self.api_key = rig, role, ours, api_key
         self.requests, self.headers, self.cancels = [], [], []
         self.aborted = self.describes = self.port = 0
         self.health = 200
         self.fault = None  # An async function that may answer in the engine's place.
         self.report = lambda req_id, rank: ProxyNotif(req_id, rank)
-        self.after_first_event = None
+        self.after_first_event, self._pushers = None, {}
         self.alloc_ports = [self._listen() for _ in range(ranks)]
 
     def _listen(self):
@@ -35,7 +41,14 @@ class FakeEngine:
 
         async def read():
             while True:
-                self.cancels.append(decode((await socket.recv_multipart())[-1]).req_id)
+                *envelope, data = await socket.recv_multipart()
+                if isinstance(message := decode(data), StatusRequest):
+                    if self.status:
+                        await socket.send_multipart([*envelope, encode(self.status)])
+                    self.pings += 1
+                    self.rig.changed()
+                    continue
+                self.cancels.append(message.req_id)
                 self.rig.arrived(self.cancels[-1]).set()
                 self.rig.changed()
 
@@ -43,12 +56,17 @@ class FakeEngine:
         return port
 
     async def start(self):
-        app = web.Application(client_max_size=1 << 24)
+        app = web.Application(client_max_size=1 << 27)
         app.router.add_get("/health", self._health)
         app.router.add_get("/v1/models", self._models)
-        app.router.add_post("/v1/completions", self._complete)
-        app.router.add_post("/v1/chat/completions", self._complete)
-        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
+        app.add_routes([web.post(path, self._complete) for path in apis.GENERATING])
+        app.router.add_route("*", "/{path:.*}", self._anything)
+        options = {
+            "handler_cancellation": True,
+            "shutdown_timeout": 0.01,
+            "max_field_size": 1 << 16,
+        }
+        self._runner = web.AppRunner(app, **options)
         await self._runner.setup()
         self._site = web.TCPSite(self._runner, "127.0.0.1", self.port)
         await self._site.start()
@@ -78,13 +96,27 @@ class FakeEngine:
     async def _models(self, _):
         return web.json_response({"object": "list", "data": [{"id": "m"}]})
 
+    async def _anything(self, request):
+        self.seen.append((request.method, request.raw_path, await request.read()))
+        if self.fault and (answer := await self.fault(request)) is not None:
+            return answer
+        name = request.path.removeprefix("/v1/responses/").split("/")[0]
+        if name.startswith("resp_") and name not in self.stored:
+            return refusal(404)
+        return web.json_response({"path": request.raw_path, "port": self.port})
+
     async def _complete(self, request):
         if self.api_key and request.headers.get("Authorization") != f"Bearer {self.api_key}":
             return refusal(401)
         body = await request.json()
         params = body.get("kv_transfer_params") or {}
         if params.get("pd_describe"):
-            return self._describe()
+            while self.hangs:
+                await asyncio.sleep(0.01)
+            return self._describe(request)
+        if str(body.get("prompt")).startswith("Harbour log"):
+            return await self._canary(body, params)
+        self.seen.append((request.method, request.raw_path, await request.read()))
         self.requests.append(body)
         self.headers.append(request.headers)
         self.rig.changed()
@@ -103,22 +135,42 @@ class FakeEngine:
             self.rig.changed()
             raise
 
-    def _describe(self):
+    async def _canary(self, body, params):
+        weights = self.rig.sent_weights.get(params.get("pd_req_id"), self.weights)
+        if spec := params.get("disagg_spec"):
+            self.canaries.append(spec["receiver_alloc_port"][0])
+            self.rig.sent_weights[spec["req_id"]] = self.weights
+            await self._prefill(body | {"stream": False}, spec)
+        return web.json_response(logprobs(weights))
+
+    def _describe(self, request):
         self.describes += 1
+        rank = int(request.headers.get("X-data-parallel-rank", self.dp_size - 1))
+        if self.dp_size and rank >= self.dp_size:
+            return refusal(400)
         engine = {
             "role": self.role,
             "receiver_host": ["0.0.0.0"] * len(self.alloc_ports),
             "receiver_init_port": list(range(1, len(self.alloc_ports) + 1)),
             "receiver_alloc_port": self.alloc_ports,
+            "ping_ports": [["0.0.0.0", port] for port in self.alloc_ports],
+            "features": ["batch"],
         }
-        return web.json_response(
-            {"kv_transfer_params": {"pd_engine": engine} if self.ours else None}
-        )
+        if self.dp_size:
+            engine |= {"is_data_parallel": True, "receiver_init_port": [100 + rank]}
+        params = {"kv_transfer_params": {"pd_engine": engine} if self.ours else None}
+        return web.json_response(params | logprobs(self.weights))
 
     async def _prefill(self, body, spec):
-        if body["max_tokens"] != 1 or body["stream"] or {"n", "min_tokens"} & set(body):
+        sampling = body.get("sampling_params", body)
+        limit = sampling.get("max_output_tokens", sampling.get("max_tokens"))
+        if limit != 1 or body["stream"] or {"n", "min_tokens"} & set(sampling):
+            return refusal(400)
+        if "logprob_token_ids" in body and "logprobs" not in body:
             return refusal(400)
         prompt = body.get("prompt")
+        if body["kv_transfer_params"].get("pd_batch"):
+            prompt = list(map(str, body["messages"]))
         several = isinstance(prompt, list) and isinstance(prompt[0], str)
         ids = [spec["req_id"]] + [
             f"{spec['req_id']}#{i}" for i in range(1, several and len(prompt))
@@ -139,17 +191,21 @@ class FakeEngine:
     async def push(self, spec, report, rank=0):
         if isinstance(report, dict) and self.report("", rank) is None:
             return
-        with self.rig.zmq.socket(zmq.PUSH) as socket:
-            socket.linger = 5000
-            socket.connect(f"tcp://{spec['proxy_host']}:{spec['proxy_port']}")
-            stock = isinstance(report, dict)
-            await socket.send(msgspec.msgpack.encode(report) if stock else encode(report))
+        address = f"tcp://{spec['proxy_host']}:{spec['proxy_port']}"
+        if address not in self._pushers:
+            self._pushers[address] = self.rig.zmq.socket(zmq.PUSH)
+            self._pushers[address].connect(address)
+        data = msgspec.msgpack.encode(report) if isinstance(report, dict) else encode(report)
+        await self._pushers[address].send(data)
 
     async def _decode(self, request, body, cached):
         asked = {key: value for key, value in body.items() if key != "kv_transfer_params"}
         digest = hashlib.sha256(json.dumps([request.path, asked]).encode()).hexdigest()
         usage = {"prompt_tokens": 100, "prompt_tokens_details": {"cached_tokens": cached}}
         choice = {"index": 0, "text": digest, "finish_reason": "length"}
+        if request.path == "/v1/responses":
+            self.stored.add(name := f"resp_{self.port}_{len(self.stored)}")
+            return web.json_response({"id": name})
         if not body.get("stream"):
             return web.json_response({"id": "x", "choices": [choice], "usage": usage})
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
@@ -162,6 +218,11 @@ class FakeEngine:
             await response.write(last[start : start + 7])
             await asyncio.sleep(0)
         return response
+
+
+def logprobs(weights):
+    rows = [{token: -rank - weights for rank, token in enumerate("abcde")}] if weights else None
+    return {"choices": [{"logprobs": rows and {"top_logprobs": rows}}]}
 
 
 def event(value):
@@ -197,7 +258,7 @@ class Rig:
         self.stack.callback(self.zmq.destroy, linger=0)
         self.http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         await self.stack.enter_async_context(self.http)
-        self._arrivals = {}
+        self._arrivals, self.sent_weights = {}, {}
         self._change = asyncio.Event()
         return self
 
@@ -241,6 +302,19 @@ class Rig:
             await response.read()
             return response
 
+    async def call(self, method, path, **options):
+        async with self.http.request(method, self.url + path, **options) as response:
+            await response.read()
+            return response
+
+    async def health(self):
+        return await (await self.call("GET", "/health")).json()
+
+    async def eventually(self, condition):
+        """For a state of the proxy, which has no event of its own."""
+        while not condition():
+            await asyncio.sleep(0.005)
+
     async def metrics(self):
         await asyncio.gather(*self.context.prefills, return_exceptions=True)
         async with self.http.get(f"{self.url}/metrics") as response:
@@ -248,3 +322,4 @@ class Rig:
 
     async def check_health(self):
         await self.context.fleet.settle(self.context.fleet.engines.values())
+        await self.context.fleet.await_canaries()

@@ -10,8 +10,7 @@ import pytest
 
 from pdtransfer.errors import ConfigError
 from pdtransfer.proxy import discovery, lmcache_flags
-from pdtransfer.proxy.address import Address
-from pdtransfer.proxy.fleet import Fleet
+from pdtransfer.proxy.address import Address, facing_host
 from pdtransfer.proxy.options import ProxyOptions
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -40,8 +39,8 @@ async def test_a_name_stands_for_each_of_its_addresses(rig, monkeypatch):
             raise answer
         return answer
 
-    assert await discovery._resolve("localhost") == ["127.0.0.1"]
-    monkeypatch.setattr(discovery, "_resolve", resolve)
+    assert await discovery.resolve("localhost") == ["127.0.0.1"]
+    monkeypatch.setattr(discovery, "resolve", resolve)
     source = discovery.Discovery(ProxyOptions(decoders=("dns+http://decoders:8200",)))
     seen = [[address.url for address in (await source.engines())[1]] for _ in range(3)]
     both = ["http://127.0.0.1:8200", "http://127.0.0.2:8200"]
@@ -112,8 +111,4 @@ async def test_sigterm_drains(rig, script):
 
 async def test_a_wildcard_is_replaced_by_the_address_that_faces_the_engine(rig):
     (decoder,) = await rig.engines("receiver")
-    options = ProxyOptions(decoders=(decoder.url,), proxy_host="0.0.0.0")
-    fleet = Fleet(options, discovery.Discovery(options), rig.http)
-    rig.stack.push_async_callback(fleet.close)
-    await fleet.start()
-    assert fleet.decoders[0].facing_host == "127.0.0.1"
+    assert await facing_host(Address.parse(decoder.url)) == "127.0.0.1"

@@ -1,6 +1,8 @@
 import asyncio
+import contextlib
 import json
 
+import aiohttp
 import pytest
 from aiohttp import web
 
@@ -18,7 +20,8 @@ async def test_a_dead_prefiller_is_replaced(rig, ours):
     dead, alive, decoder = await rig.engines("sender", "sender", "receiver", ours=ours)
     await rig.proxy(dead, alive, decoder)
     await dead.kill()
-    rig.context.session.connector._conns.clear()  # So that it is refused, not cut off.
+    with contextlib.suppress(aiohttp.ClientError):  # So that the next call is refused, not cut off.
+        await rig.context.session.get(f"{dead.url}/health")
     assert (await rig.ask()).status == 200
     assert len(alive.requests) == 1 and decoder.cancels == []
 
@@ -125,7 +128,7 @@ async def test_a_frozen_decoder_gives_up_its_requests(rig, monkeypatch):
     frozen.fault, frozen.health = forever, None
     asking = asyncio.ensure_future(rig.ask())
     await rig.until(lambda: frozen.requests)
-    monkeypatch.setattr(monitor, "_CHECK_TIMEOUT_S", 0.02)
+    monkeypatch.setattr(monitor, "CHECK_TIMEOUT_S", 0.02)
     for _ in range(3):
         await rig.context.fleet.settle([rig.context.fleet.engines[frozen.url]])
     assert (await asking).status == 200 and len(spare.requests) == 1

@@ -8,7 +8,8 @@ from typer.testing import CliRunner
 from pdtransfer.cli import app
 from pdtransfer.errors import UsageError
 from pdtransfer.proxy import routing
-from pdtransfer.proxy.completion import Completion
+from pdtransfer.proxy.apis import CHAT
+from pdtransfer.proxy.completion import Body, Completion
 from pdtransfer.proxy.replay import TraceRequest, read_trace, replay
 
 
@@ -54,7 +55,7 @@ def test_the_index_is_bounded_and_keeps_heads():
 def test_blocks_follow_the_conversation_the_model_and_the_salt():
     def blocks(*texts, **fields):
         messages = [{"role": "user", "content": text} for text in texts]
-        return Completion(json.dumps({"messages": messages} | fields).encode(), chat=True).blocks
+        return Completion(Body(json.dumps({"messages": messages} | fields).encode()), CHAT).blocks
 
     first = blocks("a" * 2000)
     assert blocks("a" * 2000, "more")[:3] == first[:3]

@@ -54,6 +54,7 @@ class ReceiverMachine(Machine):
         self.requests = Requests(self._layout, welcome.pages, limits, self.out, reuse)
         self.leases = Leases(self._layout, self.requests, limits.progress_s, self.out)
         self._pulls = Pulls(self.requests, self._layout.ranks, address, limits, self.out)
+        self.status = wire.StatusResponse()  # the engine's, for whoever pings
         self.sessions: dict[str, Session] = {}
         self._closed: PDError | None = None
         self._last_refusal: Fault | None = None
@@ -64,6 +65,7 @@ class ReceiverMachine(Machine):
             wire.TurnRequest: self._turn,
             wire.Heartbeat: self._heartbeat,
             wire.CancelRequest: self._cancel,
+            wire.StatusRequest: lambda caller, message, now: self._reply(caller, self.status),
         }
 
     # ---- the engine

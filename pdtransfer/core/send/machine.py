@@ -69,8 +69,9 @@ class SenderMachine(Machine):
         self.peers = Peers(hello, metadata, limits, self.out)
         self.batcher = Batcher(self._layout, pages, batch_chunks, packing_chunks or pages)
         self.requests: dict[Outbound, None] = {}
+        self.status = wire.StatusResponse()  # the engine's, for whoever pings
         self._held = HeldRequests(self)
-        self._writing: dict[Batch, None] = {}
+        self._writing: dict[Batch, int] = {}  # each with its bytes
         self._unfreed_steps = 0
         self._touched: dict[Outbound, None] = {}  # those that `advance` must look at
         self._urgent: dict[Peer, None] = {}  # those that get a heartbeat at once
@@ -212,7 +213,6 @@ class SenderMachine(Machine):
             del leg.batches[batch.number]
             return
         self._next_state(batch, BatchState.WRITING, now)
-        self._writing[batch] = None
         their_bytes = welcome.layout.chunk_bytes
         ranges = [
             (
@@ -224,6 +224,8 @@ class SenderMachine(Machine):
             for run, part in zip(batch.runs, parts, strict=True)
             if part.nbytes
         ]
+        self._writing[batch] = nbytes = sum(length for _, _, length in ranges)
+        self.peers.write_began(batch.peer, nbytes, now)
         done = functools.partial(self._written, batch)
         self.out.append(Write(welcome.boot, welcome.device, ranges, done))
 
@@ -237,7 +239,7 @@ class SenderMachine(Machine):
                 self.fail(leg.request, result, now)
         else:
             self._stats.sent_bytes += result
-        del self._writing[batch]
+        self.peers.write_ended(peer, self._writing.pop(batch), now)
         self.batcher.give_back(batch)
         self._next_state(batch, BatchState.COMMITTING, now)
         if leg.request.in_place:
@@ -258,7 +260,8 @@ class SenderMachine(Machine):
     # ---- the receivers
 
     def on_request(self, caller: Caller, message: wire.Message | PDError, now: float) -> None:
-        self.out.append(Reply(caller, self._held.answer(message, now)))
+        is_ping = isinstance(message, wire.StatusRequest)
+        self.out.append(Reply(caller, self.status if is_ping else self._held.answer(message, now)))
 
     def on_reply(self, host: str, port: int, message: wire.Message | PDError, now: float) -> None:
         if isinstance(message, (wire.AllocResponse, wire.CommitResponse, wire.TurnResponse)):
@@ -481,6 +484,9 @@ class SenderMachine(Machine):
                 peer = self.peers.find(address, now)
             if peer is None:
                 bound = False
+            elif error := self.peers.why_stalled(peer, now):
+                self.fail(request, error, now)
+                return False
             elif peer.plan.slices or leg.notifies or leg is request.turn:
                 self.peers.begin(leg, peer, now)
                 self._rekey(request, peer.space)

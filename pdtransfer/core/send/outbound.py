@@ -31,6 +31,8 @@ class Peer:
     owed_beat: int = 0  # the first beat to show every ended transfer, until one is answered
     first_beat: int = 0  # since the latest handshake
     pages_out: int = 0  # of our pool, lent to batches for this peer
+    unwritten_bytes: int = 0  # of the writes under way
+    wrote_at: float = 0.0  # since when those have shown no progress
     replaced: bool = False  # someone else answers at its address
 
 

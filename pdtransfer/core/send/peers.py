@@ -11,10 +11,13 @@ from pdtransfer.core.actions import Disconnect, Send
 from pdtransfer.core.limits import Limits
 from pdtransfer.core.messages import Address, Fault
 from pdtransfer.core.send.outbound import Leg, Peer
-from pdtransfer.errors import IncompatiblePeer
+from pdtransfer.errors import IncompatiblePeer, TransferFailed
 from pdtransfer.model import sharding
 from pdtransfer.model.keys import KeySpace
 from pdtransfer.model.layout import Layout
+
+# Writes count as stalled when they have taken so long, plus their time at so slow a rate.
+STALL_S, _SLOWEST_BYTES_PER_S = 3.0, 12.5e6
 
 
 class Peers:
@@ -88,6 +91,24 @@ class Peers:
         peer.owed_beat = self._next_beat
         if leg.transfer in peer.failed:
             peer.failed[leg.transfer] = peer.failed[leg.transfer][0], self._next_beat
+
+    def write_began(self, peer: Peer, nbytes: int, now: float) -> None:
+        if not peer.unwritten_bytes:
+            peer.wrote_at = now
+        peer.unwritten_bytes += nbytes
+
+    def write_ended(self, peer: Peer, nbytes: int, now: float) -> None:
+        peer.unwritten_bytes, peer.wrote_at = peer.unwritten_bytes - nbytes, now
+
+    def why_stalled(self, peer: Peer, now: float) -> TransferFailed | None:
+        """A firewall lets a write hang, while the peer's own ports go on answering."""
+        waited_s, usual_s = now - peer.wrote_at, peer.unwritten_bytes / _SLOWEST_BYTES_PER_S
+        if not peer.unwritten_bytes or waited_s < STALL_S + min(usual_s, self._limits.lease_s):
+            return None
+        return TransferFailed(
+            f"the data path to {peer.address} is down: no write has ended for {waited_s:.0f} s. "
+            "Open UCX's ports in the firewall, and check UCX_TLS and UCX_NET_DEVICES."
+        )
 
     def send(self, peer: Peer, message: wire.Message) -> None:
         self._out.append(Send(peer.address.host, peer.address.alloc_port, message))

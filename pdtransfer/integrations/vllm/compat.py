@@ -151,6 +151,10 @@ def must_compute(request: Request) -> bool:
     return bool(getattr(request, _SKIPS))
 
 
+# Whether /v1/responses heeds X-data-parallel-rank. It does not in 0.32.
+RESPONSES_BY_RANK = _VERSION >= (0, 35)
+
+
 def forbid_cascade_attention(output: SchedulerOutput) -> None:
     """For one step. It takes a block with as many references as there are requests to be shared
     by them all, and a pin is a reference too. It is gone from 0.34 on."""
@@ -163,7 +167,8 @@ def forbid_cascade_attention(output: SchedulerOutput) -> None:
 # What we first touch while a request runs. Anything else that is missing fails at start-up anyway.
 _USED_OF_A_REQUEST = f"""request_id status all_token_ids output_token_ids num_tokens is_finished
     num_prompt_tokens num_output_tokens num_computed_tokens num_preemptions kv_transfer_params
-    mm_features prompt_embeds prompt_is_token_ids lora_request cache_salt {_SKIPS}"""
+    mm_features prompt_embeds prompt_is_token_ids lora_request cache_salt arrival_time
+    {_SKIPS}"""
 _USED = {
     SchedulerOutput: "num_scheduled_tokens preempted_req_ids kv_connector_block_state",
     KVConnectorOutput: "finished_recving kv_connector_worker_meta",

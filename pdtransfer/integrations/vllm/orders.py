@@ -69,6 +69,7 @@ class Orders(KVConnectorMetadata):
     cache_address: str | None = None
     generation: int = 0  # of the workers' weights, as far as the scheduler has heard
     reset: bool = False
+    has_work: bool = False  # a request is unfinished
 
 
 @dataclass

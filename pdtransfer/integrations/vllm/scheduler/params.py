@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 _SAMPLE = re.compile(r"(?:([0-9]{1,9})_)?(.*)", re.DOTALL)
 _PROMPT = re.compile(r"cmpl-.*?-([0-9]{1,9})(?:-[0-9a-f]{8})?", re.DOTALL)
 
+_IN_A_BATCH = re.compile(r".*_([0-9]{1,9})(?:-[0-9a-f]{8})?", re.DOTALL)  # chatcmpl-CALL_PROMPT
+
 # Whoever knows a held request's id can take its KV, so the id must not follow from the call's.
 _PEPPER = os.urandom(16)
 
@@ -33,9 +35,10 @@ class CallPlace(NamedTuple):
     sample: int
 
     @classmethod
-    def of(cls, request_id: str) -> CallPlace:
-        sample, family = _SAMPLE.findall(request_id)[0]
-        prompt = _PROMPT.fullmatch(family)
+    def of(cls, request: Request) -> CallPlace:
+        sample, family = _SAMPLE.findall(request.request_id)[0]
+        # A client chooses CALL, so only a proxy can say whether its end is a number in a batch.
+        prompt = (_IN_A_BATCH if params_of(request).get("pd_batch") else _PROMPT).fullmatch(family)
         return cls(family, int(prompt[1]) if prompt else 0, int(sample or 0))
 
     def transfer_id(self, req_id: object) -> str:

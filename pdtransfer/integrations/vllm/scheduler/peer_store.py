@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from hashlib import sha256
-from time import monotonic
+from time import monotonic, time
 from typing import TYPE_CHECKING, Any
 
 from pdtransfer.config import PDConfig
@@ -23,6 +23,7 @@ from pdtransfer.integrations.vllm.orders import (
     LoadOrder,
     Orders,
 )
+from pdtransfer.integrations.vllm.scheduler.describe import Describer
 from pdtransfer.integrations.vllm.scheduler.params import (
     CallPlace,
     params_of,
@@ -31,7 +32,6 @@ from pdtransfer.integrations.vllm.scheduler.params import (
 )
 from pdtransfer.integrations.vllm.scheduler.prompts import prompt_of, transferred_tokens
 from pdtransfer.integrations.vllm.scheduler.store import NextSave, Store
-from pdtransfer.integrations.vllm.settings import is_data_parallel
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -72,13 +72,12 @@ class PeerStore(Store):
         self._engine_id = sha256(transfer.engine_id.encode()).hexdigest()[:16]
         self._sends, self._receives = config.pd_role != "receiver", config.pd_role != "sender"
         self._prefix_caching = vllm.cache_config.enable_prefix_caching
-        self._shares_url = (
-            is_data_parallel(vllm) and not vllm.parallel_config.data_parallel_external_lb
-        )
+        self._describer = Describer(vllm, config)
         # Another connector, such as NixlConnector, answers do_remote_decode and do_remote_prefill.
         self.cedes_held_flow = False
         self._ranks: Sequence[Greeting] = ()
         self._targets: dict[str, TransferSpec] = {}
+        self._queue_s: dict[str, float] = {}  # how long each of those waited for its first step
         self._wanted: dict[str, _Wanted] = {}
         # Transfer ids, each with the request that took it. A second load would wait in vain.
         self._taken: OrderedDict[str, str] = OrderedDict()
@@ -86,11 +85,6 @@ class PeerStore(Store):
             log.warning(
                 "kv_load_failure_policy is 'fail', so a failed transfer fails its request. Add "
                 '"kv_load_failure_policy": "recompute" to --kv-transfer-config to compute it here.'
-            )
-        if self._receives and self._shares_url:
-            log.warning(
-                "these data-parallel ranks share one URL, so a proxy cannot know which of them "
-                "will decode: use the held flow, or --data-parallel-external-lb"
             )
 
     def connect(self, ranks: Sequence[Greeting]) -> None:
@@ -105,12 +99,13 @@ class PeerStore(Store):
                 "request %r is computed here, and nothing is transferred: kv_transfer_params: %s",
                 *(request.request_id, error),
             )
+        self._log(request)
         return self.is_sent_on(request)
 
     def reply(self, request: Request) -> dict[str, Any]:
         """The kv_transfer_params that a request is answered with."""
         params, spec = params_of(request), self._targets.get(request.request_id)
-        reply = self._describe() if params.get("pd_describe") else {}
+        reply = self._describer.describe(self._ranks, params) if params.get("pd_describe") else {}
         if spec and spec.flow == "held":
             reply = {
                 "do_remote_prefill": True,
@@ -118,6 +113,8 @@ class PeerStore(Store):
                 "pd_req_id": spec.req_id,
                 "pd_sources": [list(x.ports.sender) for x in self._ranks if x.ports.sender],
             }
+        if params.get("pd_timing") and request.request_id in self._queue_s:
+            reply["pd_queue_ms"] = round(self._queue_s[request.request_id] * 1e3, 1)
         if "ret_first_tok" in params and request.num_output_tokens:
             reply["first_tok"] = request.output_token_ids[0]
         return reply
@@ -126,6 +123,7 @@ class PeerStore(Store):
         """vLLM keeps the blocks of a load that is under way until the workers report its end."""
         name = request.request_id
         self._targets.pop(name, None)
+        self._queue_s.pop(name, None)
         wanted = self._wanted.pop(name, None)
         if wanted is None:
             return
@@ -213,10 +211,11 @@ class PeerStore(Store):
     def is_sent_on(self, request: Request) -> bool:
         """Of several samples of one prompt, only the first is."""
         name = request.request_id
-        return name in self._targets and not CallPlace.of(name).sample
+        return name in self._targets and not CallPlace.of(request).sample
 
     def next_save(self, request: Request, computed: int) -> NextSave:
         total = transferred_tokens(request)
+        self._queue_s.setdefault(request.request_id, max(0.0, time() - request.arrival_time))
         return NextSave(self._targets[request.request_id], min(computed, total), computed >= total)
 
     def saves_again(self, request: Request) -> bool:
@@ -226,7 +225,7 @@ class PeerStore(Store):
     # ---- kv_transfer_params
 
     def _read(self, request: Request, params: dict[str, Any]) -> None:
-        name, place = request.request_id, CallPlace.of(request.request_id)
+        name, place = request.request_id, CallPlace.of(request)
         tokens, may_look = transferred_tokens(request), self._prefix_caching or not place.sample
         if params.get("pd_describe"):
             return
@@ -245,15 +244,19 @@ class PeerStore(Store):
         elif self._receives and tokens and may_look and not must_compute(request):
             self._wanted[name] = _Wanted(None, place.family, _Knowledge.UNKNOWN)
 
-    def _describe(self) -> dict[str, Any]:
-        if not self._receives or self._shares_url:
-            return {"pd_engine": {"role": "sender"}} if self._sends else {}
-        receivers = [each.ports.receiver for each in self._ranks if each.ports.receiver]
-        hosts, init_ports, alloc_ports = map(list, zip(*receivers, strict=True))
-        engine = {
-            "role": "both" if self._sends else "receiver",
-            "receiver_host": hosts,
-            "receiver_init_port": init_ports,
-            "receiver_alloc_port": alloc_ports,
-        }
-        return {"pd_engine": engine}
+    def _log(self, request: Request) -> None:
+        """vLLM's id holds the client's X-Request-Id on most routes, and a transfer's on all."""
+        name, params = request.request_id, params_of(request)
+        wanted, tokens = self._wanted.get(name), request.num_prompt_tokens
+        if spec := self._targets.get(name):
+            # Whoever knows a held request's id can take its KV.
+            way = "is held for a decoder" if spec.flow == "held" else f"is sent as {spec.req_id!r}"
+        elif wanted and wanted.awaited:
+            is_held = wanted.awaited.sources
+            way = "pulls its KV" if is_held else f"awaits {wanted.awaited.req_id!r}"
+        elif "pd_request_id" in params:
+            way = f"has no transfer, and is known as {params['pd_request_id']!r:.140}"
+        else:
+            way = "has no transfer"
+        level = logging.DEBUG if params.get("pd_describe") else logging.INFO
+        log.log(level, "request %r, of %d tokens, %s", name, tokens, way)

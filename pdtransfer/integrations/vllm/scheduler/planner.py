@@ -59,6 +59,7 @@ class Planner:
         self._is_ready = False  # every rank has greeted
         self._admits_none = False  # in the next step
         self._busy_ranks = 0
+        self._unfinished: set[str] = set()
         hooks.watch_prefix_cache(manager, self._unpin_for_reset, self._reset_pools)
 
     @property
@@ -68,6 +69,7 @@ class Planner:
         return waits or self._saves.is_busy() or bool(self.cache and self.cache.is_busy)
 
     def add(self, request: Request) -> None:
+        self._unfinished.add(request.request_id)
         if lora := request.lora_request:
             name, digest = (lora.lora_name, lora.lora_path), adapter_digest(lora)
             if digest and self._adapters.setdefault(name, digest) != digest:
@@ -125,6 +127,7 @@ class Planner:
             self.cache.step(self._saves.is_busy(self.cache))
         self.pins.step(output)
         orders.generation, self._admits_none = self._generation, False
+        orders.has_work = bool(self._unfinished)
         return orders
 
     def update(self, output: KVConnectorOutput) -> None:
@@ -142,6 +145,7 @@ class Planner:
 
     def finished(self, request: Request) -> dict[str, Any] | None:
         """Returns the kv_transfer_params of its reply. Its saves keep their blocks by pins."""
+        self._unfinished.discard(request.request_id)
         served = request.status not in _UNSERVED
         reply = self.peers.reply(request) if served else None
         for store in self._stores:

@@ -38,8 +38,9 @@ class Access(ABC):
 
     layer_groups: int  # a step is saved in so many pieces, each as soon as it is computed
 
+    @abstractmethod
     def begin_step(self, orders: Orders) -> None:
-        return None
+        """Before any of the step's loads and saves."""
 
     @abstractmethod
     def load(self, order: LoadOrder) -> Future[int]:
@@ -80,6 +81,10 @@ class PeerAccess(Access):
                 self.ends["receiver"] = self._receiver = stack.enter_context(receiver)
                 self.ports.receiver = receiver.host, receiver.init_port, receiver.alloc_port
             self._open = stack.pop_all()
+
+    def begin_step(self, orders: Orders) -> None:
+        for end in self.ends.values():
+            end.runtime.note_step(orders.has_work)
 
     def tend_pool(self, orders: Orders, report: WorkerReport) -> None:
         """After the step's loads, which may need chunks that this unpins."""

@@ -1,0 +1,46 @@
+"""An engine's answer to `pd_describe`. docs/proxy.md has the contract."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pdtransfer.config import PDConfig
+from pdtransfer.integrations.vllm import compat
+from pdtransfer.integrations.vllm.orders import Greeting
+from pdtransfer.integrations.vllm.settings import is_data_parallel
+from pdtransfer.runtime import interfaces
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class Describer:
+    def __init__(self, vllm: VllmConfig, config: PDConfig) -> None:
+        self._config, self._boot = config, uuid.uuid4().hex
+        has_own_url = vllm.parallel_config.data_parallel_external_lb
+        self._shares_url = is_data_parallel(vllm) and not has_own_url
+
+    def describe(self, ranks: Sequence[Greeting], params: Mapping[str, Any]) -> dict[str, Any]:
+        role = self._config.pd_role
+        if self._shares_url and not params.get("pd_by_rank"):
+            # This proxy could not choose the rank that decodes, so it must send no KV here.
+            return {} if role == "receiver" else {"pd_engine": {"role": "sender"}}
+        ports = [each.ports for each in ranks]
+        engine: dict[str, Any] = {
+            "role": role,
+            "boot": f"{self._boot}.{ranks[0].identity.generation}",
+            "ping_ports": [
+                [x.receiver[0], x.receiver[2]] if x.receiver else x.sender for x in ports
+            ],
+            "features": ["batch", *["responses_by_rank"] * compat.RESPONSES_BY_RANK],
+            "is_data_parallel": self._shares_url,
+            "has_secret": bool(self._config.pd_secret),
+        }
+        if receivers := [x.receiver for x in ports if x.receiver]:
+            names = "receiver_host", "receiver_init_port", "receiver_alloc_port"
+            engine |= dict(zip(names, map(list, zip(*receivers, strict=True)), strict=True))
+        if params.get("pd_links"):
+            engine["link_bytes"] = interfaces.sent_bytes()
+        return {"pd_engine": engine}

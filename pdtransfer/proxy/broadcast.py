@@ -1,0 +1,46 @@
+"""An administrative request, such as a LoRA load or a cache reset, which every engine must get."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+
+from aiohttp import web
+
+from pdtransfer.proxy.description import excerpt
+from pdtransfer.proxy.engine import Engine, EngineFailed
+from pdtransfer.proxy.fleet import Fleet
+from pdtransfer.proxy.forwarded import Forwarded
+from pdtransfer.proxy.headers import end_to_end
+from pdtransfer.proxy.relay import error_response
+
+_NO_SUCCESS = re.compile(rb'\{"success": ?false')  # how a reset fails, with status 200
+
+
+async def broadcast(fleet: Fleet, forwarded: Forwarded, body: bytes | None) -> web.Response:
+    """An engine's own answer if all agree, and otherwise an error that names those that failed."""
+
+    async def post(engine: Engine) -> web.Response:
+        async with forwarded.to(engine, body) as reply:
+            headers = end_to_end(reply.headers)
+            return web.Response(status=reply.status, body=await reply.read(), headers=headers)
+
+    async def guarded(engine: Engine) -> web.Response:
+        # Not as the engine's own call: one that loads or sleeps takes no steps, yet is not frozen.
+        try:
+            return await Engine(engine.address).call(post(engine), fleet.options.prefill_timeout)
+        except EngineFailed as failure:
+            return error_response(502, str(failure))
+
+    servers = {engine.url: engine for engine in fleet.engines.values()}  # not once for each rank
+    if not servers:
+        return error_response(503, "no engine is known yet; retry shortly")
+    answers = dict(zip(servers, await asyncio.gather(*map(guarded, servers.values())), strict=True))
+    bodies = {url: x.body if isinstance(x.body, bytes) else b"" for url, x in answers.items()}
+    failed = [
+        url for url, x in answers.items() if x.status >= 300 or _NO_SUCCESS.match(bodies[url])
+    ]
+    if len({(x.status, url in failed) for url, x in answers.items()}) == 1:
+        return next(iter(answers.values()))
+    reasons = [f"{url} answered {answers[url].status}: {excerpt(bodies[url])}" for url in failed]
+    return error_response(502, f"not all of the {len(servers)} engines did: {'; '.join(reasons)}")

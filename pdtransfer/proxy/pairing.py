@@ -1,0 +1,119 @@
+"""Which prefiller may send to which decoder.
+
+A canary that passes makes its two engines kin, and kin of kin are kin. So a fleet needs about one
+canary for each engine, not one for each pair. Each pair also has a breaker.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from time import monotonic
+
+from pdtransfer.proxy.breaker import Breaker
+from pdtransfer.proxy.canary import Canary, CanaryFailed
+from pdtransfer.proxy.engine import Engine
+from pdtransfer.proxy.metrics import Metrics
+
+logger = logging.getLogger(__name__)
+
+Pair = tuple[Engine, Engine]  # a prefiller and a decoder
+
+_PARTNERS_TO_TRY = 3  # after so many have failed, an engine waits for others to try it
+
+
+class Pairing:
+    def __init__(self, canary: Canary, metrics: Metrics) -> None:
+        self._canary, self._metrics = canary, metrics
+        self.breakers: dict[Pair, Breaker] = {}
+        self.running: dict[Pair, asyncio.Task[None]] = {}
+        self._families: dict[Engine, object] = {}
+        self._failed_partners: Counter[Engine] = Counter()
+        self._sides: tuple[Sequence[Engine], Sequence[Engine]] = (), ()
+
+    def allows(self, prefiller: Engine, decoder: Engine) -> bool:
+        pair = prefiller, decoder
+        if not _fits(*pair) or (pair in self.breakers and self.breakers[pair].reason):
+            return False
+        return not _can_be_tried(*pair) or self._family(prefiller) is self._family(decoder)
+
+    def is_on_trial(self, engine: Engine) -> bool:
+        """Its first canary is under way."""
+        is_alone = sum(x is self._family(engine) for x in self._families.values()) == 1
+        is_tried = any(engine in pair for pair in self.running)
+        return is_tried and is_alone and not self._failed_partners[engine]
+
+    def failed(self, pair: Pair, reason: str, *, at_once: bool) -> None:
+        if self.breakers.setdefault(pair, Breaker()).failed(reason, monotonic(), at_once=at_once):
+            logger.error("%s sends no KV to %s: %s", pair[0].name, pair[1].name, reason)
+
+    def succeeded(self, pair: Pair) -> None:
+        if pair in self.breakers:
+            self.breakers[pair].succeeded()
+
+    def forget(self, engine: Engine) -> None:
+        """It has left, or may have restarted as another model."""
+        self._families.pop(engine, None)
+        self._failed_partners.pop(engine, None)
+        self.breakers = {pair: x for pair, x in self.breakers.items() if engine not in pair}
+        for pair in [pair for pair in self.running if engine in pair]:
+            self.running.pop(pair).cancel()
+
+    def review(self, prefillers: Sequence[Engine], decoders: Sequence[Engine]) -> None:
+        """Start the canaries that are due. An engine takes part in one at a time."""
+        self._sides, now = (prefillers, decoders), monotonic()
+        busy = {engine for pair in self.running for engine in pair}
+        joining = {(self._family(x), self._family(y)) for x, y in self.running}
+        pairs = [(x, y) for x in prefillers if x.ready for y in decoders if y.ready and _fits(x, y)]
+        # Those that have failed least are likeliest to pass.
+        for pair in sorted(pairs, key=lambda pair: sum(self._failed_partners[x] for x in pair)):
+            breaker, families = self.breakers.get(pair), tuple(map(self._family, pair))
+            if breaker and breaker.reason:
+                is_due = breaker.wants_probe(now)
+                if is_due and not _can_be_tried(*pair):
+                    breaker.probe_passed()  # the next request is its probe
+            else:
+                has_tries = min(self._failed_partners[x] for x in pair) < _PARTNERS_TO_TRY
+                is_due = has_tries and families[0] is not families[1] and families not in joining
+            if is_due and _can_be_tried(*pair) and busy.isdisjoint(pair):
+                busy.update(pair)
+                joining.add((families[0], families[1]))
+                self.running[pair] = asyncio.create_task(self._try(pair))
+
+    async def _try(self, pair: Pair) -> None:
+        try:
+            distance = await self._canary.try_pair(*pair)
+        except CanaryFailed as failure:
+            self._metrics.canaries.labels("failed").inc()
+            self._failed_partners.update(pair)
+            if (breaker := self.breakers.get(pair)) and breaker.reason:
+                breaker.postpone(monotonic())
+            self.failed(pair, f"its canary failed: {failure}", at_once=True)
+        else:
+            names = pair[0].name, pair[1].name
+            if distance is None:
+                logger.info("%s sends KV to %s untried: there are no logprobs to compare", *names)
+            else:
+                self._metrics.canaries.labels("passed").inc()
+                logger.info("%s sends KV to %s: its canary passed, within %.2g", *names, distance)
+            if pair in self.breakers:
+                self.breakers[pair].probe_passed()
+            kept, merged = map(self._family, pair)
+            self._families = {x: kept if y is merged else y for x, y in self._families.items()}
+        del self.running[pair]
+        self.review(*self._sides)
+
+    def _family(self, engine: Engine) -> object:
+        return self._families.setdefault(engine, object())
+
+
+def _fits(prefiller: Engine, decoder: Engine) -> bool:
+    # Our connector and LMCache name chunks differently, so the two never pair.
+    roles = ("sender", "both") if decoder.role else (None,)
+    return prefiller is not decoder and prefiller.role in roles and bool(decoder.ranks)
+
+
+def _can_be_tried(prefiller: Engine, decoder: Engine) -> bool:
+    return bool(decoder.role and decoder.description.has_logprobs)

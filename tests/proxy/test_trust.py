@@ -1,0 +1,228 @@
+"""Canaries, breakers and the watchdog: which engines and pairs get requests."""
+
+import asyncio
+
+import pytest
+from aiohttp import web
+
+from pdtransfer.core.messages import ProxyFailure, ProxyNotif, StatusResponse
+from pdtransfer.proxy import breaker, canary, watchdog
+from pdtransfer.proxy.canary import TOLERANCE, distance_of
+from tests.proxy.fakes import answering, event, forever
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    monkeypatch.setattr(watchdog, "CHECK_S", 0.1)
+    monkeypatch.setattr(breaker, "FIRST_PROBE_S", 0.01)
+
+
+async def use_each_pair(rig, count=12):
+    for number in range(count):
+        assert (await rig.ask(prompt=str(number))).status == 200
+
+
+def receivers_of(prefiller):
+    specs = [body["kv_transfer_params"]["disagg_spec"] for body in prefiller.requests]
+    return {spec["receiver_alloc_port"][0] for spec in specs}
+
+
+async def test_canaries_are_in_proportion_to_the_engines(rig):
+    engines = await rig.engines(*["sender", "receiver"] * 8, weights=1)
+    await rig.proxy(*engines)
+    await rig.check_health()
+    assert await rig.health() == {"prefillers": 8, "decoders": 8}
+    fleet = rig.context.fleet
+    assert all(fleet.pairing.allows(x, y) for x in fleet.prefillers for y in fleet.decoders)
+    before = sum(len(engine.canaries) for engine in engines)
+    assert 15 <= before <= 24
+    for health in (500, 200):  # a restart
+        engines[1].health = health
+        await rig.check_health()
+    assert sum(len(engine.canaries) for engine in engines) == before + 1
+
+
+async def test_engines_send_only_to_those_with_their_weights(rig, caplog):
+    groups = [await rig.engines("sender", "receiver", weights=x) for x in (1, 1.05, 2)]
+    await rig.proxy(*(engine for group in groups for engine in group))
+    await rig.check_health()
+    await use_each_pair(rig, 30)
+    ports = [decoder.alloc_ports[0] for _, decoder in groups]
+    assert receivers_of(groups[0][0]) | receivers_of(groups[1][0]) == set(ports[:2])
+    assert receivers_of(groups[2][0]) == {ports[2]}
+    assert "its canary failed: the models differ" in caplog.text
+    assert "pair_breaker_open{" in await rig.metrics()
+
+
+def test_rounding_is_close_and_other_tokens_are_not():
+    ours = [{"a": -1.0, "b": -1.01, "c": -5.0}, {"x": -0.1}]
+    assert distance_of(ours, [{"a": -1.02, "b": -1.0, "d": -5.01}, {"y": -3.0}]) < TOLERANCE / 10
+    for other in ([{"d": -1.0, "e": -1.01, "f": -5.0}], [{"c": -0.5, "d": -2.0, "e": -6.0}], []):
+        assert distance_of(ours, other) > TOLERANCE
+
+
+async def test_a_blocked_pair_is_found_before_traffic_and_used_once_it_works(
+    rig, quick, monkeypatch, caplog
+):
+    monkeypatch.setattr(canary, "ARRIVAL_S", 0.2)
+    prefiller, decoder = await rig.engines("sender", "receiver", weights=1)
+    prefiller.report = lambda *_: None
+    await rig.proxy(prefiller, decoder)
+    await use_each_pair(rig, 2)
+    assert prefiller.requests == [] and "the data path is blocked" in caplog.text
+    assert "data path" in (await rig.health())["problems"][0]
+    prefiller.report = ProxyNotif
+    while not (await rig.health())["prefillers"]:
+        await rig.context.fleet.refresh()
+    await rig.ask()
+    assert len(prefiller.requests) == 1
+
+
+async def test_swapped_roles_are_named_and_clients_are_still_served(rig, caplog):
+    sender, receiver = await rig.engines("sender", "receiver")
+    await rig.proxy(prefillers=(receiver.url,), decoders=(sender.url,))
+    assert (await rig.ask()).status == 200
+    assert [x.levelname for x in caplog.records if "swapped" in x.message] == ["ERROR"] * 2
+    health = await rig.health()
+    assert health["prefillers"] == 0 and len(health["problems"]) == 2
+
+
+@pytest.mark.parametrize("role", ["sender", "receiver"])
+async def test_an_engine_that_fails_is_taken_out_and_probed(rig, quick, role):
+    broken, sound, other = await rig.engines(role, role, {"sender": "receiver"}.get(role, "sender"))
+    await rig.proxy(broken, sound, other, routing="round-robin")
+    broken.fault = answering(500)
+    await use_each_pair(rig)
+    assert len(broken.requests) == breaker.FAILURES_TO_OPEN
+    metrics = await rig.metrics()
+    assert f'engine_breaker_open{{engine="{broken.url}"}} 1.0' in metrics
+    assert f'engine_failures_total{{cause="status",engine="{broken.url}"' in metrics
+
+    async def probe():
+        while not rig.context.fleet.engines[broken.url].ready:
+            await rig.check_health()
+        await use_each_pair(rig)
+
+    await probe()  # it passes, but one more failure is enough
+    assert len(broken.requests) == breaker.FAILURES_TO_OPEN + 1
+    broken.fault = None
+    await probe()
+    assert len(broken.requests) == breaker.FAILURES_TO_OPEN + 1 + 6
+
+
+async def test_requests_that_fail_everywhere_do_not_stop_the_service(rig):
+    engines = await rig.engines("sender", "receiver", "receiver")
+    await rig.proxy(*engines)
+    for engine in engines:
+        engine.fault = answering(500)
+    assert [(await rig.ask()).status for _ in range(4)] == [500] * 4
+    for engine in engines:
+        engine.fault = None
+    assert (await rig.ask()).status == 200
+    assert 'prefills_total{outcome="streamed"} 1.0' in await rig.metrics()
+
+
+async def test_an_incompatible_prefiller_loses_its_requests_after_the_first(rig):
+    wrong, right, decoder = await rig.engines("sender", "sender", "receiver")
+    await rig.proxy(wrong, right, decoder, routing="round-robin")
+    wrong.report = lambda req_id, rank: ProxyFailure(req_id, rank, "incompatible", "no", False)
+    await use_each_pair(rig)
+    assert (len(wrong.requests), len(right.requests)) == (1, 11)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_transfer_that_fails_its_request_is_tried_again_with_none(rig, stream):
+    prefiller, decoder, spare = await rig.engines("sender", "receiver", "receiver")
+    await rig.proxy(prefiller, decoder, spare, routing="round-robin")
+    prefiller.report = lambda req_id, rank: ProxyFailure(req_id, rank, "full", "no room", True)
+
+    async def as_under_the_fail_policy(request):
+        if "kv_transfer_params" not in await request.json():
+            return None
+        if not stream:
+            return await answering(500)(request)
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        await response.write(event({"choices": [{"delta": {"role": "assistant", "content": ""}}]}))
+        await rig.until(lambda: decoder.cancels)
+        await response.write(event({"error": {"message": "failed", "code": 500}}))
+        return response
+
+    decoder.fault = as_under_the_fail_policy
+    answer = await rig.ask(stream=stream)
+    assert answer.status == 200 and "error" not in await answer.text()
+    assert (len(decoder.requests), spare.requests) == (2, [])
+    assert 'failures_total{cause="status",stage="decode"}' not in await rig.metrics()
+
+
+@pytest.mark.parametrize("stopped", ["worker", "scheduler"])
+async def test_a_frozen_prefiller_costs_one_wait_and_comes_back(rig, quick, caplog, stopped):
+    prefiller, decoder = await rig.engines("sender", "receiver")
+    await rig.proxy(prefiller, decoder)
+    await rig.until(lambda: prefiller.pings)
+    prefiller.fault = forever
+    prefiller.hangs, prefiller.status = True, None if stopped == "worker" else StatusResponse()
+    await use_each_pair(rig, 3)
+    assert len(prefiller.requests) == 1 and stopped in caplog.text and "frozen" in caplog.text
+    prefiller.fault, prefiller.hangs, prefiller.status = None, False, StatusResponse()
+    while not (await rig.health())["prefillers"]:
+        await rig.check_health()
+    await rig.ask()
+    assert len(prefiller.requests) == 2
+
+
+async def test_a_slow_prefiller_is_left_to_finish(rig, quick):
+    prefiller, decoder = await rig.engines("sender", "receiver")
+    await rig.proxy(prefiller, decoder)
+
+    async def slow(_):
+        await rig.until(lambda: prefiller.pings > 3 * watchdog.CHECKS_TO_FREEZE)
+
+    prefiller.fault, prefiller.hangs = slow, True
+    prefiller.status = StatusResponse(has_work=True)
+    assert (await rig.ask()).status == 200
+    assert 'prefills_total{outcome="streamed"} 1.0' in await rig.metrics()
+
+
+async def test_a_decoder_whose_worker_is_stopped_gives_up_its_requests(rig, quick):
+    frozen, spare = await rig.engines("receiver", "receiver")
+    await rig.proxy(frozen, spare, routing="round-robin")
+    await rig.until(lambda: frozen.pings)
+    frozen.fault, frozen.hangs, frozen.status = forever, True, None
+    await use_each_pair(rig, 4)
+    assert (len(frozen.requests), len(spare.requests)) == (1, 4)
+
+
+async def test_a_stream_that_turns_to_junk_ends_with_an_error_event(rig):
+    (decoder,) = await rig.engines("receiver")
+    await rig.proxy(decoder)
+    has_first = asyncio.Event()
+
+    async def junk(request):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        await response.write(event({}))
+        await has_first.wait()
+        request.transport.write(b"zz\r\n")
+        await forever()
+
+    decoder.fault = junk
+    async with rig.http.post(f"{rig.url}/v1/messages", json={"stream": True}) as response:
+        await response.content.readuntil(b"\n\n")
+        has_first.set()
+        assert b'event: error\ndata: {"error"' in await response.content.read()
+
+
+async def test_draining_waits_until_a_large_answer_has_left(rig):
+    (decoder,) = await rig.engines("receiver")
+    proxy = await rig.proxy(decoder)
+
+    async def large(_):
+        return web.Response(body=bytes(30 << 20))
+
+    decoder.fault = large
+    async with rig.post() as response:
+        draining = asyncio.ensure_future(proxy.drain())
+        assert not (await asyncio.wait([draining], timeout=0.2))[0]
+        assert len(await response.read()) == 30 << 20
+    await draining
