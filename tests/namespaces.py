@@ -1,4 +1,4 @@
-"""Two hosts on one machine: network namespaces joined by a veth link. Needs root and iproute2."""
+"""Other hosts and firewalls on one machine, from network namespaces. Needs root and iproute2."""
 
 import contextlib
 import ctypes
@@ -35,6 +35,32 @@ def two_hosts():
             _run("ip", "-n", namespace, "link", "set", device, "up")
             _run("ip", "-n", namespace, "link", "set", "lo", "up")
         yield hosts
+
+
+@contextlib.contextmanager
+def own_network():
+    """This thread, and what it starts, gets a loopback of its own, which `firewall` can cut."""
+    libc = ctypes.CDLL(None)
+    with open("/proc/thread-self/ns/net") as usual:
+        assert libc.unshare(_NEW_NET) == 0
+        try:
+            _run("ip", "link", "set", "lo", "up")
+            # Local routes come before every other rule, unless they are moved.
+            _run("ip", "rule", "add", "pref", "100", "lookup", "local")
+            _run("ip", "rule", "del", "pref", "0")
+            yield
+        finally:
+            assert libc.setns(usual.fileno(), _NEW_NET) == 0
+
+
+@contextlib.contextmanager
+def firewall(ports):
+    """Within `own_network`. Whatever these ports send is dropped, so their peers hear nothing."""
+    _run("ip", "rule", "add", "pref", "10", "sport", ports, "blackhole")
+    try:
+        yield
+    finally:
+        _run("ip", "rule", "del", "pref", "10")
 
 
 def enter_namespace(name):

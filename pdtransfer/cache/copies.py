@@ -123,7 +123,9 @@ class Copies:
         if load.start >= end:
             return load.start
         chunks = list(range(load.start // size, self._layout.chunks(end)))
-        reply = yield wire.CacheLookup(*machine.names(), [load.shard], keys, chunks[0], locate=True)
+        reply = yield wire.CacheLookup(
+            *machine.next_id(), [load.shard], keys, chunks[0], locate=True
+        )
         damaged: list[int] = []
         try:
             if reply.count < len(chunks):
@@ -150,7 +152,7 @@ class Copies:
         machine, keys = self._machine, shards.keys_of(saved.prompt)
         if not keys:
             return 0
-        names = *machine.names(), saved.shard, self._page_bytes
+        names = *machine.next_id(), saved.shard, self._page_bytes
         reply = yield wire.CacheReserve(*names, keys, 0, self._process)
         chunks = [index for index, page in enumerate(reply.slots) if page != SKIP]
         remote_pages = [reply.slots[index] for index in chunks]
@@ -175,7 +177,7 @@ class Copies:
             if not is_still_written:  # otherwise the server must keep its pages in quarantine
                 machine.finish(reply, checksums=checksums)
         with contextlib.suppress(PDError):
-            yield wire.CachePing(*machine.names())  # after its reply, all clients find the chunks
+            yield wire.CachePing(*machine.next_id())  # after its reply, all clients find the chunks
         return len(chunks)
 
     # ---- kernels
@@ -262,7 +264,7 @@ class Copies:
             machine.out.append(Map(boot, is_mapped := Outcome()))
             if (yield from is_mapped.wait()):
                 return attached(_Route(boot, boot), machine.now)
-            reply = yield wire.CacheAttach(*machine.names())
+            reply = yield wire.CacheAttach(*machine.next_id())
             machine.out.append(Connect(reply.boot, reply.metadata, connected := Outcome()))
             yield from connected.wait()
             attached(_Route(reply.boot, "", reply.metadata, reply.address), machine.now)

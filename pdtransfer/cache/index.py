@@ -76,7 +76,7 @@ class CacheIndex(Connection):
             keys, is_fallback = keys_of(name.space.prompt(tokens, extras)), name is not names[0]
             try:
                 reply = yield wire.CacheLookup(
-                    *self.machine.names(), name.shards, keys, first, is_fallback=is_fallback
+                    *self.machine.next_id(), name.shards, keys, first, is_fallback=is_fallback
                 )
             except PDError:
                 break
@@ -94,9 +94,9 @@ class CacheIndex(Connection):
 
     def _clear(self) -> Operation[None]:
         every = [shard for name in self._names for shard in name.shards]
-        yield wire.CacheClear(*self.machine.names(), every or None)
+        yield wire.CacheClear(*self.machine.next_id(), every or None)
 
     def _stats(self) -> Operation[wire.CacheStats]:
-        reply = yield wire.CacheStatsRequest(*self.machine.names())
+        reply = yield wire.CacheStatsRequest(*self.machine.next_id())
         stats: wire.CacheStats = reply.stats
         return stats

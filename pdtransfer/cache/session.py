@@ -79,8 +79,8 @@ class ClientMachine(Machine):
         """Start an operation. Its outcome ends those of the futures that it has not ended."""
         self._ready.append((_Task(operation, futures), None))
 
-    def names(self) -> tuple[str, int]:
-        """The first two fields of a new request."""
+    def next_id(self) -> tuple[str, int]:
+        """This client's name and a new number, with which each of its requests begins."""
         return self._name, next(self._numbers)
 
     def finish(self, reply: wire.CacheResponse, **fields: Any) -> None:

@@ -19,7 +19,7 @@ from pdtransfer.proxy.relay import error_response
 _DEFAULT_MAX_TOKENS = 64
 
 
-class Api:
+class DemoApi:
     def __init__(self, engine: Engine, name: str) -> None:
         self._engine = engine
         self._model = engine.model

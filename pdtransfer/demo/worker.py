@@ -12,7 +12,7 @@ from collections.abc import Callable
 import transformers
 from aiohttp import web
 
-from pdtransfer.demo.api import Api
+from pdtransfer.demo.api import DemoApi
 from pdtransfer.demo.engine import Engine
 from pdtransfer.demo.model import PagedModel
 from pdtransfer.errors import PDError
@@ -24,7 +24,7 @@ def serve(role: str, name: str, device: str, announce: Callable[[str], None]) ->
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with contextlib.closing(Engine(PagedModel(name, device), name, role)) as engine:
-        asyncio.run(_serve(Api(engine, name).app, announce))
+        asyncio.run(_serve(DemoApi(engine, name).app, announce))
 
 
 async def _serve(app: web.Application, announce: Callable[[str], None]) -> None:

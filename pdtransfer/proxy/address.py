@@ -24,7 +24,7 @@ class Rank:
 
 
 @dataclass(frozen=True)
-class Address:
+class EngineUrl:
     scheme: str
     host: str
     port: int
@@ -33,7 +33,7 @@ class Address:
     ports: tuple[tuple[int, int], ...] = ()  # (init, alloc) for each rank, if stated.
 
     @classmethod
-    def parse(cls, text: str) -> Address:
+    def parse(cls, text: str) -> EngineUrl:
         try:
             url = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
             scheme = url.scheme.removeprefix("dns+")
@@ -59,11 +59,11 @@ class Address:
     def ranks(self) -> tuple[Rank, ...]:
         return tuple(Rank(self.host, init, alloc) for init, alloc in self.ports)
 
-    def at(self, host: str) -> Address:
+    def at(self, host: str) -> EngineUrl:
         return replace(self, host=host, dns=False)
 
 
-async def facing_host(address: Address) -> str:
+async def facing_host(address: EngineUrl) -> str:
     """Our own address, as an engine there can reach it."""
 
     def look_up() -> str:
@@ -92,7 +92,7 @@ def _ports(query: dict[str, str]) -> tuple[tuple[int, int], ...]:
     return tuple(zip(init, alloc, strict=True))
 
 
-def refuse_shared_ports(decoders: Iterable[Address]) -> None:
+def refuse_shared_ports(decoders: Iterable[EngineUrl]) -> None:
     owners: dict[tuple[str, int], str] = {}
     for decoder in decoders:
         for port in itertools.chain(*decoder.ports):

@@ -10,7 +10,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from pdtransfer.proxy.address import WILDCARDS, Address, Rank
+from pdtransfer.proxy.address import WILDCARDS, EngineUrl, Rank
 
 TOP_LOGPROBS = 5
 
@@ -52,7 +52,7 @@ class _Said(msgspec.Struct):
 
 
 async def describe(
-    session: aiohttp.ClientSession, address: Address, headers: Mapping[str, str], **params: Any
+    session: aiohttp.ClientSession, address: EngineUrl, headers: Mapping[str, str], **params: Any
 ) -> Description:
     """It costs the engine a one-token completion, so it also shows that the engine computes."""
     card: dict[str, Any] = {}
@@ -95,7 +95,7 @@ async def describe(
 
 
 async def complete(
-    session: aiohttp.ClientSession, address: Address, headers: Mapping[str, str], body: object
+    session: aiohttp.ClientSession, address: EngineUrl, headers: Mapping[str, str], body: object
 ) -> Any:
     """A request of our own. Returns the decoded reply, or None if that is not JSON."""
     url = f"{address.url}/v1/completions"

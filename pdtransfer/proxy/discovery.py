@@ -9,12 +9,12 @@ from pathlib import Path
 
 from pdtransfer.config.sources import read_yaml
 from pdtransfer.errors import ConfigError
-from pdtransfer.proxy.address import Address, refuse_shared_ports
+from pdtransfer.proxy.address import EngineUrl, refuse_shared_ports
 from pdtransfer.proxy.options import ProxyOptions
 
 logger = logging.getLogger(__name__)
 
-Sides = tuple[list[Address], list[Address]]  # Prefillers, decoders.
+Sides = tuple[list[EngineUrl], list[EngineUrl]]  # Prefillers, decoders.
 _DNS_TIMEOUT_S = 5.0
 
 
@@ -43,7 +43,7 @@ class Discovery:
         self._complaints = complaints
         return self._expand(self._listed[0]), self._expand(self._listed[1])
 
-    def _expand(self, side: list[Address]) -> list[Address]:
+    def _expand(self, side: list[EngineUrl]) -> list[EngineUrl]:
         return [
             address.at(host)
             for address in side
@@ -53,22 +53,22 @@ class Discovery:
     def _list(self) -> Sides:
         options = self._options
         listed = _read(options.engines) if options.engines else {}
-        prefillers = [*map(Address.parse, options.prefillers), *listed.get("prefillers", [])]
-        decoders = [*map(Address.parse, options.decoders), *listed.get("decoders", [])]
+        prefillers = [*map(EngineUrl.parse, options.prefillers), *listed.get("prefillers", [])]
+        decoders = [*map(EngineUrl.parse, options.decoders), *listed.get("decoders", [])]
         if not decoders:  # Also what a file looks like halfway through being rewritten.
             raise ConfigError(f"{options.engines}: names no decoder; list URLs under `decoders:`")
         refuse_shared_ports(decoders)
         return prefillers, decoders
 
 
-def _read(path: Path) -> dict[str, list[Address]]:
-    sides: dict[str, list[Address]] = {}
+def _read(path: Path) -> dict[str, list[EngineUrl]]:
+    sides: dict[str, list[EngineUrl]] = {}
     for key, value, origin in read_yaml(path):
         urls = [] if value is None else value if isinstance(value, list) else [value]
         if key not in ("prefillers", "decoders") or not all(isinstance(u, str) for u in urls):
             raise ConfigError(f"{origin}: {key}: write `prefillers:` or `decoders:`, then URLs")
         try:
-            sides.setdefault(key, []).extend(map(Address.parse, urls))
+            sides.setdefault(key, []).extend(map(EngineUrl.parse, urls))
         except ConfigError as error:
             raise ConfigError(f"{origin}: {error}") from None
     return sides

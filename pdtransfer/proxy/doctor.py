@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from pdtransfer.errors import PDError
 from pdtransfer.proxy import watchdog
-from pdtransfer.proxy.address import Address, facing_host
+from pdtransfer.proxy.address import EngineUrl, facing_host
 from pdtransfer.proxy.canary import Canary, CanaryFailed, NothingArrived
 from pdtransfer.proxy.description import Description, Refused, describe
 from pdtransfer.proxy.engine import Engine, EngineFailed
@@ -38,7 +38,7 @@ class Diagnosis(PDError):
     """What is wrong, and the fix."""
 
 
-class _Sent(NamedTuple):
+class _Totals(NamedTuple):
     """A prefiller's totals."""
 
     nbytes: float
@@ -50,7 +50,7 @@ class Doctor:
     def __init__(
         self, prefiller: str, decoder: str, secret: str | None, api_key: str | None
     ) -> None:
-        self._prefiller, self._decoder = (Engine(Address.parse(x)) for x in (prefiller, decoder))
+        self._prefiller, self._decoder = (Engine(EngineUrl.parse(x)) for x in (prefiller, decoder))
         self._sides = {"prefiller": self._prefiller, "decoder": self._decoder}
         self._secret = secret
         for engine in self._sides.values():
@@ -134,7 +134,7 @@ class Doctor:
             return f"the engines have {theirs} secret. {fix} --secret-file, here and to the proxy."
         return None
 
-    async def _where_it_stopped(self, link: ProxyLink, before: _Sent) -> str:
+    async def _where_it_stopped(self, link: ProxyLink, before: _Totals) -> str:
         prefiller, rank = self._prefiller, self._decoder.ranks[0]
         page = await self._metrics()
         if (await self._sent()).requests > before.requests:
@@ -196,9 +196,9 @@ class Doctor:
                 totals[key] = totals.get(key, 0) + value
         return totals
 
-    async def _sent(self) -> _Sent:
+    async def _sent(self) -> _Totals:
         page = await self._metrics()
-        return _Sent(
+        return _Totals(
             page.get(("pdtransfer_sent_bytes_total", ""), 0),
             page.get(("pdtransfer_stage_seconds_sum", "write"), 0),
             page.get(("pdtransfer_completed_requests_total", ""), 0),

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 
-from pdtransfer.proxy.address import Address, Rank
+from pdtransfer.proxy.address import EngineUrl, Rank
 from pdtransfer.proxy.breaker import Breaker
 from pdtransfer.proxy.description import Description
 from pdtransfer.proxy.headers import RANK
@@ -37,7 +37,7 @@ class _Call(NamedTuple):
 class Engine:
     """One server, or one of its data-parallel ranks."""
 
-    def __init__(self, address: Address, dp_rank: int | None = None) -> None:
+    def __init__(self, address: EngineUrl, dp_rank: int | None = None) -> None:
         self.address, self.url, self.dp_rank = address, address.url, dp_rank
         self.healthy = False
         self.introduced = False  # it has been asked who it is since it last came up

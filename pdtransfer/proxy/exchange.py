@@ -103,7 +103,9 @@ class Exchange:
         return among
 
     async def _attempt(self, decoder: Engine, may_transfer: bool) -> web.StreamResponse:
-        self._timeline.begin_attempt(decoder.name)
+        if may_transfer:  # or the time of the transfer that failed stays on record
+            self._timeline.begin_attempt(decoder.name)
+        self._timeline.answered = None
         decoder.requests += 1
         self.prefill = prefill = None
         try:

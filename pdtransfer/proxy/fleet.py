@@ -9,7 +9,7 @@ from time import monotonic
 
 import aiohttp
 
-from pdtransfer.proxy.address import Address
+from pdtransfer.proxy.address import EngineUrl
 from pdtransfer.proxy.canary import Canary
 from pdtransfer.proxy.discovery import Discovery, Sides
 from pdtransfer.proxy.engine import Engine
@@ -86,7 +86,7 @@ class Fleet:
         await self.settle(others)
 
     def _arrange(self) -> None:
-        def ranks(addresses: list[Address]) -> dict[str, tuple[Address, int]]:
+        def ranks(addresses: list[EngineUrl]) -> dict[str, tuple[EngineUrl, int]]:
             return {
                 f"{x.url}#{rank}" if rank else x.url: (x, rank)
                 for x in addresses

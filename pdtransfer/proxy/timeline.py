@@ -35,7 +35,7 @@ class Timeline:
 
     def begin_attempt(self, decoder: str) -> None:
         self.prefiller, self.decoder, self.dispatched = "", decoder, monotonic()
-        self.prefilled = self.transferred = self.answered = None
+        self.prefilled = self.transferred = None
         self.engine_queue_s = 0.0
 
     def stages(self) -> list[tuple[str, float, float]]:

@@ -209,9 +209,10 @@ class Mover:
         self._unpacking.append(self._launch(self._side, action, damaged))
 
     def _await(self, action: Await) -> None:
+        """Only jobs can be polled, so a one-byte checksum is queued behind the event."""
         try:
             self._side.wait_event(action.event)
-            job = self._side.checksum(self.pool, [0], [1])  # one without bytes would be born done
+            job = self._side.checksum(self.pool, [0], [1])
         except Exception as error:
             return self._ended.append((action.done, as_failure(error)))
         self._awaiting.append(_Launched([job], lambda rows: None, action.done))
@@ -250,7 +251,7 @@ class Mover:
         while queue:
             jobs, result, done = queue[0]
             try:
-                # A job without bytes is born done, so the last says nothing of the others.
+                # A job without bytes is done from the start, so each must be asked.
                 if running := [job for job in jobs if not job.done()]:
                     return running[-1]
                 outcome = result([job.checksums() for job in jobs])

@@ -58,6 +58,7 @@ CASES = [
     # Id 2 ends a turn in SmolLM2, and the bias makes it the first token.
     text("end on the first token", {"stop_token_ids": [2]}, logit_bias={"2": 100}),
     text("logprobs", logprobs=2),
+    text("logprobs of chosen tokens", {"logprob_token_ids": [5, 6]}, logprobs=2),
     text("echo", echo=True),
     text("echo with logprobs", transfers=False, echo=True, logprobs=1),
     text("token ids", prompt=list(range(100, 400))),
@@ -91,7 +92,7 @@ def ask(client: openai.OpenAI, model: str, case: Case) -> Any:
     try:
         answer = create(**params, extra_body=case.extra)
         if not params.get("stream"):
-            return _stable(answer.model_dump())
+            return stable(answer.model_dump())
         return _joined([chunk.model_dump() for chunk in answer])
     except openai.APIStatusError as error:
         return {"status": error.status_code, "body": error.body}
@@ -117,10 +118,10 @@ class _Near(float):
     __hash__ = None
 
 
-def _stable(value: Any) -> Any:
+def stable(value: Any) -> Any:
     if isinstance(value, dict):
         varying = ("id", "created", "system_fingerprint")
-        return {key: _stable(item) for key, item in value.items() if key not in varying}
+        return {key: stable(item) for key, item in value.items() if key not in varying}
     if isinstance(value, list):
-        return [_stable(item) for item in value]
+        return [stable(item) for item in value]
     return _Near(value) if isinstance(value, float) else value

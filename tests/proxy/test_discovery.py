@@ -10,7 +10,7 @@ import pytest
 
 from pdtransfer.errors import ConfigError
 from pdtransfer.proxy import discovery, lmcache_flags
-from pdtransfer.proxy.address import Address, facing_host
+from pdtransfer.proxy.address import EngineUrl, facing_host
 from pdtransfer.proxy.options import ProxyOptions
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -48,12 +48,12 @@ async def test_a_name_stands_for_each_of_its_addresses(rig, monkeypatch):
 
 
 def test_addresses():
-    assert Address.parse("host:8200/v1/").url == "http://host:8200"
-    assert Address.parse("https://[::1]").url == "https://[::1]:443"
-    assert Address.parse(f"host:1?config={EXAMPLES / 'decoder.yaml'}").ports == ((7300, 7400),)
+    assert EngineUrl.parse("host:8200/v1/").url == "http://host:8200"
+    assert EngineUrl.parse("https://[::1]").url == "https://[::1]:443"
+    assert EngineUrl.parse(f"host:1?config={EXAMPLES / 'decoder.yaml'}").ports == ((7300, 7400),)
     for bad in ("ftp://host", "host:port", "host:1?init_port=1", "h:1?init_port=1,2&alloc_port=3"):
         with pytest.raises(ConfigError, match=re.escape(bad)):
-            Address.parse(bad)
+            EngineUrl.parse(bad)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_addresses():
     ],
 )
 def test_lmcache_flags(flags, decoders):
-    addresses = map(Address.parse, lmcache_flags.parse(flags.split()).decoders)
+    addresses = map(EngineUrl.parse, lmcache_flags.parse(flags.split()).decoders)
     assert [(address.host, address.port, address.ports) for address in addresses] == decoders
 
 
@@ -111,4 +111,4 @@ async def test_sigterm_drains(rig, script):
 
 async def test_a_wildcard_is_replaced_by_the_address_that_faces_the_engine(rig):
     (decoder,) = await rig.engines("receiver")
-    assert await facing_host(Address.parse(decoder.url)) == "127.0.0.1"
+    assert await facing_host(EngineUrl.parse(decoder.url)) == "127.0.0.1"

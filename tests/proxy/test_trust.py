@@ -152,6 +152,9 @@ async def test_a_transfer_that_fails_its_request_is_tried_again_with_none(rig, s
     answer = await rig.ask(stream=stream)
     assert answer.status == 200 and "error" not in await answer.text()
     assert (len(decoder.requests), spare.requests) == (2, [])
+    assert (
+        f'{prefiller.url} to {decoder.url}", outcome;desc=failed' in answer.headers["Server-Timing"]
+    )
     assert 'failures_total{cause="status",stage="decode"}' not in await rig.metrics()
 
 

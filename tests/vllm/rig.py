@@ -330,7 +330,7 @@ def computed(engine, tokens=TOKENS, **fields):
 
 
 def client(engine, rank=0):
-    return engine.ranks[rank].connector.worker.stores[CACHE].client
+    return engine.ranks[rank].connector.worker.accesses[CACHE].client
 
 
 @contextlib.contextmanager

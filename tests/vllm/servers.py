@@ -11,6 +11,7 @@ import time
 import uuid
 from pathlib import Path
 
+import psutil
 import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
@@ -92,6 +93,9 @@ class Process:
             self._process.wait(10)
         self.kill()
 
+    def says(self, text):
+        until(lambda: text in self.log.read_text(), f"{text!r} in {self.log}")
+
     def post(self, prompt, params=None, **fields):
         body = {"model": "m", "prompt": prompt, "max_tokens": 6, "temperature": 0, "logprobs": 3}
         if params is not None:
@@ -123,16 +127,26 @@ class Server(Process):
     settings = (("chunk_size", CHUNK), ("pd_buffer_size", "64MiB"))
 
     def __init__(
-        self, model, log, *flags, ranks=1, role="kv_both", nixl_at=None, cwd=None, **settings
+        self,
+        model,
+        log,
+        *flags,
+        ranks=1,
+        role="kv_both",
+        on_failure="recompute",
+        nixl_at=None,
+        cwd=None,
+        environment=None,
+        **settings,
     ):
         port, self.ranks = free_port(), ranks
         transfer = {
             "kv_connector": "PDTransferConnector",
             "kv_role": role,
-            "kv_load_failure_policy": "recompute",
+            "kv_load_failure_policy": on_failure,
             "kv_connector_extra_config": dict(self.settings) | settings,
         }
-        environment = {"VLLM_SERVER_DEV_MODE": "1"}  # for resets and RPCs
+        environment = {"VLLM_SERVER_DEV_MODE": "1", **(environment or {})}  # for resets and RPCs
         if nixl_at is not None:
             connectors = [transfer]
             connectors.insert(nixl_at, {"kv_connector": "NixlConnector", "kv_role": "kv_both"})
@@ -159,6 +173,17 @@ class Server(Process):
         response = requests.post(f"{self.url}/collective_rpc", json=body, timeout=REQUEST_S)
         assert response.ok, response.text
         return response.json()["results"][0] if response.content else None
+
+    @contextlib.contextmanager
+    def stopped(self, title="Worker"):
+        """One process of the server is stopped, while the others go on answering /health."""
+        family = psutil.Process(self._process.pid).children(recursive=True)
+        process = [each for each in family if title in each.cmdline()[0]][-1]
+        process.suspend()
+        try:
+            yield
+        finally:
+            process.resume()
 
     def reset(self):
         """vLLM's plain reset of its prefix cache. It fails while any block is in use."""
@@ -206,11 +231,22 @@ def reconnected(engine):
     until(loads, "a load from the cache")
 
 
-def proxy(prefiller, decoder, log):
+def proxy(prefiller, decoder, log, *flags):
+    return proxy_of(log, "--prefiller", prefiller.url, "--decoder", decoder.url, *flags)
+
+
+def proxy_of(log, *flags, cwd=None):
     port = free_port()
-    command = [sys.executable, "-m", "pdtransfer", "proxy", "--port", port]
+    command = [sys.executable, "-m", "pdtransfer", "proxy", "--port", port, *flags]
+    return Process(command, port, log, cwd=cwd)
+
+
+def doctor(prefiller, decoder):
+    """Its exit status, and all that it says."""
+    command = [sys.executable, "-m", "pdtransfer", "doctor"]
     command += ["--prefiller", prefiller.url, "--decoder", decoder.url]
-    return Process(command, port, log)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=REQUEST_S)
+    return done.returncode, done.stdout + done.stderr
 
 
 def routing(proxy):

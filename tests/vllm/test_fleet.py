@@ -51,13 +51,17 @@ def test_weights_decide_who_pairs_and_paths_do_not(tiny_model, tmp_path):
             with pytest.raises(AssertionError):
                 assert_same(copy.alone(first), new.alone(first))
             assert_same(held(copy, new, first), new.alone(first))
-            assert_same(servers.routing(proxy).complete(second), new.alone(second))
+            proxy.ready().says("the engines compute different KV: weights is")
+            assert_same(proxy.complete(second), new.alone(second))
             assert new.loaded() == 0
+            status, said = servers.doctor(copy, new)
+            assert status == 1 and "weights is" in said
             assert "the engines compute different KV: weights is" in copy.log.read_text()
 
             copy.rpc("reload_weights")
             until(copy.reset, "a reset of the prefix cache")
             check_transfer(held, copy, new, tokens())
+            servers.routing(proxy)
 
 
 @pytest.mark.parametrize("commit", RELEASES)

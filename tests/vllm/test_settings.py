@@ -95,5 +95,6 @@ def test_an_engine_plays_only_its_own_side(engine):
     assert decode(decoder, prefiller, tokens, waiting_for("r")) == len(tokens)
     request = prefiller.add([1], {"pd_describe": True})
     run(request, prefiller)
-    assert prefiller.replies[request.request_id] == {"pd_engine": {"role": "sender"}}
+    said = prefiller.replies[request.request_id]["pd_engine"]
+    assert said["role"] == "sender" and "receiver_host" not in said
     assert decoder.spec("r")["role"] == "receiver"

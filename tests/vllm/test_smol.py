@@ -3,11 +3,13 @@
 import dataclasses
 from contextlib import closing
 
+import anthropic
 import openai
 import pytest
+import requests
 
 from tests.kit import HOST, Proxy, free_port, until
-from tests.proxy.openai_cases import CASES, ask
+from tests.proxy.openai_cases import CASES, MESSAGES, PROMPT, ask, stable
 from tests.vllm import servers
 from tests.vllm.flows import FLOWS, held, hold, streamed, waiting_for
 from tests.vllm.servers import BIN, SMOL, Process, Server, assert_same, fresh_id
@@ -25,11 +27,15 @@ def secret(word):
 @pytest.fixture(scope="module")
 def pair(smol_model, tmp_path_factory):
     logs = tmp_path_factory.mktemp("smol")
-    tools = "--enable-auto-tool-choice", "--tool-call-parser", "hermes"
+    flags = "--enable-auto-tool-choice", "--tool-call-parser", "hermes"
+    flags += ("--enable-prompt-tokens-details",)
+    stores = {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
     # No chunked prefill here: on the CPU, vLLM dies of it when a request has a seed.
     with (
-        Server(smol_model, logs / "p.log", *tools, pd_lease_sec=LEASE_S) as prefiller,
-        Server(smol_model, logs / "d.log", *tools) as decoder,
+        Server(
+            smol_model, logs / "p.log", *flags, environment=stores, pd_lease_sec=LEASE_S
+        ) as prefiller,
+        Server(smol_model, logs / "d.log", *flags, environment=stores) as decoder,
     ):
         yield prefiller.ready(), decoder.ready()
 
@@ -131,20 +137,98 @@ def test_vllm_router_serves_through_the_held_flow(pair, story, tmp_path):
     until(lambda: prefiller.is_clean() and decoder.is_clean())
 
 
+def client_of(server, kind=openai.OpenAI):
+    url = server.url + "/v1" * (kind is openai.OpenAI)
+    return kind(base_url=url, api_key="-", max_retries=0, timeout=servers.REQUEST_S)
+
+
+def check_through_the_proxy(pair, proxy, answer, tokens=250):
+    """`answer(server, salt)`. With a salt of its own, each call finds every cache empty."""
+    prefiller, decoder = pair
+    expected, loaded = answer(prefiller, {"cache_salt": fresh_id()}), decoder.loaded()
+    assert answer(proxy, {"cache_salt": fresh_id()}) == expected
+    until(lambda: decoder.loaded() >= loaded + tokens, "a load of the prompt")
+    until(lambda: prefiller.is_clean() and decoder.is_clean())
+    return expected
+
+
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_the_openai_client_cannot_tell_the_proxy_from_one_server(pair, proxy, case):
-    prefiller, decoder = pair
-    # With its own salt, the case finds nothing in the decoder's prefix cache.
-    case = dataclasses.replace(case, extra=case.extra | {"cache_salt": fresh_id()})
+    def answer(server, salt):
+        with client_of(server) as client:
+            return ask(client, "m", dataclasses.replace(case, extra=case.extra | salt))
 
-    def answer(server):
-        url, timeout = f"{server.url}/v1", servers.REQUEST_S
-        with openai.OpenAI(base_url=url, api_key="-", max_retries=0, timeout=timeout) as client:
-            return ask(client, "m", case)
+    expected = check_through_the_proxy(pair, proxy, answer, 250 * case.transfers)
+    assert not case.transfers or "status" not in expected, f"{SMOL} does not support this case"
 
-    expected, loaded = answer(prefiller), decoder.loaded()
-    assert answer(proxy) == expected
-    if case.transfers:
-        assert "status" not in expected, f"{SMOL} does not support this case"
-        until(lambda: decoder.loaded() > loaded + 250, "a load of the prompt")
-    until(lambda: prefiller.is_clean() and decoder.is_clean())
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_responses_are_disaggregated_and_can_be_followed_up(pair, proxy, stream):
+    def answer(server, salt):
+        with client_of(server) as client:
+            same = {"model": "m", "max_output_tokens": 8, "temperature": 0, "extra_body": salt}
+            first = client.responses.create(input=PROMPT, stream=stream, **same)
+            first = list(first)[-1].response if stream else first
+            assert client.responses.retrieve(first.id).output_text == first.output_text != ""
+            second = client.responses.create(input="Why?", previous_response_id=first.id, **same)
+        return first.output_text, stable(first.usage.model_dump()), second.output_text
+
+    check_through_the_proxy(pair, proxy, answer)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_anthropic_client_cannot_tell_the_proxy_from_one_server(pair, proxy, stream):
+    def answer(server, salt):
+        asked = {"model": "m", "system": "Be brief.", "messages": MESSAGES}
+        options = {"max_tokens": 8, "extra_body": salt | {"temperature": 0}}
+        with client_of(server, anthropic.Anthropic) as client:
+            if stream:
+                with client.messages.stream(**asked, **options) as events:
+                    message = events.get_final_message()
+            else:
+                message = client.messages.create(**asked, **options)
+            assert message.content[0].text
+            return stable(message.model_dump()), client.messages.count_tokens(**asked)
+
+    check_through_the_proxy(pair, proxy, answer)
+
+
+def test_each_conversation_of_a_batch_is_disaggregated(pair, proxy):
+    def answer(server, salt):
+        other = [{"role": "user", "content": STORY}]
+        body = {"model": "m", "messages": [MESSAGES, other], "max_tokens": 6, "temperature": 0}
+        url = f"{server.url}/v1/chat/completions/batch"
+        reply = requests.post(url, json=body | salt, timeout=servers.REQUEST_S)
+        assert len(reply.json()["choices"]) == 2
+        return stable(reply.json()["choices"])
+
+    check_through_the_proxy(pair, proxy, answer, 500)
+
+
+def test_routes_that_generate_nothing_are_relayed(pair, proxy):
+    def answers(server):
+        origin = {"Origin": "http://a.example", "Access-Control-Request-Method": "POST"}
+        preflight = requests.options(f"{server.url}/v1/messages", headers=origin, timeout=30)
+        tokens = requests.post(f"{server.url}/tokenize", json={"prompt": STORY}, timeout=30)
+        version = requests.get(f"{server.url}/version", timeout=30)
+        return preflight.headers["Access-Control-Allow-Origin"], tokens.json(), version.json()
+
+    assert answers(proxy) == answers(pair[1])
+    assert requests.post(f"{proxy.url}/reset_prefix_cache", timeout=30).status_code == 404
+
+
+@pytest.mark.parametrize("api", ["completions", "messages", "responses"])
+def test_a_request_is_followed_by_its_id(pair, proxy, api):
+    name, salted = fresh_id(), fresh_id() + STORY
+    body = {
+        "completions": {"prompt": salted, "max_tokens": 2},
+        "messages": {"messages": [{"role": "user", "content": salted}], "max_tokens": 2},
+        "responses": {"input": salted, "max_output_tokens": 2},
+    }[api] | {"model": "m", "stream": True}
+    url, headers = f"{proxy.url}/v1/{api}", {"X-Request-Id": name}
+    reply = requests.post(url, json=body, headers=headers, timeout=servers.REQUEST_S)
+    assert reply.ok and reply.headers["X-Request-Id"] == name
+    assert f"{pair[0].url} to {pair[1].url}" in reply.headers["Server-Timing"]
+    for process in pair:
+        process.says(name)
+    proxy.says(f"id={name} prefiller={pair[0].url} decoder={pair[1].url} outcome=streamed")

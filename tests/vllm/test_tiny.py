@@ -142,6 +142,11 @@ def test_bad_params_cost_only_a_recompute(pair):
     until(server.is_clean)
 
 
+def test_the_canary_passes_between_unequal_ranks(sides):
+    status, said = servers.doctor(*sides)
+    assert status == 0 and "canary: passed" in said and "GB/s" in said, said
+
+
 def test_a_client_that_leaves_frees_both_sides(pair, proxy):
     prefiller, decoder = pair
     body = json.dumps({"model": "m", "prompt": tokens(5, 300)})

@@ -12,8 +12,8 @@ from pdtransfer.core.actions import Caller, Problem, Reply, Resolve
 from pdtransfer.core.base import Machine, as_failure
 from pdtransfer.core.limits import Limits
 from pdtransfer.core.messages import STALE, STOCK_PEER, Fault
+from pdtransfer.core.receive.by_key import KeyedReads
 from pdtransfer.core.receive.inbound import Inbound, IncomingLeg, Load, Session
-from pdtransfer.core.receive.leases import Leases
 from pdtransfer.core.receive.pulls import Pulls, Source
 from pdtransfer.core.receive.requests import Requests, refusal
 from pdtransfer.core.receive.turnstile import too_large
@@ -52,7 +52,7 @@ class ReceiverMachine(Machine):
         self._page_bytes = self._layout.chunk_bytes
         self.out, self.tick_s = [], limits.tick_s
         self.requests = Requests(self._layout, welcome.pages, limits, self.out, reuse)
-        self.leases = Leases(self._layout, self.requests, limits.progress_s, self.out)
+        self.by_key = KeyedReads(self._layout, self.requests, limits.progress_s, self.out)
         self._pulls = Pulls(self.requests, self._layout.ranks, address, limits, self.out)
         self.status = wire.StatusResponse()  # the engine's, for whoever pings
         self.sessions: dict[str, Session] = {}
@@ -99,7 +99,7 @@ class ReceiverMachine(Machine):
         self._pulls.receive(host, port, message, now)
 
     def advance(self, now: float) -> None:
-        self.leases.collect()
+        self.by_key.collect()
         self.requests.advance(now)
 
     def tick(self, now: float) -> None:
@@ -121,7 +121,7 @@ class ReceiverMachine(Machine):
         self.requests.tick(now)
         self.requests.turnstile.sweep(now, lambda boot, transfer: self._live(boot, transfer, now))
         self._pulls.tick(now)
-        self.leases.tick(now)
+        self.by_key.tick(now)
 
     def close(self, error: PDError, now: float) -> None:
         self._closed = error
@@ -137,7 +137,7 @@ class ReceiverMachine(Machine):
         self.requests.reset(now)
 
     def stats(self) -> Stats:
-        self.leases.collect()
+        self.by_key.collect()
         requests, ledger, stats = self.requests, self.requests.ledger, self.requests.stats
         stats.available_pages = requests.admission.available
         stats.reserved_pages = requests.pages.count - stats.available_pages

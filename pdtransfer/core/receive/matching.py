@@ -9,7 +9,7 @@ from pdtransfer.model.layout import Layout
 from pdtransfer.model.parts import Run, cut
 from pdtransfer.model.sharding import Slice
 
-Found = tuple[list[tuple[int, Chunk]], int]
+Matched = tuple[list[tuple[int, Chunk]], int]
 
 
 def agrees(layout: Layout, load: Load, inbound: Inbound, first: int = 0) -> bool:
@@ -27,7 +27,7 @@ def agrees(layout: Layout, load: Load, inbound: Inbound, first: int = 0) -> bool
     return True
 
 
-def arrived(layout: Layout, ledger: Ledger, prompt: Prompt, start: int) -> Found:
+def arrived(layout: Layout, ledger: Ledger, prompt: Prompt, start: int) -> Matched:
     """The readable (index, chunk) pairs from token `start` on, and the token at which they end."""
     found = [_arrived(layout, ledger, each, start) for each in keyings(prompt)]
     return max(found, key=lambda each: each[1])
@@ -49,7 +49,7 @@ def runs_of(layout: Layout, chunks: list[tuple[int, Chunk]], start: int, total: 
     return [cut(layout, piece, piece.target, x, tokens, total) for piece, x in by_slice.items()]
 
 
-def _arrived(layout: Layout, ledger: Ledger, prompt: Prompt, start: int) -> Found:
+def _arrived(layout: Layout, ledger: Ledger, prompt: Prompt, start: int) -> Matched:
     size = layout.chunk_tokens
     if layout.windows:
         return _arrived_whole(layout, ledger, prompt, start)
@@ -67,7 +67,7 @@ def _arrived(layout: Layout, ledger: Ledger, prompt: Prompt, start: int) -> Foun
     return found, end
 
 
-def _arrived_whole(layout: Layout, ledger: Ledger, prompt: Prompt, start: int) -> Found:
+def _arrived_whole(layout: Layout, ledger: Ledger, prompt: Prompt, start: int) -> Matched:
     """With a sliding window a prefix is of no use. A proxy may have added one token, though."""
     first = start // layout.chunk_tokens
     for total in (len(prompt), len(prompt) - 1):

@@ -24,18 +24,18 @@ class Inbox:
     ) -> None:
         """`form` says what a chunk of so many tokens looks like."""
         self.runtime = Receiving(config, layout, device)
-        self._loop, self._leases = self.runtime.loop, self.runtime.machine.leases
+        self._loop, self._by_key = self.runtime.loop, self.runtime.machine.by_key
         self._form, self._token_bytes = form, layout.token_bytes
         self._views, self._wrapping = Views(self.runtime.pool), threading.Lock()
 
     def count(self, keys: Sequence[str], pin: bool) -> int:
         """How many leading keys are readable."""
         with self._loop.machine_lock() as now:
-            return self._leases.count(keys, pin, now)
+            return self._by_key.count(keys, pin, now)
 
     def unpin(self, key: str) -> bool:
         with self._loop.machine_lock():
-            was_pinned = self._leases.unpin(key)
+            was_pinned = self._by_key.unpin(key)
         self._serve_waiting()
         return was_pinned
 
@@ -46,7 +46,7 @@ class Inbox:
         try:
             verified: futures.Future[int] = self._loop.track(futures.Future())
             with self._loop.machine_lock():
-                chunks = self._leases.lease(keys, whole_prompt, verified)
+                chunks = self._by_key.lease(keys, whole_prompt, verified)
             self._wrap(chunks, objects)  # while they are being verified
             good = verified.result(self.runtime.limits.progress_s) if chunks else 0
         except (PDError, futures.TimeoutError) as error:
@@ -61,7 +61,7 @@ class Inbox:
     def drop(self, keys: Sequence[str] | None = None) -> list[Chunk]:
         """Forget those of these keys, or of all, that nothing counts on."""
         with self._loop.machine_lock():
-            return self._leases.drop(keys)
+            return self._by_key.drop(keys)
 
     def cancel(self, req_id: str) -> None:
         with self._loop.machine_lock() as now:
@@ -82,7 +82,7 @@ class Inbox:
                 objects.append(self._views.wrap(chunk.page, forms[chunk.tokens], on_free))
 
     def _give_back(self, chunk: Chunk) -> None:
-        self._leases.give_back(chunk)
+        self._by_key.give_back(chunk)
         self._serve_waiting()
 
     def _serve_waiting(self) -> None:

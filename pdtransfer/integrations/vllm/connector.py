@@ -49,7 +49,7 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
         _log_through_vllm()
         compat.warn_if_untested()
         support.check(vllm_config, kv_cache_config)
-        self._vllm, self._cache = vllm_config, kv_cache_config
+        self._vllm, self._kv_cache = vllm_config, kv_cache_config
         self._config = load_config(vllm_config)
         if uses_cache(self._config):
             support.check_cacheable(kv_cache_config)
@@ -60,10 +60,11 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
     @compat.starting()
     def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        self.planner = Planner(self._vllm, self._cache, self._config, kv_cache_manager)
+        self.planner = Planner(self._vllm, self._kv_cache, self._config, kv_cache_manager)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
-        """We send none, so it is that of a PD connector beside us in MultiConnector."""
+        """Our workers give no handshake metadata. If there is some, MultiConnector holds another
+        PD connector beside us, and routers' held requests are left to that one."""
         self.planner.peers.cedes_held_flow = bool(metadata)
 
     def on_new_request(self, request: Request) -> None:
@@ -73,8 +74,8 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
         return self.planner.may_load(request)
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
-        """None is loaded in full: a load may end within a block. So where vLLM zeroes new blocks,
-        lest old bytes of another dtype read as NaN, it zeroes these too. The load follows that."""
+        """The groups whose new blocks vLLM need not zero: none. A load may end within a block, and
+        old bytes of another dtype in the rest of it could read as NaN."""
         return ()
 
     def get_num_new_matched_tokens(
@@ -128,7 +129,9 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         config, tp, pp = self._config, get_tp_group(), get_pp_group()
         ranks = Ranks(tp.rank_in_group, tp.world_size, pp.rank_in_group, pp.world_size)
-        tensors = KVTensors(self._vllm, self._cache, kv_caches, ranks, current_platform.is_cuda())
+        tensors = KVTensors(
+            self._vllm, self._kv_cache, kv_caches, ranks, current_platform.is_cuda()
+        )
         if hooks.loaded is None:
             log.warning(
                 "pdtransfer's plugin did not run in this worker, so vLLM has left no memory for "
@@ -170,7 +173,7 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
         super().bind_connector_metadata(connector_metadata)
         if address := connector_metadata.cache_address:
             ours = self._config, self._tensors, self._loaded, self._identity.facts
-            self.worker.stores[CACHE] = CacheAccess(*ours, address)
+            self.worker.accesses[CACHE] = CacheAccess(*ours, address)
         self._owes_greeting |= connector_metadata.greet
         self.worker.begin_step(connector_metadata)
 
@@ -197,7 +200,7 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
     def build_connector_worker_meta(self) -> WorkerReport | None:
         report = self.worker.report()
         if self._owes_greeting:
-            ranks, cache = self._tensors.ranks, self.worker.stores.get(CACHE)
+            ranks, cache = self._tensors.ranks, self.worker.accesses.get(CACHE)
             layout = cache.client.layout if isinstance(cache, CacheAccess) else None
             ports, self._owes_greeting = self.worker.peers.ports, False
             report.greetings = [Greeting(ranks.rank, ranks.world, ports, self._identity, layout)]

@@ -35,7 +35,7 @@ class LoadOrder(NamedTuple):
     prompt: RequestPrompt
     start: int
     blocks: Blocks
-    at_stake: Sequence[int] = ()  # of a load by layer: the blocks that are wrong if it fails
+    by_layer_blocks: Sequence[int] = ()  # of a load by layer: the blocks that are wrong if it fails
     hides_failure: bool = False  # from vLLM, which would fail the request
 
 

@@ -52,7 +52,7 @@ class CacheStore(Store):
     an eviction took is made good.
     """
 
-    name, hit_source, saves_are_brief = CACHE, CacheHitSource.HOST, True
+    name, hit_source, saves_each_step_alone = CACHE, CacheHitSource.HOST, True
 
     def __init__(self, vllm: VllmConfig, cache: KVCacheConfig, config: PDConfig) -> None:
         self._names, self._open = CacheNames(vllm), contextlib.ExitStack()
@@ -174,9 +174,11 @@ class CacheStore(Store):
         name = request.request_id
         hit = self._hits[name] = self._lookups.pop(name).hit.result()
         self._tried[name], start = request.num_preemptions, hit.tokens - tokens
-        at_stake = blocks[0][start // self._block_size :] if by_layer else []
+        by_layer_blocks = blocks[0][start // self._block_size :] if by_layer else []
         prompt = prompt_of(request, hit.tokens)
-        return LoadOrder(CACHE, hit.model, prompt, start, blocks, at_stake, not self._recomputes)
+        return LoadOrder(
+            CACHE, hit.model, prompt, start, blocks, by_layer_blocks, not self._recomputes
+        )
 
     def decline(self, request: Request, orders: Orders) -> None:
         self._forget(request.request_id)

@@ -65,7 +65,7 @@ class PeerStore(Store):
     """A request is forgotten when its load ends or it runs without one. So it loads only once,
     and after a failure or a preemption vLLM computes it."""
 
-    name, hit_source, saves_are_brief = PEERS, CacheHitSource.P2P, False
+    name, hit_source, saves_each_step_alone = PEERS, CacheHitSource.P2P, False
 
     def __init__(self, vllm: VllmConfig, config: PDConfig) -> None:
         transfer = vllm.kv_transfer_config

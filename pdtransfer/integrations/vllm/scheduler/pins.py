@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @dataclass(slots=True)
 class _Pin:
     request: Request
-    is_brief: bool
+    ends_soon: bool
     is_cancelled: bool = False
     block_ids: dict[int, None] = field(default_factory=dict)
 
@@ -37,15 +37,15 @@ class Pins:
         return any(
             pin.is_cancelled
             or pin.request.status == RequestStatus.PREEMPTED
-            or (pin.is_brief and pin.request.is_finished())
+            or (pin.ends_soon and pin.request.is_finished())
             for pin in self._pins.values()
         )
 
     def pin(
-        self, save: Hashable, request: Request, block_ids: Iterable[int], *, is_brief: bool
+        self, save: Hashable, request: Request, block_ids: Iterable[int], *, ends_soon: bool
     ) -> None:
-        """Add to a save's blocks. A brief save waits for no decoder."""
-        pinned = self._pins.setdefault(save, _Pin(request, is_brief)).block_ids
+        """Add to a save's blocks. One that `ends_soon` waits for no decoder."""
+        pinned = self._pins.setdefault(save, _Pin(request, ends_soon)).block_ids
         fresh = [block for block in block_ids if block not in pinned]
         self._pool.touch([self._pool.blocks[block] for block in fresh])
         pinned.update(dict.fromkeys(fresh))

@@ -40,12 +40,12 @@ class _Loading(NamedTuple):
 
 class Planner:
     def __init__(
-        self, vllm: VllmConfig, cache: KVCacheConfig, config: PDConfig, manager: KVCacheManager
+        self, vllm: VllmConfig, kv: KVCacheConfig, config: PDConfig, manager: KVCacheManager
     ) -> None:
         self._manager, self.pins = manager, Pins(manager.block_pool)
-        self._saves = Saves(cache, self.pins)
+        self._saves = Saves(kv, self.pins)
         self.peers = PeerStore(vllm, config)
-        self.cache = CacheStore(vllm, cache, config) if uses_cache(config) else None
+        self.cache = CacheStore(vllm, kv, config) if uses_cache(config) else None
         # Of two equal offers the first is taken.
         self._stores: list[Store] = [self.peers, self.cache] if self.cache else [self.peers]
         self._orders = Orders(greet=True, cache_address=self.cache.address if self.cache else None)
@@ -168,9 +168,9 @@ class Planner:
             return
         self._failed.remove(name)
         self._saves.load_failed(name, self._orders)
-        if order.at_stake:
+        if order.by_layer_blocks:
             # vLLM leaves them in its prefix cache, and counts on this request to mend them.
-            self._manager.evict_blocks(set(order.at_stake))
+            self._manager.evict_blocks(set(order.by_layer_blocks))
         elif order.hides_failure and request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
             # What vLLM would do under the recompute policy. It has no hook to do so for one load.
             request.num_computed_tokens = 0

@@ -65,7 +65,7 @@ class Saves:
             save.answers_due -= 1
             if not save.answers_due:
                 del self._unanswered[number]
-                if save.is_whole or save.store.saves_are_brief:
+                if save.is_whole or save.store.saves_each_step_alone:
                     self._pins.release(save)
 
     def load_failed(self, name: str, orders: Orders) -> None:
@@ -73,7 +73,7 @@ class Saves:
 
     def finished(self, name: str, served: bool, orders: Orders) -> None:
         for save in self._by_name.pop(name, ()):
-            if not (save.store.saves_are_brief or (served and save.is_whole)):
+            if not (save.store.saves_each_step_alone or (served and save.is_whole)):
                 self._cancel(save, orders)
             elif save.tokens >= 0:
                 orders.closes.append(save.number)
@@ -82,7 +82,7 @@ class Saves:
         """Save no more there of the requests that have KV already. A transfer is left to the
         workers, which fail it, so that its decoder hears."""
         for save in itertools.chain(*self._by_name.values()):
-            if save.store is store and store.saves_are_brief:
+            if save.store is store and store.saves_each_step_alone:
                 save.is_stopped = save.request.num_computed_tokens > 0
 
     def _next_order(
@@ -101,9 +101,9 @@ class Saves:
         else:
             fresh = RequestPrompt(request.all_token_ids[save.tokens : end], None)
         blocks = output.kv_connector_block_state.get_block_ids(name)
-        start = 0 if store.saves_are_brief else max(save.tokens, 0)
+        start = 0 if store.saves_each_step_alone else max(save.tokens, 0)
         read = self._blocks_read(blocks, start, end, transferred_tokens(request))
-        self._pins.pin(save, request, read, is_brief=store.saves_are_brief)
+        self._pins.pin(save, request, read, ends_soon=store.saves_each_step_alone)
         save.tokens, save.is_whole = end, is_last
         save.answers_due += self.ranks
         self._unanswered[save.number] = save

@@ -25,9 +25,9 @@ class Store(ABC):
 
     name: str
     hit_source: CacheHitSource  # for vLLM's metrics
-    # Each step of a brief save stands alone and waits for no decoder. Any other save needs all of
-    # its blocks until its last step has been read.
-    saves_are_brief: bool
+    # If so, a step's blocks are unpinned as soon as they are read, as for the cache. If not, all
+    # are kept until the last step is read, since a decoder may ask for any of them late.
+    saves_each_step_alone: bool
 
     @abstractmethod
     def connect(self, ranks: Sequence[Greeting]) -> None:

@@ -161,7 +161,7 @@ class CacheAccess(Access):
             self._current(order.prompt),
             self._tensors.tables(order.blocks),
         )
-        model, by_layer = str(order.source), bool(order.at_stake)
+        model, by_layer = str(order.source), bool(order.by_layer_blocks)
         return self.client.load(tokens, tables, order.start, extras, model, by_layer=by_layer)
 
     def open(self, order: SaveOrder) -> Handle:

@@ -38,7 +38,7 @@ class Worker:
 
     def __init__(self, peers: PeerAccess, tensors: KVTensors) -> None:
         self.peers, self._tensors = peers, tensors
-        self.stores: dict[str, Access] = {PEERS: peers}
+        self.accesses: dict[str, Access] = {PEERS: peers}
         self._saves: dict[int, _OpenSave] = {}
         self._report = WorkerReport()
         # This step's work.
@@ -69,7 +69,7 @@ class Worker:
         """Before the forward pass, so that loads run beside it."""
         if orders.reset:
             self.reset()
-        for store in self.stores.values():
+        for store in self.accesses.values():
             store.begin_step(orders)
         for name, order in orders.loads.items():
             self._load(name, order)
@@ -101,7 +101,7 @@ class Worker:
             return
         self._layers_done += 1
         for save in self._saving:
-            groups = min(self.stores[save.order.store].layer_groups, len(names))
+            groups = min(self.accesses[save.order.store].layer_groups, len(names))
             before, now = (layer_groups_done(n, len(names), groups) for n in (done, done + 1))
             if before < now < groups:
                 self._extend(save, done + 1)
@@ -121,13 +121,13 @@ class Worker:
         self._loading_by_layer = []
         while self._loaded:
             name, order, error = self._loaded.popleft()
-            if not order.at_stake:
+            if not order.by_layer_blocks:
                 results.finished_recving.add(name)
             if error:
                 log.warning("request %r: its load from the %s failed: %s", name, order.store, error)
                 self._report.failed_loads.add(name)
-                self._invalid_blocks.update(order.at_stake)
-                if not (order.at_stake or order.hides_failure):
+                self._invalid_blocks.update(order.by_layer_blocks)
+                if not (order.by_layer_blocks or order.hides_failure):
                     results.failed_recving.add(name)
         self._has_news |= any_finished
         return results
@@ -161,7 +161,7 @@ class Worker:
         return report
 
     def close(self) -> None:
-        for store in self.stores.values():
+        for store in self.accesses.values():
             store.close()
 
     def _load(self, name: str, order: LoadOrder) -> None:
@@ -172,10 +172,10 @@ class Worker:
             self._loaded.append((name, order, error))
 
         try:
-            future = self.stores[order.store].load(order)
+            future = self.accesses[order.store].load(order)
         except PDError as error:
             return self._loaded.append((name, order, error))
-        if order.at_stake:
+        if order.by_layer_blocks:
             assert isinstance(future, LoadFuture)
             self._loading_by_layer.append((name, order, future))
         else:
@@ -186,7 +186,7 @@ class Worker:
         order, future = save.order, None
         try:
             if not save.has_failed:
-                save.handle = save.handle or self.stores[order.store].open(order)
+                save.handle = save.handle or self.accesses[order.store].open(order)
                 tables = self._tensors.tables(order.blocks)
                 future = save.handle.extend(save.tokens, tables, layers_done=layers_done)
                 save.tokens = []

@@ -18,7 +18,7 @@ from pdtransfer.errors import ChecksumError, PDError
 from pdtransfer.model.layout import Layout
 
 
-class Leases:
+class KeyedReads:
     def __init__(self, layout: Layout, requests: Requests, pin_s: float, out: list[Any]) -> None:
         self._layout, self._requests, self._pin_s, self._out = layout, requests, pin_s, out
         self._ledger = requests.ledger
