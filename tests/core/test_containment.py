@@ -4,6 +4,7 @@ import contextlib
 import logging
 import multiprocessing
 import threading
+import time
 
 import pytest
 import zmq
@@ -92,6 +93,22 @@ def test_a_sender_that_stalls_cannot_take_the_whole_pool(lab, flow):
     assert goes_through(healthy, receiver)
     writes.let_go()
     until(lambda: is_clean(stalled, receiver))
+
+
+def test_requests_fail_at_once_while_the_data_path_to_their_receiver_is_down(lab, monkeypatch):
+    monkeypatch.setattr("pdtransfer.core.send.peers.STALL_S", 0.01)
+    sender, cut_off, other = lab.sender(), lab.receiver(), lab.receiver()
+    writes = HeldWrites(sender)
+    first = send(sender, spec_for("first", cut_off), TOKENS[:CHUNK])
+    assert writes.posted.wait(WAIT_S)
+    peers = sender.runtime.machine.peers
+    until(lambda: any(peers.why_stalled(x, time.monotonic()) for x in peers.by_boot.values()))
+    error = send(sender, spec_for("second", cut_off), TOKENS).exception(WAIT_S)
+    assert "the data path" in str(error) and error.retryable
+    elsewhere = send(sender, spec_for("third", other), TOKENS[:CHUNK])
+    writes.let_go()
+    first.result(WAIT_S), elsewhere.result(WAIT_S)
+    assert goes_through(sender, cut_off)
 
 
 def test_a_spec_cancels_only_its_own_request(lab):

@@ -1,4 +1,4 @@
-"""Real servers that differ: in their weights, their folders, or their release of pdtransfer."""
+"""Real servers that differ: in their weights, their folders, their ranks or their release."""
 
 import shutil
 
@@ -96,3 +96,25 @@ def test_a_release_pairs_with_todays_code_and_its_store_is_read(tiny_model, tmp_
             assert_same(new.complete(stored), expected)
             assert from_disk() == read + LENGTH // CHUNK
             assert until(lambda: new.computed() - computed) == LENGTH % CHUNK
+
+
+def test_data_parallel_ranks_behind_one_url_use_the_streamed_flow(tiny_model, tmp_path):
+    flags = "--data-parallel-size", 2, "--api-server-count", 1
+    with (
+        Server(tiny_model, tmp_path / "p.log", role="kv_producer") as prefiller,
+        Server(tiny_model, tmp_path / "d.log", *flags, role="kv_consumer") as decoder,
+    ):
+        pair = prefiller.ready(), decoder.ready()
+        with servers.proxy(*pair, tmp_path / "log", "--routing", "round-robin") as proxy:
+            proxy.ready()
+            until(lambda: proxy.metric("pdtransfer_proxy_canaries_total", result="passed") == 2)
+
+            def loaded():
+                return [decoder.metric("pdtransfer_loaded_tokens_total", engine=x) for x in "01"]
+
+            until(lambda: all(loaded()) and decoder.is_clean())
+            before = loaded()
+            for _ in range(4):
+                ids = tokens()
+                assert_same(proxy.complete(ids), prefiller.alone(ids))
+            until(lambda: loaded() == [x + 2 * (LENGTH - 1) for x in before], "loads at each rank")

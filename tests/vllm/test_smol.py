@@ -28,7 +28,7 @@ def secret(word):
 def pair(smol_model, tmp_path_factory):
     logs = tmp_path_factory.mktemp("smol")
     flags = "--enable-auto-tool-choice", "--tool-call-parser", "hermes"
-    flags += ("--enable-prompt-tokens-details",)
+    flags += "--enable-prompt-tokens-details", "--allowed-origins", '["http://a.example"]'
     stores = {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
     # No chunked prefill here: on the CPU, vLLM dies of it when a request has a seed.
     with (
@@ -156,7 +156,11 @@ def check_through_the_proxy(pair, proxy, answer, tokens=250):
 def test_the_openai_client_cannot_tell_the_proxy_from_one_server(pair, proxy, case):
     def answer(server, salt):
         with client_of(server) as client:
-            return ask(client, "m", dataclasses.replace(case, extra=case.extra | salt))
+            reply = ask(client, "m", dataclasses.replace(case, extra=case.extra | salt))
+        if "n" in case.params and reply["usage"]:
+            # One server counts the second sample's hit on the first's blocks as cached tokens.
+            del reply["usage"]["prompt_tokens_details"]
+        return reply
 
     expected = check_through_the_proxy(pair, proxy, answer, 250 * case.transfers)
     assert not case.transfers or "status" not in expected, f"{SMOL} does not support this case"
