@@ -124,6 +124,7 @@ def on_core(core: int, command: list[Any]) -> Iterator[int]:
     process = subprocess.Popen(
         list(map(str, command)),
         stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,  # the access log is written, as by default, and is not shown
         preexec_fn=lambda: os.sched_setaffinity(0, {core}),
     )
     try:

@@ -54,7 +54,8 @@ def run_engines(ports: list[int]) -> None:
 
     app = web.Application()
     app.router.add_route("*", "/{any:.*}", answer)
-    web.run_app(app, sock=[socket.create_server((HOST, port)) for port in ports], print=None)
+    sockets = [socket.create_server((HOST, port)) for port in ports]
+    web.run_app(app, sock=sockets, print=None, handler_cancellation=True)
 
 
 def call(port: int, method: str, path: str, body: bytes | None = None) -> tuple[int, bytes]:

@@ -53,6 +53,9 @@ def proxy(
     drain_timeout: Annotated[
         float, Option(help="Seconds that requests get to finish after SIGTERM.")
     ] = ProxyOptions.drain_timeout,
+    canary_tolerance: Annotated[
+        float, Option(help="How far a pair's logprobs may differ before it gets no transfers.")
+    ] = ProxyOptions.canary_tolerance,
     admin_routes: Annotated[
         bool, Option("--admin-routes", help="Pass LoRA loads, resets and the like to every engine.")
     ] = False,
@@ -83,6 +86,7 @@ def proxy(
         request_timeout=request_timeout,
         health_interval=health_interval,
         drain_timeout=drain_timeout,
+        canary_tolerance=canary_tolerance,
         admin_routes=admin_routes,
         log_level=log_level,
         otlp_endpoint=otlp_endpoint,

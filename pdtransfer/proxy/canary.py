@@ -19,9 +19,6 @@ from pdtransfer.proxy.reports import Reports, disagg_spec
 from pdtransfer.runtime.proxy_link import ProxyLink
 
 ARRIVAL_S = 5.0
-# In nats. Rounding in bfloat16 moves the likeliest tokens' logprobs by a few hundredths.
-TOLERANCE = 0.25
-
 _ANSWER_S = 60.0
 # What comes next depends on the whole text, so that wrong KV anywhere in it shows.
 _PROMPT = (
@@ -41,8 +38,11 @@ class NothingArrived(CanaryFailed):
 
 
 class Canary:
-    def __init__(self, session: aiohttp.ClientSession, link: ProxyLink, reports: Reports) -> None:
+    def __init__(
+        self, session: aiohttp.ClientSession, link: ProxyLink, reports: Reports, tolerance: float
+    ) -> None:
         self._session, self._link, self._reports = session, link, reports
+        self._tolerance = tolerance
 
     async def try_pair(self, prefiller: Engine, decoder: Engine) -> float | None:
         """How far the answers differ, or None if the decoder gives no logprobs to compare."""
@@ -55,24 +55,32 @@ class Canary:
             raise CanaryFailed(f"the decoder fails by itself: {refusal}") from None
         if not alone:
             return None
-        distance = distance_of(alone, top_logprobs(await self.send(prefiller, decoder, body)))
-        if distance > TOLERANCE:
+        prefilled, decoded = map(top_logprobs, await self.send(prefiller, decoder, body))
+        distance = distance_of(alone, decoded)
+        # A fine-tune shows more in the prefiller's own first token than through its KV. An engine
+        # that is set to give logits in place of logprobs is not compared so.
+        if prefilled and all(x <= 0 for row in (prefilled[0], alone[0]) for x in row.values()):
+            distance = max(distance, distance_of(alone[:1], prefilled[:1]))
+        if distance > self._tolerance:
             raise CanaryFailed(
-                f"the models differ: with the prefiller's KV the decoder's logprobs move by "
-                f"{distance:.2g}. Serve the same weights with the same settings on both sides."
+                f"the models differ: their logprobs are {distance:.2g} apart. Serve the same "
+                "weights with the same settings on both sides. If they are the same, and only "
+                "round differently, raise the proxy's --canary-tolerance."
             )
         return distance
 
-    async def send(self, prefiller: Engine, decoder: Engine, body: dict[str, Any]) -> Any:
-        """The decoder's reply, from the prefiller's KV. It is staged, so that a long queue at the
-        decoder does not look like a broken link."""
+    async def send(self, prefiller: Engine, decoder: Engine, body: dict[str, Any]) -> list[Any]:
+        """The prefiller's reply, and the decoder's from its KV. The transfer is staged, so that a
+        long queue at the decoder does not look like a broken link."""
         req_id, body, has_loaded = f"canary.{os.urandom(8).hex()}", body | _salt(), False
         spec = disagg_spec(req_id, decoder.ranks, prefiller.facing_host, self._link.port)
         prefill = body | {"max_tokens": 1, "kv_transfer_params": {"disagg_spec": spec}}
+        if not prefiller.description.has_logprobs:
+            prefill.pop("logprobs", None)
         side = "prefiller"
         try:
             with self._reports.expect([req_id], len(decoder.ranks)) as arrival:
-                await self._complete(prefiller, decoder, prefill)
+                first = await self._complete(prefiller, decoder, prefill)
                 try:
                     await prefiller.call(arrival.wait(), ARRIVAL_S, watched=True)
                 except EngineFailed as failure:
@@ -89,7 +97,7 @@ class Canary:
             side, params = "decoder", {"do_remote_prefill": True, "pd_req_id": req_id}
             reply = await self._complete(decoder, decoder, body | {"kv_transfer_params": params})
             has_loaded = True
-            return reply
+            return [first, reply]
         except Refused as refusal:
             raise CanaryFailed(f"the {side} refused a transfer: {refusal}") from None
         finally:

@@ -17,6 +17,7 @@ from pdtransfer.proxy.canary import Canary, CanaryFailed, NothingArrived
 from pdtransfer.proxy.description import Description, Refused, describe
 from pdtransfer.proxy.engine import Engine, EngineFailed
 from pdtransfer.proxy.fleet import wrong_role
+from pdtransfer.proxy.options import ProxyOptions
 from pdtransfer.proxy.reports import Reports
 from pdtransfer.proxy.server import open_session
 from pdtransfer.runtime.proxy_link import ProxyLink
@@ -82,7 +83,8 @@ class Doctor:
         with contextlib.closing(ProxyLink(prefiller.facing_host, 0, self._secret)) as link:
             reports, self._stage = Reports(), "the canary"
             link.start(reports.hear)
-            canary, before = Canary(self._session, link, reports), await self._sent()
+            canary = Canary(self._session, link, reports, ProxyOptions.canary_tolerance)
+            before = await self._sent()
             try:
                 distance = await canary.try_pair(prefiller, decoder)
             except NothingArrived:

@@ -38,7 +38,8 @@ class Fleet:
     ) -> None:
         self.options, self._discovery, self.session, self.link = options, discovery, session, link
         self.reports, self.metrics = Reports(), Metrics()
-        self.pairing = Pairing(Canary(session, link, self.reports), self.metrics)
+        canary = Canary(session, link, self.reports, options.canary_tolerance)
+        self.pairing = Pairing(canary, self.metrics)
         self.prefillers: list[Engine] = []
         self.decoders: list[Engine] = []
         self.engines: dict[str, Engine] = {}  # by URL, with a suffix from data-parallel rank 1 on

@@ -72,7 +72,8 @@ def join(fields: Mapping[str, bytes | memoryview], **changes: Any) -> bytes:
 
 def small(fields: Fields, name: str) -> Any:
     """A field's value, None if it is absent, or True if it is too long to be a setting."""
-    value = fields.get(name, b"null")
+    if (value := fields.get(name)) is None:
+        return None
     try:
         return json.loads(bytes(value)) if len(value) <= 512 else True
     except (ValueError, RecursionError):

@@ -36,6 +36,7 @@ class ProxyOptions:
     request_timeout: float = 3600.0
     health_interval: float = 2.0
     drain_timeout: float = 60.0
+    canary_tolerance: float = 0.25  # in nats; docs/benchmarks.md has what rounding amounts to
     admin_routes: bool = False
     log_level: str = "info"
     otlp_endpoint: str | None = None
@@ -49,6 +50,8 @@ class ProxyOptions:
             raise ConfigError(f"--log-level: {self.log_level!r}; write {', '.join(_LOG_LEVELS)}")
         if self.otlp_endpoint and not self.otlp_endpoint.startswith(("http://", "https://")):
             raise ConfigError("--otlp-endpoint: write a URL, such as http://host:4318/v1/traces")
+        if not self.canary_tolerance > 0:
+            raise ConfigError("--canary-tolerance: write a number above 0, or inf for no limit")
         for name, value in vars(self).items():
             flag = "--" + name.replace("_", "-")
             if name.endswith("port") and not 0 <= value <= 65535:

@@ -23,6 +23,7 @@ class FakeEngine:
     def __init__(self, rig, role, ranks=1, ours=True, api_key=None, weights=None):
         """With `weights` it gives logprobs, and so can be tried with a canary."""
         self.weights, self.canaries, self.seen = weights, [], []
+        self.head = 0  # What it adds to its logprobs, but not to its KV. With None it refuses them.
         self.status = StatusResponse()  # None is a worker that is stopped
         self.hangs = False  # even over a description
         self.pings, self.dp_size, self.stored = 0, 0, set()
@@ -110,6 +111,8 @@ class FakeEngine:
             return refusal(401)
         body = await request.json()
         params = body.get("kv_transfer_params") or {}
+        if self.head is None and "logprobs" in body:
+            return refusal(400)
         if params.get("pd_describe"):
             while self.hangs:
                 await asyncio.sleep(0.01)
@@ -141,7 +144,7 @@ class FakeEngine:
             self.canaries.append(spec["receiver_alloc_port"][0])
             self.rig.sent_weights[spec["req_id"]] = self.weights
             await self._prefill(body | {"stream": False}, spec)
-        return web.json_response(logprobs(weights))
+        return web.json_response(self._logprobs(weights))
 
     def _describe(self, request):
         self.describes += 1
@@ -159,7 +162,13 @@ class FakeEngine:
         if self.dp_size:
             engine |= {"is_data_parallel": True, "receiver_init_port": [100 + rank]}
         params = {"kv_transfer_params": {"pd_engine": engine} if self.ours else None}
-        return web.json_response(params | logprobs(self.weights))
+        return web.json_response(params | self._logprobs(self.weights))
+
+    def _logprobs(self, weights):
+        rows = None
+        if weights and self.head is not None:
+            rows = [{token: -rank - weights - self.head for rank, token in enumerate("abcde")}]
+        return {"choices": [{"logprobs": rows and {"top_logprobs": rows}}]}
 
     async def _prefill(self, body, spec):
         sampling = body.get("sampling_params", body)
@@ -218,11 +227,6 @@ class FakeEngine:
             await response.write(last[start : start + 7])
             await asyncio.sleep(0)
         return response
-
-
-def logprobs(weights):
-    rows = [{token: -rank - weights for rank, token in enumerate("abcde")}] if weights else None
-    return {"choices": [{"logprobs": rows and {"top_logprobs": rows}}]}
 
 
 def event(value):

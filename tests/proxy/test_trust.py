@@ -7,8 +7,11 @@ from aiohttp import web
 
 from pdtransfer.core.messages import ProxyFailure, ProxyNotif, StatusResponse
 from pdtransfer.proxy import breaker, canary, watchdog
-from pdtransfer.proxy.canary import TOLERANCE, distance_of
+from pdtransfer.proxy.canary import distance_of
+from pdtransfer.proxy.options import ProxyOptions
 from tests.proxy.fakes import answering, event, forever
+
+TOLERANCE = ProxyOptions.canary_tolerance
 
 
 @pytest.fixture
@@ -52,6 +55,21 @@ async def test_engines_send_only_to_those_with_their_weights(rig, caplog):
     assert receivers_of(groups[2][0]) == {ports[2]}
     assert "its canary failed: the models differ" in caplog.text
     assert "pair_breaker_open{" in await rig.metrics()
+
+
+@pytest.mark.parametrize(("tolerance", "paired"), [(TOLERANCE, 0), (2, 1)])
+async def test_a_difference_that_only_the_prefillers_own_token_shows(rig, tolerance, paired):
+    prefiller, decoder = await rig.engines("sender", "receiver", weights=1)
+    prefiller.head = 1
+    await rig.proxy(prefiller, decoder, canary_tolerance=tolerance)
+    assert (await rig.health())["prefillers"] == paired
+
+
+async def test_a_prefiller_that_gives_no_logprobs_is_tried_all_the_same(rig):
+    prefiller, decoder = await rig.engines("sender", "receiver", weights=1)
+    prefiller.head = None
+    await rig.proxy(prefiller, decoder)
+    assert (await rig.health())["prefillers"] == 1 == len(prefiller.canaries)
 
 
 def test_rounding_is_close_and_other_tokens_are_not():

@@ -1,6 +1,7 @@
 """What an operator may get wrong, or see break, on real servers as they come: a producer and a
 consumer under vLLM's `fail` policy. The proxy and `doctor` name it, and clients are served."""
 
+import contextlib
 import os
 import re
 
@@ -57,17 +58,19 @@ def check_transfers(proxy, decoder):
 
 def test_a_firewalled_data_path_is_found_before_traffic(pair, tmp_path):
     prefiller, decoder = pair
-    with servers.proxy(*pair, tmp_path / "log") as proxy:
+    with contextlib.ExitStack() as stack:
         with firewall(UCX_PORTS):
-            proxy.ready().says("the data path is")
-            assert outcome(proxy, decoder) == "unavailable"
             status, said = doctor(*pair)
-            assert status == 1 and "the data path" in said and "UCX" in said, said
+            assert status == 1 and "the data path is blocked" in said and "UCX" in said, said
+            proxy = stack.enter_context(servers.proxy(*pair, tmp_path / "log"))
+            proxy.ready().says("the data path")
+            assert outcome(proxy, decoder) == "unavailable"
 
             # Behind another router, the sender's own verdict ends the decoder's wait.
             ids = tokens()
-            assert decoder.post(ids, hold(prefiller, ids)).status_code == 500
-            prefiller.says("is down: no write has ended")
+            params = hold(prefiller, ids)
+            assert decoder.post(ids, params).status_code == 500
+            until(lambda: re.search(f"{params['pd_req_id']}.*is down", prefiller.log.read_text()))
         check_transfers(proxy, decoder)
 
 

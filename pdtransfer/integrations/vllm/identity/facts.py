@@ -37,10 +37,12 @@ _MEDIA = """mm_processor_kwargs media_io_kwargs video_pruning_rate video_pruning
     mm_encoder_attn_dtype"""
 _LORA = "target_modules enable_tower_connector_lora enable_mixed_moe_lora_format"
 
-# Keys of a model's config that say where it came from, or serve only training and sampling.
+# Keys of a model's config that say where it came from, or serve only training, sampling or
+# other runtimes.
 _NOT_COMPUTED = re.compile(
     r"_.*|name_or_path|transformers_version|auto_map|(torch_)?dtype|use_cache|initializer_range"
     r"|id2label|label2id|.*dropout.*|(bos|eos|pad)_token_id|return_dict|output_\w+"
+    r"|transformers\.js_config"
 )
 # These kinds of RoPE take their frequencies from the longest sequence that is allowed.
 _ROPE_BY_LENGTH = re.compile(r'"(longrope|su|dynamic)"')
