@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
 import threading
@@ -23,6 +24,10 @@ _environment_lock = threading.Lock()
 
 @functools.cache
 def _nixl() -> Any:
+    # NIXL's wheel brings a copy of libnl, and also loads the system's libibverbs, if there is one.
+    # Loaded in that order the two libnls get mixed up, and the process crashes as it exits.
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libibverbs.so.1")
     try:
         return import_module("nixl._bindings")
     except ImportError as error:

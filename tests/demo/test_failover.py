@@ -70,7 +70,8 @@ def test_killing_either_kind_fails_no_request_that_had_not_begun(engines, tiny_m
             url = f"{base}/v1/completions"
             await asyncio.gather(*(client(session, url, queue) for _ in range(CLIENTS)))
             async with session.get(f"{urls[3]}/demo/last") as last:
-                return await last.json(), proxy.context.metrics.render(0, []).decode()
+                fleet = proxy.context.fleet
+                return await last.json(), fleet.metrics.render(0, fleet).decode()
 
     last, metrics = asyncio.run(run())
     print(f"{len(answers)} whole, {len(broken)} broken in mid-stream\n{metrics}")
