@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TOOLS := build/tools
 
-.PHONY: demo test lint test-gpu test-releases test-vllm test-lmcache test-deploy soak simulate
+.PHONY: demo test lint test-gpu test-releases test-vllm test-lmcache test-mooncake test-deploy soak simulate
 
 demo: $(VENV)/installed
 	$(BIN)/pdtransfer demo
@@ -13,7 +13,7 @@ ASIDE := tests/sim tests/memory
 
 test: $(VENV)/installed
 	$(BIN)/pytest -q -p no:cacheprovider $(ASIDE) >$(VENV)/aside.log 2>&1 & \
-	$(BIN)/pytest -q $(addprefix --ignore=,$(ASIDE) tests/gpu tests/releases tests/vllm tests/lmcache tests/deploy); rest=$$?; \
+	$(BIN)/pytest -q $(addprefix --ignore=,$(ASIDE) tests/gpu tests/releases tests/vllm tests/lmcache tests/mooncake tests/deploy); rest=$$?; \
 	wait $$!; aside=$$?; cat $(VENV)/aside.log; exit $$((rest || aside))
 
 lint: $(VENV)/installed
@@ -38,6 +38,10 @@ test-vllm-%:
 
 test-lmcache:
 	bash tests/lmcache/run.sh
+
+test-mooncake: $(VENV)/installed
+	$(BIN)/pip install -q -c constraints.txt mooncake-transfer-engine-non-cuda
+	bash -ec 'source tests/mooncake/setup.sh; $(BIN)/pytest -q -rs tests/mooncake $(ARGS)'
 
 test-deploy: $(VENV)/installed
 	bash tests/deploy/tools.sh $(TOOLS)

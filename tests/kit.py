@@ -130,9 +130,9 @@ def free_port():
                 return port
 
 
-def until(condition, what="the condition"):
+def until(condition, what="the condition", within_s=WAIT_S):
     """Wait for a state that has no event of its own, such as a counter in another thread."""
-    deadline, pause = time.monotonic() + WAIT_S, threading.Event()
+    deadline, pause = time.monotonic() + within_s, threading.Event()
     while not (value := condition()):
         assert time.monotonic() < deadline, f"{what} never came true"
         pause.wait(0.005)

@@ -20,6 +20,7 @@ import torch
 
 from pdtransfer.bench import timing
 from pdtransfer.bench.cache_peer import LMCachePeer
+from pdtransfer.bench.cache_remote import BareStore
 from pdtransfer.bench.cache_rig import Bench, Host, serving
 from pdtransfer.bench.pair import ChildObject
 from pdtransfer.bench.transfer import Blocks, Setup
@@ -46,7 +47,12 @@ class Row(NamedTuple):
 
 
 def measure(
-    device: str, tokens: int, folder: Path, repeats: int, lmcache_python: str | None = None
+    device: str,
+    tokens: int,
+    folder: Path,
+    repeats: int,
+    lmcache_python: str | None = None,
+    remote: str | None = None,
 ) -> Iterator[Row]:
     with (
         contextlib.closing(LMCachePeer(lmcache_python, device, folder)) as peer,
@@ -58,6 +64,8 @@ def measure(
         yield from lookups(host, peer)
         yield from ram_hits(host, peer, blocks, repeats)
         yield from ssd_hits(host, peer, blocks, folder, repeats)
+        if remote:
+            yield from remote_hits(host, blocks, remote, repeats)
 
 
 def start_up(host: ChildObject, folder: Path, entries: int) -> Iterator[Row]:
@@ -161,6 +169,31 @@ def ssd_hits(
     yield _row("SSD hit, read and loaded", loads, nbytes, ceiling)
     if theirs := peer.measure("disk_hits", tokens, repeats):
         yield _row("LMCache, disk hit, loaded", theirs, nbytes, ceiling)
+
+
+def remote_hits(host: ChildObject, blocks: Blocks, remote: str, repeats: int) -> Iterator[Row]:
+    """RAM holds one prompt of two, so each lookup of the other one reads the store."""
+    tokens = blocks.setup.most_tokens
+    chunks, nbytes, times = tokens // _CHUNK, tokens * blocks.setup.shape.token_bytes, []
+    with (
+        serving(host, blocks.kv, _CHUNK, nbytes, remote=remote) as bench,
+        contextlib.closing(ChildObject(BareStore, remote, chunks, nbytes // chunks)) as bare,
+    ):
+        digests = [_save(bench, blocks, seed, tokens)[0] for seed in (0, 1)]
+        for run in range(1 + repeats):
+            seed = run % 2
+            blocks.choose(seed, tokens)
+            get_s, read_s = bare("get_s"), _lookup_s(bench, blocks.tokens)
+            times.append(
+                (get_s, read_s, read_s + _load_s(bench, blocks, seed, tokens, digests[seed]))
+            )
+        bare("remove")
+        if (stats := bench.settle().remote) is None or stats.hit_chunks != len(times) * chunks:
+            raise PDError("some of the hits did not come from the store")
+    ceiling, reads, loads = zip(*times[1:], strict=True)
+    yield _row("Mooncake's own get", ceiling, nbytes)
+    yield _row("remote hit, read into RAM", reads, nbytes, ceiling)
+    yield _row("remote hit, read and loaded", loads, nbytes, ceiling)
 
 
 def print_rows(rows: Iterable[Row]) -> None:

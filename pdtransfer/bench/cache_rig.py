@@ -23,10 +23,12 @@ from pdtransfer.runtime.engine_kv import EngineKV
 class Host:
     """Runs in a ChildObject, one server after another."""
 
-    def start(self, ram_bytes: int, folder: str | None, disk_bytes: int) -> tuple[int, float, int]:
+    def start(
+        self, ram_bytes: int, folder: str | None, disk_bytes: int, remote: str | None = None
+    ) -> tuple[int, float, int]:
         """Returns the port, how long the start took, and the memory that it took."""
         resident, began = self.resident_bytes(), monotonic()
-        self._server = CacheServer(PDConfig(), ram_bytes, folder, disk_bytes)
+        self._server = CacheServer(PDConfig(pd_cache_remote=remote), ram_bytes, folder, disk_bytes)
         return self._server.port, monotonic() - began, self.resident_bytes() - resident
 
     def stop(self) -> CacheStats:
@@ -44,13 +46,15 @@ class Bench:
         self.client, self.index = client, index
 
     def settle(self) -> CacheStats:
-        """Wait until the disk has caught up."""
+        """Wait until the other tiers have caught up."""
         deadline = monotonic() + 120
-        while (stats := self.index.stats().result()).unwritten_chunks or stats.pinned_chunks:
+        while True:
+            stats = self.index.stats().result()
+            if not (stats.unwritten_chunks or stats.unsent_chunks or stats.pinned_chunks):
+                return stats
             if monotonic() > deadline:
-                raise DeadlineExceeded("the cache's disk did not catch up within two minutes")
+                raise DeadlineExceeded("the cache did not catch up within two minutes")
             time.sleep(0.002)
-        return stats
 
 
 @contextlib.contextmanager
@@ -61,13 +65,18 @@ def serving(
     ram_bytes: int,
     folder: str | None = None,
     disk_bytes: int = 0,
+    remote: str | None = None,
 ) -> Iterator[Bench]:
     config = PDConfig(chunk_size=chunk_size)
     engine = EngineKV(config, kv, "bench", None, None)
-    address = f"127.0.0.1:{host('start', ram_bytes, folder, disk_bytes)[0]}"
+    address = f"127.0.0.1:{host('start', ram_bytes, folder, disk_bytes, remote)[0]}"
     with (
         contextlib.closing(CacheClient(config, address, engine)) as client,
         contextlib.closing(CacheIndex(config, address, [engine.layout])) as index,
     ):
+        if remote:
+            index.clear().result()  # of an earlier run's chunks
         yield Bench(client, index)
+        if remote:
+            index.clear().result()
     host("stop")

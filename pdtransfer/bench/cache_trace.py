@@ -1,8 +1,9 @@
-"""Replays a trace through a real cache server, with one tiny chunk for each of its blocks."""
+"""Replays a trace through real cache servers, with one tiny chunk for each of its blocks."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -12,8 +13,8 @@ import torch
 from pdtransfer.bench.cache_rig import Host, serving
 from pdtransfer.bench.pair import ChildObject
 from pdtransfer.cache.disk import FOLDER_OVERHEAD_BYTES
+from pdtransfer.cache.drives import DISK_OVERHEAD_BYTES
 from pdtransfer.cache.messages import ALIGNMENT
-from pdtransfer.cache.tiers import DISK_OVERHEAD_BYTES
 from pdtransfer.errors import ChecksumError
 from pdtransfer.memory.paged import PagedKV
 from pdtransfer.proxy.replay import read_trace
@@ -21,7 +22,15 @@ from pdtransfer.proxy.replay import read_trace
 _WORDS = 32  # in a chunk of one token
 
 
-def replay(path: Path, ram_blocks: int, disk_blocks: int, folder: Path) -> dict[str, float]:
+def replay(
+    path: Path,
+    ram_blocks: int,
+    disk_blocks: int,
+    folder: Path,
+    servers: int = 1,
+    remote: str | None = None,
+) -> dict[str, float]:
+    """The requests are dealt to the servers in turn."""
     numbers: dict[int | str, int] = {}
     prompts = [
         [numbers.setdefault(name, len(numbers)) for name in request.hash_ids]
@@ -33,14 +42,14 @@ def replay(path: Path, ram_blocks: int, disk_blocks: int, folder: Path) -> dict[
         ALIGNMENT + DISK_OVERHEAD_BYTES
     )
     kv = PagedKV([blocks], "block token dim")
-    with (
-        tempfile.TemporaryDirectory(dir=folder) as store,
-        contextlib.closing(ChildObject(Host)) as host,
-        serving(
-            host, kv, 1, ram_blocks * ALIGNMENT, store if disk_blocks else None, disk_bytes
-        ) as bench,
-    ):
-        for tokens in prompts:
+    with contextlib.ExitStack() as stack:
+        hosts = [stack.enter_context(contextlib.closing(ChildObject(Host))) for _ in range(servers)]
+        benches = []
+        for host in hosts:
+            store = stack.enter_context(tempfile.TemporaryDirectory(dir=folder))
+            tiers = ram_blocks * ALIGNMENT, store if disk_blocks else None, disk_bytes, remote
+            benches.append(stack.enter_context(serving(host, kv, 1, *tiers)))
+        for tokens, bench in zip(prompts, itertools.cycle(benches)):
             right, ids = _contents(tokens), range(len(tokens))
             hit = bench.index.lookup(tokens).result()
             memory[:] = 0
@@ -51,13 +60,13 @@ def replay(path: Path, ram_blocks: int, disk_blocks: int, folder: Path) -> dict[
             bench.client.open().extend(tokens, ids).result()
             hit.release()
             hits += hit.tokens
-        stats = bench.settle()
-    total = sum(map(len, prompts))
-    return {
-        "hit_rate": hits / total,
-        "ram_hit_rate": stats.ram.hit_chunks / total,
-        "disk_hit_rate": stats.disk.hit_chunks / total,
-    }
+            if remote:
+                bench.settle()  # as it would have long before a conversation's next turn
+        stats = [bench.settle() for bench in benches]
+    total, rates = sum(map(len, prompts)), {"hit_rate": hits}
+    for tier in ("ram", "disk", "remote") if remote else ("ram", "disk"):
+        rates[f"{tier}_hit_rate"] = sum(getattr(each, tier).hit_chunks for each in stats)
+    return {name: count / total for name, count in rates.items()}
 
 
 def _contents(tokens: list[int]) -> np.ndarray:

@@ -32,8 +32,7 @@ class LoadFuture(Future[int]):
 class CacheClient(Connection):
     def __init__(self, config: PDConfig, address: str, engine: EngineKV) -> None:
         self.engine, self.layout = engine, engine.layout
-        shards.shard_id(self.layout)  # it refuses what the cache cannot keep
-        page_bytes, on_host = shards.page_bytes(self.layout), engine.device.type == "cpu"
+        page_bytes, on_host = shards.Shard.of(self.layout).page_bytes, engine.device.type == "cpu"
         pages = max(2, min(config.pages(page_bytes), POOL_BYTES // page_bytes))
         self.mover = open_mover(config, engine.groups, engine.device, page_bytes, pages)
         super().__init__(config, address)

@@ -46,7 +46,7 @@ from pdtransfer.model.sharding import Slice
 class SavedPrompt:
     """One request's saves."""
 
-    shard: str
+    shard: shards.Shard
     prompt: Prompt
     is_cancelled: bool = False
 
@@ -61,7 +61,7 @@ class SaveStep:
 
 
 class CacheLoad(NamedTuple):
-    shard: str
+    shard: shards.Shard
     prompt: Prompt
     tokens: Tokens
     start: int
@@ -98,7 +98,8 @@ class Copies:
         a launch is the copy itself."""
         self._machine, self._layout, self._process = machine, layout, process
         self._batch_chunks, self._launches_block = batch_chunks, launches_block
-        self._page_bytes, self._slices = shards.page_bytes(layout), shards.slices(layout)
+        shard = shards.Shard.of(layout)
+        self._page_bytes, self._slices = shard.page_bytes, shard.slices
         self.layer_groups = max(piece.layer_group for piece in self._slices) + 1
         self._sums = struct.Struct(f"<{len(self._slices)}Q")
         self.pages = Pages(pool_pages, rotate=False)
@@ -109,7 +110,13 @@ class Copies:
         """Offer all whole chunks so far. Returns how many the server lacked and had room for."""
         try:
             saved.prompt.extend(step.tokens)
-            return (yield from self._save(saved, step))
+            keys, first, stored = shards.keys_of(saved.prompt), 0, 0
+            while first < len(keys) // KEY_BYTES:  # more than once for more than the RAM holds
+                answered, count = yield from self._save(saved, step, keys, first)
+                first, stored = first + answered, stored + count
+                if not count:
+                    break
+            return stored
         except UsageError:
             saved.is_cancelled = True  # or later tokens would be keyed in the place of these
             raise
@@ -117,18 +124,31 @@ class Copies:
             self._machine.out.append(Resolve(step.future.blocks_free, None))
 
     def load(self, load: CacheLoad) -> Operation[int]:
-        machine, size = self._machine, self._layout.chunk_tokens
         load.prompt.extend(load.tokens)
         end, keys = len(load.prompt), shards.keys_of(load.prompt)
         if load.start >= end:
             return load.start
-        chunks = list(range(load.start // size, self._layout.chunks(end)))
+        chunks = list(range(load.start // self._layout.chunk_tokens, self._layout.chunks(end)))
+        while chunks:
+            del chunks[: (yield from self._load(load, keys, chunks))]
+        return end
+
+    def _load(self, load: CacheLoad, keys: bytes, missing: list[int]) -> Operation[int]:
+        """Load as many of the leading chunks as the server has room for, and say how many."""
+        machine, shard = self._machine, load.shard
         reply = yield wire.CacheLookup(
-            *machine.next_id(), [load.shard], keys, chunks[0], locate=True
+            *machine.next_id(),
+            [shard.id.hex()],
+            keys,
+            missing[0],
+            locate=True,
+            in_spans=True,
+            described=shards.described([shard]),
         )
+        chunks = missing[: reply.count]
         damaged: list[int] = []
         try:
-            if reply.count < len(chunks):
+            if not chunks:
                 raise PeerLost("the cache no longer holds these chunks")
             route = yield from self._route(reply.boot)
             sums = dict(zip(chunks, map(self._unpacked_sums, reply.checksums), strict=False))
@@ -137,7 +157,7 @@ class Copies:
                 try:
                     yield from self._exchange(route, batch, is_read=True)
                     runs = self._runs(keys, batch, load.start, sums)
-                    futures = load.layer_groups if span.stop >= len(chunks) else ()
+                    futures = load.layer_groups if batch.chunks[-1] == missing[-1] else ()
                     damaged = yield from self._unpack(route, load, runs, futures)
                 finally:
                     self._give_back(route, batch.pages)
@@ -146,18 +166,19 @@ class Copies:
         finally:
             if reply.count:
                 machine.finish(reply, corrupt=[index - chunks[0] for index in damaged])
-        return end
+        return len(chunks)
 
-    def _save(self, saved: SavedPrompt, step: SaveStep) -> Operation[int]:
-        machine, keys = self._machine, shards.keys_of(saved.prompt)
-        if not keys:
-            return 0
-        names = *machine.next_id(), saved.shard, self._page_bytes
-        reply = yield wire.CacheReserve(*names, keys, 0, self._process)
-        chunks = [index for index, page in enumerate(reply.slots) if page != SKIP]
-        remote_pages = [reply.slots[index] for index in chunks]
+    def _save(
+        self, saved: SavedPrompt, step: SaveStep, keys: bytes, first: int
+    ) -> Operation[tuple[int, int]]:
+        """Returns for how many chunks from `first` on the server answered, and how many it took."""
+        machine, described = self._machine, shards.described([saved.shard])
+        names = *machine.next_id(), saved.shard.id.hex(), self._page_bytes
+        reply = yield wire.CacheReserve(*names, keys, first, self._process, described)
+        pages = {index: page for index, page in enumerate(reply.slots, first) if page != SKIP}
+        chunks, remote_pages = list(pages), list(pages.values())
         if not chunks:
-            return 0
+            return len(reply.slots), 0
         checksums: list[bytes] = []
         is_still_written = False
         try:
@@ -178,7 +199,7 @@ class Copies:
                 machine.finish(reply, checksums=checksums)
         with contextlib.suppress(PDError):
             yield wire.CachePing(*machine.next_id())  # after its reply, all clients find the chunks
-        return len(chunks)
+        return len(reply.slots), len(chunks)
 
     # ---- kernels
 

@@ -8,28 +8,36 @@ import fcntl
 import mmap
 import os
 import re
-import struct
 import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from xxhash import xxh3_64_intdigest
-
+from pdtransfer.cache import entry
+from pdtransfer.cache.entry import VERSION, Label, Name
 from pdtransfer.cache.messages import ALIGNMENT
-from pdtransfer.cache.tiers import Name
+from pdtransfer.config import values
 from pdtransfer.errors import ConfigError
 
-VERSION = 1
 FOLDER_OVERHEAD_BYTES = 4 * ALIGNMENT  # the two folders and the marker, when empty
 
 _MARKER, _CHUNKS, _PARTIAL = "FORMAT", "chunks", "partial.tmp"
 _MARKER_TEXT = re.compile(rb"pdtransfer-cache (\d{1,9})\r?\n?")
 _NAME = re.compile(r"([0-9a-f]{32})-([0-9a-f]{32})")
-_MAGIC = b"PDTCHUNK"
-# The magic, the version, the length of the checksums, the shard, the key, the payload's length
-# and its hash. The checksums follow, and the header's last 8 bytes are the hash of the rest of it.
-_HEADER = struct.Struct("<8sII32sQQ")
-_HASH = struct.Struct("<Q")
+
+
+class Unusable(ConfigError):
+    """The folder cannot be opened, as when its drive has failed."""
+
+
+def folders_in(listed: str) -> list[str]:
+    """A store that the first release made under a name with commas is still one folder."""
+    if os.path.isfile(os.path.join(listed, _MARKER)):
+        return [listed]
+    try:
+        folders = [values.folder(each) for each in listed.split(",") if each.strip()]
+    except ValueError as error:
+        raise ConfigError(f"local_disk or --disk: {error}") from None
+    return list({os.path.realpath(folder): folder for folder in folders}.values())
 
 
 class Found(NamedTuple):
@@ -61,7 +69,7 @@ class Disk:
                     raise ConfigError(f"{folder} is another user's cache: choose another folder")
                 os.fchmod(self._chunks, 0o700)
             except OSError as error:
-                raise ConfigError(f"the cache cannot use {folder}: {error.strerror}") from None
+                raise Unusable(f"the cache cannot use {folder}: {error.strerror}") from None
             self._unlink(_PARTIAL)
             self.close = undo.pop_all().close
 
@@ -77,14 +85,10 @@ class Disk:
                     else:
                         self._unlink(file.name)
 
-    def write(self, name: Name, payload: memoryview, sums: bytes, stamp: int) -> None:
+    def write(self, label: Label, payload: memoryview, stamp: int) -> None:
         """A file gets its name only when it is whole, so a kill leaves no torn entry."""
-        header = self._buffer()
-        header[:] = bytes(ALIGNMENT)
-        digest = xxh3_64_intdigest(payload)
-        _HEADER.pack_into(header, 0, _MAGIC, VERSION, len(sums), name, len(payload), digest)
-        header[_HEADER.size : _HEADER.size + len(sums)] = sums
-        header[-_HASH.size :] = _HASH.pack(xxh3_64_intdigest(header[: -_HASH.size]))
+        header, name = self._buffer(), label.name
+        entry.write(header, label, payload)
         try:
             with self._open(_PARTIAL, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
                 _move(os.pwritev, fd, header, payload)
@@ -94,28 +98,37 @@ class Disk:
             self._unlink(_PARTIAL)
             raise
 
-    def read(self, name: Name, payload: memoryview) -> bytes | None:
+    def read(self, label: Label, payload: memoryview) -> bytes | None:
         """Fill `payload`, and return the entry's checksums. None if it is missing or damaged."""
-        header = self._buffer()
-        try:
-            with self._open(_file_name(name), os.O_RDONLY) as fd:
-                _move(os.preadv, fd, header, payload)
-        except OSError:
-            return None
-        magic, version, length, *fields = _HEADER.unpack_from(header)
-        whole = (
-            header[-_HASH.size :] == _HASH.pack(xxh3_64_intdigest(header[: -_HASH.size]))
-            and (magic, version) == (_MAGIC, VERSION)
-            and fields == [name, len(payload), xxh3_64_intdigest(payload)]
-        )
-        return bytes(header[_HEADER.size : _HEADER.size + length]) if whole else None
+        header = self._read(label.name, payload)
+        return entry.verify(header, label, payload) if header else None
 
-    def delete(self, name: Name) -> None:
+    def label_of(self, name: Name) -> Label | None:
+        header = self._read(name, self._buffer()[:0])
+        label = entry.read(header) if header else None
+        return label if label and label.name == name else None
+
+    def delete(self, name: Name) -> bool:
+        """Whether it is gone. A read-only drive refuses even a file that is not there."""
         self._unlink(_file_name(name))
+        try:
+            os.stat(_file_name(name), dir_fd=self._chunks, follow_symlinks=False)
+        except OSError as error:
+            return error.errno == errno.ENOENT
+        return False
 
     def stamp(self, name: Name, stamp: int) -> None:
         with contextlib.suppress(OSError):
             os.utime(_file_name(name), ns=(stamp, stamp), dir_fd=self._chunks)
+
+    def _read(self, name: Name, payload: memoryview) -> memoryview | None:
+        """Returns the header."""
+        try:
+            with self._open(_file_name(name), os.O_RDONLY) as fd:
+                _move(os.preadv, fd, self._buffer(), payload)
+        except OSError:
+            return None
+        return self._buffer()
 
     def _lock(self) -> None:
         # On the folder itself, so that nothing is created before we know whose it is.

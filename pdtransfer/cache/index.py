@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pdtransfer.cache import messages as wire
 from pdtransfer.cache.connection import Connection
 from pdtransfer.cache.session import Operation
-from pdtransfer.cache.shards import keys_of, namespace
+from pdtransfer.cache.shards import Shard, described, keys_of, namespace
 from pdtransfer.config import PDConfig
 from pdtransfer.errors import PDError, UsageError
 from pdtransfer.model.keys import KeyExtras, KeySpace, Tokens
@@ -18,7 +18,8 @@ from pdtransfer.model.layout import Layout
 
 
 class Hit(NamedTuple):
-    """How many leading tokens can be had. They stay in RAM until `release`, or for one lease."""
+    """How many leading tokens can be had. They stay in RAM until `release`, or for one lease,
+    unless they are more than it holds."""
 
     tokens: int
     release: Callable[[], None]
@@ -27,7 +28,7 @@ class Hit(NamedTuple):
 
 class _Namespace(NamedTuple):
     model: str
-    shards: list[str]
+    shards: list[Shard]
     space: KeySpace
 
 
@@ -60,7 +61,7 @@ class CacheIndex(Connection):
         return self.run(self._lookup(names, tokens, int(start), extras))
 
     def clear(self) -> Future[None]:
-        """Drop this engine's chunks from both tiers."""
+        """Drop this model's chunks from every tier, however they are sharded."""
         return self.run(self._clear())
 
     def stats(self) -> Future[wire.CacheStats]:
@@ -76,7 +77,13 @@ class CacheIndex(Connection):
             keys, is_fallback = keys_of(name.space.prompt(tokens, extras)), name is not names[0]
             try:
                 reply = yield wire.CacheLookup(
-                    *self.machine.next_id(), name.shards, keys, first, is_fallback=is_fallback
+                    *self.machine.next_id(),
+                    [shard.id.hex() for shard in name.shards],
+                    keys,
+                    first,
+                    is_fallback=is_fallback,
+                    in_spans=True,
+                    described=described(name.shards),
                 )
             except PDError:
                 break
@@ -94,7 +101,8 @@ class CacheIndex(Connection):
 
     def _clear(self) -> Operation[None]:
         every = [shard for name in self._names for shard in name.shards]
-        yield wire.CacheClear(*self.machine.next_id(), every or None)
+        ids = [shard.id.hex() for shard in every]
+        yield wire.CacheClear(*self.machine.next_id(), ids or None, described(every))
 
     def _stats(self) -> Operation[wire.CacheStats]:
         reply = yield wire.CacheStatsRequest(*self.machine.next_id())

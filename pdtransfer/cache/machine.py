@@ -1,46 +1,26 @@
-"""The cache server's state machine: lookups, reservations, and work for the disk."""
+"""The cache server's state machine: it answers clients, and keeps their claims."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from itertools import takewhile
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from pdtransfer.cache import claims
 from pdtransfer.cache import messages as wire
+from pdtransfer.cache.claims import Claim, Room, names_of
+from pdtransfer.cache.clears import Clears
+from pdtransfer.cache.fetch import Fetch
 from pdtransfer.cache.messages import CacheResponse, CacheStats
-from pdtransfer.cache.tiers import File, Name, Tiers
+from pdtransfer.cache.remote import RemoteTier
+from pdtransfer.cache.search import Search
+from pdtransfer.cache.tiers import Tiers
 from pdtransfer.core.actions import Caller, Done, Reply
 from pdtransfer.core.base import Machine
-from pdtransfer.core.ledger import Chunk
 from pdtransfer.core.limits import Limits
 from pdtransfer.core.messages import SKIP, ErrorResponse, Fault, Message, Process
 from pdtransfer.core.states import CLAIM, ClaimState, PageState
 from pdtransfer.errors import PDError, PoolFull, ProtocolError, TooLarge
-from pdtransfer.model.keys import KEY_BYTES
-
-ROOM_WAIT_S = 1.0  # for the disk to catch up, while the engine keeps its blocks
-READ_WAIT_S = 10.0  # for the next chunk from the disk
-_DISK_REST_S = 5.0  # after a failed write
-_WRITE_AT_ONCE_BYTES, _WRITE_AT_ONCE = 256 << 20, 64
-
-
-class ReadFile(NamedTuple):
-    """Read a chunk's file into its page. The result is its checksums, or None if it is damaged."""
-
-    chunk: Chunk
-    done: Done
-
-
-class UpdateFiles(NamedTuple):
-    """Delete, then write, then stamp these files. One runs at a time. The result is how many of
-    the first writes succeeded."""
-
-    delete: list[Name]
-    write: list[tuple[File, Chunk]]
-    stamp: list[File]
-    done: Done
 
 
 class Expose(NamedTuple):
@@ -49,45 +29,33 @@ class Expose(NamedTuple):
     done: Done
 
 
-@dataclass(eq=False, slots=True)
-class _Claim:
-    """A lookup or a reservation, from its request until the client finishes it."""
-
-    caller: Caller
-    request: wire.CacheLookup | wire.CacheReserve
-    deadline: float
-    state: ClaimState = ClaimState.WAITING
-    pinned: dict[Name, Chunk] = field(default_factory=dict)
-    prefix: list[Name] = field(default_factory=list)  # all that counts as used by it
-    wanted: list[Name] = field(default_factory=list)  # a lookup's: chunk by chunk, then by shard
-    ready: int = 0  # how many of those are in RAM
-    filling: list[Chunk] = field(default_factory=list)  # a reservation's
-    pages: list[int] = field(default_factory=list)  # its answer so far
-    cleared: bool = False  # what it would save is from before a clear
-
-
 class CacheMachine(Machine):
     def __init__(
         self,
         boot: str,
         tiers: Tiers,
         limits: Limits,
-        epoch_s: float,
+        day_s: float,
         is_gone: Callable[[Process], bool],
+        *,
+        has_remote: bool = False,
+        lost_drives: Sequence[str] = (),
     ) -> None:
-        """`epoch_s` is the time of day at which `now` was 0."""
+        """`day_s` is the time of day at which `now` was 0."""
         self._boot, self.tiers, self._limits = boot, tiers, limits
-        self._epoch_s, self._is_gone = epoch_s, is_gone
-        self.out, self.tick_s = [], limits.tick_s
-        self._claims: dict[tuple[str, int], _Claim] = {}
-        self._waiting: dict[_Claim, None] = {}
-        self._clears: list[Reply] = []  # answered once their files are gone
-        self._is_updating = self._disk_is_slow = False
-        self._rest_until = self._stamp_at = 0.0
-        self._missed = 0
+        self._day_s, self._is_gone = day_s, is_gone
+        self.out, self.tick_s = tiers.out, limits.tick_s
+        self.remote = remote = RemoteTier(tiers, self._drop) if has_remote else None
+        self._room = Room(tiers, remote)
+        self._search = Search(tiers, remote, self._room)
+        self._fetch = Fetch(tiers, remote, self._room)
+        self._clears = Clears(tiers, remote, list(lost_drives))
+        self._claims: dict[tuple[str, int], Claim] = {}
+        self._waiting: dict[Claim, None] = {}
 
     def on_request(self, caller: Caller, message: Message | PDError, now: float) -> None:
         if isinstance(message, (wire.CacheLookup, wire.CacheReserve)):
+            self._learn(message.described)
             self._claim(caller, message, now)
         elif isinstance(message, wire.CacheFinish):
             self._finish(message, now)
@@ -96,7 +64,10 @@ class CacheMachine(Machine):
         elif isinstance(message, wire.CacheStatsRequest):
             self._reply(caller, message, stats=self.stats())
         elif isinstance(message, wire.CacheClear):
-            self._clear(caller, message)
+            self._learn(message.described)
+            self._drop(shards := self._clears.widen(message.shards))
+            answer = functools.partial(self._cleared, caller, message)
+            self._clears.begin(shards, answer, self._stamp(now), now)
         elif isinstance(message, wire.CacheAttach):
             self.out.append(Expose(functools.partial(self._exposed, caller, message)))
         else:
@@ -104,10 +75,17 @@ class CacheMachine(Machine):
             self.out.append(Reply(caller, ErrorResponse(Fault.of(cause))))
 
     def advance(self, now: float) -> None:
+        """What is late or lost ends first, so that claims see it. Then their wishes go out."""
+        if self.remote:
+            self.remote.advance(now)
+        self._fetch.advance()
         for claim in list(self._waiting):
             self._pursue(claim, now)
-        if not self._is_updating:
-            self._update_files(now)
+        self._fetch.advance()
+        self._clears.advance(now)
+        self.tiers.update_files(now)
+        if self.remote:
+            self.remote.advance(now)
 
     def tick(self, now: float) -> None:
         for claim in [each for each in self._claims.values() if each not in self._waiting]:
@@ -129,17 +107,23 @@ class CacheMachine(Machine):
         """Clients take silence for a miss."""
 
     def is_quiet(self, closing_s: float) -> bool:
-        disk = self.tiers.disk
-        return not (self._is_updating or disk.unwritten or disk.to_delete or disk.to_stamp)
+        return all(drive.is_quiet for drive in self.tiers.drives) and not self._room.is_writing
 
     def stats(self) -> CacheStats:
-        tiers, claims = self.tiers, self._claims.values()
-        ram, disk = tiers.ram_stats, tiers.disk.stats
+        tiers, remote, claims = self.tiers, self.remote, self._claims.values()
+        ram, disk = tiers.ram_stats, tiers.disk_stats
         ram.used_bytes, ram.chunks = tiers.arena.used_bytes, len(tiers.ram.chunks)
-        disk.chunks = len(tiers.disk.files)
+        disk.used_bytes = sum(drive.used_bytes for drive in tiers.drives)
+        disk.chunks = sum(len(drive.files) for drive in tiers.drives)
+        unwritten = sum(len(drive.unwritten) for drive in tiers.drives)
         filling = sum(len(claim.filling) for claim in claims)
         pinned = filling + len({chunk for claim in claims for chunk in claim.pinned.values()})
-        return CacheStats(ram, disk, self._missed, len(tiers.disk.unwritten), pinned, filling)
+        stats = CacheStats(ram, disk, self._search.missed, unwritten, pinned, filling)
+        stats.resharded_chunks = self._fetch.built
+        if remote:
+            stats.remote, stats.remote_up = remote.stats, remote.is_up
+            stats.unsent_chunks = remote.unsent_chunks
+        return stats
 
     def _reply(self, caller: Caller, request: wire.Request, **fields: Any) -> None:
         self.out.append(Reply(caller, CacheResponse(request.number, self._boot, **fields)))
@@ -152,15 +136,27 @@ class CacheMachine(Machine):
         else:
             self._reply(caller, request, metadata=result[0], address=result[1])
 
-    def _clear(self, caller: Caller, request: wire.CacheClear) -> None:
-        """Answered once the files are gone, so that a restart cannot bring them back."""
-        shards = (b"",) if request.shards is None else tuple(map(bytes.fromhex, request.shards))
-        for name in sorted(name for name in self.tiers.names() if name.startswith(shards)):
-            self.tiers.drop(name)
+    def _stamp(self, now: float) -> int:
+        return int((self._day_s + now) * 1e9)
+
+    # ---- shards and clears
+
+    def _learn(self, descriptions: list[bytes]) -> None:
+        for shard in filter(None, map(self.tiers.catalog.learn, descriptions)):
+            if self.tiers.catalog.epoch(shard)[1]:
+                self.tiers.drop_shards((shard,))  # its model was cleared, unknown to be its model
+            if self.remote:
+                self.remote.sync_soon()
+
+    def _drop(self, shards: tuple[bytes, ...]) -> None:
+        self.tiers.drop_shards(shards)
+        if self.remote:
+            self.remote.forget()
         for claim in self._waiting:
-            ours = getattr(claim.request, "shard", None)
-            claim.cleared |= request.shards is None or ours in request.shards
-        self._clears.append(Reply(caller, CacheResponse(request.number, self._boot)))
+            claim.cleared |= any(name.startswith(shards) for name in claim.prefix[:1])
+
+    def _cleared(self, caller: Caller, request: wire.Request, error: PDError | None) -> None:
+        self._reply(caller, request, error=error and Fault.of(error))
 
     # ---- claims
 
@@ -174,68 +170,61 @@ class CacheMachine(Machine):
         if isinstance(request, wire.CacheReserve) and request.slot_bytes > self.tiers.arena.nbytes:
             error = TooLarge(f"the cache's RAM cannot hold one chunk of {request.slot_bytes} bytes")
             return self._reply(caller, request, error=Fault.of(error))
-        claim = _Claim(caller, request, now + ROOM_WAIT_S)
+        claim, is_first = Claim(caller, request, now, now + claims.ROOM_WAIT_S), not self._waiting
         self._claims[request.client, request.number], self._waiting[claim] = claim, None
-        if isinstance(request, wire.CacheLookup):
-            self._find(claim, request)
-        else:
-            claim.prefix = _names(request.shard, request.keys)
-            self._pin_present(claim, claim.prefix)  # so that a long prompt does not evict its head
-        self._pursue(claim, now)
+        if isinstance(request, wire.CacheReserve):
+            claim.prefix = names_of(request.shard, request.keys)
+            if self.remote and (family := self.tiers.catalog.family(bytes.fromhex(request.shard))):
+                self.remote.follow(family)
+            self._room.pin(claim, claim.prefix)  # so that a long prompt does not evict its head
+        if is_first:  # or `advance` takes them in order
+            self._pursue(claim, now)
 
-    def _find(self, claim: _Claim, request: wire.CacheLookup) -> None:
-        """The longest run that all shards hold, in either tier."""
-        tiers, first = self.tiers, request.first
-        by_shard = [_names(shard, request.keys) for shard in request.shards]
-        runs = [list(takewhile(tiers.__contains__, names[first:])) for names in by_shard]
-        claim.wanted = [name for row in zip(*runs, strict=False) for name in row]
-        # Pinned before anything is read, so that a read cannot evict what this lookup has found.
-        self._pin_present(claim, claim.wanted)
-        if not request.is_fallback:
-            self._missed += sum(len(names[first:]) for names in by_shard) - len(claim.wanted)
-        if not request.locate:
-            tiers.ram_stats.hit_chunks += len(claim.pinned)
-            tiers.disk.stats.hit_chunks += len(claim.wanted) - len(claim.pinned)
-        # A prefix that the engine holds itself is still what makes the rest worth keeping.
-        heads = [takewhile(tiers.__contains__, names[:first]) for names in by_shard]
-        claim.prefix = [name for head in heads for name in head] + claim.wanted
-
-    def _pin_present(self, claim: _Claim, names: list[Name]) -> None:
-        ram = self.tiers.ram
-        claim.pinned = {chunk.key: chunk for chunk in map(ram.chunks.get, names) if chunk}
-        for chunk in claim.pinned.values():
-            ram.pin(chunk)
-
-    def _pursue(self, claim: _Claim, now: float) -> None:
+    def _pursue(self, claim: Claim, now: float) -> None:
         request, tiers = claim.request, self.tiers
-        # A page comes free when it has been written, or read for a claim that has ended since.
-        room_comes = tiers.disk.unwritten or any(x.pins == 1 for x in tiers.reading.values())
-        hurry = now >= claim.deadline or self._disk_is_slow or not room_comes
+        if isinstance(request, wire.CacheLookup) and not claim.is_searched:
+            if not self._search.pursue(claim, request, now):
+                return
+            claim.is_searched, claim.deadline = True, now + claims.ROOM_WAIT_S
+        # A page comes free when it has been stored or resharded, or read for a claim that is gone.
+        room_comes = self._room.is_writing or self._fetch.building
+        room_comes = room_comes or any(chunk.pins == 1 for chunk in tiers.reading.values())
+        if tiers.saving and not claim.filling:  # and those pages will be stored next
+            room_comes = room_comes or bool(tiers.drives or self.remote)
+        tiers.is_lagging &= self._room.is_writing
+        hurry = now >= claim.deadline or tiers.is_lagging or not room_comes
         if isinstance(request, wire.CacheLookup):
-            answer = self._fetch(claim, request, hurry, now)
+            answer = self._fetch.pursue(claim, request, hurry, now)
         else:
-            answer = self._reserve(claim, request, hurry)
+            answer = self._reserve(claim, request, hurry, now)
         if answer is None:
             return
-        self._disk_is_slow |= now >= claim.deadline and self._is_updating
+        tiers.is_lagging |= now >= claim.deadline and self._room.is_writing
         del self._waiting[claim]
         self._reply(claim.caller, request, **answer)
         CLAIM.move(claim, ClaimState.LEASED)
         claim.deadline = now + self._limits.lease_s
         if not claim.filling:
-            tiers.touch(claim.prefix, self._stamp(now))
+            self._used(claim, now)
             claim.prefix = []
             if not answer.get("count"):
                 self._end(claim)
 
     def _reserve(
-        self, claim: _Claim, request: wire.CacheReserve, hurry: bool
+        self, claim: Claim, request: wire.CacheReserve, hurry: bool, now: float
     ) -> dict[str, Any] | None:
-        tiers = self.tiers
+        tiers, room = self.tiers, self._room
         for name in () if claim.cleared else claim.prefix[request.first + len(claim.pages) :]:
-            if name in tiers or name in tiers.saving or name in tiers.reading:
+            is_here = name in tiers or name in tiers.saving or name in tiers.reading
+            if is_here or (self.remote and self.remote.holds(name, now)):
                 claim.pages.append(SKIP)
-            elif chunk := tiers.reserve(name, request.slot_bytes, hurry=hurry):
+                continue
+            chunk = room.take(name, request.slot_bytes, hurry)
+            if chunk is None and not claim.filling:
+                for save in [x for x in self._waiting if isinstance(x.request, wire.CacheReserve)]:
+                    room.give_way(save, save.prefix, now)
+                chunk = room.take(name, request.slot_bytes, hurry)
+            if chunk:
                 tiers.saving[name] = chunk
                 claim.filling.append(chunk)
                 claim.pages.append(chunk.page)
@@ -246,66 +235,30 @@ class CacheMachine(Machine):
         del claim.prefix[request.first + len(claim.pages) :]
         return {"slots": claim.pages}
 
-    def _fetch(
-        self, claim: _Claim, request: wire.CacheLookup, hurry: bool, now: float
-    ) -> dict[str, Any] | None:
-        """Bring what a lookup found into RAM, in prefix order, as far as there is room."""
-        wanted, end = claim.wanted, len(claim.wanted)
-        for position in range(claim.ready, end):
-            name = wanted[position]
-            chunk = claim.pinned.get(name) or self._pin_or_read(claim, name, hurry, now)
-            if chunk is None or chunk.state is PageState.FORGOTTEN:
-                end = position
-                if hurry or chunk or name not in self.tiers:
-                    del wanted[position:]
-                break
-        has_all_pages = end == len(wanted)
-        while claim.ready < end and claim.pinned[wanted[claim.ready]].state is PageState.READABLE:
-            claim.ready += 1
-            claim.deadline = max(claim.deadline, now + READ_WAIT_S * has_all_pages)
-        if claim.ready < len(wanted) and now < claim.deadline:
-            return None
-        shards = len(request.shards) or 1
-        count = claim.ready // shards
-        ours = [claim.pinned[x] for x in wanted[: count * shards : shards] if request.locate]
-        pages, checksums = [x.page for x in ours], [x.checksums for x in ours]
-        return {"count": count, "slots": pages, "checksums": checksums}
-
-    def _pin_or_read(self, claim: _Claim, name: Name, hurry: bool, now: float) -> Chunk | None:
-        tiers = self.tiers
-        chunk = tiers.ram.chunks.get(name) or tiers.reading.get(name)
-        if chunk is None and (file := tiers.disk.files.get(name)):
-            if (chunk := tiers.reserve(name, file.nbytes, hurry=hurry)) is None:
-                return None
-            tiers.reading[name] = chunk
-            self.out.append(ReadFile(chunk, functools.partial(self._was_read, chunk)))
-            claim.deadline = now + READ_WAIT_S
-        if chunk:
-            tiers.ram.pin(chunk)
-            claim.pinned[name] = chunk
-        return chunk
-
     def _finish(self, message: wire.CacheFinish, now: float) -> None:
         claim = self._claims.get((message.client, message.number))
         if claim is None or message.boot != self._boot:
             return
         tiers = self.tiers
         for name in [claim.wanted[index] for index in message.corrupt if index < claim.ready]:
-            tiers.ram_stats.errors += 1
-            if claim.pinned[name].state is PageState.READABLE:
-                tiers.drop(name)
+            self._fetch.drop_damaged(claim.pinned[name], now)
         for chunk, checksums in zip(claim.filling, message.checksums, strict=False):
             if chunk.state is PageState.FILLING:
                 tiers.end_filling(chunk, checksums)
                 tiers.ram_stats.stored_chunks += 1
-        # Also those of the prefix that a failed write or a full disk left in RAM alone.
-        if claim.filling and tiers.disk.stats.capacity_bytes and now >= self._rest_until:
-            tiers.write_behind(claim.prefix)
-        tiers.touch(claim.prefix, self._stamp(now))
-        tiers.disk.trim()
+        self._used(claim, now)
         self._end(claim)
 
-    def _end(self, claim: _Claim) -> None:
+    def _used(self, claim: Claim, now: float) -> None:
+        """A save also stores what a failure or an eviction left of its prefix in RAM alone."""
+        if claim.filling:
+            self.tiers.write_behind(claim.prefix, now)
+        if self.remote and isinstance(claim.request, wire.CacheReserve):
+            self.remote.put_behind(claim.prefix, now)
+        self.tiers.touch(claim.prefix, self._stamp(now))
+        self.tiers.trim()
+
+    def _end(self, claim: Claim) -> None:
         tiers = self.tiers
         if claim.state is ClaimState.SILENT:
             tiers.ram.clear(claim)
@@ -318,62 +271,3 @@ class CacheMachine(Machine):
                 tiers.end_filling(chunk, None)
         for chunk in (*claim.pinned.values(), *claim.filling):
             tiers.ram.unpin(chunk)
-
-    def _stamp(self, now: float) -> int:
-        return int((self._epoch_s + now) * 1e9)
-
-    # ---- the disk
-
-    def _was_read(self, chunk: Chunk, checksums: bytes | None, now: float) -> None:
-        tiers = self.tiers
-        if checksums is None and chunk.state is PageState.FILLING:
-            tiers.disk.stats.errors += chunk.key in tiers.disk.files
-            tiers.drop(chunk.key)
-        tiers.end_filling(chunk, checksums)
-        tiers.ram.unpin(chunk)
-
-    def _update_files(self, now: float) -> None:
-        ram, disk = self.tiers.ram, self.tiers.disk
-        replies, self._clears = self._clears, []
-        if not disk.to_delete:
-            self.out += replies
-            replies = []
-        write: list[tuple[File, Chunk]] = []
-        nbytes, stamp = 0, []
-        for name, file in disk.unwritten.items():
-            if nbytes >= _WRITE_AT_ONCE_BYTES or len(write) >= _WRITE_AT_ONCE:
-                break
-            write.append((file, ram.chunks[name]))
-            ram.pin(ram.chunks[name])
-            nbytes += file.nbytes
-            disk.to_stamp.pop(file, None)
-        if now >= self._stamp_at and disk.to_stamp:
-            stamp, self._stamp_at = list(disk.to_stamp), now + self._limits.heartbeat_s
-            disk.to_stamp.clear()
-        if write or stamp or disk.to_delete:
-            done = functools.partial(self._updated, write, replies)
-            self.out.append(UpdateFiles(disk.to_delete, write, stamp, done))
-            self._is_updating, disk.to_delete = True, []
-
-    def _updated(
-        self, write: list[tuple[File, Chunk]], replies: list[Reply], written: int, now: float
-    ) -> None:
-        disk = self.tiers.disk
-        self._is_updating = self._disk_is_slow = False
-        self.out += replies
-        disk.stats.stored_chunks += written
-        for file, _ in write[:written]:
-            if disk.unwritten.get(file.name) is file:
-                del disk.unwritten[file.name]
-        if written < len(write):
-            disk.stats.errors += 1
-            self._rest_until = now + _DISK_REST_S
-            for name in list(disk.unwritten):
-                disk.remove(name)
-        for _, chunk in write:
-            self.tiers.ram.unpin(chunk)
-
-
-def _names(shard: str, keys: bytes) -> list[Name]:
-    prefix, ends = bytes.fromhex(shard), range(KEY_BYTES, len(keys) + 1, KEY_BYTES)
-    return [prefix + keys[end - KEY_BYTES : end] for end in ends]

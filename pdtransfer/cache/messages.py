@@ -18,9 +18,14 @@ from pdtransfer.model.layout import MAX_LAYERS, MAX_RANKS
 DEFAULT_PORT = 7600
 ALIGNMENT = 4096  # of every page in RAM and of every file's payload, as direct I/O needs
 MAX_KEYS = 1 << 16
+MAX_DESCRIPTION_BYTES = 1956  # what an entry's header has room for
 
 ShardId = Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
 Shards = Annotated[list[ShardId], Meta(max_length=MAX_RANKS)]
+# What each shard is, encoded as in shards.py. Its id is the hash of that.
+Described = Annotated[
+    list[Annotated[bytes, Meta(max_length=MAX_DESCRIPTION_BYTES)]], Meta(max_length=2 * MAX_RANKS)
+]
 Keys = Annotated[bytes, Meta(max_length=MAX_KEYS * KEY_BYTES)]
 Checksums = Annotated[bytes, Meta(max_length=8 * MAX_LAYERS // 4)]  # 8 bytes for each slice
 
@@ -46,6 +51,9 @@ class CacheLookup(Request):
     first: Index = 0
     locate: bool = False  # also say where the first shard's chunks are
     is_fallback: bool = False  # it follows a lookup that has counted the misses already
+    # The client loads in several lookups if it must, so a hit may be longer than what is pinned.
+    in_spans: bool = False
+    described: Described = field(default_factory=list)
 
 
 class CacheReserve(Request):
@@ -56,6 +64,7 @@ class CacheReserve(Request):
     keys: Keys
     first: Index = 0
     process: Process | None = None
+    described: Described = field(default_factory=list)
 
 
 class CacheFinish(Request):
@@ -73,6 +82,7 @@ class CacheFinish(Request):
 
 class CacheClear(Request):
     shards: Shards | None = None  # None is all
+    described: Described = field(default_factory=list)
 
 
 class CacheStatsRequest(Request):
@@ -96,6 +106,10 @@ class CacheStats(Struct):
     unwritten_chunks: int = 0  # in RAM, and still to go to the disk
     pinned_chunks: int = 0
     filling_chunks: int = 0
+    resharded_chunks: int = 0
+    remote: TierStats | None = None  # with this server's hits, puts and errors, and no sizes
+    remote_up: bool = False
+    unsent_chunks: int = 0  # in RAM, and still to go to the remote store
 
 
 class CacheResponse(Message):

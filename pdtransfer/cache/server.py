@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import ctypes
 import queue
 import threading
 import time
 import uuid
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
 from pdtransfer.cache import messages as wire
-from pdtransfer.cache.disk import FOLDER_OVERHEAD_BYTES, Disk
-from pdtransfer.cache.machine import CacheMachine, Expose, ReadFile, UpdateFiles
-from pdtransfer.cache.tiers import File, Tiers
+from pdtransfer.cache.disk import FOLDER_OVERHEAD_BYTES, folders_in
+from pdtransfer.cache.drives import ReadFile, UpdateFiles
+from pdtransfer.cache.machine import CacheMachine, Expose
+from pdtransfer.cache.recovery import open_disks, recall
+from pdtransfer.cache.remote import RemoteCall
+from pdtransfer.cache.resharding import Reshard, reshard
+from pdtransfer.cache.store_process import StoreProcess
+from pdtransfer.cache.tiers import Tiers
 from pdtransfer.config import PDConfig
+from pdtransfer.config.store_address import StoreAddress
 from pdtransfer.core.base import as_failure, log
 from pdtransfer.core.ledger import Chunk
 from pdtransfer.core.messages import HOST
 from pdtransfer.errors import ConfigError, NotAllowed
+from pdtransfer.memory.scan import scan_host
 from pdtransfer.runtime.agent import Agent
 from pdtransfer.runtime.huge_pages import HugePages
 from pdtransfer.runtime.loop import Loop, Performers, limits_of
@@ -56,11 +65,22 @@ class CacheServer:
             self._shared = SharedMemory(self.boot, ram_bytes)
             self._resources.callback(self._shared.close)
             self.memory = memoryview(self._shared.memory)
-            tiers = Tiers(ram_bytes, max(0, disk_bytes - FOLDER_OVERHEAD_BYTES))
-            performers = {Expose: self._expose, **(self._open_disk(disk, tiers) if disk else {})}
-            epoch_s = time.time() - time.monotonic()
-            self.machine = CacheMachine(self.boot, tiers, limits_of(config), epoch_s, is_gone)
-            self.loop.start(self.machine, performers=performers)
+            self._huge_pages = HugePages(self._shared.memory)
+            folders = folders_in(disk) if disk else []
+            self._disks = open_disks(folders, self._resources)
+            share = max(0, disk_bytes // (len(folders) or 1) - FOLDER_OVERHEAD_BYTES)
+            tiers = Tiers(ram_bytes, {each.folder: share for each in self._disks})
+            recall(tiers, self._disks)
+            self.machine = CacheMachine(
+                self.boot,
+                tiers,
+                limits_of(config),
+                time.time() - time.monotonic(),
+                is_gone,
+                has_remote=bool(config.pd_cache_remote),
+                lost_drives=sorted(set(folders) - {each.folder for each in self._disks}),
+            )
+            self.loop.start(self.machine, performers=self._performers())
 
     @classmethod
     def embedded(cls, config: PDConfig) -> CacheServer:
@@ -91,19 +111,22 @@ class CacheServer:
             return self.loop.call(action.done, as_failure(error))
         self.loop.call(action.done, (self._agent.metadata, address))
 
-    def _open_disk(self, folder: str, tiers: Tiers) -> Performers:
-        self._disk = Disk(folder)
-        self._resources.callback(self._disk.close)
-        self._huge_pages = HugePages(self._shared.memory)
-        for stamp, name, nbytes in sorted(self._disk.scan()):
-            tiers.disk.add(File(name, nbytes, stamp))
-        tiers.disk.trim()
-        while tiers.disk.to_delete:
-            self._disk.delete(tiers.disk.to_delete.pop())
-        return {
-            ReadFile: self._start_workers(_READERS, self._read),
-            UpdateFiles: self._start_workers(1, self._update),
+    def _performers(self) -> Performers:
+        """Each drive has threads of its own, so one that hangs holds up no other."""
+        readers = [self._start_workers(_READERS, self._read) for _ in self._disks]
+        writers = [self._start_workers(1, self._update) for _ in self._disks]
+        performers: dict[type, Callable[[Any], None]] = {
+            Expose: self._expose,
+            ReadFile: lambda action: readers[action.drive](action),
+            UpdateFiles: lambda action: writers[action.drive](action),
+            Reshard: self._start_workers(_READERS, self._reshard),
         }
+        if remote := self._config.pd_cache_remote:
+            address, host = StoreAddress.parse(remote), self._config.pd_advertised_host
+            self.store = StoreProcess(address, host, self.boot, self.loop.call)
+            performers[RemoteCall] = self._start_workers(1, self.store.call)
+            self._resources.callback(self.store.close)
+        return performers
 
     def _start_workers(self, count: int, work: Callable[..., None]) -> Callable[[object], None]:
         """Daemon threads, unlike an executor's, cannot keep a process alive over a hung disk."""
@@ -114,7 +137,7 @@ class CacheServer:
                 work(job)
 
         for _ in range(count):
-            thread = threading.Thread(target=run, name="pd-cache-disk", daemon=True)
+            thread = threading.Thread(target=run, name="pd-cache-worker", daemon=True)
             thread.start()
             self._resources.callback(thread.join, 0.04 * self._config.pd_shutdown_timeout_sec)
         for _ in range(count):
@@ -128,20 +151,35 @@ class CacheServer:
         return self.memory[offset : offset + chunk.page_bytes]
 
     def _read(self, action: ReadFile) -> None:
-        self.loop.call(action.done, self._disk.read(action.chunk.key, self._page(action.chunk)))
+        disk = self._disks[action.drive]
+        self.loop.call(action.done, disk.read(action.label, self._page(action.chunk)))
 
     def _update(self, update: UpdateFiles) -> None:
-        disk, written = self._disk, 0
-        for name in update.delete:
-            disk.delete(name)
+        disk, written = self._disks[update.drive], 0
+        undeleted = [name for name in update.delete if not disk.delete(name)]
+        if undeleted:
+            log.warning("cache: cannot delete %d files in %s", len(undeleted), disk.folder)
         try:
-            for file, chunk in update.write:
+            for file, chunk, label in update.write:
                 if self.loop.is_stopped:
                     return
-                disk.write(file.name, self._page(chunk), chunk.checksums, file.stamp)
+                disk.write(label, self._page(chunk), file.stamp)
                 written += 1
         except OSError as error:
-            log.warning("cache: cannot write to %s, so RAM goes on alone: %s", disk.folder, error)
+            log.warning(
+                "cache: cannot write to %s, so it is left out for now: %s", disk.folder, error
+            )
         for file in update.stamp:
             disk.stamp(file.name, file.stamp)
-        self.loop.call(update.done, written)
+        self.loop.call(update.done, (written, undeleted))
+
+    def _reshard(self, action: Reshard) -> None:
+        base = address_of(self._shared.memory)
+
+        def copy(target: int, source: int, nbytes: int) -> None:
+            ctypes.memmove(base + target, base + source, nbytes)
+
+        def checksum(offset: int, nbytes: int) -> int:
+            return scan_host(base + offset, nbytes, 1, [0], [nbytes])[0]
+
+        self.loop.call(action.done, reshard(action, copy, checksum))

@@ -3,60 +3,101 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from hashlib import sha256
+from typing import Annotated, Literal
 
 import msgspec
+from msgspec import Meta, Struct
 
-from pdtransfer.cache.messages import ALIGNMENT, MAX_KEYS
-from pdtransfer.errors import ConfigError
+from pdtransfer.cache.messages import ALIGNMENT, MAX_DESCRIPTION_BYTES, MAX_KEYS
+from pdtransfer.errors import ConfigError, UsageError
 from pdtransfer.model import sharding
 from pdtransfer.model.keys import KEY_BYTES, KeySpace, Prompt
-from pdtransfer.model.layout import Layout
+from pdtransfer.model.layout import KVGroup, Layout, Size
 
 # A chunk is always stored as this many layer groups, so that engines with and without
 # use_layerwise share it. Like everything in this file, it is part of the SSD format.
 LAYER_GROUPS = 4
+SHARD_BYTES = 16
+_MOST_HEADS = 1 << 16  # over all of a shard's layers
 
 
-def shard_id(layout: Layout) -> str:
-    """Ranks that hold the same bytes, as under MLA, get the same id, and store them once."""
-    if layout.windows:
-        raise ConfigError(
-            "the cache cannot keep sliding-window layers, whose blocks the engine frees early: "
-            "turn the cache off, or start vLLM with --disable-hybrid-kv-cache-manager"
-        )
-    ranks = layout.ranks
-    groups = [
-        [
-            list(group.layer_ids),
-            group.first_head(ranks.tp_rank, ranks.tp_size),
-            group.heads,
-            group.total_heads,
-            group.cell_bytes,
-            group.dtype,
-            group.block_size if group.opaque else 0,
-        ]
-        for group in layout.groups
-    ]
-    described = ["pdtransfer-shard-1", layout.model, layout.chunk_tokens, groups]
-    return sha256(msgspec.msgpack.encode(described)).hexdigest()[:32]
+class ShardGroup(Struct, array_like=True, frozen=True):
+    layer_ids: Annotated[tuple[int, ...], Meta(min_length=1)]
+    first_head: Annotated[int, Meta(ge=0)]
+    heads: Size
+    total_heads: Size
+    cell_bytes: Size
+    dtype: str
+    block: int  # its size where it is opaque, and otherwise 0
+
+
+class Shard(Struct, array_like=True, frozen=True, cache_hash=True, dict=True):
+    """Ranks that hold the same bytes, as under MLA, have the same, and store them once."""
+
+    version: Literal["pdtransfer-shard-1"]
+    model: str
+    chunk_tokens: Size
+    groups: Annotated[tuple[ShardGroup, ...], Meta(min_length=1)]
+
+    @classmethod
+    def of(cls, layout: Layout) -> Shard:
+        if layout.windows:
+            raise ConfigError(
+                "the cache cannot keep sliding-window layers, whose blocks the engine frees early: "
+                "turn the cache off, or start vLLM with --disable-hybrid-kv-cache-manager"
+            )
+        groups = []
+        for x in layout.groups:
+            first = x.first_head(layout.ranks.tp_rank, layout.ranks.tp_size)
+            shape = x.heads, x.total_heads, x.cell_bytes, x.dtype, x.block_size if x.opaque else 0
+            groups.append(ShardGroup(x.layer_ids, first, *shape))
+        return cls("pdtransfer-shard-1", layout.model, layout.chunk_tokens, tuple(groups))
+
+    @classmethod
+    def read(cls, description: bytes) -> Shard | None:
+        """None if it is no description of a shard."""
+        try:
+            shard = msgspec.msgpack.decode(description, type=cls)
+            heads = sum(len(group.layer_ids) * group.heads for group in shard.groups)
+            is_sound = heads <= _MOST_HEADS and shard.description == description and shard.slices
+        except (msgspec.MsgspecError, UnicodeError, UsageError):
+            return None
+        return shard if is_sound else None
+
+    @functools.cached_property
+    def description(self) -> bytes:
+        return msgspec.msgpack.encode(self)
+
+    @functools.cached_property
+    def id(self) -> bytes:
+        return sha256(self.description).digest()[:SHARD_BYTES]
+
+    @functools.cached_property
+    def slices(self) -> tuple[sharding.Slice, ...]:
+        """Those that have a checksum each."""
+        groups = (KVGroup(x.layer_ids, x.heads, x.heads, x.cell_bytes, "", 1) for x in self.groups)
+        layout = Layout("", self.chunk_tokens, tuple(groups))
+        return sharding.plan(layout, layout, min(LAYER_GROUPS, len(layout.layer_ids))).slices
+
+    @functools.cached_property
+    def page_bytes(self) -> int:
+        return -(-sum(piece.nbytes for piece in self.slices) // ALIGNMENT) * ALIGNMENT
+
+
+def described(shards: Iterable[Shard]) -> list[bytes]:
+    """For a request. One that is too long for an entry's header goes undescribed."""
+    return [x.description for x in shards if len(x.description) <= MAX_DESCRIPTION_BYTES]
 
 
 @functools.lru_cache(maxsize=64)
-def namespace(layout: Layout, model: str | None = None) -> tuple[str, KeySpace]:
+def namespace(layout: Layout, model: str | None = None) -> tuple[Shard, KeySpace]:
     """A rank's shard and its keys, under its model's own name or under another."""
     named = msgspec.structs.replace(layout, model=model or layout.model)
-    return shard_id(named), KeySpace(named)
+    return Shard.of(named), KeySpace(named)
 
 
 def keys_of(prompt: Prompt) -> bytes:
     """Those of its whole chunks, as many as a message takes."""
     return prompt.packed_keys()[: MAX_KEYS * KEY_BYTES]
-
-
-def page_bytes(layout: Layout) -> int:
-    return -(-layout.chunk_bytes // ALIGNMENT) * ALIGNMENT
-
-
-def slices(layout: Layout) -> tuple[sharding.Slice, ...]:
-    return sharding.plan(layout, layout, min(LAYER_GROUPS, len(layout.layer_ids))).slices

@@ -61,17 +61,23 @@ def cache(
     ] = None,
     ram_blocks: Annotated[int, typer.Option(min=1, help="With --trace: the RAM tier.")] = 1000,
     disk_blocks: Annotated[int, typer.Option(min=0, help="With --trace: the SSD tier.")] = 15_000,
+    servers: Annotated[int, typer.Option(min=1, max=64, help="With --trace: so many.")] = 1,
+    remote: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="A Mooncake Store, to measure too.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
-    """Hits from RAM and from the SSD, lookups and start-up; or the hit rate on a trace."""
+    """Hits from each tier, lookups and start-up; or the hit rate on a trace."""
     from pdtransfer.bench import cache as bench
     from pdtransfer.bench import cache_trace
 
     if trace:
-        rates = cache_trace.replay(trace, ram_blocks, disk_blocks, disk)
-        lines = (f"{name.replace('_', ' '):<15}{rate:6.1%}" for name, rate in rates.items())
+        rates = cache_trace.replay(trace, ram_blocks, disk_blocks, disk, servers, remote)
+        lines = (f"{name.replace('_', ' '):<16}{rate:6.1%}" for name, rate in rates.items())
         return typer.echo(json.dumps(rates) if as_json else "\n".join(lines))
-    rows = bench.measure(_device(device), tokens // 256 * 256, disk, repeats, lmcache_python)
+    rows = bench.measure(
+        _device(device), tokens // 256 * 256, disk, repeats, lmcache_python, remote
+    )
     if as_json:
         return typer.echo(json.dumps([row._asdict() for row in rows]))
     bench.print_rows(rows)

@@ -7,12 +7,13 @@ import logging
 import signal
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pdtransfer.config import PDConfig, values
+from pdtransfer.config import PDConfig, keys, values
 from pdtransfer.errors import ConfigError, PDError
 
 if TYPE_CHECKING:
@@ -41,8 +42,13 @@ def _address(given: str | None, config: PDConfig) -> str:
 @app.command()
 def serve(
     ram: Annotated[str | None, typer.Option(help="The RAM tier's size, such as 64GiB.")] = None,
-    disk: Annotated[Path | None, typer.Option(help="The SSD tier's folder.")] = None,
-    disk_size: Annotated[str | None, typer.Option(help="Its size, such as 1TiB.")] = None,
+    disk: Annotated[
+        list[str] | None, typer.Option(help="The SSD tier's folder. Repeat it for more drives.")
+    ] = None,
+    disk_size: Annotated[str | None, typer.Option(help="Its whole size, such as 1TiB.")] = None,
+    remote: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="The master of a Mooncake Store.")
+    ] = None,
     address: Address = None,
     metrics_port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="Serve /metrics on this port.")
@@ -58,8 +64,12 @@ def serve(
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     settings = PDConfig.load(config)
+    if remote:
+        settings = replace(
+            settings, pd_cache_remote=keys.parse("pd_cache_remote", remote, "--remote")
+        )
     host, port = parse_address(_address(address, settings))
-    folder = str(disk) if disk else settings.local_disk
+    folder = ",".join(disk) if disk else settings.local_disk
     ram_bytes = _size("--ram", ram, settings.max_local_cpu_size)
     disk_bytes = _size("--disk-size", disk_size, settings.max_local_disk_size if folder else 0)
     stop = threading.Event()
@@ -109,12 +119,21 @@ def stats(
             f"{tier.chunks:,} chunks, {tier.hit_chunks:,} hits, {tier.evicted_chunks:,} evicted, "
             f"{tier.errors:,} errors"
         )
-    typer.echo(f"{figures.missed_chunks:,} misses, {figures.unwritten_chunks:,} still to write")
+    if remote := figures.remote:
+        typer.echo(
+            f"remote is {'up' if figures.remote_up else 'DOWN'}: {remote.hit_chunks:,} hits, "
+            f"{remote.stored_chunks:,} stored, {figures.unsent_chunks:,} still to send, "
+            f"{remote.errors:,} errors"
+        )
+    typer.echo(
+        f"{figures.missed_chunks:,} misses, {figures.unwritten_chunks:,} still to write, "
+        f"{figures.resharded_chunks:,} resharded"
+    )
 
 
 @app.command()
 def clear(address: Address = None, config: Config = None) -> None:
-    """Drop every chunk of every model, from RAM and from the disk."""
+    """Drop every chunk of every model: here, and on all hosts that share the remote store."""
     with _connected(address, config) as index:
         index.clear().result()
     typer.echo("Cleared.")

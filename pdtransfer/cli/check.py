@@ -82,7 +82,10 @@ def _load(paths: list[Path]) -> list[PDConfig]:
 
 
 def _does_nothing(config: PDConfig) -> bool:
-    return not (config.pd_role or config.local_cpu or config.local_disk or config.pd_cache_address)
+    caches = (
+        config.local_cpu or config.local_disk or config.pd_cache_address or config.pd_cache_remote
+    )
+    return config.pd_role in (None, "cache") and not caches
 
 
 def _public(config: PDConfig) -> dict[str, Any]:
@@ -90,10 +93,10 @@ def _public(config: PDConfig) -> dict[str, Any]:
 
 
 def _summary(config: PDConfig) -> str:
-    if config.pd_role is None:
+    if config.pd_role in (None, "cache"):
         return "a cache with no transfer"
     device = config.pd_buffer_device or "the KV cache's device"
-    parts = [config.pd_role, f"{config.pd_buffer_size / 2**30:.3g} GiB pool on {device}"]
+    parts = [str(config.pd_role), f"{config.pd_buffer_size / 2**30:.3g} GiB pool on {device}"]
     if config.pd_role != "sender":
         init, alloc = (
             ",".join(map(str, ports)) if any(ports) else "any"

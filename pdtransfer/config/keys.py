@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from pdtransfer.config import values
+from pdtransfer.config import store_address, values
 from pdtransfer.errors import ConfigError
 
 logger = logging.getLogger("pdtransfer.config")
@@ -18,6 +18,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
         "sender",
         "receiver",
         "both",
+        "cache",
         prefiller="sender",
         decoder="receiver",
         kv_producer="sender",
@@ -50,9 +51,10 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "pd_backend_mode": values.choice("async", "sync"),
     "local_cpu": values.boolean,
     "max_local_cpu_size": values.size_gib,
-    "local_disk": values.folder,
+    "local_disk": values.folders,
     "max_local_disk_size": values.size_gib,
     "pd_cache_address": values.text,
+    "pd_cache_remote": store_address.checked,
     "pd_model_id": values.text,
     # These steer the loader, and are not fields of PDConfig.
     "enable_pd": values.boolean,

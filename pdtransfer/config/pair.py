@@ -9,7 +9,7 @@ def conflicts(first: PDConfig, second: PDConfig) -> list[str]:
     """Why the two could not work together, each reason with its key and its fix."""
     found = []
     roles = (first.pd_role, second.pd_role)
-    if None in roles or (roles[0] == roles[1] != "both"):
+    if {None, "cache"} & set(roles) or (roles[0] == roles[1] != "both"):
         found.append(
             f"pd_role: {roles[0] or 'unset'} and {roles[1] or 'unset'}; make one sender and the "
             "other receiver"

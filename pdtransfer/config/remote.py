@@ -16,6 +16,7 @@ DEADLINE_S = 5.0
 _MAX_REPLY_BYTES = 1 << 20
 # The service is not authenticated, so it has no say in who may connect.
 _LOCAL_ONLY = {"pd_secret", "pd_secret_file", "pd_allowed_receivers", "remote_config_url"}
+_LOCAL_ONLY.add("pd_cache_remote")  # it says where the KV goes
 
 
 def fetch_overrides(url: str, app_id: str | None, local: dict[str, Any]) -> dict[str, Any]:

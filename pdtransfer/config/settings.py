@@ -21,7 +21,7 @@ class PDConfig:
 
     chunk_size: int = 256
     pd_model_id: str | None = None
-    pd_role: Literal["sender", "receiver", "both"] | None = None
+    pd_role: Literal["sender", "receiver", "both", "cache"] | None = None
     pd_buffer_size: int = 1 << 30
     pd_buffer_device: str | None = None
     pd_peer_host: str = "127.0.0.1"
@@ -51,6 +51,7 @@ class PDConfig:
     local_disk: str | None = None
     max_local_disk_size: float = 0.0
     pd_cache_address: str | None = None
+    pd_cache_remote: str | None = None
 
     def __post_init__(self) -> None:
         for setting in fields(self):

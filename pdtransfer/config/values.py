@@ -194,3 +194,12 @@ def folder(value: Any) -> str:
     if not path or "://" in path:
         raise ValueError("write a local folder, as /cache or file:///cache")
     return os.path.normpath(os.path.expanduser(path))
+
+
+def folders(value: Any) -> str:
+    """One for each drive: a list, or paths with commas between them, which is the normal form."""
+    if isinstance(value, (list, tuple)):
+        return ",".join(map(folder, value)) if value else folder("")
+    if "://" not in (whole := text(value)).partition(",")[2] and os.path.isdir(folder(whole)):
+        return folder(whole)
+    return folders([each for each in whole.split(",") if each.strip()])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from pdtransfer.errors import UsageError
 from pdtransfer.memory.job import Job
 from pdtransfer.memory.paged import PagedKV
 from pdtransfer.memory.pool import Pool
+from pdtransfer.memory.scan import int64s
 from pdtransfer.model.parts import Region
 
 
@@ -36,7 +36,7 @@ class Copy(NamedTuple):
         if len(pages) != count:
             raise UsageError(f"{count} chunks need {count} pages, not {len(pages)}")
         address = ids.buffer_info()[0] if isinstance(ids, array) else ids.ctypes.data
-        return _int64s(
+        return int64s(
             16 + 2 * count,
             *(kv.descriptor, pool_address, pool.page_bytes, pool.pages),
             *region,
@@ -44,23 +44,6 @@ class Copy(NamedTuple):
             *chunks,
             *pages,
         )
-
-
-def encode_scan(
-    address: int, page_bytes: int, num_pages: int, pages: Sequence[int], lengths: Sequence[int]
-) -> bytes:
-    """A PdtScan of csrc/api.h."""
-    count = len(pages)
-    if len(lengths) != count:
-        raise UsageError(f"{count} pages need {count} lengths, not {len(lengths)}")
-    return _int64s(4 + 2 * count, address, page_bytes, num_pages, count, *pages, *lengths)
-
-
-def _int64s(count: int, *values: int) -> bytes:
-    try:
-        return struct.pack(f"{count}q", *values)
-    except struct.error as error:
-        raise UsageError(f"regions, chunks, pages and counts are integers: {error}") from error
 
 
 class Backend(ABC):

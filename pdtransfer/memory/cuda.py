@@ -10,11 +10,11 @@ from ctypes import byref, c_uint64, c_void_p
 import torch
 
 from pdtransfer.errors import ConfigError, TransferFailed, UsageError
-from pdtransfer.memory.backend import Backend, Copy, encode_scan
-from pdtransfer.memory.host import scan_host
+from pdtransfer.memory.backend import Backend, Copy
 from pdtransfer.memory.job import Job
 from pdtransfer.memory.native import PENDING, Library, cuda_library
 from pdtransfer.memory.pool import Pool
+from pdtransfer.memory.scan import encode_scan, scan_host
 
 # A launch blocks once the driver's queue is full, and must not hold the GIL then.
 _DEEP_QUEUE = 64

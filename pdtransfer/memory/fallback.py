@@ -10,10 +10,11 @@ import torch
 
 from pdtransfer.errors import TransferFailed
 from pdtransfer.memory import reference
-from pdtransfer.memory.backend import Backend, Copy, encode_scan
+from pdtransfer.memory.backend import Backend, Copy
 from pdtransfer.memory.job import Job
 from pdtransfer.memory.native import host_library
 from pdtransfer.memory.pool import Pool
+from pdtransfer.memory.scan import encode_scan
 
 _NAP_S = 50e-6
 

@@ -10,13 +10,11 @@ import numpy as np
 import torch
 
 from pdtransfer.errors import UsageError
-from pdtransfer.memory.backend import Backend, Copy, encode_scan
+from pdtransfer.memory.backend import Backend, Copy
 from pdtransfer.memory.job import Job
 from pdtransfer.memory.native import host_library
 from pdtransfer.memory.pool import Pool
-
-# About 0.1 ms of copying, which is less than handing the GIL over and back can cost.
-_KEEP_GIL_BYTES = 1 << 20
+from pdtransfer.memory.scan import KEEP_GIL_BYTES, scan_host
 
 
 class HostBackend(Backend):
@@ -30,7 +28,7 @@ class HostBackend(Backend):
         count, region, library = len(copy.chunks), copy.region, self._library
         tokens = min(count * copy.chunk_tokens, copy.end_token)
         nbytes = tokens * region.layers * region.heads * copy.kv.cell_bytes
-        view = library.quick if nbytes <= _KEEP_GIL_BYTES else library.slow
+        view = library.quick if nbytes <= KEEP_GIL_BYTES else library.slow
         sums = (c_uint64 * count)()
         if status := view.pdt_host_copy(call, sums):
             raise library.error(status)
@@ -38,18 +36,6 @@ class HostBackend(Backend):
 
     def scan(self, pool: Pool, pages: Sequence[int], lengths: Sequence[int]) -> Job:
         return Job(scan_host(pool.address, pool.page_bytes, pool.pages, pages, lengths))
-
-
-def scan_host(
-    address: int, page_bytes: int, num_pages: int, pages: Sequence[int], lengths: Sequence[int]
-) -> list[int]:
-    call = encode_scan(address, page_bytes, num_pages, pages, lengths)
-    library = host_library()
-    view = library.quick if sum(lengths) <= _KEEP_GIL_BYTES else library.slow
-    sums = (c_uint64 * len(pages))()
-    if status := view.pdt_host_scan(call, sums):
-        raise library.error(status)
-    return sums[:]
 
 
 def checksum_bytes(buffer: Any) -> int:

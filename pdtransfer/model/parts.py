@@ -50,9 +50,13 @@ class Run(NamedTuple):
         return Region(place.layer, piece.layers, place.head, piece.heads, place.offset)
 
     def keyed(self, part: Part, checksum: int) -> int:
-        """Mix a part's key and place into its checksum, so that good bytes in the wrong page
-        fail. The result is what crosses the wire and what the SSD stores."""
-        return checksum ^ xxh3_64_intdigest(part.key.encode(), self.piece.target.offset)
+        return keyed(checksum, part.key, self.piece)
+
+
+def keyed(checksum: int, key: str, piece: Slice) -> int:
+    """Mix a part's key and place into its checksum, so that good bytes in the wrong page fail.
+    The result is what crosses the wire and what the SSD stores."""
+    return checksum ^ xxh3_64_intdigest(key.encode(), piece.target.offset)
 
 
 def cut(

@@ -1,14 +1,28 @@
 import contextlib
+import itertools
+from concurrent.futures import wait
 
 import pytest
 
+from pdtransfer import Ranks
 from pdtransfer.cache.client import CacheClient
 from pdtransfer.cache.disk import FOLDER_OVERHEAD_BYTES
+from pdtransfer.cache.drives import DISK_OVERHEAD_BYTES
 from pdtransfer.cache.index import CacheIndex
 from pdtransfer.cache.server import CacheServer
-from pdtransfer.cache.tiers import DISK_OVERHEAD_BYTES
 from pdtransfer.runtime.engine_kv import EngineKV
-from tests.kit import CHUNK_BYTES, HOST, MODEL, WAIT_S, Cache, config, free_port, until
+from tests.kit import (
+    CHUNK_BYTES,
+    HEADS,
+    HOST,
+    LAYERS,
+    MODEL,
+    WAIT_S,
+    Cache,
+    config,
+    free_port,
+    until,
+)
 
 
 def disk_bytes(chunks):
@@ -57,9 +71,40 @@ class Engine:
             stats = self.index.stats()
             if stats.exception(WAIT_S) is None:
                 stats = stats.result()
-                return not (stats.unwritten_chunks or stats.pinned_chunks) and stats
+                return (
+                    not (stats.unwritten_chunks + stats.unsent_chunks + stats.pinned_chunks)
+                    and stats
+                )
 
         return until(quiet)
+
+
+class Split(Engine):
+    """All ranks of an engine, and their one scheduler."""
+
+    def __init__(self, site, tp, pp, model=MODEL, **options):
+        self.ranks = []
+        for stage, rank in itertools.product(range(pp), range(tp)):
+            layers = range(stage * LAYERS // pp, (stage + 1) * LAYERS // pp)
+            heads = range(first := rank * HEADS // tp, first + max(1, HEADS // tp))
+            cache = Cache(layer_ids=layers, head_ids=heads, total_heads=HEADS, **options)
+            self.ranks.append(site.engine(cache, model, Ranks(rank, tp, stage, pp)))
+        index = CacheIndex(config(), site.address, [rank.client.layout for rank in self.ranks])
+        self.index = site.stack.enter_context(contextlib.closing(index))
+
+    def save(self, tokens):
+        saves = [x.client.open().extend(tokens, x.cache.fill(tokens)) for x in self.ranks]
+        return sum(save.result(WAIT_S) for save in saves)
+
+    def restore(self, tokens, start=0):
+        hit = self.index.lookup(tokens, start).result(WAIT_S)
+        found, tables = tokens[: hit.tokens], {rank: rank.cache.take(tokens) for rank in self.ranks}
+        loads = [rank.client.load(found, ids, start) for rank, ids in tables.items()]
+        wait(loads, WAIT_S)
+        hit.release()
+        assert [load.result(0) for load in loads] == [hit.tokens] * len(loads)
+        assert all(rank.cache.holds(found, ids, start) for rank, ids in tables.items())
+        return hit.tokens
 
 
 class Site:
@@ -74,6 +119,9 @@ class Site:
 
     def engine(self, cache=None, model=MODEL, ranks=None, **settings):
         return Engine(self.stack, config(**settings), self.address, cache or Cache(), model, ranks)
+
+    def split(self, tp, pp, **options):
+        return Split(self, tp, pp, **options)
 
     def files(self):
         return sorted((self.folder / "chunks").iterdir())

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from pdtransfer import ConfigError, PDError
-from pdtransfer.cache import machine
+from pdtransfer.cache import claims
 from pdtransfer.cache.disk import Disk
 from tests.cache.conftest import disk_bytes
 from tests.kit import CHUNK, WAIT_S, Cache, prompt, until
@@ -110,8 +110,8 @@ def test_a_full_disk_leaves_ram_working(site, monkeypatch, caplog):
 def test_a_hung_disk_leaves_ram_working(site, monkeypatch):
     stored(site, prompt(9, CHUNK))
     wake = threading.Event()
-    monkeypatch.setattr(machine, "READ_WAIT_S", 0.1)
-    monkeypatch.setattr(machine, "ROOM_WAIT_S", 0.1)
+    monkeypatch.setattr(claims, "READ_WAIT_S", 0.1)
+    monkeypatch.setattr(claims, "ROOM_WAIT_S", 0.1)
     monkeypatch.setattr(Disk, "write", lambda *arguments: wake.wait(WAIT_S))
     monkeypatch.setattr(Disk, "read", lambda *arguments: wake.wait(WAIT_S) and None)
     site.serve(ram=6, disk=32)

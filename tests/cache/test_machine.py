@@ -3,8 +3,10 @@
 import pytest
 
 from pdtransfer.cache import messages as wire
-from pdtransfer.cache.machine import ROOM_WAIT_S, CacheMachine, ReadFile
-from pdtransfer.cache.tiers import File, Tiers
+from pdtransfer.cache.claims import ROOM_WAIT_S
+from pdtransfer.cache.drives import File, ReadFile
+from pdtransfer.cache.machine import CacheMachine
+from pdtransfer.cache.tiers import Tiers
 from pdtransfer.core.actions import Reply
 from pdtransfer.runtime.loop import limits_of
 from tests.kit import config
@@ -15,14 +17,14 @@ KEYS = [bytes([number]) + bytes(15) for number in range(3)]  # trailing zeros ar
 
 def holding(*shards, pages=8):
     """For each shard, a letter for each chunk: in Ram, on the Disk, or still Filling."""
-    tiers = Tiers(pages * SIZE, 64 * SIZE)
+    tiers = Tiers(pages * SIZE, {"ssd": 64 * SIZE})
     for shard, places in zip(SHARDS, shards, strict=False):
         for key, place in zip(KEYS, places, strict=False):
             name = bytes.fromhex(shard) + key
             if place == "D":
-                tiers.disk.add(File(name, SIZE))
+                tiers.drives[0].add(File(name, SIZE))
                 continue
-            chunk = tiers.saving[name] = tiers.reserve(name, SIZE, hurry=True)
+            chunk = tiers.saving[name] = tiers.reserve(name, SIZE)
             if place == "R":
                 tiers.end_filling(chunk, key[:8])
                 tiers.ram.unpin(chunk)

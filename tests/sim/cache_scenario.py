@@ -1,37 +1,86 @@
-"""A cache server, its disk and its clients: first under faults, then with none."""
+"""Cache servers, their drives, the store that they share, and their clients: first under faults,
+then with none."""
 
 import functools
+import zlib
 from collections import Counter
 
 from pdtransfer.cache import messages as wire
 from pdtransfer.cache import shards
 from pdtransfer.cache.copies import CacheLoad, Copies, SavedPrompt, SaveStep
+from pdtransfer.cache.drives import DISK_OVERHEAD_BYTES, File
 from pdtransfer.cache.machine import CacheMachine
+from pdtransfer.cache.resharding import Reshard, reshard
 from pdtransfer.cache.session import ClientMachine
-from pdtransfer.cache.tiers import DISK_OVERHEAD_BYTES, File, Tiers
+from pdtransfer.cache.tiers import Tiers
 from pdtransfer.core.states import PageState
-from pdtransfer.errors import ChecksumError, PDError
-from pdtransfer.model.layout import KVGroup, Layout
+from pdtransfer.errors import ChecksumError, PDError, PeerLost
+from pdtransfer.model.layout import KVGroup, Layout, Ranks
 from tests.sim.fakes import CELL, CHUNK, Blocks, Event, Future, Pool, check_source_pages, equip
 from tests.sim.world import FAULTS_S, LIMITS, LONGEST_PAUSE_S, REST_S, Node, World
 
-LAYOUT = Layout("m", CHUNK, (KVGroup((0, 1), 1, 1, CELL.size, "int32", 1),))
-PAGE_BYTES, (SHARD, SPACE), PORT = shards.page_bytes(LAYOUT), shards.namespace(LAYOUT), 1
+WHOLE, *HALVES = (
+    Layout("m", CHUNK, (KVGroup((0, 1), 2 // size, 2, CELL.size, "int32", 1),), Ranks(rank, size))
+    for rank, size in ((0, 1), (0, 2), (1, 2))
+)
+PAGE_BYTES = shards.Shard.of(WHOLE).page_bytes
+
+
+class Store:
+    """The calls of pdtransfer/cache/store.py, on dicts."""
+
+    def __init__(self):
+        self.values, self.clears, self.shards = {}, {}, {}
+
+    def exists(self, server, keys):
+        return [key in self.values for key in keys]
+
+    def get(self, server, values):
+        results = []
+        for key, _, offset, _ in values:
+            data, checksums = self.values.get(key, (b"", False))
+            server.pool.write(offset, data.ljust(PAGE_BYTES))
+            results.append(checksums)
+        return results
+
+    def put(self, server, values):
+        for key, label, offset, nbytes in values:
+            self.values[key] = server.pool.memory[offset : offset + nbytes], label.checksums
+        return [True] * len(values)
+
+    def remove(self, server, keys):
+        for key in keys:
+            self.values.pop(key, None)
+
+    def purge(self, server, pattern):
+        """It may never get to run, so nothing must depend on it."""
+
+    def sync(self, server, root, clears, known):
+        self.clears |= {x: max(ours, self.clears.get(x, 0)) for x, ours in clears.items()}
+        self.shards |= {x: sorted({*ours, *self.shards.get(x, ())}) for x, ours in known.items()}
+        return {x: self.clears[x] for x in clears}, {x: self.shards[x] for x in known}
 
 
 class ServerNode(Node):
-    def __init__(self, world, pages, disk_chunks, files):
-        """`files`, the disk, outlives it."""
+    def __init__(self, world, port, pages, disk_chunks, drives, store):
+        """`drives`, each a dict of files, outlive it."""
         super().__init__(world)
-        self.files, self.boot = files, f"c{self.pid}"
-        self.tiers = Tiers(pages * PAGE_BYTES, disk_chunks * (PAGE_BYTES + DISK_OVERHEAD_BYTES))
-        for name in files:
-            self.tiers.disk.add(File(name, PAGE_BYTES))
-        self.tiers.disk.trim()
-        self.machine = CacheMachine(self.boot, self.tiers, LIMITS, 0, world.is_gone)
+        self.drives, self._store, self.boot = drives, store, f"c{self.pid}"
+        size = disk_chunks * (PAGE_BYTES + DISK_OVERHEAD_BYTES)
+        self.tiers = Tiers(pages * PAGE_BYTES, dict.fromkeys(map(str, range(len(drives))), size))
+        for drive, files in zip(self.tiers.drives, drives, strict=True):
+            for name, (_, label) in list(files.items()):
+                self.tiers.catalog.recall(label)
+                if self.tiers.drive_of(name):
+                    del files[name]
+                else:
+                    drive.add(File(name, PAGE_BYTES))
+        self.tiers.trim()
+        rest = LIMITS, 0, world.is_gone
+        self.machine = CacheMachine(self.boot, self.tiers, *rest, has_remote=bool(store))
         self.pool = Pool(pages, PAGE_BYTES, self._is_kept)
-        self._cleared = []  # the files that a clear must have deleted before it is answered
-        world.ports[PORT] = world.by_boot[self.boot] = self
+        self._cleared = {}  # by clear, the files that it must have deleted before it is answered
+        world.ports[port] = world.by_boot[self.boot] = self
 
     def is_idle(self):
         return False
@@ -39,39 +88,69 @@ class ServerNode(Node):
     def is_clean(self):
         stats = self.machine.stats()
         is_whole = stats.ram.used_bytes == stats.ram.chunks * PAGE_BYTES
-        return is_whole and not stats.pinned_chunks and self.machine.is_quiet(0)
+        has_pins = stats.pinned_chunks or any(x.pins for x in self.tiers.ram.chunks.values())
+        return is_whole and not has_pins and self.machine.is_quiet(0)
 
     def clear(self, now):
-        self._cleared = list(self.files.values())
-        self.machine.on_request("operator", wire.CacheClear("operator", 1), now)
+        number = self.world.number()
+        self._cleared[number] = [file for files in self.drives for file in files.values()]
+        self.machine.on_request("operator", wire.CacheClear("operator", number), now)
 
     def on_Reply(self, caller, message):
         if caller != "operator":
             return super().on_Reply(caller, message)
-        kept = [x for x in self.files.values() if any(x is old for old in self._cleared)]
+        left = [file for files in self.drives for file in files.values()]
+        kept = [x for x in left if any(x is old for old in self._cleared[message.number])]
         assert not kept, "a clear was answered before its files were gone"
 
     def on_Expose(self, done):
         self.later(0, done, (b"", 0))
 
-    def on_ReadFile(self, chunk, done):
+    def on_ReadFile(self, drive, chunk, wanted, done):
         def read(now):
-            data, checksums = self.files.get(chunk.key, (b"", None))
+            data, label = self.drives[drive].get(chunk.key, (b"", None))
             self.pool.memory[self._span(chunk)] = data.ljust(PAGE_BYTES)
-            done(None if self.world.chance(self.world.errors) else checksums, now)
+            is_whole = label and label.epoch == wanted.epoch
+            done(label.checksums if is_whole and not self._fails() else None, now)
 
         self.later(self.world.delay(2), read)
 
-    def on_UpdateFiles(self, delete, write, stamp, done):
+    def on_UpdateFiles(self, drive, delete, write, stamp, done):
         def update(now):
             for name in delete:
-                self.files.pop(name, None)
-            count = len(write) // 2 if self.world.chance(self.world.errors) else len(write)
-            for file, chunk in write[:count]:
-                self.files[file.name] = self.pool.memory[self._span(chunk)], chunk.checksums
-            done(count, now)
+                self.drives[drive].pop(name, None)
+            count = len(write) // 2 if self._fails() else len(write)
+            for file, chunk, label in write[:count]:
+                self.drives[drive][file.name] = self.pool.memory[self._span(chunk)], label
+            done((count, []), now)
 
         self.later(self.world.delay(2), update)
+
+    def on_Reshard(self, *fields):
+        action, memory = Reshard(*fields), self.pool.memory
+
+        def copy(target, source, nbytes):
+            self.pool.write(target, memory[source : source + nbytes])
+
+        def checksum(offset, nbytes):
+            return zlib.crc32(memory[offset : offset + nbytes])
+
+        def build(now):
+            result = reshard(action, copy, checksum)
+            assert isinstance(result, bytes) or self.world.has_damage, "a wrong byte was readable"
+            action.done(result, now)
+
+        self.later(self.world.delay(2), build)
+
+    def on_RemoteCall(self, method, arguments, done):
+        def call(now):
+            result = getattr(self._store, method)(self, *arguments)
+            done(PeerLost("the store failed") if self._fails() else result, now)
+
+        self.later(self.world.delay(6), call)
+
+    def _fails(self):
+        return self.world.chance(self.world.errors)
 
     def _span(self, chunk):
         return slice(chunk.page * PAGE_BYTES, (chunk.page + 1) * PAGE_BYTES)
@@ -82,16 +161,17 @@ class ServerNode(Node):
 
 
 class ClientNode(Node):
-    def __init__(self, world, seen):
+    def __init__(self, world, seen, port, layout):
         super().__init__(world)
-        rng, self._seen = world.rng, seen
+        rng, self._seen, self.place = world.rng, seen, (port, layout)
+        self._layout, (self._shard, self._space) = layout, shards.namespace(layout)
         pages, is_local = rng.choice((2, 4, 8)), rng.random() < 0.5
-        self.machine = ClientMachine(f"c{self.pid}", ("host", PORT), LIMITS, world.now)
+        self.machine = ClientMachine(f"c{self.pid}", ("host", port), LIMITS, world.now)
         sizes = {"pool_pages": pages, "batch_chunks": rng.choice((1, 2, 99))}
         blocks = rng.random() < 0.5
-        self.copies = Copies(self.machine, LAYOUT, self.process, launches_block=blocks, **sizes)
+        self.copies = Copies(self.machine, layout, self.process, launches_block=blocks, **sizes)
         mapped = lambda boot: world.by_boot[boot].pool if is_local else None  # noqa: E731
-        equip(self, LAYOUT, Pool(pages, PAGE_BYTES), mapped)
+        equip(self, layout, Pool(pages, PAGE_BYTES), mapped)
         self.later(0, self.machine.tick)
 
     def is_idle(self):
@@ -104,7 +184,7 @@ class ClientNode(Node):
         check_source_pages(self, self.copies.pages)
 
     def save(self, tokens, ended, now):
-        world, blocks, saved = self.world, Blocks(), SavedPrompt(SHARD, SPACE.prompt())
+        world, blocks, saved = self.world, Blocks(), SavedPrompt(self._shard, self._space.prompt())
         future = Future(self, ended, Future(self, lambda _: blocks.give_back()))
         step = SaveStep(tokens, [blocks], future)
         self.machine.run(self.copies.save(saved, step), (future,), now)
@@ -112,7 +192,9 @@ class ClientNode(Node):
         def launch_layer(layer, now):
             event = Event()
             step.computed.append([event])
-            compute = functools.partial(blocks.compute, LAYOUT, 0, tokens, len(tokens), [layer])
+            compute = functools.partial(
+                blocks.compute, self._layout, 0, tokens, len(tokens), [layer]
+            )
             world.after(world.delay(0.5), lambda: compute() or event.come())
             if not layer:
                 self.later(world.delay(6), launch_layer, 1)
@@ -134,7 +216,7 @@ class ClientNode(Node):
         def verified(layers, outcome):
             if not isinstance(outcome, PDError):
                 right = Blocks()
-                right.compute(LAYOUT, 0, tokens, end, layers)
+                right.compute(self._layout, 0, tokens, end, layers)
                 assert all(blocks.get(x) == right[x] for x in right if x[0] >= start), (
                     "a wrong byte"
                 )
@@ -151,7 +233,9 @@ class ClientNode(Node):
 
         by_layer = range(2 * world.rng.randrange(2))
         groups = [Future(self, functools.partial(verified, [layer])) for layer in by_layer]
-        load = CacheLoad(SHARD, SPACE.prompt(), tokens[:end], start, [blocks], [], groups)
+        load = CacheLoad(
+            self._shard, self._space.prompt(), tokens[:end], start, [blocks], [], groups
+        )
         self.machine.run(self.copies.load(load), (Future(self, loaded), *groups), now)
 
 
@@ -159,11 +243,17 @@ def simulate_cache(seed):
     """Returns counts that show what was exercised. Raises if an invariant broke."""
     world, seen = World(seed), Counter()
     world.decode, world.repeats = wire.decode, 0  # nothing is sent twice on this wire
-    rng, files = world.rng, {}
-    pages, disk_chunks = rng.randint(3, 6), rng.choice((0, 4, 12))
-    new_server = functools.partial(ServerNode, world, pages, disk_chunks, files)
-    new_server()
-    clients = [ClientNode(world, seen) for _ in range(rng.randint(1, 3))]
+    rng, store = world.rng, world.rng.choice((None, Store()))
+    pages, disk_chunks, ports = rng.randint(3, 6), rng.choice((0, 4, 12)), (1, 2) if store else (1,)
+    drives = {port: [{} for _ in range(rng.randint(1, 2))] for port in ports}
+
+    def new_server(port):
+        ServerNode(world, port, pages, disk_chunks, drives[port], store)
+
+    for port in ports:
+        new_server(port)
+    layouts = [WHOLE] * rng.randint(1, 2) + HALVES * rng.randrange(2)
+    clients = [ClientNode(world, seen, rng.choice(ports), layout) for layout in layouts]
     prompts = [[rng.randrange(2)] * 2 + [n] * rng.randint(0, 2 * CHUNK) for n in range(5)]
 
     def use():
@@ -174,22 +264,24 @@ def simulate_cache(seed):
             client.handle(client.load, tokens, False)
 
     def strike():
-        kind, server = rng.choice(("pause", "pause", "kill", "restart", "clear")), world.ports[PORT]
-        number = rng.randrange(len(clients))
+        kind = rng.choice(("pause", "pause", "kill", "restart", "clear", "lose the store"))
+        number, server = rng.randrange(len(clients)), world.ports[port := rng.choice(ports)]
         if kind == "pause":
             rng.choice([server, *clients]).paused_until = world.now + rng.random() * LONGEST_PAUSE_S
         elif kind == "kill":
             clients[number].kill()
-            clients[number] = ClientNode(world, seen)
+            clients[number] = ClientNode(world, seen, *clients[number].place)
         elif kind == "restart":
             server.kill()
-            new_server()
-        else:
+            new_server(port)
+        elif kind == "clear":
             server.handle(server.clear)
+        elif store:
+            store.__init__()
 
     def come_to_rest():
         def is_clean():
-            return all(node.is_clean() for node in (*clients, world.ports[PORT]))
+            return all(node.is_clean() for node in (*clients, *world.ports.values()))
 
         assert world.run(REST_S, is_clean), "a hang, or a page that never came back"
 
@@ -200,16 +292,23 @@ def simulate_cache(seed):
     world.run(FAULTS_S + LONGEST_PAUSE_S)
     world.faulty = False
     come_to_rest()
-    world.run(4)  # for late messages, and for the clients to find the server again
+    world.run(
+        LIMITS.allocation_s + 2
+    )  # for late messages, and for the clients to find the server again
     come_to_rest()
-    seen["files written"] = world.ports[PORT].tiers.disk.stats.stored_chunks
-    tokens, writer, reader = [9] * (3 * CHUNK), rng.choice(clients), rng.choice(clients)
+    for server in world.ports.values():
+        stats = server.machine.stats()
+        seen.update({"files written": stats.disk.stored_chunks, "built": stats.resharded_chunks})
+    # Where another tier has room for it, the last prompt may be longer than RAM.
+    count = 4 if store or disk_chunks == 12 else 1
+    tokens, writer, reader = [9] * (count * CHUNK), clients[0], rng.choice(clients)
 
     def saved(outcome):
-        assert outcome == 3, f"no fault: {outcome!r}"
-        reader.later(0.01, reader.load, tokens, True)  # here, unlike on TCP, messages overtake
+        assert outcome == count, f"no fault: {outcome!r}"
+        reader.later(1.5, reader.load, tokens, True)  # once the store has it
 
+    world.delay = lambda longest_s=0: 0.001  # As on TCP, no message overtakes another any more.
     writer.handle(writer.save, tokens, saved)
-    world.run(0.5)
+    world.run(2)
     come_to_rest()
     return seen

@@ -164,7 +164,8 @@ class Stream:
 def _places(kv, region, chunk, end):
     rows = kv[region.first_layer : region.first_layer + region.layers]
     cells = [x for row in rows for x in row[region.first_head : region.first_head + region.heads]]
-    return list(itertools.product(range(chunk * CHUNK, min((chunk + 1) * CHUNK, end)), cells))
+    positions = range(chunk * CHUNK, min((chunk + 1) * CHUNK, end))
+    return [(position, cell) for cell in cells for position in positions]
 
 
 class Link:

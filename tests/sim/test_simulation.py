@@ -7,7 +7,9 @@ from collections import Counter
 import pytest
 
 from pdtransfer.cache.copies import Copies
+from pdtransfer.cache.fetch import Fetch
 from pdtransfer.cache.machine import CacheMachine
+from pdtransfer.cache.remote import RemoteTier
 from pdtransfer.core.eviction import Ring
 from pdtransfer.core.receive.admission import Admission
 from pdtransfer.core.receive.machine import ReceiverMachine
@@ -19,13 +21,14 @@ from pdtransfer.runtime.mover import Mover
 from tests.sim import simulate, simulate_cache, simulate_fleet
 
 SEEDS = range(600)
+OF_THE_CACHE = CacheMachine, Copies, Fetch, RemoteTier
 
 
 def test_the_invariants_hold():
     seen = sum(map(simulate, SEEDS), Counter())
     # The faults leave work to check, and each kind of trouble comes up.
     assert seen["loads"] > len(SEEDS) / 2 and seen["cache loads"] > len(SEEDS) / 4
-    assert min(seen["damage"], seen["quarantined pages"], seen["files written"]) > 10
+    assert min(seen["damage"], seen["quarantined pages"], seen["files written"], seen["built"]) > 10
 
 
 # (class, right code, wrong code, what the simulation must say)
@@ -81,6 +84,13 @@ BUGS = {
     "a hit is not pinned while it loads": (
         CacheMachine, 'not answer.get("count")', "True", "was readable",
     ),
+    "a page is reused while the remote store may still write it": (
+        RemoteTier, "for chunk in self._to_get:", "for chunk in [*self._to_get, *(\n"
+        "x.chunks.pop() for x in self._running('get') if x.chunks)]:", "not kept for it",
+    ),
+    "a chunk is built before its sources have arrived": (
+        Fetch, "all(map(_is_readable, sources))", "True", "wrong byte",
+    ),
     "a cache client reuses a page that it is still copying": (
         Copies, "batch.pages.clear()", "pass", "a copy uses it",
     ),
@@ -99,7 +109,7 @@ def test_it_finds_a_planted_bug(monkeypatch, name):
     monkeypatch.setattr(owner, method, planted[method])
     for seed in SEEDS:
         try:
-            (simulate_cache if owner in (CacheMachine, Copies) else simulate_fleet)(seed)
+            (simulate_cache if owner in OF_THE_CACHE else simulate_fleet)(seed)
         except (AssertionError, KeyError) as error:
             if re.search(symptom, repr(error)):
                 return

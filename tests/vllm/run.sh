@@ -54,6 +54,12 @@ if stale lmcache "${lmcache[*]}"; then
   pip --no-compile --no-deps --upgrade --target "$venv/lmcache" "${lmcache[@]}"
   echo "${lmcache[*]}" >"$venv/lmcache.stamp"
 fi
+mooncake=$(grep ^mooncake constraints.txt)
+if stale mooncake "$mooncake"; then
+  pip --no-compile --no-deps "$mooncake"
+  echo "$mooncake" >"$venv/mooncake.stamp"
+fi
+source tests/mooncake/setup.sh
 sources=$(cat setup.cfg setup.py csrc/* | cksum)
 if stale pdtransfer "$sources" || [ ! -e pdtransfer/memory/libpdt_host.so ]; then
   pip --no-deps -e .

@@ -211,10 +211,10 @@ class Server(Process):
         assert self.loaded() == before + tokens
 
 
-def cache_server(folder, log, cwd=None, ram="256MiB"):
+def cache_server(folder, log, *flags, cwd=None, ram="256MiB"):
     port, metrics = free_port(), free_port()
     command = [sys.executable, "-m", "pdtransfer", "cache", "serve", "--address", f"{HOST}:{port}"]
-    command += ["--ram", ram, "--disk", folder, "--disk-size", "1GiB"]
+    command += ["--ram", ram, "--disk", folder, "--disk-size", "1GiB", *flags]
     server = Process([*command, "--metrics-port", metrics], metrics, log, cwd=cwd)
     server.address = f"{HOST}:{port}"
     return server
@@ -249,10 +249,13 @@ def doctor(prefiller, decoder):
     return done.returncode, done.stdout + done.stderr
 
 
-def routing(proxy):
-    """Wait until a proxy has both of its engines."""
+def routing(proxy, decoder=None):
+    """Wait until a proxy has both of its engines, and the decoder has counted its canary."""
     proxy.ready()
-    until(lambda: requests.get(f"{proxy.url}/health", timeout=5).json()["prefillers"])
+    until(lambda: requests.get(f"{proxy.url}/health", timeout=5).json()["prefillers"], "a pair", 90)
+    if decoder:
+        decoder.complete([1], max_tokens=2)
+        until(decoder.is_clean)
     return proxy
 
 

@@ -60,8 +60,8 @@ def test_weights_decide_who_pairs_and_paths_do_not(tiny_model, tmp_path):
 
             copy.rpc("reload_weights")
             until(copy.reset, "a reset of the prefix cache")
+            servers.routing(proxy, new)
             check_transfer(held, copy, new, tokens())
-            servers.routing(proxy)
 
 
 @pytest.mark.parametrize("commit", RELEASES)

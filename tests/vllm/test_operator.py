@@ -50,8 +50,7 @@ def outcome(proxy, decoder):
 
 
 def check_transfers(proxy, decoder):
-    servers.routing(proxy)
-    until(decoder.is_clean)
+    servers.routing(proxy, decoder)
     with decoder.loading(LENGTH - 1):
         assert outcome(proxy, decoder) == "streamed"
 

@@ -160,8 +160,9 @@ def test_a_client_that_leaves_frees_both_sides(pair, proxy):
     finally:
         prefiller.signal(signal.SIGCONT)
     ids = tokens(6, 300)
+    servers.routing(proxy, decoder)
     with decoder.loading(299):
-        assert_same(servers.routing(proxy).complete(ids), decoder.alone(ids))
+        assert_same(proxy.complete(ids), decoder.alone(ids))
     until(lambda: prefiller.is_clean() and decoder.is_clean())
 
 
@@ -180,7 +181,8 @@ def test_the_prefiller_is_killed_in_mid_request_and_restarted(pair, proxy):
     until(decoder.is_clean)
 
     prefiller.ready()
+    servers.routing(proxy, decoder)
     with decoder.loading(299):
-        assert_same(servers.routing(proxy).complete(later), decoder.alone(later))
+        assert_same(proxy.complete(later), decoder.alone(later))
     with prefiller.loading(299):
         assert_same(streamed(decoder, prefiller, kept), decoder.alone(kept))

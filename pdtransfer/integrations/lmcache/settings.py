@@ -28,8 +28,8 @@ def read_config(config: Any, *, as_plugin: bool) -> PDConfig:
         raise ConfigError("save_unfull_chunk: without it a prompt's end is not sent; set it true")
     settings = PDConfig.from_dict(_gather(config))
     role = settings.pd_role
-    if role is None:
-        raise ConfigError("pd_role: missing; write sender, receiver or both")
+    if role in (None, "cache"):
+        raise ConfigError(f"pd_role: {role or 'missing'}; write sender, receiver or both")
     if role != "sender" and not (settings.pd_peer_init_port and settings.pd_peer_alloc_port):
         raise ConfigError(f"pd_role {role} needs pd_peer_init_port and pd_peer_alloc_port")
     if role == "sender" and not (settings.pd_proxy_host or settings.pd_skip_proxy_notification):

@@ -20,6 +20,12 @@ _ROLES = {"kv_producer": "sender", "kv_consumer": "receiver", "kv_both": "both"}
 
 def read_config(transfer: KVTransferConfig) -> PDConfig:
     config = PDConfig.load(**transfer.kv_connector_extra_config)
+    if config.pd_role == "cache":
+        if not uses_cache(config):
+            raise ConfigError(
+                "pd_role is cache, but there is none: set pd_cache_address or local_cpu"
+            )
+        return config
     roles = {_ROLES[transfer.kv_role], config.pd_role or "both"} - {"both"}
     if len(roles) > 1:
         raise ConfigError(
@@ -41,7 +47,9 @@ def load_config(vllm: VllmConfig) -> PDConfig:
     changes["use_layerwise"] = config.use_layerwise and not parallel.use_ubatching
     if config.local_disk and is_data_parallel(vllm):
         # Each has a cache server of its own, and a server locks its folder.
-        changes["local_disk"] = os.path.join(config.local_disk, f"dp{parallel.data_parallel_index}")
+        ours, listed = f"dp{parallel.data_parallel_index}", config.local_disk
+        folders = [listed] if os.path.isdir(listed) else listed.split(",")
+        changes["local_disk"] = [os.path.join(folder, ours) for folder in folders]
     return replace(config, **changes)
 
 
@@ -51,7 +59,13 @@ def is_data_parallel(vllm: VllmConfig) -> bool:
 
 
 def uses_cache(config: PDConfig) -> bool:
-    return bool(config.pd_cache_address or config.local_cpu or config.local_disk)
+    embeds = config.local_cpu or config.local_disk or config.pd_cache_remote
+    return bool(config.pd_cache_address or embeds)
+
+
+def sides(config: PDConfig) -> tuple[bool, bool]:
+    """Whether it sends, and whether it receives."""
+    return config.pd_role in ("sender", "both"), config.pd_role in ("receiver", "both")
 
 
 def gpu_bytes(config: PDConfig) -> int:
@@ -59,4 +73,4 @@ def gpu_bytes(config: PDConfig) -> int:
     if config.pd_buffer_device == "cpu":
         return 0
     cache_pool = min(config.pd_buffer_size, POOL_BYTES) if config.pd_cache_address else 0
-    return config.pd_buffer_size * (2 if config.pd_role == "both" else 1) + cache_pool
+    return config.pd_buffer_size * sum(sides(config)) + cache_pool

@@ -24,6 +24,8 @@ class Describer:
 
     def describe(self, ranks: Sequence[Greeting], params: Mapping[str, Any]) -> dict[str, Any]:
         role = self._config.pd_role
+        if role == "cache":
+            return {}
         if self._shares_url and not params.get("pd_by_rank"):
             # This proxy could not choose the rank that decodes, so it must send no KV here.
             return {} if role == "receiver" else {"pd_engine": {"role": "sender"}}

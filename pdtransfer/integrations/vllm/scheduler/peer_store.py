@@ -32,6 +32,7 @@ from pdtransfer.integrations.vllm.scheduler.params import (
 )
 from pdtransfer.integrations.vllm.scheduler.prompts import prompt_of, transferred_tokens
 from pdtransfer.integrations.vllm.scheduler.store import NextSave, Store
+from pdtransfer.integrations.vllm.settings import sides
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -70,7 +71,7 @@ class PeerStore(Store):
     def __init__(self, vllm: VllmConfig, config: PDConfig) -> None:
         transfer = vllm.kv_transfer_config
         self._engine_id = sha256(transfer.engine_id.encode()).hexdigest()[:16]
-        self._sends, self._receives = config.pd_role != "receiver", config.pd_role != "sender"
+        self._sends, self._receives = sides(config)
         self._prefix_caching = vllm.cache_config.enable_prefix_caching
         self._describer = Describer(vllm, config)
         # Another connector, such as NixlConnector, answers do_remote_decode and do_remote_prefill.
@@ -233,12 +234,12 @@ class PeerStore(Store):
             params = {}
         if params.get("do_remote_decode") or params.get("disagg_spec") is not None:
             if not self._sends:
-                raise UsageError("they ask for a prefiller, but this engine only receives")
+                raise UsageError("they ask for a prefiller, but this engine does not send")
             if spec := read_target(params, place, tokens, self._engine_id):
                 self._targets[name] = spec
         elif params.get("do_remote_prefill"):
             if not self._receives:
-                raise UsageError("they ask for a decoder, but this engine only sends")
+                raise UsageError("they ask for a decoder, but this engine does not receive")
             if awaited := read_awaited(params, place):
                 self._wanted[name] = _Wanted(awaited, place.family, _Knowledge.KNOWN, tokens)
         elif self._receives and tokens and may_look and not must_compute(request):

@@ -22,6 +22,7 @@ from pdtransfer.integrations.vllm.orders import (
     SaveOrder,
     WorkerReport,
 )
+from pdtransfer.integrations.vllm.settings import sides
 from pdtransfer.integrations.vllm.worker.tensors import KVTensors
 from pdtransfer.receiver import Receiver
 from pdtransfer.runtime.engine_kv import EngineKV
@@ -55,7 +56,7 @@ class Access(ABC):
 
 
 class PeerAccess(Access):
-    """A Sender, a Receiver, or both. The scheduler orders only what `ports` says it can do."""
+    """A Sender, a Receiver, both or neither. The scheduler orders only what they can do."""
 
     def __init__(
         self,
@@ -71,12 +72,13 @@ class PeerAccess(Access):
         self.ends: dict[str, Sender | Receiver] = {}
         common = config, tensors.groups, tensors.model
         ranks, layers = tensors.ranks, tensors.total_layers
+        sends, receives = sides(config)
         with ExitStack() as stack:
-            if config.pd_role != "receiver":
+            if sends:
                 sender = Sender(*common, ranks=ranks, total_layers=layers, fingerprint=facts)
                 self.ends["sender"] = self._sender = stack.enter_context(sender)
                 self.ports.sender = sender.listen()
-            if config.pd_role != "sender":
+            if receives:
                 receiver = Receiver(*common, ranks=ranks, fingerprint=facts, reuse=reuse)
                 self.ends["receiver"] = self._receiver = stack.enter_context(receiver)
                 self.ports.receiver = receiver.host, receiver.init_port, receiver.alloc_port

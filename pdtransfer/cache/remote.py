@@ -1,0 +1,284 @@
+"""The tier that all hosts share: which calls to make to the store, and when to stop waiting.
+
+A call can block for half a minute, and nothing cancels it. So each has a deadline, after which the
+tier is *down* and gives misses at once. A page stays pinned until its call has returned.
+
+Hosts tell each other of clears and shards through small records in the store. Each server *syncs*
+twice a second: it reads them, and writes back what they lack, so they outlast the store's restart.
+No I/O happens here.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import islice
+from math import inf
+from typing import Any, NamedTuple
+
+from pdtransfer.cache.catalog import Family
+from pdtransfer.cache.entry import VERSION, Label, Name
+from pdtransfer.cache.messages import TierStats
+from pdtransfer.cache.tiers import Tiers
+from pdtransfer.core.actions import Done
+from pdtransfer.core.base import log
+from pdtransfer.core.ledger import Chunk
+from pdtransfer.core.states import PageState
+from pdtransfer.errors import PDError
+
+ANSWER_S = 2.0  # for any call, besides the time of all bytes under way at the slowest rate
+FRESH_S = 1.0  # a lookup goes by no older news of clears, so a clear waits that long
+MOST_AT_ONCE = 64  # chunks in a call
+MOST_SYNCED = 32  # models
+ALL = "all"  # in place of a family's id
+
+_SLOWEST_BYTES_PER_S = 50e6
+_SYNC_EVERY_S = 0.4
+_REST_S = 1.0
+_CALL_BYTES = 32 << 20
+_GETS, _PUTS, _MOST_CALLS = 4, 2, 32
+_KNOWN_S, _MOST_KNOWN = 30.0, 1 << 18
+_ROOT = f"pdtransfer/{VERSION}"
+
+
+class RemoteCall(NamedTuple):
+    """Call a method of `Store`, in store.py. The result is its own, or a PDError."""
+
+    method: str
+    arguments: tuple[Any, ...]
+    done: Done
+
+
+class Value(NamedTuple):
+    """A chunk's key in the store, and its page in our RAM."""
+
+    key: str
+    label: Label
+    offset: int
+    nbytes: int
+
+
+@dataclass(eq=False, slots=True)
+class _Call:
+    method: str
+    chunks: list[Chunk]  # each with a pin of this call's
+    deadline: float
+    is_given_up: bool = False
+
+
+class RemoteTier:
+    def __init__(self, tiers: Tiers, on_cleared: Callable[[tuple[bytes, ...]], None]) -> None:
+        """`on_cleared` is told the shards that another host has cleared."""
+        self._tiers, self._catalog, self._on_cleared = tiers, tiers.catalog, on_cleared
+        self.stats, self.is_up = TierStats(), True
+        self.unsent: dict[Name, None] = {}
+        self.published: dict[str, int] = {}  # the clears that the store is known to hold
+        self._known: OrderedDict[Name, float] = OrderedDict()  # there, as of when
+        self._to_get: dict[Chunk, None] = {}
+        self._calls: dict[_Call, None] = {}
+        self._synced = OrderedDict.fromkeys(self._catalog.families[-MOST_SYNCED:])
+        self._sync_at = -inf
+
+    @property
+    def unsent_chunks(self) -> int:
+        return len(self.unsent) + sum(len(call.chunks) for call in self._running("put"))
+
+    def holds(self, name: Name, now: float) -> bool:
+        """As far as we have lately seen."""
+        return now < self._known.get(name, -inf) + _KNOWN_S
+
+    def follow(self, family: Family) -> None:
+        """The models that were last used are kept in sync."""
+        self._synced[family] = None
+        self._synced.move_to_end(family)
+        if len(self._synced) > MOST_SYNCED:
+            self._synced.popitem(last=False)
+
+    def is_fresh(self, family: Family, at: float) -> bool:
+        """Whether each clear that had been answered at that time is known here, or cannot be."""
+        self.follow(family)
+        if is_stale := self.is_up and family.synced_at < at - FRESH_S:
+            self.sync_soon()
+        return not is_stale
+
+    def sync_soon(self) -> None:
+        if self.is_up:
+            self._sync_at = -inf
+
+    def find(self, names: list[Name], found: Callable[[set[Name]], None], now: float) -> None:
+        """`found` is not called if the tier goes down first."""
+
+        def answered(answers: list[bool], now: float) -> None:
+            for name, is_there in zip(names, answers, strict=True):
+                self._note(name, is_there, now)
+            found({name for name, is_there in zip(names, answers, strict=True) if is_there})
+
+        self._call("exists", (list(map(self._key, names)),), [], answered, now)
+
+    def get(self, chunk: Chunk) -> None:
+        self._tiers.begin_reading(chunk)
+        self._to_get[chunk] = None
+
+    def put_behind(self, names: Iterable[Name], now: float) -> None:
+        for chunk in self._tiers.originals(names) if self.is_up else ():
+            if self._catalog.family(chunk.key) and not self.holds(chunk.key, now):
+                self.unsent[chunk.key] = None
+
+    def remove(self, name: Name, now: float) -> None:
+        """A put never replaces a value, so a damaged one must go first."""
+        self._known.pop(name, None)
+        if self.is_up and self._catalog.family(name):
+            self._call("remove", ([self._key(name)],), [], lambda *_: None, now)
+
+    def forget(self) -> None:
+        """Something has been cleared, so keys have changed."""
+        self._known.clear()
+
+    def purge(self, family: Family | None) -> None:
+        """Free the room of what has been cleared. No key leads to it any more."""
+        older = rf"\d+/{family.id}/(?!{family.cleared}/)" if family else ""
+        pattern = f"^{_ROOT}/" + (older or rf"(?!{self._catalog.cleared}/)\d")
+        self._tiers.out.append(RemoteCall("purge", (pattern,), lambda *_: None))
+
+    def advance(self, now: float) -> None:
+        for call in self._calls:
+            if now >= call.deadline and not call.is_given_up:
+                self._go_down(f"a {call.method} has not returned in time", now)
+        if now >= self._sync_at and not self._running("sync") and self._has_room():
+            self._sync(now)
+        while self._to_get and len(self._running("get")) < _GETS:
+            chunks = _batch(self._to_get)
+            for chunk in chunks:
+                del self._to_get[chunk]
+            self._move("get", chunks, self._got, now)
+        while self.unsent and len(self._running("put")) < _PUTS:
+            names = list(islice(self.unsent, MOST_AT_ONCE))
+            present = self._tiers.originals(names)
+            chunks = _batch(present)
+            for name in set(names) - {chunk.key for chunk in present[len(chunks) :]}:
+                del self.unsent[name]
+            for chunk in chunks:
+                self._tiers.ram.pin(chunk)
+            self._move("put", chunks, self._was_put, now)
+
+    # ---- calls
+
+    def _running(self, method: str) -> list[_Call]:
+        return [call for call in self._calls if call.method == method and not call.is_given_up]
+
+    def _has_room(self) -> bool:
+        """The tier stays down while calls that hang hold too many threads or pages."""
+        stuck = [call for call in self._calls if call.is_given_up]
+        nbytes = sum(chunk.page_bytes for call in stuck for chunk in call.chunks)
+        return len(stuck) < _MOST_CALLS and nbytes <= self._tiers.arena.nbytes // 4
+
+    def _call(
+        self, method: str, arguments: tuple[Any, ...], chunks: list[Chunk], done: Done, now: float
+    ) -> None:
+        others = [x for call in self._calls if not call.is_given_up for x in call.chunks]
+        bytes_s = sum(chunk.page_bytes for chunk in chunks + others) / _SLOWEST_BYTES_PER_S
+        call = _Call(method, chunks, now + ANSWER_S + bytes_s)
+        self._calls[call] = None
+        returned = functools.partial(self._returned, call, done)
+        self._tiers.out.append(RemoteCall(method, arguments, returned))
+
+    def _returned(self, call: _Call, done: Done, result: Any, now: float) -> None:
+        if isinstance(result, PDError) and not call.is_given_up:
+            self._go_down(str(result), now)
+        del self._calls[call]
+        if not call.is_given_up:
+            done(result, now)
+        for chunk in call.chunks:
+            self._tiers.ram.unpin(chunk)
+
+    def _go_down(self, reason: str, now: float) -> None:
+        if self.is_up:
+            log.warning("cache: the remote store gives misses until it is back: %s", reason)
+        self.is_up, self._sync_at = False, now + _REST_S
+        self.stats.errors += 1
+        for chunk in [*self._to_get, *(x for call in self._running("get") for x in call.chunks)]:
+            self._tiers.end_filling(chunk, None)
+        for chunk in self._to_get:
+            self._tiers.ram.unpin(chunk)
+        for call in self._calls:
+            call.is_given_up = True
+        for each in (self._to_get, self.unsent, self._known):
+            each.clear()
+
+    # ---- chunks
+
+    def _key(self, name: Name) -> str:
+        family = self._catalog.family(name)
+        assert family is not None
+        return f"{_ROOT}/{self._catalog.cleared}/{family.id}/{family.cleared}/{name.hex()}"
+
+    def _note(self, name: Name, is_there: bool, now: float) -> None:
+        self._known.pop(name, None)
+        if is_there:
+            self._known[name] = now
+            if len(self._known) > _MOST_KNOWN:
+                self._known.popitem(last=False)
+
+    def _move(self, method: str, chunks: list[Chunk], done: Any, now: float) -> None:
+        values = []
+        for x in chunks:
+            label = self._catalog.label(x.key, x.checksums or b"")
+            values.append(Value(self._key(x.key), label, x.page * x.page_bytes, x.page_bytes))
+        if values:
+            self._call(method, (values,), chunks, functools.partial(done, chunks), now)
+
+    def _got(self, chunks: list[Chunk], results: list[bytes | bool], now: float) -> None:
+        """Each result is a chunk's checksums, or else whether its loss was an error."""
+        for chunk, result in zip(chunks, results, strict=True):
+            is_whole = isinstance(result, bytes)
+            self.stats.errors += result is True
+            self._note(chunk.key, is_whole and chunk.state is PageState.FILLING, now)
+            self._tiers.end_filling(chunk, result if isinstance(result, bytes) else None)
+
+    def _was_put(self, chunks: list[Chunk], results: list[bool | None], now: float) -> None:
+        """Each result is whether it was stored, or None if it was there already."""
+        self._tiers.is_lagging = False
+        self.stats.stored_chunks += results.count(True)
+        self.stats.errors += results.count(False)
+        for chunk, result in zip(chunks, results, strict=True):
+            self._note(chunk.key, result is not False and chunk.state is PageState.READABLE, now)
+
+    # ---- records
+
+    def _sync(self, now: float) -> None:
+        families = list(self._synced)
+        clears = {ALL: self._catalog.cleared} | {x.id: x.cleared for x in families}
+        shards = {x.id: [shard.description for shard in x.shards.values()] for x in families}
+        self._sync_at, done = (
+            now + _SYNC_EVERY_S,
+            functools.partial(self._was_synced, families, now),
+        )
+        self._call("sync", (_ROOT, clears, shards), [], done, now)
+
+    def _was_synced(self, families: list[Family], began: float, records: Any, now: float) -> None:
+        if not self.is_up:
+            log.warning("cache: the remote store is back")
+        catalog, (self.published, shards), self.is_up = self._catalog, records, True
+        if self.published[ALL] > catalog.cleared:
+            catalog.cleared = self.published[ALL]
+            self._on_cleared((b"",))
+        for family in families:
+            news = tuple(filter(None, map(catalog.learn, shards[family.id])))
+            if self.published[family.id] > family.cleared:
+                family.cleared = self.published[family.id]
+                self._on_cleared(tuple(family.shards))
+            elif news and family.cleared:
+                self._on_cleared(news)  # we may hold their chunks, and have missed that clear
+            family.synced_at = began
+
+
+def _batch(chunks: Iterable[Chunk]) -> list[Chunk]:
+    batch, nbytes = list[Chunk](), 0
+    for chunk in islice(chunks, MOST_AT_ONCE):
+        if batch and nbytes + chunk.page_bytes > _CALL_BYTES:
+            break
+        batch.append(chunk)
+        nbytes += chunk.page_bytes
+    return batch

@@ -1,0 +1,94 @@
+"""Builds one shard's chunk from other shards' chunks, for an engine that is split otherwise.
+
+In a page, each layer's heads lie one after another, so a chunk is put together from ranges of the
+others. It is done in the server's RAM, and the engine then loads it like any other.
+"""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from pdtransfer.cache.shards import SHARD_BYTES, Shard
+from pdtransfer.core.actions import Done
+from pdtransfer.core.ledger import Chunk
+from pdtransfer.model.parts import keyed
+
+
+class Range(NamedTuple):
+    source: int  # among the recipe's
+    source_offset: int
+    offset: int
+    nbytes: int
+
+
+class Recipe(NamedTuple):
+    sources: tuple[Shard, ...]
+    ranges: tuple[Range, ...]
+    target: Shard
+
+
+class Reshard(NamedTuple):
+    """Fill a chunk's page from those of its sources. The result is its checksums, or a list of
+    the sources that failed theirs."""
+
+    recipe: Recipe
+    sources: Sequence[Chunk]
+    chunk: Chunk
+    done: Done
+
+
+@functools.lru_cache(maxsize=4096)
+def recipe_for(target: Shard, available: tuple[Shard, ...]) -> Recipe | None:
+    """None if those that are available lack some layer or head. The earlier are preferred."""
+    places: dict[object, tuple[Shard, int]] = {}
+    for shard in reversed(available):
+        places |= {head: (shard, offset) for head, offset, _ in _heads(shard)}
+    sources: dict[Shard, int] = {}
+    ranges: list[Range] = []
+    for head, offset, nbytes in _heads(target):
+        if head not in places:
+            return None
+        shard, theirs = places[head]
+        source, last = sources.setdefault(shard, len(sources)), ranges[-1] if ranges else None
+        if last and (last.source, last.source_offset + last.nbytes) == (source, theirs):
+            ranges[-1] = last._replace(nbytes=last.nbytes + nbytes)
+        else:
+            ranges.append(Range(source, theirs, offset, nbytes))
+    return Recipe(tuple(sources), tuple(ranges), target)
+
+
+def reshard(
+    action: Reshard, copy: Callable[[int, int, int], None], checksum: Callable[[int, int], int]
+) -> bytes | list[Chunk]:
+    """Carry one out, by `copy(to, from, length)` and `checksum(offset, length)` within the RAM.
+    The sources are verified after the copy, so that the new checksums vouch for what was read."""
+    recipe, sources, chunk, _ = action
+
+    def checksums(shard: Shard, chunk: Chunk) -> bytes:
+        start, key = chunk.page * chunk.page_bytes, chunk.key[SHARD_BYTES:].hex()
+        sums = [keyed(checksum(start + x.target.offset, x.nbytes), key, x) for x in shard.slices]
+        return struct.pack(f"<{len(sums)}Q", *sums)
+
+    pairs = list(zip(recipe.sources, sources, strict=True))
+    if misfits := [source for shard, source in pairs if source.page_bytes != shard.page_bytes]:
+        return misfits
+    target, *starts = (each.page * each.page_bytes for each in (chunk, *sources))
+    for source, source_offset, offset, nbytes in recipe.ranges:
+        copy(target + offset, starts[source] + source_offset, nbytes)
+    damaged = [source for shard, source in pairs if checksums(shard, source) != source.checksums]
+    return damaged or checksums(recipe.target, chunk)
+
+
+def _heads(shard: Shard) -> Iterator[tuple[object, int, int]]:
+    """Each head of each layer, named by all that must match, with its offset and length."""
+    offset = 0
+    for group in shard.groups:
+        nbytes = group.cell_bytes * shard.chunk_tokens
+        kind = shard.chunk_tokens, group.total_heads, group.cell_bytes, group.dtype, group.block
+        for layer in group.layer_ids:
+            for head in range(group.first_head, group.first_head + group.heads):
+                yield (kind, layer, head), offset, nbytes
+                offset += nbytes

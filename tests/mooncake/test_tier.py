@@ -1,0 +1,189 @@
+"""Several hosts' cache servers over one real Mooncake Store."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import requests
+from typer.testing import CliRunner
+
+from pdtransfer import PDError
+from pdtransfer.cli import app
+from tests.kit import CHUNK, HOST, WAIT_S, free_port, prompt, until
+from tests.mooncake.store import kill, needs_root
+
+pytestmark = needs_root
+
+TOKENS = prompt(1, 4 * CHUNK)
+
+
+def shared(engine, tokens=TOKENS):
+    """Save it, and wait until the store has it."""
+    engine.save(tokens)
+    return engine.settled()
+
+
+def test_what_one_host_saved_hits_on_another(host):
+    here, there = host().engine(), host(disk=8).engine()
+    assert there.restore(TOKENS) == 0
+    assert shared(here).remote.stored_chunks == 4
+    assert there.restore(TOKENS) == there.restore(TOKENS) == 4 * CHUNK
+    stats = shared(there)
+    assert (stats.remote.hit_chunks, stats.ram.hit_chunks, stats.remote.stored_chunks) == (4, 4, 0)
+    assert shared(there, TOKENS + prompt(2, CHUNK)).remote.stored_chunks == 1
+    assert here.restore(TOKENS + prompt(2, CHUNK)) == 5 * CHUNK
+    assert host().engine(model="other").restore(TOKENS) == 0
+
+
+@pytest.mark.parametrize(
+    ("saver", "loader"), [((2, 1), (1, 1)), ((1, 1), (2, 2)), ((1, 2), (4, 1))]
+)
+def test_an_entry_serves_another_split_on_another_host(host, saver, loader):
+    shared(host().split(*saver))
+    there = host().split(*loader)
+    until(lambda: there.restore(TOKENS) == 4 * CHUNK)  # once it has heard of the other's shards
+    assert there.settled().remote.hit_chunks == 4 * len(there.ranks)
+
+
+def test_a_hit_longer_than_ram_comes_from_the_store(host):
+    tokens = prompt(2, 40 * CHUNK)
+    assert shared(host(ram=4).engine(), tokens).remote.stored_chunks == 40
+    assert host(ram=4).engine().restore(tokens) == 40 * CHUNK
+    halves = host(ram=4).split(2, 1)
+    assert halves.restore(tokens) == 40 * CHUNK
+
+
+def test_a_host_may_lend_its_ram(store, host):
+    for node in store.nodes:
+        node.terminate()
+    store.has_nodes(0)
+    lender = host("?lend=32MiB&replicas=2")
+    store.has_nodes(1)
+    shared(host().engine())
+    assert host().engine().restore(TOKENS) == 4 * CHUNK
+    lender.server.close()
+    store.has_nodes(0)
+
+
+def tamper(store, key, change):
+    """As another client of the store."""
+    program = f"""from mooncake.store import MooncakeDistributedStore
+store = MooncakeDistributedStore()
+store.setup("{HOST}", "P2PHANDSHAKE", 0, 1 << 24, "tcp", "", "{store.address}")
+data = store.get({key!r})
+assert data and store.remove({key!r}, True) == 0 == store.put({key!r}, {change})"""
+    subprocess.run([sys.executable, "-c", program], check=True, capture_output=True, timeout=60)
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["data[:-1] + bytes([data[-1] ^ 1])", "data[:8] + b'\\2' + data[9:]", "data[:-8]", "data * 2"],
+    ids=["a bit", "another version", "too short", "too long"],
+)
+def test_a_corrupt_value_is_a_miss_and_is_replaced(store, host, change):
+    site = host()
+    shared(site.engine())
+    keys = requests.get(f"{store.url}/get_all_keys", timeout=WAIT_S).text.split()
+    third = list(site.server.machine.tiers.ram.chunks)[2].hex()
+    tamper(store, next(key for key in keys if key.endswith(third)), change)
+    there = host().engine()
+    assert there.restore(TOKENS) == 2 * CHUNK
+    stats = shared(there)
+    assert (stats.remote.errors, stats.remote.stored_chunks) == (1, 1)
+    assert host().engine().restore(TOKENS) == 4 * CHUNK
+
+
+@pytest.mark.parametrize("everything", [False, True], ids=["a reset", "a clear"])
+def test_a_clear_holds_on_every_host(store, host, everything):
+    here, there, away = host(), host(disk=32), host(disk=32)
+    halves, other, absent = there.split(2, 1), there.engine(model="other"), away.engine()
+    for engine in (halves, other, absent):
+        shared(engine)
+    away.server.close()
+    if everything:
+        assert CliRunner().invoke(app, ["cache", "clear", "--address", here.address]).exit_code == 0
+    else:
+        here.engine().index.clear().result(WAIT_S)
+    assert (halves.restore(TOKENS), host().engine().restore(TOKENS)) == (0, 0)
+    assert other.restore(TOKENS) == (0 if everything else 4 * CHUNK)
+    until(lambda: store.metric("master_key_count") < 12, "the cleared values to go")
+
+    # The store forgets all, but the hosts remember, for one that comes back with old files.
+    kill(store.master)
+    store.start_master()
+    store.has_nodes(2)
+    until(lambda: "/cleared/" in requests.get(f"{store.url}/get_all_keys", timeout=WAIT_S).text)
+    away.start()
+    assert away.engine().restore(TOKENS) == 0
+    until(lambda: not away.files())
+
+    until(lambda: shared(halves).remote_up)  # What is saved after it outlives a restart.
+    there.server.close()
+    there.start()
+    again = there.split(2, 1)
+    assert (again.restore(TOKENS), again.settled().disk.hit_chunks) == (4 * CHUNK, 8)
+
+
+def test_a_clear_that_other_hosts_cannot_hear_says_so_and_reaches_them_later(store, host):
+    here, there = host().engine(), host().engine()
+    shared(there)
+    store.master.send_signal(signal.SIGSTOP)
+    with pytest.raises(PDError, match="other hosts have not heard"):
+        here.index.clear().result(WAIT_S)
+    store.master.send_signal(signal.SIGCONT)
+    until(lambda: there.restore(TOKENS) == 0)
+
+
+def test_a_server_starts_without_its_store_and_finds_it_later(store, host, caplog):
+    kill(store.master)
+    engine = host().engine()
+    assert not shared(engine).remote_up and engine.restore(TOKENS) == 4 * CHUNK
+    assert f"no master answers at {store.address}" in caplog.text
+    store.start_master()
+    until(lambda: shared(engine).remote.stored_chunks == 4)
+    assert host().engine().restore(TOKENS) == 4 * CHUNK
+
+
+def test_mooncakes_client_is_restarted_if_it_dies(host):
+    engine = host().engine()
+    shared(engine)
+    tasks = Path("/proc/self/task").glob("*/children")
+    children = [int(pid) for task in tasks for pid in task.read_text().split()]
+    (client,) = [x for x in children if b"cache.store" in Path(f"/proc/{x}/cmdline").read_bytes()]
+    os.kill(client, signal.SIGKILL)
+    until(lambda: engine.settled().remote.errors)
+    until(lambda: shared(engine, prompt(2, CHUNK)).remote.stored_chunks == 5)
+
+
+def test_the_commands(store, host, tmp_path):
+    shared(host().engine())
+    site, port = host(), free_port()
+    site.server.close()
+    command = [sys.executable, "-m", "pdtransfer", "cache", "serve", "--ram", "1MiB"]
+    command += ["--remote", store.address, "--address", site.address, "--metrics-port", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        try:
+            assert b"Serving" in server.stdout.readline()
+            assert site.engine().restore(TOKENS) == 4 * CHUNK
+            said = CliRunner().invoke(app, ["cache", "stats", "--address", site.address]).stdout
+            assert "remote is up: 4 hits" in said
+            page = requests.get(f"http://{HOST}:{port}/metrics", timeout=WAIT_S).text
+            assert 'pdtransfer_cache_hit_chunks_total{tier="remote"} 4.0' in page
+            assert re.search(r"^pdtransfer_cache_remote_up 1", page, re.MULTILINE)
+        finally:
+            server.terminate()
+        assert server.wait(WAIT_S) == 0
+
+
+def test_the_benchmarks_run(store, tmp_path):
+    trace = tmp_path / "trace.jsonl"
+    trace.write_text('{"hash_ids": [1, 2]}\n{"hash_ids": [1, 2, 3]}\n')
+    arguments = ["bench", "cache", "--remote", store.address, "--trace", str(trace), "--json"]
+    arguments += ["--servers", "2", "--ram-blocks", "8", "--disk-blocks", "0"]
+    rates = json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)
+    assert rates["hit_rate"] == rates["remote_hit_rate"] == 2 / 5
