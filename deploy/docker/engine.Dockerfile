@@ -18,9 +18,12 @@ RUN python3 -m venv /opt/build \
     && python3 -m zipfile --list /wheels/*.whl | grep libpdt_cuda.so
 
 FROM ${VLLM_IMAGE}
+# Mooncake links libibverbs, even for TCP.
+RUN apt-get update && apt-get install -y --no-install-recommends libibverbs1 && rm -rf /var/lib/apt/lists
 # The constraint makes pip fail, where it would otherwise replace the torch that vLLM was built for.
 RUN --mount=type=bind,from=build,source=/wheels,target=/wheels \
     python3 -c "from importlib.metadata import version; print('torch==' + version('torch'))" >/tmp/torch.txt \
     && python3 -m pip install --no-cache-dir --constraint /tmp/torch.txt /wheels/*.whl \
+    && (python3 -c "import mooncake" || python3 -m pip install --no-cache-dir "$(echo /wheels/*.whl)[mooncake]") \
     && rm /tmp/torch.txt \
     && python3 -c "from pdtransfer.memory.native import host_library; host_library()"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import os
 import socket
 import uuid
 from importlib import import_module
@@ -16,6 +17,7 @@ from pdtransfer.runtime.shared_memory import address_of
 class BareStore:
     def __init__(self, remote: str, count: int, nbytes: int) -> None:
         """Puts so many values of that size, which `get_s` then reads in one batch."""
+        os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
         mooncake, at = import_module("mooncake.store"), StoreAddress.parse(remote)
         with socket.create_connection((at.host, at.port), 5) as probe:
             host = probe.getsockname()[0]

@@ -16,6 +16,7 @@ from pdtransfer.cache import entry
 from pdtransfer.cache.entry import VERSION, Label, Name
 from pdtransfer.cache.messages import ALIGNMENT
 from pdtransfer.config import values
+from pdtransfer.core.base import log
 from pdtransfer.errors import ConfigError
 
 FOLDER_OVERHEAD_BYTES = 4 * ALIGNMENT  # the two folders and the marker, when empty
@@ -32,6 +33,10 @@ class Unusable(ConfigError):
 def folders_in(listed: str) -> list[str]:
     """A store that the first release made under a name with commas is still one folder."""
     if os.path.isfile(os.path.join(listed, _MARKER)):
+        if "," in listed:
+            log.warning(
+                "%r is one folder with a store in it. Delete it to use it as a list.", listed
+            )
         return [listed]
     try:
         folders = [values.folder(each) for each in listed.split(",") if each.strip()]

@@ -37,8 +37,9 @@ ALL = "all"  # in place of a family's id
 _SLOWEST_BYTES_PER_S = 50e6
 _SYNC_EVERY_S = 0.4
 _REST_S = 1.0
-_CALL_BYTES = 32 << 20
-_GETS, _PUTS, _MOST_CALLS = 4, 2, 32
+# One get and one put run at a time. Mooncake spreads each over its nodes, and more are slower.
+_CALL_BYTES = 256 << 20
+_MOST_STUCK_CALLS = 32
 _KNOWN_S, _MOST_KNOWN = 30.0, 1 << 18
 _ROOT = f"pdtransfer/{VERSION}"
 
@@ -148,12 +149,12 @@ class RemoteTier:
                 self._go_down(f"a {call.method} has not returned in time", now)
         if now >= self._sync_at and not self._running("sync") and self._has_room():
             self._sync(now)
-        while self._to_get and len(self._running("get")) < _GETS:
+        if self._to_get and not self._running("get"):
             chunks = _batch(self._to_get)
             for chunk in chunks:
                 del self._to_get[chunk]
             self._move("get", chunks, self._got, now)
-        while self.unsent and len(self._running("put")) < _PUTS:
+        while self.unsent and not self._running("put"):
             names = list(islice(self.unsent, MOST_AT_ONCE))
             present = self._tiers.originals(names)
             chunks = _batch(present)
@@ -172,7 +173,7 @@ class RemoteTier:
         """The tier stays down while calls that hang hold too many threads or pages."""
         stuck = [call for call in self._calls if call.is_given_up]
         nbytes = sum(chunk.page_bytes for call in stuck for chunk in call.chunks)
-        return len(stuck) < _MOST_CALLS and nbytes <= self._tiers.arena.nbytes // 4
+        return len(stuck) < _MOST_STUCK_CALLS and nbytes <= self._tiers.arena.nbytes // 4
 
     def _call(
         self, method: str, arguments: tuple[Any, ...], chunks: list[Chunk], done: Done, now: float

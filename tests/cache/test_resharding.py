@@ -65,6 +65,14 @@ def test_a_version_1_store_serves_another_split_once_its_own_has_asked(site):
     assert half.restore(tokens) == 2 * CHUNK
 
 
+def test_a_stored_description_and_epoch_are_read(site):
+    """Never rewrite this fixture: TP 2 saved it, after a clear of the fleet."""
+    shutil.copytree(Path(__file__).parent / "store_v1_described", site.folder)
+    server = site.serve(disk=16)
+    assert site.split(1, 1, dim=2).restore(list(range(1000, 1070))) == 2 * CHUNK
+    assert server.machine.tiers.catalog.cleared == 1_798_000_000_000_000_000
+
+
 def test_a_damaged_source_is_a_miss_and_is_dropped(site):
     server, halves, whole = site.serve(), site.split(2, 1), site.split(1, 1)
     halves.save(TOKENS)

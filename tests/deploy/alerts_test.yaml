@@ -141,6 +141,18 @@ tests:
           - exp_labels: {job: bad, instance: a, severity: warning}
             exp_annotations: {summary: "a gets no answer from its cache server."}
 
+  - name: a remote store that stays away, and one that restarts
+    interval: 1m
+    input_series:
+      - {series: 'pdtransfer_cache_remote_up{job="bad", instance="a"}', values: 0x40}
+      - {series: 'pdtransfer_cache_remote_up{job="good", instance="b"}', values: 1x16 0x4 1x20}
+    alert_rule_test:
+      - alertname: PDTransferRemoteTierDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: bad, severity: warning}
+            exp_annotations: {summary: "A cache server gets no answer from Mooncake Store."}
+
   - name: a failing disk, as its server and an engine show it
     interval: 1m
     input_series:

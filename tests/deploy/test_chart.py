@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from pdtransfer.config.store_address import StoreAddress
 from pdtransfer.integrations.vllm.settings import read_config
 from tests.deploy.support import (
     CHART,
@@ -107,6 +108,14 @@ def test_the_cache_server_starts(objects, tmp_path):
     assert (tmp_path / "disk" / "FORMAT").exists()
 
 
+def test_several_cache_servers_share_a_remote_tier():
+    objects = render(EVERYTHING | {"cache.replicas": 3, "cache.remote": "master:50051?lend=64Gi"})
+    address = StoreAddress.parse(flag(container(objects, "cache")["args"], "--remote"))
+    assert (address.master, address.lend_bytes) == ("master:50051", 64 << 30)
+    assert objects["StatefulSet", "llm-cache"]["spec"]["replicas"] == 3
+    assert objects["Service", "llm-cache"]["spec"]["sessionAffinity"] == "ClientIP"
+
+
 @pytest.mark.parametrize(
     ("component", "option"),
     [
@@ -188,6 +197,7 @@ def test_every_pod_gets_the_secret(objects):
         ({"prefiller.replicas": -1}, "replicas"),
         ({"proxy.drain.timeoutSeconds": 0}, "timeoutSeconds"),
         ({"cache.ram": "lots"}, "ram"),
+        ({"cache.enabled": True, "cache.replicas": 2}, "cache.remote"),
         ({"cache.enabled": True, "cache.disk.size": "1Ti"}, "cache.disk.claimSize"),
         ({"decoder.args": ["--disable_log_stats"]}, "draining reads"),
         ({"engine.args": ["--port=9000"]}, "leave out --port"),

@@ -37,7 +37,9 @@ def exported(monkeypatch):
     bases = SimpleNamespace(KVConnectorPromMetrics=object, KVConnectorStats=object)
     monkeypatch.setitem(sys.modules, "pdtransfer.integrations.vllm.compat", bases)
     connector = runpy.run_path(ROOT / "pdtransfer" / "integrations" / "vllm" / "metrics.py")
-    cache = connector["CacheFigures"](0, 0, CacheStats(TierStats(), TierStats()))
+    cache = connector["CacheFigures"](
+        0, 0, CacheStats(TierStats(), TierStats(), remote=TierStats())
+    )
     families = [*metrics.families([]), *cache.families(), *Metrics().registry.collect()]
     return {x.name + suffix for x in families for suffix in SUFFIXES[x.type]}
 

@@ -49,3 +49,14 @@ def test_its_server_serves_todays_client_and_its_store_opens(site, release):  # 
     assert server.wait(WAIT_S) == 0
     site.serve(disk=16)
     assert site.engine().restore(tokens) == LENGTH
+
+
+def test_after_a_rollback_its_server_opens_todays_store(site, release):  # noqa: F811
+    server, today, tokens = site.serve(disk=16), site.engine(), prompt(1, LENGTH)
+    today.save(tokens)
+    today.settled()
+    server.close()
+    flags = ["--address", site.address, "--disk", site.folder, "--disk-size", "4MiB"]
+    with running(release, "pdtransfer", "cache", "serve", "--ram", "1MiB", *flags) as server:
+        assert "Serving" in server.stdout.readline()
+        assert site.engine().restore(tokens) == LENGTH

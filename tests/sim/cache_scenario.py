@@ -228,7 +228,7 @@ class ClientNode(Node):
             if isinstance(outcome, ChecksumError):
                 is_expired = world.now > now + LIMITS.lease_s
                 assert world.has_damage or is_expired, "a wrong byte was readable"
-            else:
+            elif not (world.late_writes and world.has_damage):  # one may yet ruin a source
                 assert not (must_succeed and isinstance(outcome, PDError)), f"no fault: {outcome!r}"
 
         by_layer = range(2 * world.rng.randrange(2))

@@ -7,8 +7,8 @@ import pytest
 from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
-from pdtransfer import ConfigError
-from pdtransfer.integrations.vllm.settings import load_config
+from pdtransfer import ConfigError, PDConfig
+from pdtransfer.integrations.vllm.settings import gpu_bytes, load_config
 from pdtransfer.memory.stream import Stream
 from tests.kit import WAIT_S, prompt, until
 from tests.vllm.flows import waiting_for
@@ -53,6 +53,25 @@ def test_an_embedded_cache_serves_plain_requests(engine, layerwise, role, tp, pp
     assert computed(one, TOKENS[:70] + prompt(1, 30)) == 100 - 2 * CHUNK
     assert one.cache["loaded_tokens"] == WHOLE + 5 * CHUNK + 2 * CHUNK
     assert one.cache["server"]["ram"]["stored_chunks"] == 7 * tp * pp
+
+
+def test_an_engine_that_only_caches_has_no_pools(engine):
+    one = engine(settings=EMBEDDED | {"pd_role": "cache"})
+    assert [computed(one), computed(one), hold(one, TOKENS)] == [200, TAIL, None]
+    assert gpu_bytes(PDConfig(pd_role="cache", local_cpu=True)) == 0
+    with pytest.raises(ConfigError, match="there is none"):
+        engine(settings={"pd_role": "cache"})
+
+
+@either_way
+def test_entries_serve_engines_of_any_tp_and_pp(engine, site, layerwise):
+    engines = [
+        engine(alike(full(heads=2 // tp)), tp=tp, pp=pp, settings=site.settings(layerwise))
+        for tp, pp in [(1, 1), (2, 1), (2, 2)]
+    ]
+    for seed, saver in enumerate(engines):
+        assert computed(saver, tokens := prompt(seed, 200)) == 200
+        assert [computed(other, tokens) for other in engines] == [TAIL] * 3
 
 
 def test_an_embedded_ssd_outlives_its_engine(engine, tmp_path):

@@ -57,10 +57,8 @@ def test_a_prompt_that_was_computed_on_one_host_hits_on_another(tiny_model, tmp_
         one, two = host("one", *FLAGS), host("two", *FLAGS, "-tp", 2, ranks=2)
         alone = host("alone", *FLAGS, pd_role="cache")
         engines = [engine.ready() for engine in (one, two, alone)]
-        for engine in engines:
-            engine.complete(
-                tokens(0)[: CHUNK + 1], cache_salt=engine.url
-            )  # so its shards are known
+        for engine in engines:  # so that each host hears of the others' shards
+            engine.alone(tokens(0))
         assert alone.metric("pdtransfer_pages") == 0 < one.metric("pdtransfer_pages")
 
         for seed, (saver, loader) in enumerate([(one, alone), (two, one), (alone, two)], 1):

@@ -60,9 +60,13 @@ proxy:
     settleSeconds: 5 # For the service to stop sending, before SIGTERM closes the port.
     timeoutSeconds: 300 # --drain-timeout
 
-# One server for all engines, which reach it through NIXL.
+# Engines reach their server through NIXL.
 cache:
   enabled: false
+  replicas: 1 # More need `remote`.
+  # The master of a Mooncake Store that you run, such as "mooncake:50051?lend=64Gi".
+  # Count what is lent in resources.requests.memory.
+  remote: ""
   image: "" # By default engine.image.
   ram: 16Gi # The RAM tier. Keep resources.requests.memory above it.
   disk:

@@ -87,6 +87,13 @@ groups:
           summary: "{{ $labels.instance }} gets no answer from its cache server."
 
       # Engines repeat their server's figures, so these are not summed.
+      - alert: PDTransferRemoteTierDown
+        expr: min by (namespace, job) (pdtransfer_cache_remote_up{job=~".+"}) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A cache server gets no answer from Mooncake Store."
+
       - alert: PDTransferCacheErrors
         expr: max by (namespace, job, tier) (rate(pdtransfer_cache_errors_total{job=~".+"}[5m])) > 0
         for: 10m

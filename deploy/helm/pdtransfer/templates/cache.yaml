@@ -4,6 +4,9 @@
 {{- if ne (empty $cache.disk.size) (empty $cache.disk.claimSize) }}
 {{- fail "set both cache.disk.size and cache.disk.claimSize, or neither" }}
 {{- end }}
+{{- if and (gt (int $cache.replicas) 1) (not $cache.remote) }}
+{{- fail "several cache servers share nothing without cache.remote: set it, or cache.replicas to 1" }}
+{{- end }}
 # Not headless: engines reconnect to the same address when the pod is replaced.
 apiVersion: v1
 kind: Service
@@ -12,6 +15,7 @@ metadata:
   labels:
     {{- include "pdtransfer.labels" $id | nindent 4 }}
 spec:
+  sessionAffinity: ClientIP # All of an engine's ranks must use one server.
   selector:
     {{- include "pdtransfer.selector" $id | nindent 4 }}
   ports:
@@ -26,7 +30,7 @@ metadata:
   labels:
     {{- include "pdtransfer.labels" $id | nindent 4 }}
 spec:
-  replicas: 1
+  replicas: {{ $cache.replicas }}
   serviceName: {{ .Release.Name }}-cache
   selector:
     matchLabels:
@@ -44,6 +48,9 @@ spec:
             {{- with $cache.disk.size }}
             - --disk=/var/cache/pdtransfer
             - --disk-size={{ . }}
+            {{- end }}
+            {{- with $cache.remote }}
+            - {{ print "--remote=" . | quote }}
             {{- end }}
           env:
             - name: PDTRANSFER_PD_SECRET_FILE
