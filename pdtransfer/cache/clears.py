@@ -11,7 +11,7 @@ from pdtransfer.cache.catalog import Family
 from pdtransfer.cache.drives import Drive
 from pdtransfer.cache.remote import ALL, RemoteTier
 from pdtransfer.cache.tiers import Tiers
-from pdtransfer.errors import PDError, TransferFailed
+from pdtransfer.errors import ConfigError, PDError, TransferFailed
 
 _PUBLISH_S = 5.0
 
@@ -96,6 +96,5 @@ class Clears:
                 "the remote store is down or full, so other hosts have not heard yet: clear again "
                 "when it is back"
             )
-        return (
-            TransferFailed(f"RAM is cleared, but {'; and '.join(problems)}") if problems else None
-        )
+        kind = TransferFailed if clear.unpublished else ConfigError  # only the first is retryable
+        return kind(f"RAM is cleared, but {'; and '.join(problems)}") if problems else None

@@ -295,6 +295,15 @@ def test_a_reset_that_the_server_missed_is_made_up_for(engine, site):
     assert computed(one) == 200
 
 
+def test_a_reset_that_cannot_delete_fails_once_and_the_cache_goes_on(engine, site, monkeypatch):
+    one = engine(settings=site.settings())
+    computed(one)
+    site.holds(6)
+    monkeypatch.setattr("pdtransfer.cache.disk.Disk.delete", lambda disk, name: False)
+    assert not one.scheduler.reset_prefix_cache(reset_connector=True)
+    assert [computed(one), computed(one)] == [200, TAIL]
+
+
 def test_sliding_windows_are_refused_with_the_remedy(engine):
     with pytest.raises(ConfigError, match="disable-hybrid-kv-cache-manager"):
         engine(hybrid(), settings=EMBEDDED)

@@ -16,7 +16,7 @@ from pdtransfer.cache.index import CacheIndex, Hit
 from pdtransfer.cache.messages import CacheStats
 from pdtransfer.cache.server import CacheServer
 from pdtransfer.config import PDConfig
-from pdtransfer.errors import PDError
+from pdtransfer.errors import ConfigError, PDError
 from pdtransfer.integrations.vllm import compat
 from pdtransfer.integrations.vllm.compat import CacheHitSource, must_compute
 from pdtransfer.integrations.vllm.identity.cache_names import CacheNames
@@ -113,7 +113,7 @@ class CacheStore(Store):
             if self._is_stale and not is_saving and monotonic() >= self._clear_at:
                 self._clearing = _asked(self._index.clear)
         elif self._clearing.done():
-            self._is_stale, self._clearing = bool(self._clearing.exception()), None
+            self._is_stale, self._clearing = _is_owed(self._clearing.exception()), None
             self._clear_at = monotonic() + _CLEAR_EVERY_S
 
     def clear(self, is_saving: bool) -> bool:
@@ -123,8 +123,8 @@ class CacheStore(Store):
             _asked(self._index.clear).exception() if self._model else "the engine is still starting"
         )
         if error:
-            log.warning("the cache is unused until it can be cleared: %s", error)
-        self._is_stale, self._has_news = is_saving or bool(error), True
+            log.warning("the cache was not cleared in full: %s", error)
+        self._is_stale, self._has_news = is_saving or _is_owed(error), True
         self._clearing, self._clear_at = None, 0.0 if self._model else inf
         return not error
 
@@ -211,6 +211,12 @@ class CacheStore(Store):
 
     def saves_again(self, request: Request) -> bool:
         return True
+
+
+def _is_owed(error: object) -> bool:
+    """Whether a clear must be tried again before the cache is used. A drive that cannot delete
+    serves nothing old while its server runs, and each new try would clear the whole fleet."""
+    return bool(error) and not isinstance(error, ConfigError)
 
 
 def _asked(question: Callable[[], Future[T]]) -> Future[T]:
