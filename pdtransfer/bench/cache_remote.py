@@ -25,6 +25,9 @@ class BareStore:
         self._store.setup(host, "P2PHANDSHAKE", 0, 0, at.protocol, at.devices, at.master)
         self._memory = mmap.mmap(-1, count * nbytes, mmap.MAP_PRIVATE)
         self._memory.madvise(mmap.MADV_HUGEPAGE)
+        noise = os.urandom(nbytes)  # as our chunks hold
+        for _ in range(count):
+            self._memory.write(noise)
         self._store.register_buffer(base := address_of(self._memory), count * nbytes)
         self._keys = [f"pdtransfer-bench/{uuid.uuid4().hex}" for _ in range(count)]
         self._places = self._keys, [base + n * nbytes for n in range(count)], [nbytes] * count

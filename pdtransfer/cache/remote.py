@@ -38,7 +38,7 @@ _SLOWEST_BYTES_PER_S = 50e6
 _SYNC_EVERY_S = 0.4
 _REST_S = 1.0
 # One get and one put run at a time. Mooncake spreads each over its nodes, and more are slower.
-_CALL_BYTES = 256 << 20
+_GET_BYTES, _PUT_BYTES = 256 << 20, 64 << 20
 _MOST_STUCK_CALLS = 32
 _KNOWN_S, _MOST_KNOWN = 30.0, 1 << 18
 _ROOT = f"pdtransfer/{VERSION}"
@@ -147,17 +147,20 @@ class RemoteTier:
         for call in self._calls:
             if now >= call.deadline and not call.is_given_up:
                 self._go_down(f"a {call.method} has not returned in time", now)
-        if now >= self._sync_at and not self._running("sync") and self._has_room():
+        # A call that queues behind a get spins on a core, so a routine sync goes between two.
+        is_due = self._sync_at == -inf or (now >= self._sync_at and not self._running("get"))
+        if is_due and not self._running("sync") and self._has_room():
             self._sync(now)
-        if self._to_get and not self._running("get"):
-            chunks = _batch(self._to_get)
+        is_syncing = self._running("sync") and self._sync_at > -inf
+        if self._to_get and not (self._running("get") or is_syncing):
+            chunks = _batch(self._to_get, _GET_BYTES)
             for chunk in chunks:
                 del self._to_get[chunk]
             self._move("get", chunks, self._got, now)
         while self.unsent and not self._running("put"):
             names = list(islice(self.unsent, MOST_AT_ONCE))
             present = self._tiers.originals(names)
-            chunks = _batch(present)
+            chunks = _batch(present, _PUT_BYTES)
             for name in set(names) - {chunk.key for chunk in present[len(chunks) :]}:
                 del self.unsent[name]
             for chunk in chunks:
@@ -261,6 +264,8 @@ class RemoteTier:
     def _was_synced(self, families: list[Family], began: float, records: Any, now: float) -> None:
         if not self.is_up:
             log.warning("cache: the remote store is back")
+        if self._sync_at > -inf:  # or syncs that are slow would leave gets no turn
+            self._sync_at = max(self._sync_at, now + _SYNC_EVERY_S / 4)
         catalog, (self.published, shards), self.is_up = self._catalog, records, True
         if self.published[ALL] > catalog.cleared:
             catalog.cleared = self.published[ALL]
@@ -275,10 +280,10 @@ class RemoteTier:
             family.synced_at = began
 
 
-def _batch(chunks: Iterable[Chunk]) -> list[Chunk]:
+def _batch(chunks: Iterable[Chunk], most_bytes: int) -> list[Chunk]:
     batch, nbytes = list[Chunk](), 0
     for chunk in islice(chunks, MOST_AT_ONCE):
-        if batch and nbytes + chunk.page_bytes > _CALL_BYTES:
+        if batch and nbytes + chunk.page_bytes > most_bytes:
             break
         batch.append(chunk)
         nbytes += chunk.page_bytes

@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
@@ -29,6 +30,7 @@ from pdtransfer.errors import ConfigError, PDError, PeerLost
 from pdtransfer.runtime.shared_memory import address_of, attach
 
 _SETUP_S = 10
+_THREADED_BYTES = 1 << 20  # a smaller chunk is hashed sooner than it is handed to a thread
 _RECORD_BYTES = 64 << 10
 _BUFFER_BYTES = (2 * MOST_SYNCED + 1) * _RECORD_BYTES  # also enough for one call's headers
 _TRIES, _PAUSE_S = 4, 0.02
@@ -58,6 +60,7 @@ class Store:
             raise PeerLost(f"Mooncake could not start with the master at {address.master}: {code}")
         self._memory, self._address = memoryview(memory), self._register(memory)
         self._buffers: list[mmap.mmap] = []
+        self._hashers = ThreadPoolExecutor(4)
 
     def close(self) -> None:
         self._store.close()
@@ -70,20 +73,23 @@ class Store:
 
     def get(self, values: list[Value]) -> list[bytes | bool]:
         """For each, its checksums; or True for an error, and False if it is merely gone."""
-        results: list[bytes | bool] = []
-        damaged = []
         with self._buffer() as (headers, address):
             places = self._places(values, address)
             codes = self._store.batch_get_into_multi_buffers(*_columns(places))
-            for number, (value, code) in enumerate(zip(values, codes, strict=True)):
-                checksums = None
-                if code == HEADER_BYTES + value.nbytes:
-                    checksums = entry.verify(
-                        _header(headers, number), value.label, self._page(value)
-                    )
-                if checksums is None and code != _ABSENT and self._is_damage(value, code):
-                    damaged.append(value.key)
-                results.append(code != _ABSENT if checksums is None else checksums)
+
+            def verify(number: int) -> bytes | None:
+                value, header = values[number], _header(headers, number)
+                is_whole = codes[number] == HEADER_BYTES + value.nbytes
+                return entry.verify(header, value.label, self._page(value)) if is_whole else None
+
+            is_large = values[0].nbytes >= _THREADED_BYTES
+            found = list((self._hashers.map if is_large else map)(verify, range(len(values))))
+        results: list[bytes | bool] = []
+        damaged = []
+        for value, code, checksums in zip(values, codes, found, strict=True):
+            if checksums is None and code != _ABSENT and self._is_damage(value, code):
+                damaged.append(value.key)
+            results.append(code != _ABSENT if checksums is None else checksums)
         if damaged:
             self.remove(damaged)  # before the answer, so that the save that follows can replace it
         return results
@@ -226,6 +232,8 @@ def main() -> None:
             raise PeerLost("the cache's RAM cannot be mapped")
         stores.append(Store(address, host, memory))
 
+    for number in (signal.SIGINT, signal.SIGTERM):  # The server first sends what it has left.
+        signal.signal(number, signal.SIG_IGN)
     # Mooncake's setup and close keep the GIL, even for minutes. The alarm ends the process.
     stores: list[Store] = []
     settings = pipe.recv()

@@ -87,7 +87,6 @@ class StoreProcess:
                     stdout=output,
                     stderr=output,
                     pass_fds=[theirs.fileno()],
-                    start_new_session=True,
                 )
             try:
                 self._serve(pipe)
