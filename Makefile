@@ -8,8 +8,8 @@ TOOLS := build/tools
 demo: $(VENV)/installed
 	$(BIN)/pdtransfer demo
 
-# These only compute, so they run beside the rest, which often waits.
-ASIDE := tests/sim tests/memory
+# These run in a second process beside the rest, which often waits.
+ASIDE := tests/sim tests/memory tests/cache
 
 test: $(VENV)/installed
 	$(BIN)/pytest -q -p no:cacheprovider $(ASIDE) >$(VENV)/aside.log 2>&1 & \

@@ -136,7 +136,8 @@ def test_a_clear_that_other_hosts_cannot_hear_says_so_and_reaches_them_later(sto
     with pytest.raises(PDError, match="other hosts have not heard"):
         here.index.clear().result(WAIT_S)
     store.master.send_signal(signal.SIGCONT)
-    until(lambda: there.restore(TOKENS) == 0)
+    # Only lookups: a load fails, rightly, if the clear lands between its lookup and it.
+    until(lambda: there.lookup(TOKENS) == 0)
 
 
 def test_a_server_starts_without_its_store_and_finds_it_later(store, host, caplog):
