@@ -237,7 +237,8 @@ class CacheMachine(Machine):
 
     def _finish(self, message: wire.CacheFinish, now: float) -> None:
         claim = self._claims.get((message.client, message.number))
-        if claim is None or message.boot != self._boot:
+        # A client that closes before it has had any reply knows no boot id.
+        if claim is None or message.boot not in (self._boot, ""):
             return
         tiers = self.tiers
         for name in [claim.wanted[index] for index in message.corrupt if index < claim.ready]:

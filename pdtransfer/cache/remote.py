@@ -146,7 +146,7 @@ class RemoteTier:
     def advance(self, now: float) -> None:
         for call in self._calls:
             if now >= call.deadline and not call.is_given_up:
-                self._go_down(f"a {call.method} has not returned in time", now)
+                self._go_down(f"its {call.method} call has not returned in time", now)
         # A call that queues behind a get spins on a core, so a routine sync goes between two.
         is_due = self._sync_at == -inf or (now >= self._sync_at and not self._running("get"))
         if is_due and not self._running("sync") and self._has_room():

@@ -9,6 +9,7 @@ from pdtransfer.cache.client import CacheClient
 from pdtransfer.cache.disk import FOLDER_OVERHEAD_BYTES
 from pdtransfer.cache.drives import DISK_OVERHEAD_BYTES
 from pdtransfer.cache.index import CacheIndex
+from pdtransfer.cache.messages import CachePing
 from pdtransfer.cache.server import CacheServer
 from pdtransfer.runtime.engine_kv import EngineKV
 from tests.kit import (
@@ -27,6 +28,16 @@ from tests.kit import (
 
 def disk_bytes(chunks):
     return FOLDER_OVERHEAD_BYTES + chunks * (CHUNK_BYTES + DISK_OVERHEAD_BYTES)
+
+
+def heard(*connections):
+    """Wait until the server has read what these have sent, such as the end of a load. Until then
+    its pins hold, and a lookup in a small RAM finds no room."""
+
+    def ping(machine):
+        yield CachePing(*machine.next_id())
+
+    wait([each.run(ping(each.machine)) for each in connections], WAIT_S)
 
 
 class Engine:
@@ -51,6 +62,7 @@ class Engine:
     def lookup(self, tokens, **options):
         hit = self.index.lookup(tokens, **options).result(WAIT_S)
         hit.release()
+        heard(self.index)
         return hit.tokens
 
     def restore(self, tokens, **options):
@@ -61,6 +73,7 @@ class Engine:
             assert self.client.load(found, ids, **options).result(WAIT_S) == hit.tokens
         finally:
             hit.release()
+        heard(self.index, self.client)
         assert self.cache.holds(found, ids, options.get("start", 0))
         return hit.tokens
 
@@ -102,6 +115,7 @@ class Split(Engine):
         loads = [rank.client.load(found, ids, start) for rank, ids in tables.items()]
         wait(loads, WAIT_S)
         hit.release()
+        heard(self.index, *(rank.client for rank in self.ranks))
         assert [load.result(0) for load in loads] == [hit.tokens] * len(loads)
         assert all(rank.cache.holds(found, ids, start) for rank, ids in tables.items())
         return hit.tokens

@@ -9,13 +9,16 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 import torch
+from msgspec import structs
 
 from pdtransfer import Cancelled, ChecksumError, ConfigError, KeyExtras, PagedKV, PDError, Ranks
 from pdtransfer.cache.index import CacheIndex
+from pdtransfer.cache.messages import CacheReserve
 from pdtransfer.cache.server import CacheServer
 from pdtransfer.core.arena import Arena
 from pdtransfer.memory.stream import Stream
 from pdtransfer.runtime import shared_memory
+from tests.cache.conftest import heard
 from tests.kit import CHUNK, CHUNK_BYTES, LAYERS, WAIT_S, Cache, ask, config, prompt, until
 
 SECRET = {"pd_secret": "shared by the fleet"}
@@ -269,6 +272,19 @@ def test_a_client_that_closes_gives_its_pages_back(site):
     until(lambda: server.stats().filling_chunks)
     engine.client.close()
     until(lambda: server.stats().ram.used_bytes == 0)
+
+
+def test_a_client_that_knows_no_boot_id_yet_can_give_its_pages_back(site):
+    server, index = site.serve(), site.engine().index
+
+    def reserve():
+        return (yield CacheReserve(*index.machine.next_id(), "ab" * 16, CHUNK_BYTES, bytes(16), 0))
+
+    reply = index.run(reserve()).result(WAIT_S)
+    for boot, chunks in [("an earlier server's", 1), ("", 0)]:
+        index.loop.call(lambda now, x=boot: index.machine.finish(structs.replace(reply, boot=x)))
+        heard(index)
+        assert server.stats().filling_chunks == chunks
 
 
 def test_saves_that_wait_for_layers_leave_a_remote_load_room(site, monkeypatch):
