@@ -1,7 +1,9 @@
+import logging
 import sys
 
 from tests.sim import simulate
 
+logging.disable(logging.WARNING)  # Each planted fault would be logged.
 first, count = map(int, sys.argv[1:])
 failed = 0
 for seed in range(first, first + count):

@@ -61,7 +61,7 @@ class ReceiverNode(Rank):
         self.machine = ReceiverMachine(welcome, b"", address, LIMITS, is_gone=world.is_gone)
         self.requests, self.ledger = self.machine.requests, self.machine.requests.ledger
         equip(self, layout, Pool(pages, layout.chunk_bytes, self._is_kept))
-        self.ever_readable = set()
+        self.ever_readable, self.damaged_prompts = set(), []
         world.ports[address.init_port] = world.ports[address.alloc_port] = self
         world.by_boot[boot] = self
 

@@ -62,6 +62,7 @@ class Request:
         self.total = length if declared or world.window else 0
         self.senders = self.receivers = None
         self.reports, self.successes, self.parts = Counter(), 0, {}
+        self.cut_short = []  # each such load's node, and its tokens up to the first that it lacked
         self.port = world.number()
         world.ports[self.port] = self
 
@@ -161,11 +162,15 @@ class Request:
         def loaded(outcome):
             blocks.give_back()
             if isinstance(outcome, PDError):
+                if outcome.code == "checksum":
+                    node.damaged_prompts.append(self.tokens)
                 return self._note(outcome)
             right = functools.partial(blocks.is_right, node.layout)
             either = {weights, node.weights}
             assert any(right(x, tokens, self.start, outcome) for x in either), "a wrong byte"
             self.successes += outcome >= len(self.tokens)
+            if outcome < len(self.tokens):
+                self.cut_short.append((node, self.tokens[: outcome + 1]))
 
         future = Future(node, loaded)
         load = Load(self.space.prompt(), self.start, req_id, [blocks] * 2, [event], future)
@@ -183,7 +188,13 @@ class Request:
         for rank in range(world) if self.flow != "held" else ():
             speaker = self.senders[notifier(self.senders[0].layout.ranks, rank, world)]
             assert self.reports[rank] == 1 or not speaker.alive, "the proxy never heard"
-        assert self.successes == world or not self.must_succeed, "no progress with no fault"
+        # A chunk that one load finds damaged is dropped, and so cuts short another that shares it.
+        excused = sum(
+            any(tokens[: len(prefix)] == prefix for tokens in node.damaged_prompts)
+            for node, prefix in self.cut_short
+        )
+        is_served = self.successes + excused == world
+        assert is_served or not self.must_succeed, "no progress with no fault"
 
 
 class Fleet:
