@@ -44,8 +44,9 @@ class Server:
         port: int,
         log: Path,
         environment: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
     ) -> None:
-        self.url, self.log, self._command = f"http://{host}:{port}", log, command
+        self.url, self.log, self._command, self._cwd = f"http://{host}:{port}", log, command, cwd
         self._environment = {
             "OMP_NUM_THREADS": "1",
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -64,7 +65,12 @@ class Server:
     def start(self) -> None:
         with self.log.open("a") as log:
             self._process = subprocess.Popen(
-                self._command, env=self._environment, stdout=log, stderr=log, start_new_session=True
+                self._command,
+                cwd=self._cwd,
+                env=self._environment,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
             )
 
     def signal(self, number: int) -> None:

@@ -22,11 +22,10 @@ from typing import Any
 
 from figures import Row, spread
 from servers import HOST
-from vllm_rig import OURS, Engine, Params, new_parser, new_prompt, run, streamed_params
+from vllm_rig import OURS, TRANSFERRED, Engine, Params, new_parser, new_prompt, run, streamed_params
 
 WARM_UPS = 2
 NIXL = "NixlConnector"
-TRANSFERRED = "vllm:external_prefix_cache_hits_total"
 
 Pair = tuple[Engine, Engine]
 
@@ -49,32 +48,22 @@ def prefill(engine: Engine, prompt: list[int], params: Params | None) -> tuple[f
     return time.perf_counter(), reply.get("kv_transfer_params")
 
 
-def first_token(engine: Engine, prompt: list[int], params: Params | None) -> float:
-    with engine.post(prompt, params, stream=True) as response:
-        events = (line for line in response.iter_lines(None) if line.startswith(b"data:"))
-        first, at = next(events), time.perf_counter()
-        list(events)
-    if b'"choices"' not in first:
-        raise SystemExit(f"{engine.log.stem} answered {first!r}")
-    return at
-
-
 def held(pair: Pair, prompt: list[int]) -> float:
     ended, params = prefill(pair[0], prompt, {"do_remote_decode": True})
-    return first_token(pair[1], prompt, params) - ended
+    return pair[1].first_token(prompt, params) - ended
 
 
 def streamed(pair: Pair, prompt: list[int]) -> float:
     sending, waiting = streamed_params(pair[1].ports())
     with ThreadPoolExecutor(1) as pool:
-        first = pool.submit(first_token, pair[1], prompt, waiting)
+        first = pool.submit(pair[1].first_token, prompt, waiting)
         ended, _ = prefill(pair[0], prompt, sending)
         return first.result() - ended
 
 
 def cached(pair: Pair, prompt: list[int]) -> float:
     ended, _ = prefill(pair[1], prompt, None)
-    return first_token(pair[1], prompt, None) - ended
+    return pair[1].first_token(prompt, None) - ended
 
 
 ROWS: list[tuple[str, str, Callable[[Pair, list[int]], float]]] = [

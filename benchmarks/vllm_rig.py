@@ -1,30 +1,73 @@
-"""What the two scripts on real vLLM share: an engine, its requests, and the command line."""
+"""What the scripts on real vLLM share: an engine, its requests, and the command line."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import json
 import random
 import shlex
 import signal
 import sys
+import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import requests
 from figures import Row, show
-from servers import BIN, HOST, WAIT_S, Server, free_port
+from servers import HOST, WAIT_S, Server, free_port
 
 Params = dict[str, Any]  # a request's kv_transfer_params
 OURS = "PDTransferConnector"
+TRANSFERRED = "vllm:external_prefix_cache_hits_total"
+CPU_FLAGS = "--enforce-eager --dtype float32 --kv-cache-memory-bytes 536870912"
 _random = random.Random(0)
 
 
-class Engine(Server):
-    """Serves the model with room for a prompt of `tokens`. `transfer` is its connector's config."""
+class Api(Server):
+    """An engine, or a proxy in front of some."""
+
+    @functools.cached_property
+    def _session(self) -> requests.Session:
+        return requests.Session()
+
+    def post(
+        self, prompt: list[int], params: Params | None, *, stream: bool, name: str = ""
+    ) -> requests.Response:
+        """Ask for one token. `name` is the request's id."""
+        body = {"model": "m", "prompt": prompt, "max_tokens": 1, "temperature": 0, "stream": stream}
+        response = self._session.post(
+            f"{self.url}/v1/completions",
+            data=msgspec.json.encode(body | {"kv_transfer_params": params}),
+            headers={"Content-Type": "application/json", "X-Request-Id": name or uuid.uuid4().hex},
+            stream=stream,
+            timeout=WAIT_S,
+        )
+        if not response.ok:
+            raise SystemExit(f"{self.log.stem} answered {response.status_code}: {response.text}")
+        return response
+
+    def complete(self, prompt: list[int], params: Params | None = None, name: str = "") -> Any:
+        return self.post(prompt, params, stream=False, name=name).json()
+
+    def first_token(self, prompt: list[int], params: Params | None = None, name: str = "") -> float:
+        """When it came."""
+        with self.post(prompt, params, stream=True, name=name) as response:
+            events = (line for line in response.iter_lines(None) if line.startswith(b"data:"))
+            first, at = next(events), time.perf_counter()
+            list(events)
+        if b'"choices"' not in first:
+            raise SystemExit(f"{self.log.stem} answered {first!r}")
+        return at
+
+
+class Engine(Api):
+    """Serves the model with room for a prompt of `tokens`. `transfer` is its connector's config.
+    In the folder `cwd`, it takes the pdtransfer that lies there."""
 
     def __init__(
         self,
@@ -36,36 +79,24 @@ class Engine(Server):
         host: str = HOST,
         namespace: str | None = None,
         flags: Sequence[str] = (),
+        cwd: Path | None = None,
     ) -> None:
-        self._session, port = requests.Session(), free_port()
+        port, self.nixl_port = free_port(), free_port()
         failing = {"kv_load_failure_policy": "fail"}  # so that no recompute is timed as a transfer
         command = ["ip", "netns", "exec", namespace] if namespace else []
-        command += [str(BIN / "vllm"), "serve", args.model, "--served-model-name", "m"]
-        command += ["--host", host, "--port", str(port), "--max-model-len", str(tokens + 128)]
+        command += [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", args.model]
+        command += ["--served-model-name", "m", "--host", host, "--port", str(port)]
+        command += ["--max-model-len", str(tokens + 128)]
         command += ["--kv-transfer-config", json.dumps({**transfer, **failing})]
         command += [*shlex.split(args.vllm_flags), *flags]
         environment = {
             "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "86400",  # connections outlast an engine's pauses
             "VLLM_NIXL_SIDE_CHANNEL_HOST": host,
-            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(self.nixl_port),
         }
-        super().__init__(command, host, port, log, environment)
-
-    def post(self, prompt: list[int], params: Params | None, *, stream: bool) -> requests.Response:
-        """Ask for one token."""
-        body = {"model": "m", "prompt": prompt, "max_tokens": 1, "temperature": 0, "stream": stream}
-        response = self._session.post(
-            f"{self.url}/v1/completions",
-            json=body | {"kv_transfer_params": params},
-            stream=stream,
-            timeout=WAIT_S,
-        )
-        if not response.ok:
-            raise SystemExit(f"{self.log.stem} answered {response.status_code}: {response.text}")
-        return response
-
-    def complete(self, prompt: list[int], params: Params | None = None) -> Any:
-        return self.post(prompt, params, stream=False).json()
+        if transfer["kv_connector"] != OURS:
+            environment["VLLM_SSM_CONV_STATE_LAYOUT"] = "DS"  # which NIXL's connectors demand
+        super().__init__(command, host, port, log, environment, cwd)
 
     def ports(self) -> Params:
         """Where a decoder's ranks listen."""
@@ -80,18 +111,16 @@ def streamed_params(ports: Params) -> tuple[Params, Params]:
 
 
 def new_prompt(tokens: int) -> list[int]:
-    return [_random.randrange(100, 20_000) for _ in range(tokens)]
+    return [_random.randrange(100, 8000) for _ in range(tokens)]
 
 
-def new_parser(description: str | None) -> argparse.ArgumentParser:
+def new_parser(description: str | None, flags: str = CPU_FLAGS) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument(
-        "--vllm-flags",
-        default="--enforce-eager --dtype float32 --kv-cache-memory-bytes 536870912",
-        help="for every engine (default: %(default)s)",
+        "--vllm-flags", default=flags, help="for every engine (default: %(default)s)"
     )
     parser.add_argument("--json", type=Path, metavar="FILE")
     return parser
@@ -108,4 +137,4 @@ def run(
     show(args.model, [{name: x for name, x in row.items() if name != "times_ms"} for row in rows])
     if args.json:
         settings = {name: value for name, value in vars(args).items() if name != "json"}
-        args.json.write_text(json.dumps({"settings": settings, "rows": rows}, indent=2))
+        args.json.write_text(json.dumps({"settings": settings, "rows": rows}, indent=2, default=str))

@@ -19,6 +19,8 @@ _SMALL = {
     "num_key_value_heads": 4,
     "initializer_range": 0.05,
 }
+_8B = _SMALL | {"hidden_size": 4096, "intermediate_size": 14336}
+_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
 SHAPES = {
     "llama": ("Llama", _SMALL),
     "window": (
@@ -33,17 +35,13 @@ SHAPES = {
         | {"first_k_dense_replace": 4, "num_nextn_predict_layers": 0},
     ),
     "eagle": ("Llama", _SMALL | {"num_hidden_layers": 1}),
-    # Four layers of an 8B model, whose activations are as large. It runs with dummy weights.
-    "wide": (
-        "Llama",
-        _SMALL
-        | {"hidden_size": 4096, "intermediate_size": 14336}
-        | {"num_attention_heads": 32, "num_key_value_heads": 8},
-    ),
+    # These run with dummy weights. Four layers of an 8B model have activations as large as all.
+    "wide": ("Llama", _8B),
+    "8b": ("Llama", _8B | {"num_hidden_layers": 32}),
 }
 
 
-def make_model(folder, shape, seed=0):
+def make_model(folder, shape, seed=0, has_weights=True):
     family, sizes = SHAPES[shape]
     config = getattr(transformers, f"{family}Config")(
         vocab_size=VOCABULARY,
@@ -57,7 +55,7 @@ def make_model(folder, shape, seed=0):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "t0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-    if shape == "wide":
+    if not has_weights:
         return folder
     torch.manual_seed(seed)
     model = getattr(transformers, f"{family}ForCausalLM")(config).bfloat16()

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.gpu.conftest import GpuServer
-from tests.gpu.models import VOCABULARY, WINDOW
+from tests.gpu.models import VOCABULARY, WINDOW, make_model
 from tests.kit import prompt, until
 from tests.vllm import servers
 from tests.vllm.flows import FLOWS, held, streamed
@@ -211,7 +211,8 @@ def test_a_prefiller_is_killed_in_mid_request(engines, tmp_path):
 def test_with_no_memory_flags_an_engine_prefills_its_longest_prompt(fleet):
     """It takes the whole GPU, so it comes last. Its two pools are larger than vLLM's margin."""
     fleet.stop()
-    model, log = fleet.model("wide"), fleet.folder / "wide.log"
+    model = make_model(fleet.folder / "wide", "wide", has_weights=False)
+    log = fleet.folder / "wide.log"
     with GpuServer(model, log, "--load-format", "dummy", pd_buffer_size="4GiB") as engine:
         engine.ready()
 
