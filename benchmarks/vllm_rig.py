@@ -137,4 +137,6 @@ def run(
     show(args.model, [{name: x for name, x in row.items() if name != "times_ms"} for row in rows])
     if args.json:
         settings = {name: value for name, value in vars(args).items() if name != "json"}
-        args.json.write_text(json.dumps({"settings": settings, "rows": rows}, indent=2, default=str))
+        args.json.write_text(
+            json.dumps({"settings": settings, "rows": rows}, indent=2, default=str)
+        )

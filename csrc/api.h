@@ -5,7 +5,7 @@
 #define PDT_API extern "C" __attribute__((visibility("default")))
 
 // Raised whenever a struct or a signature changes, so that a stale build is refused.
-constexpr int PDT_ABI = 4;
+constexpr int PDT_ABI = 5;
 
 // After a negative status, pdt_error() holds the calling thread's message.
 enum : int { PDT_OK = 0, PDT_PENDING = 1, PDT_USAGE = -1, PDT_FAILED = -2 };
@@ -22,6 +22,7 @@ struct PdtCache {
   int64_t part_bytes;  // one token of one head of one part
   int64_t run_bytes;   // what lies together: part_bytes, or one element if `dim` is strided
   int64_t alignment;   // a power of two, at most 16, that divides every address and run
+  int64_t by_layer;    // 1 for a recurrent state: block_ids has one block for each layer
 };
 
 struct PdtPool {

@@ -33,7 +33,7 @@ struct Args {
   char* pool;              // at the region's offset
   unsigned long long* sums;
   int64_t page_bytes, token_bytes;
-  uint32_t items, num_layers, first_head, row_words;
+  uint32_t items, num_layers, first_head, row_words, by_layer;
   uint32_t cell_bytes, part_bytes, run_bytes, unit_bytes;
   Divisor items_per_chunk, heads, tiles_per_head, cell_vectors, block_size;
   const int32_t* device_table;
@@ -82,7 +82,7 @@ __device__ uint64_t move_tile(const Args& args, uint32_t row, uint32_t tile) {
   if (layer >= args.num_layers) return 0;
   uint32_t first = (rest - layer * args.tiles_per_head.value) * kTile + threadIdx.x % 32;
   uint32_t vectors = args.table(row + kTokens) * args.cell_vectors.value;
-  uint32_t lead = args.table(row + kLead);
+  uint32_t lead = args.table(row + kLead), ids = row + kIds + layer * args.by_layer;
   uint64_t offset =
       (uint64_t(layer * args.heads.value + head) * vectors + first) * sizeof(Vector);
   char* packed = args.pool + args.table(row + kPage) * args.page_bytes + offset;
@@ -104,7 +104,7 @@ __device__ uint64_t move_tile(const Args& args, uint32_t row, uint32_t tile) {
     uint32_t byte = (vector - token * args.cell_vectors.value) * sizeof(Vector);
     uint32_t block = args.block_size.divide(lead + token);
     uint32_t slot = lead + token - block * args.block_size.value;
-    int32_t id = args.table(row + kIds + block);
+    int32_t id = args.table(ids + block);
     char* place = base + uint32_t(id) * strides.block + slot * strides.token + byte +
                   (byte < args.part_bytes ? 0 : strides.part - args.part_bytes);
     paged[i] = id == kSkipped || first + 32 * i >= vectors ? nullptr : place;
@@ -156,7 +156,7 @@ __device__ char* locate(const Args& args, uint32_t row, uint64_t offset) {
   uint32_t token = args.table(row + kLead) + within / args.cell_bytes;
   uint32_t part = within % args.cell_bytes >= args.part_bytes, byte = within % args.part_bytes;
   uint32_t block = args.block_size.divide(token), layer = args.heads.divide(plane);
-  int32_t id = args.table(row + kIds + block);
+  int32_t id = args.table(row + kIds + block + layer * args.by_layer);
   if (id == kSkipped) return nullptr;
   const PdtLayer& strides = args.layers[layer];
   return reinterpret_cast<char*>(
@@ -266,6 +266,7 @@ void launch_copy(const Launch& launch, const PdtCopy& copy, const Plan& plan) {
   args.num_layers = uint32_t(copy.layers);
   args.first_head = uint32_t(copy.first_head);
   args.row_words = uint32_t(plan.row_words);
+  args.by_layer = uint32_t(cache.by_layer);
   args.cell_bytes = uint32_t(plan.cell_bytes);
   args.part_bytes = uint32_t(cache.part_bytes);
   args.run_bytes = uint32_t(cache.run_bytes);

@@ -27,7 +27,7 @@ char* slice_of(const PdtCopy& copy, const int32_t* row) {
 char* cell_of(const PdtCopy& copy, const int32_t* row, int64_t layer, int64_t head, int64_t token) {
   const PdtLayer& strides = copy.cache->layers[copy.first_layer + layer];
   uint32_t at = uint32_t(row[kLead] + token), block_size = uint32_t(copy.cache->block_size);
-  int32_t id = row[kIds + at / block_size];
+  int32_t id = row[kIds + at / block_size + layer * copy.cache->by_layer];
   if (id == kSkipped) return nullptr;
   return reinterpret_cast<char*>(strides.base + id * strides.block +
                                  at % block_size * strides.token +

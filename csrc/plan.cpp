@@ -30,24 +30,32 @@ void check_distinct(const int64_t* pages, int64_t count) {
   REQUIRE(twice == sorted.end(), "page %ld is named twice; give each chunk its own page", *twice);
 }
 
+int32_t checked_id(const PdtCopy& copy, int64_t at) {
+  int32_t id = copy.block_ids[at];
+  REQUIRE(id >= 0 && id < copy.cache->num_blocks,
+          "block id %d (block_ids[%ld]) is outside the cache, which has %ld blocks", id, at,
+          copy.cache->num_blocks);
+  return id;
+}
+
 void fill_row(const PdtCopy& copy, int64_t chunk, int32_t* row) {
   const PdtCache& cache = *copy.cache;
   int64_t start = chunk * copy.chunk_tokens;
   int64_t tokens = std::min(copy.chunk_tokens, copy.end_token - start);
+  row[kTokens] = int32_t(tokens);
+  row[kLead] = int32_t(start % cache.block_size);
+  if (cache.by_layer) {
+    for (int64_t layer = 0; layer < copy.layers; ++layer)
+      row[kIds + layer] = checked_id(copy, copy.first_layer + layer);
+    return;
+  }
   int64_t first = start / cache.block_size, last = (start + tokens - 1) / cache.block_size;
   REQUIRE(last < copy.num_block_ids,
           "chunk %ld needs %ld block ids (blocks of %ld tokens), but block_ids has %ld", chunk,
           last + 1, cache.block_size, copy.num_block_ids);
-  row[kTokens] = int32_t(tokens);
-  row[kLead] = int32_t(start % cache.block_size);
   int64_t skipped = copy.first_token / cache.block_size;
-  for (int64_t at = first; at <= last; ++at) {
-    int32_t id = at < skipped ? kSkipped : copy.block_ids[at];
-    REQUIRE(at < skipped || (id >= 0 && id < cache.num_blocks),
-            "block id %d (block_ids[%ld]) is outside the cache, which has %ld blocks", id, at,
-            cache.num_blocks);
-    row[kIds + at - first] = id;
-  }
+  for (int64_t at = first; at <= last; ++at)
+    row[kIds + at - first] = at < skipped ? kSkipped : checked_id(copy, at);
 }
 
 }  // namespace
@@ -63,6 +71,10 @@ Plan make_plan(const PdtCopy& copy) {
   REQUIRE(copy.first_token >= 0 && copy.end_token >= 0,
           "first_token (%ld) and end_token (%ld) must not be negative", copy.first_token,
           copy.end_token);
+  REQUIRE(!cache.by_layer ||
+              (copy.num_block_ids == cache.num_layers && copy.end_token <= cache.block_size),
+          "a state takes a block id for each of its %ld layers, and has %ld rows",
+          cache.num_layers, cache.block_size);
 
   Plan plan{};
   plan.cell_bytes = cache.parts * cache.part_bytes;
@@ -70,7 +82,8 @@ Plan make_plan(const PdtCopy& copy) {
   int64_t longest = std::min(copy.chunk_tokens, copy.end_token);
   REQUIRE(longest <= kIndexLimit / plan.cell_bytes - cache.block_size,
           "one head of a chunk of %ld tokens takes 2 GiB or more; use smaller chunks", longest);
-  plan.row_words = kIds + (longest + 2 * cache.block_size - 2) / cache.block_size;
+  int64_t most_blocks = (longest + 2 * cache.block_size - 2) / cache.block_size;
+  plan.row_words = kIds + (cache.by_layer ? copy.layers : most_blocks);
   plan.table.resize(copy.count * plan.row_words);
 
   const int64_t* chunks = reinterpret_cast<const int64_t*>(&copy + 1);

@@ -7,7 +7,8 @@
 namespace pdt {
 
 // A chunk's row in the table: its page, its token count, how far into its first block it starts,
-// and then its block ids. They are copied, so the ids that were checked are the ids that are used.
+// and then its block ids, which for a state are those of the region's layers. They are copied, so
+// the ids that were checked are the ids that are used.
 enum : int { kPage, kTokens, kLead, kIds };
 constexpr int32_t kSkipped = -1;  // in place of the id of a block before first_token
 

@@ -26,7 +26,7 @@ from pdtransfer.errors import (
 if TYPE_CHECKING:
     from pdtransfer.config import PDConfig
     from pdtransfer.core.spec import TransferSpec
-    from pdtransfer.memory.paged import PagedKV
+    from pdtransfer.memory.paged import PagedKV, PagedState
     from pdtransfer.model.keys import KeyExtras
     from pdtransfer.model.layout import Ranks
     from pdtransfer.receiver import Receiver
@@ -44,6 +44,7 @@ __all__ = [
     "PDConfig",
     "PDError",
     "PagedKV",
+    "PagedState",
     "PeerLost",
     "PoolFull",
     "PromptMismatch",
@@ -63,6 +64,7 @@ _LAZY = {
     "KeyExtras": "model.keys",
     "PDConfig": "config",
     "PagedKV": "memory.paged",
+    "PagedState": "memory.paged",
     "Ranks": "model.layout",
     "Receiver": "receiver",
     "Sender": "sender",

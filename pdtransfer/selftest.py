@@ -8,16 +8,17 @@ import uuid
 from collections.abc import Iterator
 
 import torch
+from msgspec import structs
 
 from pdtransfer.config import PDConfig
 from pdtransfer.core import messages as wire
 from pdtransfer.core.messages import HOST
 from pdtransfer.core.spec import TransferSpec
 from pdtransfer.errors import ConfigError, IncompatiblePeer
-from pdtransfer.memory.paged import PagedKV
+from pdtransfer.memory.paged import PagedKV, PagedState
 from pdtransfer.memory.pool import Pool
 from pdtransfer.model.keys import KeyExtras
-from pdtransfer.model.layout import Layout
+from pdtransfer.model.layout import KVGroup, Layout
 from pdtransfer.proxy.doctor import SLOW_BYTES_PER_S, SLOW_WARNING
 from pdtransfer.runtime import probe
 from pdtransfer.runtime.agent import Agent
@@ -96,9 +97,31 @@ def _summary(welcome: wire.Welcome) -> str:
     layout, where = welcome.layout, "host memory" if welcome.device == HOST else "a GPU"
     groups = " and ".join(
         f"{len(g.layer_ids)} layers of {g.heads} heads of {g.cell_bytes} bytes ({g.dtype})"
+        + (f" in {g.block_size} rows of the state {g.state!r}" if g.state else "")
         for g in layout.groups
     )
     return f"{layout.model}, {groups}, {welcome.pages} pages in {where}"
+
+
+def _mirror(group: KVGroup, device: torch.device) -> PagedKV:
+    """One random block of all of a group's heads."""
+    shape = 1, group.total_heads, group.block_size, group.cell_bytes
+    block = torch.randint(256, shape, dtype=torch.uint8, device=device)
+    ids, heads = group.layer_ids, group.total_heads
+    layers = [block.view(getattr(torch, group.dtype))] * len(ids)
+    if group.state:
+        return PagedState(
+            layers, "block head row dim", group.state, layer_ids=ids, total_heads=heads
+        )
+    return PagedKV(
+        layers,
+        "block head token dim",
+        layer_ids=ids,
+        total_heads=heads,
+        window=group.window,
+        opaque=group.opaque,
+        tokens_per_entry=group.tokens_per_entry,
+    )
 
 
 def _time_a_transfer(
@@ -108,27 +131,19 @@ def _time_a_transfer(
     on_gpu = ours.pd_buffer_device != "cpu" and torch.cuda.is_available()
     device, layout = torch.device("cuda" if on_gpu else "cpu"), welcomes[0].layout
     groups = [g for w in welcomes if w.layout.ranks.tp_rank == 0 for g in w.layout.groups]
-    kv = []
-    for group in groups:
-        shape = 1, group.total_heads, group.block_size, group.cell_bytes
-        layer = torch.randint(256, shape, dtype=torch.uint8, device=device)
-        layers = [layer.view(getattr(torch, group.dtype))] * len(group.layer_ids)
-        options = {"total_heads": group.total_heads, "window": group.window}
-        dims = "block head token dim"
-        kv.append(PagedKV(layers, dims, layer_ids=group.layer_ids, opaque=group.opaque, **options))
-    chunk_bytes = layout.chunk_tokens * sum(
-        len(g.layer_ids) * g.total_heads * g.cell_bytes for g in groups
-    )
-    chunks = max(1, min(_TEST_BYTES // chunk_bytes, min(w.pages for w in welcomes) // 4))
+    kv = [_mirror(group, device) for group in groups]
+    whole = tuple(structs.replace(group, heads=group.total_heads) for group in groups)
+    page_bytes = Layout(layout.model, layout.chunk_tokens, whole).page_bytes
+    chunks = max(1, min(_TEST_BYTES // page_bytes, min(w.pages for w in welcomes) // 4))
     config = dataclasses.replace(
         ours,
         pd_role="sender",
-        pd_buffer_size=2 * chunks * chunk_bytes,
+        pd_buffer_size=2 * chunks * page_bytes,
         pd_buffer_device=None if on_gpu and ours.pd_buffer_device != "cpu" else "cpu",
         pd_skip_proxy_notification=True,
     )
     tokens = [0] * (chunks * layout.chunk_tokens)
-    tables = [[0] * len(tokens)] * len(kv)
+    tables = [[0] if each.state else [0] * len(tokens) for each in kv]
     times = []
     with Sender(config, kv, layout.model) as sender:
         for _ in range(3):  # the first also pays for the connection

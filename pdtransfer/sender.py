@@ -48,7 +48,8 @@ class Transfer:
         `block_ids` must keep their KV until its `blocks_free`, another Future, has ended.
 
         By default the prompt ends at the spec's `total_tokens`, or without those here. With
-        `layers_done`, only this rank's first so many layers are computed yet.
+        `layers_done`, only this rank's first so many attention layers are computed yet. A
+        recurrent state leaves after the last step's call without it.
         """
         runtime, request, fresh = self._runtime, self._request, snapshot(tokens)
         count = self._tokens + len(fresh)
@@ -76,18 +77,22 @@ class Transfer:
         self._runtime.cancel(self._request)
 
     def _groups_in(self, layers_done: int | None) -> int:
-        groups, layers = self._runtime.layer_groups, len(self._engine.layout.layer_ids)
+        groups, layout = self._runtime.layer_groups, self._engine.layout
         if layers_done is None:
             return groups
-        return layer_groups_done(max(int(layers_done), 0), layers, groups)
+        done = layer_groups_done(max(int(layers_done), 0), len(layout.layer_ids), groups)
+        # A state's layer may come after the last one with attention.
+        return min(done, groups - 1) if layout.state_chunks else done
 
     def _total(self, count: int, is_last: bool) -> int:
         layout, total = self._engine.layout, self._request.spec.total_tokens
-        if layout.chunks(total or count) > MAX_CHUNKS:
+        if layout.chunks(total or count) + layout.state_chunks > MAX_CHUNKS:
             raise UsageError(f"{total or count} tokens are over the limit of {MAX_CHUNKS} chunks")
         if total is None:
-            if layout.windows and not is_last:
-                raise UsageError("with a sliding window, chunked prefill needs total_tokens")
+            if not (layout.has_prefixes or is_last):
+                raise UsageError(
+                    "with a sliding window or a recurrent state, chunked prefill needs total_tokens"
+                )
             return count if is_last else 0
         if count > total or (is_last and count != total):
             raise UsageError(f"total_tokens is {total}, but this call makes it {count} tokens")

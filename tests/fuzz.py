@@ -95,7 +95,7 @@ def one_input(raw):
                 action.done([], now)
             elif isinstance(action, Write):
                 welcome = sender.peers.by_boot[action.peer].welcome
-                end = welcome.address + welcome.pages * welcome.layout.chunk_bytes
+                end = welcome.address + welcome.pages * welcome.layout.page_bytes
                 assert all(welcome.address <= at <= end - n for _, at, n in action.ranges)
                 action.done(1, now)
 

@@ -39,6 +39,7 @@ class Claim:
     ready: int = 0  # how many of the wanted are in RAM
     beyond: int = 0  # how many more there are, for which RAM has no room
     brought_bytes: int = 0
+    held: list[int] = field(default_factory=list)  # the chunks that a survey has found
     # A reservation's.
     filling: list[Chunk] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)  # its answer so far

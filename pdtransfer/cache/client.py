@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Sequence
 from concurrent.futures import Future
 
-from pdtransfer.cache import messages as wire
-from pdtransfer.cache import shards
+from pdtransfer.cache import copies
 from pdtransfer.cache.connection import Connection
 from pdtransfer.cache.copies import CacheLoad, Copies, SavedPrompt, SaveStep
+from pdtransfer.cache.sections import prompts_for, sections_of
 from pdtransfer.config import PDConfig
 from pdtransfer.core.actions import Event
 from pdtransfer.core.base import SendFuture
+from pdtransfer.errors import UsageError
 from pdtransfer.model.keys import KeyExtras, Tokens
 from pdtransfer.model.sharding import layer_groups_done
 from pdtransfer.runtime.engine_kv import BlockIds, EngineKV, snapshot
@@ -32,7 +35,7 @@ class LoadFuture(Future[int]):
 class CacheClient(Connection):
     def __init__(self, config: PDConfig, address: str, engine: EngineKV) -> None:
         self.engine, self.layout = engine, engine.layout
-        page_bytes, on_host = shards.Shard.of(self.layout).page_bytes, engine.device.type == "cpu"
+        page_bytes, on_host = copies.page_bytes(self.layout), engine.device.type == "cpu"
         pages = max(2, min(config.pages(page_bytes), POOL_BYTES // page_bytes))
         self.mover = open_mover(config, engine.groups, engine.device, page_bytes, pages)
         super().__init__(config, address)
@@ -41,7 +44,7 @@ class CacheClient(Connection):
             self.layout,
             this_process(),
             pool_pages=pages,
-            batch_chunks=max(1, _HOST_BATCH_BYTES // page_bytes) if on_host else wire.MAX_KEYS,
+            batch_bytes=_HOST_BATCH_BYTES if on_host else sys.maxsize,
             launches_block=on_host,
         )
         self.loop.resources.callback(self.mover.close)
@@ -49,8 +52,8 @@ class CacheClient(Connection):
 
     def open(self, extras: KeyExtras | None = None, model: str | None = None) -> CacheTransfer:
         """A handle for one request's saves. `model` is a name to use in place of the layout's."""
-        shard, space = shards.namespace(self.layout, model)
-        return CacheTransfer(self, SavedPrompt(shard, space.prompt((), extras)))
+        sections = sections_of(self.layout, model)
+        return CacheTransfer(self, SavedPrompt(sections, prompts_for(sections, extras)))
 
     def load(
         self,
@@ -67,10 +70,12 @@ class CacheClient(Connection):
         With `by_layer`, each of the Future's `layer_groups` ends as soon as it is verified.
         """
         tables = self.engine.tables(block_ids, start, len(tokens), None)
-        shard, space = shards.namespace(self.layout, model)
+        sections = sections_of(self.layout, model)
+        if by_layer and len(sections) > 1:
+            raise UsageError("only layers of one kind load layer by layer")
         future = LoadFuture(self.copies.layer_groups * by_layer)
-        prompt, groups = space.prompt((), extras), future.layer_groups
-        load = CacheLoad(shard, prompt, snapshot(tokens), int(start), tables, self.events(), groups)
+        keyed, groups = (sections, prompts_for(sections, extras)), future.layer_groups
+        load = CacheLoad(*keyed, snapshot(tokens), int(start), tables, self.events(), groups)
         self.run(self.copies.load(load), future, *groups)
         return future
 
@@ -93,18 +98,31 @@ class CacheTransfer:
         self._step: SaveStep | None = None
 
     def extend(
-        self, tokens: Tokens, block_ids: BlockIds, *, layers_done: int | None = None
+        self,
+        tokens: Tokens,
+        block_ids: BlockIds,
+        *,
+        layers_done: int | None = None,
+        kept_from: Sequence[int] = (),
+        state_at: int = 0,
     ) -> SendFuture:
         """Save the whole chunks so far that the cache lacks, as far as it has room. The Future
         ends with how many those were. After `layers_done`, calls with no tokens must follow, up
-        to the last layer."""
+        to the last layer.
+
+        `kept_from` has, for each PagedKV, the first token that a sliding window still holds. A
+        recurrent state is saved if `state_at`, the tokens that it stands for, ends a chunk.
+        """
         client, step, fresh = self._client, self._step, snapshot(tokens)
         groups = client.copies.layer_groups
         done = groups if layers_done is None else client.groups_in(layers_done)
         if step is None or len(fresh) or len(step.computed) == groups:
             size, count = client.layout.chunk_tokens, self._tokens + len(fresh)
-            tables = client.engine.tables(block_ids, 0, count // size * size, None)
-            step = SaveStep(fresh, tables, SendFuture(), [client.events()] * done)
+            tables = client.engine.tables(block_ids, 0, count // size * size, count)
+            if state_at > count:
+                raise UsageError(f"a state after {state_at} tokens needs them all, not {count}")
+            step = SaveStep(fresh, tables, SendFuture(), kept_from, state_at)
+            step.computed += [client.events()] * done
             client.run(client.copies.save(self._saved, step), step.future)
             self._step, self._tokens = step, count
         elif done > len(step.computed):

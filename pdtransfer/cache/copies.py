@@ -5,19 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pdtransfer.cache import messages as wire
 from pdtransfer.cache import shards
+from pdtransfer.cache.sections import Entry, Section, sections_of
 from pdtransfer.cache.session import ClientMachine, Operation, Outcome, Until
 from pdtransfer.core.actions import (
     Connect,
     Disconnect,
     Event,
     Map,
+    Mapped,
     Pack,
     Resolve,
     Tables,
@@ -38,7 +40,7 @@ from pdtransfer.errors import (
 )
 from pdtransfer.model.keys import KEY_BYTES, Prompt, Tokens
 from pdtransfer.model.layout import Layout
-from pdtransfer.model.parts import Run, cut
+from pdtransfer.model.parts import Run
 from pdtransfer.model.sharding import Slice
 
 
@@ -46,8 +48,8 @@ from pdtransfer.model.sharding import Slice
 class SavedPrompt:
     """One request's saves."""
 
-    shard: shards.Shard
-    prompt: Prompt
+    sections: Sequence[Section]
+    prompts: list[Prompt]  # as each section keys it. They share their tokens
     is_cancelled: bool = False
 
 
@@ -56,13 +58,16 @@ class SaveStep:
     tokens: Tokens  # the new ones
     tables: Tables
     future: SendFuture
+    # For each PagedKV with a sliding window, the first token that its blocks still hold.
+    kept_from: Sequence[int] = ()
+    state_at: int = 0  # the tables' recurrent state is that after so many tokens, if any
     # For each layer group that is computed, the events that its pack must wait for.
     computed: list[Sequence[Event]] = field(default_factory=list)
 
 
 class CacheLoad(NamedTuple):
-    shard: shards.Shard
-    prompt: Prompt
+    sections: Sequence[Section]
+    prompts: list[Prompt]
     tokens: Tokens
     start: int
     tables: Tables
@@ -72,15 +77,33 @@ class CacheLoad(NamedTuple):
 
 class _Route(NamedTuple):
     boot: str
-    mapped: str  # the boot id again if the server's memory is mapped, and otherwise empty
+    is_mapped: bool  # the server's memory, into ours
     metadata: bytes = b""
     address: int = 0
+    page_bytes: int = 0  # of the server's pages, for the section that is being moved
+
+    @property
+    def memory(self) -> Mapped | None:
+        return Mapped(self.boot, self.page_bytes) if self.is_mapped else None
+
+
+class _Share(NamedTuple):
+    """What one save or load moves of one section."""
+
+    section: Section
+    keys: bytes  # of the prompt's chunks, up to the last one that moves
+    first_token: int
 
 
 class _Batch(NamedTuple):
     chunks: list[int]
     remote_pages: list[int]
     pages: list[int]  # those that the kernels use: the same if they are mapped, or else ours
+
+
+def page_bytes(layout: Layout) -> int:
+    """Of a client's own pool, whose pages hold an entry of any section."""
+    return max(section.shard.page_bytes for section in sections_of(layout))
 
 
 class Copies:
@@ -91,31 +114,32 @@ class Copies:
         process: Process | None,
         *,
         pool_pages: int,
-        batch_chunks: int,
+        batch_bytes: int,
         launches_block: bool,
     ) -> None:
         """Our pool is used only with a server on another host. `launches_block` on the CPU, where
         a launch is the copy itself."""
         self._machine, self._layout, self._process = machine, layout, process
-        self._batch_chunks, self._launches_block = batch_chunks, launches_block
-        shard = shards.Shard.of(layout)
-        self._page_bytes, self._slices = shard.page_bytes, shard.slices
-        self.layer_groups = max(piece.layer_group for piece in self._slices) + 1
-        self._sums = struct.Struct(f"<{len(self._slices)}Q")
+        self._batch_bytes, self._launches_block = batch_bytes, launches_block
+        self._page_bytes = page_bytes(layout)
+        self.layer_groups = max(x.layer_group for x in sections_of(layout)[0].slices) + 1
         self.pages = Pages(pool_pages, rotate=False)
         self._boot, self._attached = "", Outcome()
         machine.on_new_server = self._on_new_server
 
     def save(self, saved: SavedPrompt, step: SaveStep) -> Operation[int]:
-        """Offer all whole chunks so far. Returns how many the server lacked and had room for."""
+        """Offer all whole chunks so far. Returns how many entries the server lacked and had room
+        for."""
         try:
-            saved.prompt.extend(step.tokens)
-            keys, first, stored = shards.keys_of(saved.prompt), 0, 0
-            while first < len(keys) // KEY_BYTES:  # more than once for more than the RAM holds
-                answered, count = yield from self._save(saved, step, keys, first)
-                first, stored = first + answered, stored + count
-                if not count:
-                    break
+            saved.prompts[0].extend(step.tokens)
+            stored = 0
+            for section, prompt in zip(saved.sections, saved.prompts, strict=True):
+                share, first = self._to_save(section, shards.keys_of(prompt), step)
+                while first < len(share.keys) // KEY_BYTES:  # again for more than the RAM holds
+                    answered, count = yield from self._save(saved, step, share, first)
+                    first, stored = first + answered, stored + count
+                    if not count:
+                        break
             return stored
         except UsageError:
             saved.is_cancelled = True  # or later tokens would be keyed in the place of these
@@ -124,23 +148,35 @@ class Copies:
             self._machine.out.append(Resolve(step.future.blocks_free, None))
 
     def load(self, load: CacheLoad) -> Operation[int]:
-        load.prompt.extend(load.tokens)
-        end, keys = len(load.prompt), shards.keys_of(load.prompt)
+        load.prompts[0].extend(load.tokens)
+        end, size = len(load.prompts[0]), self._layout.chunk_tokens
         if load.start >= end:
             return load.start
-        chunks = list(range(load.start // self._layout.chunk_tokens, self._layout.chunks(end)))
-        while chunks:
-            del chunks[: (yield from self._load(load, keys, chunks))]
+        for section, prompt in zip(load.sections, load.prompts, strict=True):
+            first_token = section.reach.first_token(load.start, end)
+            share = _Share(section, shards.keys_of(prompt), first_token)
+            chunks = list(range(first_token // size, self._layout.chunks(end)))
+            while chunks:
+                del chunks[: (yield from self._load(load, share, chunks))]
         return end
 
-    def _load(self, load: CacheLoad, keys: bytes, missing: list[int]) -> Operation[int]:
+    def _to_save(self, section: Section, keys: bytes, step: SaveStep) -> tuple[_Share, int]:
+        """What the engine has of a section, and the first chunk of that."""
+        size = self._layout.chunk_tokens
+        if section.reach.is_state:
+            chunks = 0 if step.state_at % size else step.state_at // size
+            return _Share(section, keys[: chunks * KEY_BYTES], 0), max(chunks - 1, 0)
+        has_lost = section.reach.window and step.kept_from
+        kept_from = max(step.kept_from[group] for group in section.groups) if has_lost else 0
+        return _Share(section, keys, kept_from), section.first_whole_entry(kept_from)
+
+    def _load(self, load: CacheLoad, share: _Share, missing: list[int]) -> Operation[int]:
         """Load as many of the leading chunks as the server has room for, and say how many."""
-        machine, shard = self._machine, load.shard
+        machine, shard = self._machine, share.section.shard
         reply = yield wire.CacheLookup(
             *machine.next_id(),
             [shard.id.hex()],
-            keys,
-            missing[0],
+            *share.section.reach.in_use(share.keys, missing[0]),
             locate=True,
             in_spans=True,
             described=shards.described([shard]),
@@ -150,15 +186,17 @@ class Copies:
         try:
             if not chunks:
                 raise PeerLost("the cache no longer holds these chunks")
-            route = yield from self._route(reply.boot)
-            sums = dict(zip(chunks, map(self._unpacked_sums, reply.checksums), strict=False))
+            route = (yield from self._route(reply.boot))._replace(page_bytes=shard.page_bytes)
+            sums = dict(zip(chunks, reply.checksums, strict=False))
             for span in self._spans(len(chunks), route):
                 batch = yield from self._borrow(route, chunks[span], reply.slots[span], spare=0)
                 try:
                     yield from self._exchange(route, batch, is_read=True)
-                    runs = self._runs(keys, batch, load.start, sums)
                     futures = load.layer_groups if batch.chunks[-1] == missing[-1] else ()
-                    damaged = yield from self._unpack(route, load, runs, futures)
+                    places = yield from self._unpack(
+                        route, load, _runs(share, batch, sums), futures
+                    )
+                    damaged = [place // share.section.entries_a_chunk for place in places]
                 finally:
                     self._give_back(route, batch.pages)
                 if damaged:
@@ -169,12 +207,13 @@ class Copies:
         return len(chunks)
 
     def _save(
-        self, saved: SavedPrompt, step: SaveStep, keys: bytes, first: int
+        self, saved: SavedPrompt, step: SaveStep, share: _Share, first: int
     ) -> Operation[tuple[int, int]]:
         """Returns for how many chunks from `first` on the server answered, and how many it took."""
-        machine, described = self._machine, shards.described([saved.shard])
-        names = *machine.next_id(), saved.shard.id.hex(), self._page_bytes
-        reply = yield wire.CacheReserve(*names, keys, first, self._process, described)
+        machine, shard = self._machine, share.section.shard
+        names, described = (*machine.next_id(), shard.id.hex()), shards.described([shard])
+        keys = share.section.reach.in_use(share.keys, first)
+        reply = yield wire.CacheReserve(*names, shard.page_bytes, *keys, self._process, described)
         pages = {index: page for index, page in enumerate(reply.slots, first) if page != SKIP}
         chunks, remote_pages = list(pages), list(pages.values())
         if not chunks:
@@ -182,18 +221,18 @@ class Copies:
         checksums: list[bytes] = []
         is_still_written = False
         try:
-            route = yield from self._route(reply.boot)
+            route = (yield from self._route(reply.boot))._replace(page_bytes=shard.page_bytes)
             for span in self._spans(len(chunks), route):
                 # A save can wait for layers that are computed only after a load, so it leaves room.
                 spare = self.pages.total // 2
                 batch = yield from self._borrow(route, chunks[span], remote_pages[span], spare)
                 try:
-                    rows = yield from self._pack(route, saved, step, self._runs(keys, batch))
+                    rows = yield from self._pack(route, saved, step, _runs(share, batch, {}))
                     yield from self._exchange(route, batch, is_read=False)
                 finally:
                     is_still_written = not batch.pages
                     self._give_back(route, batch.pages)
-                checksums += [self._sums.pack(*column) for column in zip(*rows, strict=True)]
+                checksums += [struct.pack(f"<{len(x)}Q", *x) for x in zip(*rows, strict=True)]
         finally:
             if not is_still_written:  # otherwise the server must keep its pages in quarantine
                 machine.finish(reply, checksums=checksums)
@@ -202,22 +241,6 @@ class Copies:
         return len(reply.slots), len(chunks)
 
     # ---- kernels
-
-    def _runs(
-        self, keys: bytes, batch: _Batch, start: int = 0, sums: dict[int, Any] | None = None
-    ) -> list[Run]:
-        names = [keys[i * KEY_BYTES : (i + 1) * KEY_BYTES].hex() for i in batch.chunks]
-        tokens = range(start, (batch.chunks[-1] + 1) * self._layout.chunk_tokens)
-        runs = []
-        for number, piece in enumerate(self._slices):
-            column = [sums[index][number] if sums else None for index in batch.chunks]
-            chunks = zip(names, batch.chunks, batch.pages, column, strict=True)
-            runs.append(cut(self._layout, piece, piece.target, chunks, tokens, 0))
-        return runs
-
-    def _unpacked_sums(self, stored: bytes) -> Sequence[int | None]:
-        is_whole = len(stored) == self._sums.size
-        return self._sums.unpack(stored) if is_whole else [None] * len(self._slices)
 
     def _pack(
         self, route: _Route, saved: SavedPrompt, step: SaveStep, runs: list[Run]
@@ -239,7 +262,7 @@ class Copies:
                 break
             ours, done = [x for x in runs if first <= x.piece.layer_group < end], Outcome()
             after = [event for events in step.computed[first:end] for event in events]
-            machine.out.append(Pack(step.tables, ours, after, is_revoked, done, route.mapped))
+            machine.out.append(Pack(step.tables, ours, after, is_revoked, done, route.memory))
             launched.append((ours, done))
             first = end
         yield Until(lambda: all(done.has_ended() for _, done in launched))
@@ -250,7 +273,7 @@ class Copies:
         rows: dict[Slice, list[int]] = {}
         for ours, done in launched:
             rows |= dict(zip([run.piece for run in ours], (yield from done.wait()), strict=True))
-        return [rows[piece] for piece in self._slices]
+        return [rows[run.piece] for run in runs]
 
     def _unpack(
         self, route: _Route, load: CacheLoad, runs: list[Run], futures: Sequence[Future[None]]
@@ -262,7 +285,7 @@ class Copies:
         for number in range(len(by_group)):
             for ours in by_group[len(launched) : number + 1 if self._launches_block else None]:
                 launched.append(Outcome())
-                out.append(Unpack(load.tables, ours, load.after, launched[-1], route.mapped))
+                out.append(Unpack(load.tables, ours, load.after, launched[-1], route.memory))
             yield Until(launched[number].has_ended)
             if launched[number].value:
                 break
@@ -284,11 +307,11 @@ class Copies:
         try:
             machine.out.append(Map(boot, is_mapped := Outcome()))
             if (yield from is_mapped.wait()):
-                return attached(_Route(boot, boot), machine.now)
+                return attached(_Route(boot, True), machine.now)
             reply = yield wire.CacheAttach(*machine.next_id())
             machine.out.append(Connect(reply.boot, reply.metadata, connected := Outcome()))
             yield from connected.wait()
-            attached(_Route(reply.boot, "", reply.metadata, reply.address), machine.now)
+            attached(_Route(reply.boot, False, reply.metadata, reply.address), machine.now)
         except PDError as error:
             log.warning("cannot reach the cache's memory: %s", error)
             if error.retryable and machine.boot == boot:
@@ -302,13 +325,14 @@ class Copies:
         return route
 
     def _spans(self, count: int, route: _Route) -> Iterator[slice]:
-        most = min(self._batch_chunks, count if route.mapped else self.pages.total // 2)
+        most = max(self._batch_bytes // route.page_bytes, 1)
+        most = min(most, count if route.is_mapped else self.pages.total // 2)
         return (slice(first, first + most) for first in range(0, count, most))
 
     def _borrow(
         self, route: _Route, chunks: list[int], remote_pages: list[int], spare: int
     ) -> Operation[_Batch]:
-        if route.mapped:
+        if route.is_mapped:
             return _Batch(chunks, remote_pages, remote_pages)
         needed, machine = len(chunks) + spare, self._machine
         deadline = machine.now + machine.limits.allocation_s
@@ -319,18 +343,20 @@ class Copies:
         return _Batch(chunks, remote_pages, self.pages.take(len(chunks)))
 
     def _give_back(self, route: _Route, pages: list[int]) -> None:
-        for page in () if route.mapped else pages:
+        for page in () if route.is_mapped else pages:
             self.pages.give(page)
 
     def _exchange(self, route: _Route, batch: _Batch, *, is_read: bool) -> Operation[None]:
         """If it gives up on a copy that is under way, it takes the batch's pages away with it."""
-        machine, size, done = self._machine, self._page_bytes, Outcome()
+        machine, size, done = self._machine, route.page_bytes, Outcome()
         if route.boot != self._boot:
             raise PeerLost("the cache server restarted")
-        if route.mapped:
+        if route.is_mapped:
             return
         pairs = zip(batch.pages, batch.remote_pages, strict=True)
-        ranges = [(ours * size, route.address + theirs * size, size) for ours, theirs in pairs]
+        ranges = [
+            (x * self._page_bytes, route.address + theirs * size, size) for x, theirs in pairs
+        ]
         # An earlier failure may have closed the connection.
         machine.out.append(Connect(route.boot, route.metadata, Outcome()))
         machine.out.append(Write(route.boot, HOST, ranges, done, is_read))
@@ -344,3 +370,16 @@ class Copies:
     def _give_back_after(self, done: Outcome, route: _Route, pages: list[int]) -> Operation[None]:
         yield Until(done.has_ended)
         self._give_back(route, pages)
+
+
+def _runs(share: _Share, batch: _Batch, stored: Mapping[int, bytes]) -> list[Run]:
+    """`stored` has the checksums that these chunks were saved with, if they are being loaded."""
+    count, entries = len(share.section.slices), []
+    for index, page in zip(batch.chunks, batch.pages, strict=True):
+        key, packed = (
+            share.keys[index * KEY_BYTES : (index + 1) * KEY_BYTES],
+            stored.get(index, b""),
+        )
+        sums = struct.unpack(f"<{count}Q", packed) if len(packed) == 8 * count else (None,) * count
+        entries.append(Entry(key.hex(), index, page, sums))
+    return share.section.runs(entries, share.first_token)

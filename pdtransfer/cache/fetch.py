@@ -34,6 +34,8 @@ class Fetch:
         self, claim: Claim, request: wire.CacheLookup, hurry: bool, now: float
     ) -> dict[str, Any] | None:
         """The answer, once all is in RAM that there is room for."""
+        if request.survey:
+            return {"held": claim.held}
         wanted, shards = claim.wanted, len(request.shards) or 1
         while claim.ready < len(wanted) and _is_readable(claim.pinned.get(wanted[claim.ready])):
             claim.ready += 1

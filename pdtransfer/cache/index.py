@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
 from pdtransfer.cache import messages as wire
 from pdtransfer.cache.connection import Connection
-from pdtransfer.cache.session import Operation
-from pdtransfer.cache.shards import Shard, described, keys_of, namespace
+from pdtransfer.cache.sections import FULL, Reach, sections_of
+from pdtransfer.cache.session import ClientMachine, Operation
+from pdtransfer.cache.shards import Shard, described, keys_of
 from pdtransfer.config import PDConfig
 from pdtransfer.errors import PDError, UsageError
-from pdtransfer.model.keys import KeyExtras, KeySpace, Tokens
+from pdtransfer.model.keys import KEY_BYTES, KeyExtras, KeySpace, Tokens
 from pdtransfer.model.layout import Layout
 
 
@@ -26,10 +28,82 @@ class Hit(NamedTuple):
     model: str = ""  # the name under which they were found
 
 
+class _Shards(NamedTuple):
+    """One section, on all the ranks that have it."""
+
+    shards: dict[Shard, None]
+    space: KeySpace
+
+
 class _Namespace(NamedTuple):
     model: str
-    shards: list[Shard]
-    space: KeySpace
+    chunk_tokens: int
+    sections: dict[Reach, _Shards]
+
+
+class _Search:
+    """One lookup under one name."""
+
+    def __init__(
+        self,
+        machine: ClientMachine,
+        name: _Namespace,
+        tokens: Tokens,
+        extras: KeyExtras | None,
+        is_fallback: bool,
+    ) -> None:
+        self._machine, self._name, self._is_fallback = machine, name, is_fallback
+        prompt, self._keys = next(iter(name.sections.values())).space.prompt(tokens, extras), {}
+        for reach, section in name.sections.items():
+            prompt = prompt.in_space(section.space)
+            self._keys[reach] = keys_of(prompt)
+        self._chunks = len(self._keys[reach]) // KEY_BYTES
+        self._pins: list[wire.CacheResponse] = []
+
+    def pin_longest(self, start: int) -> Operation[int]:
+        """The longest prefix at which every section has what it needs, or 0.
+
+        Windows and states are surveyed first, so that no chunk is read from a drive in vain.
+        """
+        size = self._name.chunk_tokens
+        first, sparse = start // size, [x for x in self._name.sections if x != FULL]
+        ends: Sequence[int] = range(first + 1, self._chunks + 1)  # in chunks
+        for reach in sparse if ends else ():
+            reply = yield self._request(reach, range(first, self._chunks), survey=True)
+            if reply.count:  # a server that knows no survey has pinned a leading run instead
+                self._machine.finish(reply)
+            held = {first + place for place in (*reply.held, *range(reply.count))}
+            ends = [n for n in ends if held.issuperset(reach.chunks(start, n * size, size))]
+        if FULL in self._name.sections and (ends or not sparse):
+            count = yield from self._pin(FULL, range(first, ends[-1] if ends else first))
+            ends = ends[: bisect_right(ends, first + count)]
+        for reach in sparse if ends else ():
+            chunks = reach.chunks(start, ends[-1] * size, size)
+            if (yield from self._pin(reach, chunks)) < len(chunks):
+                return 0
+        return ends[-1] * size if ends else 0
+
+    def release(self, now: float = 0) -> None:
+        while self._pins:
+            self._machine.finish(self._pins.pop())
+
+    def _pin(self, reach: Reach, chunks: range) -> Operation[int]:
+        reply: wire.CacheResponse = yield self._request(reach, chunks)
+        if reply.count:
+            self._pins.append(reply)
+        return reply.count
+
+    def _request(self, reach: Reach, chunks: range, survey: bool = False) -> wire.CacheLookup:
+        shards = self._name.sections[reach].shards
+        return wire.CacheLookup(
+            *self._machine.next_id(),
+            [shard.id.hex() for shard in shards],
+            *reach.in_use(self._keys[reach][: chunks.stop * KEY_BYTES], chunks.start),
+            is_fallback=self._is_fallback,
+            in_spans=True,
+            described=described(shards),
+            survey=survey,
+        )
 
 
 class CacheIndex(Connection):
@@ -45,8 +119,10 @@ class CacheIndex(Connection):
         those before it miss."""
         names = []
         for model in models:
-            shards, spaces = zip(*(namespace(each, model) for each in layouts), strict=True)
-            names.append(_Namespace(model, list(dict.fromkeys(shards)), spaces[0]))
+            sections: dict[Reach, _Shards] = {}
+            for each in [x for layout in layouts for x in sections_of(layout, model)]:
+                sections.setdefault(each.reach, _Shards({}, each.space)).shards[each.shard] = None
+            names.append(_Namespace(model, layouts[0].chunk_tokens, sections))
         self._names = names
 
     def lookup(
@@ -71,36 +147,28 @@ class CacheIndex(Connection):
         self, names: list[_Namespace], tokens: Tokens, start: int, extras: KeyExtras | None
     ) -> Operation[Hit]:
         """The longest hit under any of the names."""
-        size = names[0].space.chunk_tokens
-        first, best = start // size, Hit(start, lambda: None)
+        best = Hit(start, lambda: None)
         for name in names:
-            keys, is_fallback = keys_of(name.space.prompt(tokens, extras)), name is not names[0]
+            search = _Search(self.machine, name, tokens, extras, name is not names[0])
+            release = functools.partial(self.loop.call, search.release)
             try:
-                reply = yield wire.CacheLookup(
-                    *self.machine.next_id(),
-                    [shard.id.hex() for shard in name.shards],
-                    keys,
-                    first,
-                    is_fallback=is_fallback,
-                    in_spans=True,
-                    described=described(name.shards),
-                )
+                hit = Hit((yield from search.pin_longest(start)), release, name.model)
             except PDError:
+                search.release()
                 break
-            if reply.count:
-                release = functools.partial(self.loop.call, self._release, reply)
-                hit = Hit((first + reply.count) * size, release, name.model)
-                best, shorter = (hit, best) if hit.tokens > best.tokens else (best, hit)
-                shorter.release()
-            if best.tokens + size > len(tokens):
+            if hit.tokens > best.tokens:
+                best.release()
+                best = hit
+            else:
+                search.release()
+            if best.tokens + name.chunk_tokens > len(tokens):
                 break
         return best
 
-    def _release(self, reply: wire.CacheResponse, now: float) -> None:
-        self.machine.finish(reply)
-
     def _clear(self) -> Operation[None]:
-        every = [shard for name in self._names for shard in name.shards]
+        every = [
+            shard for name in self._names for x in name.sections.values() for shard in x.shards
+        ]
         ids = [shard.id.hex() for shard in every]
         yield wire.CacheClear(*self.machine.next_id(), ids or None, described(every))
 

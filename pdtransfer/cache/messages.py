@@ -54,6 +54,8 @@ class CacheLookup(Request):
     # The client loads in several lookups if it must, so a hit may be longer than what is pinned.
     in_spans: bool = False
     described: Described = field(default_factory=list)
+    # Only say which chunks from `first` on all shards hold, gaps or not, and pin nothing.
+    survey: bool = False
 
 
 class CacheReserve(Request):
@@ -121,6 +123,7 @@ class CacheResponse(Message):
     metadata: bytes = b""
     address: Count = 0
     stats: CacheStats | None = None
+    held: list[int] = field(default_factory=list)  # the answer to a survey
     error: Fault | None = None
 
 

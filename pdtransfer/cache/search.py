@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from itertools import takewhile
+from itertools import compress, count, takewhile
 
 from pdtransfer.cache import messages as wire
 from pdtransfer.cache.claims import Claim, Room, names_of
@@ -37,7 +37,12 @@ class Search:
         runs = [list(takewhile(tiers.__contains__, names[first:])) for names in by_shard]
         claim.wanted, claim.recipes = [x for row in zip(*runs, strict=False) for x in row], {}
         rest = rows[len(claim.wanted) // (len(by_shard) or 1) :]
-        if family:
+        if request.survey:
+            held = [self._recipes(claim, row, bool(family)) is not None for row in rows]
+            claim.held, claim.wanted = list(compress(count(first), held)), []
+            rest = [row for row, is_held in zip(rows, held, strict=True) if not is_held]
+            rest.reverse()  # if the store cannot be asked about all, the longest hits count most
+        elif family:
             rest = rest[self._go_on(claim, rest) :]
         if remote and family and rest and not (claim.has_asked or request.is_fallback):
             keys = [row[0][SHARD_BYTES:] for row in rest[: _MOST_ASKED // len(family.shards) + 1]]
@@ -45,6 +50,9 @@ class Search:
             claim.has_asked, found = True, functools.partial(setattr, claim, "in_remote")
             remote.find([name for name in names if name not in tiers], found, now)
             return False
+        if request.survey:
+            self.missed += 0 if claim.held or request.is_fallback else len(rows) * len(by_shard)
+            return True
         self._count(claim, request, len(rest) * len(by_shard))
         sources = [x for name in claim.recipes for x in sources_of(claim, name)]
         # Pinned before anything is read, so that a read cannot evict what this lookup has found.
@@ -56,21 +64,31 @@ class Search:
 
     def _go_on(self, claim: Claim, rows: Sequence[Sequence[Name]]) -> int:
         """Add the leading rows that can be had by any means. Returns how many those are."""
-        here, there = self._tiers.__contains__, (claim.in_remote or set()).__contains__
-        for count, row in enumerate(rows):
-            recipes = {}
-            for name in row:
-                if here(name):
-                    continue
-                recipe = find_recipe(self._tiers, name, here)
-                if not recipe and there(name):
-                    continue
-                if not (recipe := recipe or find_recipe(self._tiers, name, here, there)):
-                    return count
-                recipes[name] = recipe
+        for number, row in enumerate(rows):
+            if (recipes := self._recipes(claim, row, may_build=True)) is None:
+                return number
             claim.wanted += row
             claim.recipes |= recipes
         return len(rows)
+
+    def _recipes(
+        self, claim: Claim, row: Sequence[Name], may_build: bool
+    ) -> dict[Name, Recipe] | None:
+        """For those of one chunk's names that must be built. None if one cannot be had at all."""
+        here, there = self._tiers.__contains__, (claim.in_remote or set()).__contains__
+        recipes = {}
+        for name in row:
+            if here(name):
+                continue
+            if not may_build:
+                return None
+            recipe = find_recipe(self._tiers, name, here)
+            if not recipe and there(name):
+                continue
+            if not (recipe := recipe or find_recipe(self._tiers, name, here, there)):
+                return None
+            recipes[name] = recipe
+        return recipes
 
     def _count(self, claim: Claim, request: wire.CacheLookup, missed: int) -> None:
         """A chunk that is built from others counts for the farthest tier that it needs."""

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from hashlib import sha256
 from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from pdtransfer.cache.messages import ALIGNMENT, MAX_DESCRIPTION_BYTES, MAX_KEYS
-from pdtransfer.errors import ConfigError, UsageError
+from pdtransfer.errors import UsageError
 from pdtransfer.model import sharding
-from pdtransfer.model.keys import KEY_BYTES, KeySpace, Prompt
+from pdtransfer.model.keys import KEY_BYTES, Prompt
 from pdtransfer.model.layout import KVGroup, Layout, Size
 
 # A chunk is always stored as this many layer groups, so that engines with and without
@@ -34,26 +34,35 @@ class ShardGroup(Struct, array_like=True, frozen=True):
 
 
 class Shard(Struct, array_like=True, frozen=True, cache_hash=True, dict=True):
-    """Ranks that hold the same bytes, as under MLA, have the same, and store them once."""
+    """Ranks that hold the same bytes, as under MLA, have the same, and store them once.
 
-    version: Literal["pdtransfer-shard-1"]
+    A "shard" holds a chunk's tokens of full attention. "Rows" hold anything else: there a cell is
+    all that an entry has of one head, the dtype also says of what, and each group is one slice.
+    """
+
+    version: Literal["pdtransfer-shard-1", "pdtransfer-rows-1"]
     model: str
     chunk_tokens: Size
     groups: Annotated[tuple[ShardGroup, ...], Meta(min_length=1)]
 
     @classmethod
     def of(cls, layout: Layout) -> Shard:
-        if layout.windows:
-            raise ConfigError(
-                "the cache cannot keep sliding-window layers, whose blocks the engine frees early: "
-                "turn the cache off, or start vLLM with --disable-hybrid-kv-cache-manager"
-            )
         groups = []
         for x in layout.groups:
             first = x.first_head(layout.ranks.tp_rank, layout.ranks.tp_size)
             shape = x.heads, x.total_heads, x.cell_bytes, x.dtype, x.block_size if x.opaque else 0
             groups.append(ShardGroup(x.layer_ids, first, *shape))
         return cls("pdtransfer-shard-1", layout.model, layout.chunk_tokens, tuple(groups))
+
+    @classmethod
+    def of_rows(cls, layout: Layout, rows: Sequence[int]) -> Shard:
+        """An entry has so many rows of each group."""
+        groups = []
+        for x, group, count in zip(layout.groups, cls.of(layout).groups, rows, strict=True):
+            kind = f"state={x.state}" if x.state else f"window={x.window or 0}"
+            kind = f"{x.dtype} {kind} block={x.block_size}x{x.tokens_per_entry} rows={count}"
+            groups.append(structs.replace(group, cell_bytes=x.cell_bytes * count, dtype=kind))
+        return cls("pdtransfer-rows-1", layout.model, 1, tuple(groups))
 
     @classmethod
     def read(cls, description: bytes) -> Shard | None:
@@ -77,6 +86,14 @@ class Shard(Struct, array_like=True, frozen=True, cache_hash=True, dict=True):
     @functools.cached_property
     def slices(self) -> tuple[sharding.Slice, ...]:
         """Those that have a checksum each."""
+        if self.version == "pdtransfer-rows-1":
+            slices, offset = [], 0
+            for number, x in enumerate(self.groups):
+                place, layers = sharding.Place(number, 0, 0, offset), len(x.layer_ids)
+                nbytes = layers * x.heads * x.cell_bytes * self.chunk_tokens
+                slices.append(sharding.Slice(place, place, layers, x.heads, nbytes, 0))
+                offset += nbytes
+            return tuple(slices)
         groups = (KVGroup(x.layer_ids, x.heads, x.heads, x.cell_bytes, "", 1) for x in self.groups)
         layout = Layout("", self.chunk_tokens, tuple(groups))
         return sharding.plan(layout, layout, min(LAYER_GROUPS, len(layout.layer_ids))).slices
@@ -89,13 +106,6 @@ class Shard(Struct, array_like=True, frozen=True, cache_hash=True, dict=True):
 def described(shards: Iterable[Shard]) -> list[bytes]:
     """For a request. One that is too long for an entry's header goes undescribed."""
     return [x.description for x in shards if len(x.description) <= MAX_DESCRIPTION_BYTES]
-
-
-@functools.lru_cache(maxsize=64)
-def namespace(layout: Layout, model: str | None = None) -> tuple[Shard, KeySpace]:
-    """A rank's shard and its keys, under its model's own name or under another."""
-    named = msgspec.structs.replace(layout, model=model or layout.model)
-    return Shard.of(named), KeySpace(named)
 
 
 def keys_of(prompt: Prompt) -> bytes:

@@ -60,6 +60,13 @@ class Problem(NamedTuple):
 # ---- for the mover
 
 
+class Mapped(NamedTuple):
+    """A peer's memory that `Map` has opened, seen as pages of one size."""
+
+    peer: str
+    page_bytes: int
+
+
 class Pack(NamedTuple):
     """Copy parts from the engine's blocks to pages. The result has a row of checksums for each
     run. Without `tables` the parts are in their pages already, and are only checksummed."""
@@ -69,7 +76,7 @@ class Pack(NamedTuple):
     after: Sequence[Event]
     is_revoked: Callable[[], bool]  # the engine has its blocks back, so nothing may be launched
     done: Done
-    mapped: str = ""  # the peer whose memory these pages are in, if they are not in our pool
+    mapped: Mapped | None = None  # where these pages are, if they are not in our pool
 
 
 class Unpack(NamedTuple):
@@ -80,7 +87,7 @@ class Unpack(NamedTuple):
     runs: list[Run]
     after: Sequence[Event]
     done: Done
-    mapped: str = ""
+    mapped: Mapped | None = None
 
 
 class Await(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 
 from pdtransfer.errors import ConfigError, PDError, TransferFailed, UsageError
 
-ABI = 4
+ABI = 5
 PENDING = 1
 _USAGE = -1
 

@@ -21,8 +21,11 @@ class PagedKV:
     `dims` names the axes in any order, out of "kv block token head dim"; kv and head are optional.
     `layer_ids` are these layers' numbers in the whole model and `total_heads` its KV heads on all
     ranks. `window` is a sliding window in tokens. `opaque` says that the bytes of one head of one
-    block are in an order that only the engine knows.
+    block are in an order that only the engine knows. With `tokens_per_entry`, each place on the
+    token axis stands for so many tokens, and blocks move whole.
     """
+
+    state = ""  # only a PagedState has a name
 
     def __init__(
         self,
@@ -33,6 +36,7 @@ class PagedKV:
         total_heads: int | None = None,
         window: int | None = None,
         opaque: bool = False,
+        tokens_per_entry: int = 1,
     ) -> None:
         names = _parse_dims(dims)
         self.layers = _check_layers(layers, names)
@@ -56,7 +60,8 @@ class PagedKV:
         self.layer_ids = _check_layer_ids(layer_ids, len(self.layers))
         self.total_heads = _check_at_least("total_heads", total_heads, self.heads)
         self.window = _check_at_least("window", window, 1)
-        self.opaque = bool(opaque)
+        self.tokens_per_entry = _check_at_least("tokens_per_entry", tokens_per_entry, 1) or 1
+        self.opaque = bool(opaque) or self.tokens_per_entry > 1
         self._describe(names)
 
     def _describe(self, names: tuple[str, ...]) -> None:
@@ -74,14 +79,46 @@ class PagedKV:
         self._layer_table = torch.tensor(rows, dtype=torch.int64, device=self.device)
         shape = (len(rows), self.num_blocks, self.block_size, self.heads, self._parts)
         fields = [self._layer_table.data_ptr(), *shape, part_bytes, run_bytes, alignment]
+        fields.append(bool(self.state))
         self._struct = torch.tensor(fields, dtype=torch.int64, device="cpu")
         self.descriptor = self._struct.data_ptr()
 
     def __repr__(self) -> str:
         return (
-            f"PagedKV({len(self.layers)} x {tuple(self.layers[0].shape)}, dims={self.dims!r}, "
-            f"{self.dtype_name}, {self.device})"
+            f"{type(self).__name__}({len(self.layers)} x {tuple(self.layers[0].shape)}, "
+            f"dims={self.dims!r}, {self.dtype_name}, {self.device})"
         )
+
+
+class PagedState(PagedKV):
+    """One recurrent state of some layers, such as Mamba's SSM state or a part of its convolution.
+
+    Each block holds one request's whole state. `dims` names the axes in any order, out of
+    "block head row dim". Ranks split it by head, and without that axis each holds a copy. `name`
+    tells apart a layer's states, and must be the same in both engines.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[torch.Tensor],
+        dims: str,
+        name: str,
+        *,
+        layer_ids: Sequence[int] | None = None,
+        total_heads: int | None = None,
+    ) -> None:
+        if not (isinstance(name, str) and 0 < len(name) <= 64 and name.isprintable()):
+            raise UsageError(f"a state's name must be 1 to 64 printable characters: {name!r:.80}")
+        names = dims.split() if isinstance(dims, str) else []
+        if sorted(names) not in (["block", "dim", "row"], ["block", "dim", "head", "row"]):
+            raise UsageError(
+                f'a state\'s dims are {dims!r}; write them like "block head row dim", '
+                "of which only head is optional"
+            )
+        self.state = name
+        # To the kernels, a state's rows are the tokens of one block.
+        as_tokens = " ".join("token" if axis == "row" else axis for axis in names)
+        super().__init__(layers, as_tokens, layer_ids=layer_ids, total_heads=total_heads)
 
 
 def _parse_dims(dims: str) -> tuple[str, ...]:

@@ -47,6 +47,15 @@ class Pool:
         pool._adopt_host(memory[: pool.nbytes], for_device)
         return pool
 
+    def in_pages_of(self, page_bytes: int) -> Pool:
+        """The same memory, as the whole pages of another size that it holds."""
+        if page_bytes not in self._views:
+            pool = Pool.__new__(Pool)
+            pool._set_size(self.device, page_bytes, self.nbytes // page_bytes)
+            pool._adopt(self.tensor.view(-1)[: pool.nbytes], self.gpu_address)
+            self._views[page_bytes] = pool
+        return self._views[page_bytes]
+
     def _set_size(self, device: torch.device, page_bytes: int, pages: int) -> None:
         self.device = device
         self.on_host = device == CPU
@@ -63,6 +72,7 @@ class Pool:
 
     def _adopt(self, memory: torch.Tensor, gpu_address: int | None) -> None:
         self._tensor: torch.Tensor | None = memory.view(self.pages, self.page_bytes)
+        self._views: dict[int, Pool] = {}
         self.address = memory.data_ptr()
         self.gpu_address = gpu_address  # where CUDA kernels see the pool, if they can
 
@@ -76,7 +86,7 @@ class Pool:
 
     def close(self) -> None:
         """Let go of the memory. It is freed once no view and no job uses it."""
-        self._tensor = None
+        self._tensor, self._views = None, {}
 
 
 def _positive(name: str, value: int) -> int:

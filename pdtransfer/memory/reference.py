@@ -60,8 +60,8 @@ def copy_chunks(copy: Copy) -> torch.Tensor:
         end = min(start + copy.chunk_tokens, copy.end_token)
         live = min(end, max(start, copy.first_token // kv.block_size * kv.block_size))
         tokens = torch.arange(live, end, device="cpu")
-        ids = torch.from_numpy(np.asarray(copy.block_ids)[(tokens // kv.block_size).numpy()]).long()
-        blocks, slots = torch.stack([ids, tokens % kv.block_size]).to(kv.device, non_blocking=True)
+        slots = (tokens % kv.block_size).to(kv.device, non_blocking=True)
+        blocks = _blocks(copy, tokens).to(kv.device, non_blocking=True)
 
         shape = (region.layers, region.heads, end - start, *views[0].shape[3:])
         packed = torch.zeros(shape, dtype=torch.uint8, device=kv.device)
@@ -69,14 +69,24 @@ def copy_chunks(copy: Copy) -> torch.Tensor:
         place = copy.pool.tensor[page, region.offset : region.offset + len(flat)]
         if copy.unpack:
             flat.copy_(place, non_blocking=True)
-            for view, source in zip(views, packed, strict=True):
-                view[:, blocks, slots] = source[:, live - start :]
+            for view, ids, source in zip(views, blocks, packed, strict=True):
+                view[:, ids, slots] = source[:, live - start :]
         else:
-            for view, target in zip(views, packed, strict=True):
-                target[:, live - start :] = view[:, blocks, slots]
+            for view, ids, target in zip(views, blocks, packed, strict=True):
+                target[:, live - start :] = view[:, ids, slots]
             place.copy_(flat, non_blocking=True)
         sums[j] = checksum(flat)
     return sums
+
+
+def _blocks(copy: Copy, tokens: torch.Tensor) -> torch.Tensor:
+    """Each token's block, for each of the region's layers."""
+    table, region = np.asarray(copy.block_ids, np.int64), copy.region
+    if copy.kv.state:
+        ids = table[region.first_layer : region.first_layer + region.layers, None]
+    else:
+        ids = table[None, tokens.numpy() // copy.kv.block_size]
+    return torch.tensor(ids, device="cpu").expand(region.layers, len(tokens))
 
 
 def _as_bytes(kv: PagedKV, layer: torch.Tensor) -> torch.Tensor:

@@ -85,9 +85,13 @@ class Stream:
         pages: Sequence[int],
         end_token: int,
         first_token: int = 0,
+        chunk_rows: int | None = None,
     ) -> Job:
-        """Copy chunks[j] to pages[j]. Blocks wholly before `first_token` are packed as zeros."""
-        size = self.chunk_tokens
+        """Copy chunks[j] to pages[j]. Blocks wholly before `first_token` are packed as zeros.
+
+        Where a cache's rows are not tokens, all is counted in rows, and a chunk has `chunk_rows`.
+        """
+        size = chunk_rows or self.chunk_tokens
         return self._copy(
             Copy(kv, pool, region, block_ids, chunks, pages, size, first_token, end_token, False)
         )
@@ -102,9 +106,10 @@ class Stream:
         pages: Sequence[int],
         end_token: int,
         first_token: int = 0,
+        chunk_rows: int | None = None,
     ) -> Job:
         """Copy pages[j] to chunks[j]. Blocks wholly before `first_token` are left as they are."""
-        size = self.chunk_tokens
+        size = chunk_rows or self.chunk_tokens
         return self._copy(
             Copy(kv, pool, region, block_ids, chunks, pages, size, first_token, end_token, True)
         )

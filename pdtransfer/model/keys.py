@@ -69,7 +69,7 @@ class KeySpace:
         self.uses_lora_digest = bool(layout.fingerprint and receiver.fingerprint)
         self.chunk_tokens = layout.chunk_tokens
         self.windows = layout.windows
-        dtypes = sorted({group.dtype for group in layout.groups})
+        dtypes = sorted({group.dtype for group in receiver.groups if not group.state})
         self.root = sha256(_encode(["pdtransfer-key-1", receiver.model, dtypes])).digest()
 
     def prompt(self, tokens: Tokens = (), extras: KeyExtras | None = None) -> Prompt:
@@ -127,11 +127,7 @@ class Prompt:
         A sliding window leaves out what lies before it, so there `total` is part of the key.
         With a total of 0 nothing is left out.
         """
-        chain, size = self._chain, self._space.chunk_tokens
-        whole = tokens == size
-        if len(chain) <= index + whole:
-            self._hash_up_to(index + whole)
-        digest = chain[index + 1] if whole else self._digest(index, tokens)
+        digest, size = self._prefix_digest(index, tokens), self._space.chunk_tokens
         if self._space.windows:
             left_out = [min(max(total - w - index * size, 0), size) for w in self._space.windows]
             if any(left_out):
@@ -146,9 +142,21 @@ class Prompt:
             for start in range(first * size, end_token, size)
         ]
 
+    def state_keys(self, total: int, chunks: int) -> list[str]:
+        """The keys of the chunks of the recurrent state after `total` tokens, if there are any."""
+        if not (total and chunks):
+            return []
+        index, before_last = divmod(total - 1, self._space.chunk_tokens)
+        prefix = b"state" + self._prefix_digest(index, before_last + 1)
+        return [sha256(prefix + _encode(n)).digest()[:KEY_BYTES].hex() for n in range(chunks)]
+
+    def hash_ahead(self) -> None:
+        """Hash all whole chunks now, so that their keys come at once later."""
+        self._hash_up_to(len(self) // self._space.chunk_tokens)
+
     def packed_keys(self) -> bytes:
         """The keys of all whole chunks, as KEY_BYTES each, with nothing left out of any."""
-        self._hash_up_to(len(self) // self._space.chunk_tokens)
+        self.hash_ahead()
         return b"".join([digest[:KEY_BYTES] for digest in self._chain[1:]])
 
     def candidates(self, index: int, lengths: Iterable[int]) -> Iterable[tuple[str, int]]:
@@ -162,6 +170,13 @@ class Prompt:
         other = Prompt(space, extras)
         other._data = self._data
         return other
+
+    def _prefix_digest(self, index: int, tokens: int) -> bytes:
+        """Of all before chunk `index`, and of its first `tokens`."""
+        whole = tokens == self._space.chunk_tokens
+        if len(self._chain) <= index + whole:
+            self._hash_up_to(index + whole)
+        return self._chain[index + 1] if whole else self._digest(index, tokens)
 
     def _hash_up_to(self, chunks: int) -> None:
         """Each whole chunk's digest is the SHA-256 of the one before, followed by its tokens."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -11,6 +12,10 @@ from pdtransfer.model.fingerprint import Fingerprint
 
 MAX_RANKS = 1024
 MAX_LAYERS = 1024
+MAX_STATE_CHUNKS = 1 << 16
+# A state is cut into chunks that take about this much for each layer and each token of chunk_size.
+# Most models' attention takes more, so the state fits their pages. It is part of the protocol.
+_STATE_BYTES_PER_TOKEN = 512
 
 Size = Annotated[int, Meta(ge=1, le=1 << 31)]
 Rank = Annotated[int, Meta(ge=0, lt=MAX_RANKS)]
@@ -42,20 +47,26 @@ class Ranks(Struct, frozen=True):
 
 
 class KVGroup(Struct, frozen=True):
-    """Layers of one shape that share a block table."""
+    """Layers of one shape that share a block table.
+
+    A block is made of rows. A row is one token's KV, or one entry that stands for several tokens,
+    or one row of a recurrent state. A state fills one block, however long the prompt is.
+    """
 
     layer_ids: Annotated[tuple[int, ...], Meta(min_length=1, max_length=MAX_LAYERS)]
     heads: Size
     total_heads: Size
-    cell_bytes: Size  # one token of one head of one layer: K, then V
+    cell_bytes: Size  # one row of one head of one layer: K, then V
     dtype: Name
-    block_size: Size
+    block_size: Size  # in rows
     window: Size | None = None
     opaque: bool = False
+    state: Name = ""  # which of its layers' recurrent states it is, if it is not attention KV
+    tokens_per_entry: Size = 1
 
     @property
-    def token_bytes(self) -> int:
-        return len(self.layer_ids) * self.heads * self.cell_bytes
+    def block_tokens(self) -> int:
+        return self.block_size * self.tokens_per_entry
 
     def first_head(self, tp_rank: int, tp_size: int) -> int:
         """With fewer heads than ranks, neighbouring ranks hold copies of one head."""
@@ -65,12 +76,29 @@ class KVGroup(Struct, frozen=True):
         """The first token whose KV a decoder can still attend to."""
         return 0 if self.window is None else max(0, total_tokens - self.window)
 
-    def moved_tokens(self, tokens: int) -> int:
-        """The inside of an opaque block is unknown, so it moves whole."""
-        return -(-tokens // self.block_size) * self.block_size if self.opaque else tokens
+    def rows(self, tokens: range, total_tokens: int) -> range:
+        """Those that move for these tokens of a prompt of `total_tokens`."""
+        if self.state:
+            return range(self.block_size)
+        first = max(tokens.start, self.first_token(total_tokens)) // self.tokens_per_entry
+        if self.opaque:  # the inside of such a block is unknown, so it moves whole
+            return range(first, -(-tokens.stop // self.block_tokens) * self.block_size)
+        return range(first, tokens.stop)
+
+    def chunk_rows(self, chunk_tokens: int) -> int:
+        """How many rows make a chunk. It is the same on every rank, however a model is split."""
+        if not self.state:
+            return chunk_tokens // self.tokens_per_entry
+        rows = chunk_tokens * _STATE_BYTES_PER_TOKEN // (self.total_heads * self.cell_bytes)
+        return min(max(rows, 1), self.block_size)
+
+    def nbytes(self, rows: int) -> int:
+        return len(self.layer_ids) * self.heads * self.cell_bytes * rows
 
 
-class Layout(Struct, frozen=True):
+class Layout(Struct, frozen=True, dict=True):
+    """A request's chunks are those of its tokens, followed by `state_chunks` of its state."""
+
     model: Name
     chunk_tokens: Size
     groups: Annotated[tuple[KVGroup, ...], Meta(min_length=1, max_length=MAX_LAYERS)]
@@ -79,11 +107,15 @@ class Layout(Struct, frozen=True):
     fingerprint: Fingerprint = ()
 
     def __post_init__(self) -> None:
-        ids = [layer for group in self.groups for layer in group.layer_ids]
-        if len(set(ids)) != len(ids):
-            raise UsageError("a layer id appears twice: give each PagedKV its own layer_ids")
-        if len(ids) > MAX_LAYERS:
-            raise UsageError(f"{len(ids)} layers are more than the limit of {MAX_LAYERS}")
+        if len(self.caches) != sum(len(group.layer_ids) for group in self.groups):
+            raise UsageError(
+                "a layer id appears twice: give each PagedKV its own layer_ids, and each of a "
+                "layer's PagedState its own name"
+            )
+        if (count := len(self.caches)) > MAX_LAYERS:
+            raise UsageError(f"{count} layers and states are more than the limit of {MAX_LAYERS}")
+        if self.state_chunks > MAX_STATE_CHUNKS:
+            raise UsageError(f"a state makes over {MAX_STATE_CHUNKS} chunks: raise chunk_size")
         tp_size = self.ranks.tp_size
         for group in self.groups:
             split = group.heads * tp_size == group.total_heads
@@ -93,27 +125,66 @@ class Layout(Struct, frozen=True):
                     f"{tp_size} ranks of {group.heads} KV heads do not make {group.total_heads} "
                     "heads: check total_heads and tp_size"
                 )
-            if group.opaque and self.chunk_tokens % group.block_size:
+            if group.tokens_per_entry > 1 and not group.opaque:
+                raise UsageError("a cache with fewer entries than tokens must be opaque")
+            if group.opaque and self.chunk_tokens % group.block_tokens:
                 raise UsageError(
-                    f"this cache moves in whole blocks of {group.block_size} tokens: "
+                    f"this cache moves in whole blocks of {group.block_tokens} tokens: "
                     f"set chunk_size ({self.chunk_tokens}) to a multiple of that"
                 )
 
-    @property
-    def token_bytes(self) -> int:
-        return sum(group.token_bytes for group in self.groups)
+    @cached_property
+    def caches(self) -> frozenset[tuple[int, str]]:
+        """A (layer, state) pair for each of its tensors. Attention KV has "" for a state."""
+        return frozenset((layer, x.state) for x in self.groups for layer in x.layer_ids)
 
-    @property
-    def chunk_bytes(self) -> int:
-        return self.token_bytes * self.chunk_tokens
-
-    @property
+    @cached_property
     def layer_ids(self) -> list[int]:
-        return sorted(layer for group in self.groups for layer in group.layer_ids)
+        """Of the layers that have attention KV."""
+        return sorted(layer for layer, state in self.caches if not state)
 
-    @property
+    @cached_property
     def windows(self) -> tuple[int, ...]:
         return tuple(sorted({group.window for group in self.groups if group.window}))
 
+    @cached_property
+    def chunk_bytes(self) -> int:
+        """The room that a chunk of tokens takes in a page."""
+        size = self.chunk_tokens
+        return sum(x.nbytes(x.chunk_rows(size)) for x in self.groups if not x.state)
+
+    @cached_property
+    def state_chunk_bytes(self) -> int:
+        """The same for a chunk of state. The first one fills it."""
+        return self.state_bytes(0)
+
+    @cached_property
+    def state_chunks(self) -> int:
+        size = self.chunk_tokens
+        counts = (-(-x.block_size // x.chunk_rows(size)) for x in self.groups if x.state)
+        return max(counts, default=0)
+
+    @property
+    def page_bytes(self) -> int:
+        return max(self.chunk_bytes, self.state_chunk_bytes)
+
+    @property
+    def token_bytes(self) -> int:
+        return self.chunk_bytes // self.chunk_tokens
+
+    @property
+    def has_prefixes(self) -> bool:
+        """Whether a prompt's leading chunks serve a shorter prompt too."""
+        return not (self.windows or self.state_chunks)
+
+    def state_bytes(self, number: int) -> int:
+        """What that chunk of the state holds."""
+        sizes = [(x, x.chunk_rows(self.chunk_tokens)) for x in self.groups if x.state]
+        return sum(x.nbytes(min(max(x.block_size - number * n, 0), n)) for x, n in sizes)
+
     def chunks(self, tokens: int) -> int:
         return -(-tokens // self.chunk_tokens)
+
+    def pages_for(self, chunks: int) -> int:
+        """How many a request takes, if its tokens make so many chunks."""
+        return (chunks if self.chunk_bytes else 0) + (self.state_chunks if chunks else 0)

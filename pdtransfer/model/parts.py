@@ -1,7 +1,7 @@
 """Parts: the units that are packed, checksummed, written and verified.
 
 A part states its size. Only `cut` knows how sizes follow from tokens, so the mover and the state
-machines need no case for a sliding window or for a last chunk that is not full.
+machines need no case for a sliding window, a recurrent state or a last chunk that is not full.
 """
 
 from __future__ import annotations
@@ -41,8 +41,9 @@ class Run(NamedTuple):
     piece: Slice
     place: Place  # this rank's end of the slice
     parts: list[Part]
-    first_token: int
-    end_token: int
+    rows: range  # that move, counted from the start of the prompt or of the state
+    chunk_rows: int
+    first_chunk: int = 0  # the one that begins with row 0. A state's follows the tokens' chunks
 
     @property
     def region(self) -> Region:
@@ -69,13 +70,15 @@ def cut(
 ) -> Run:
     """One slice of these (key, index, page, checksum) chunks, as far as `tokens` need it.
 
-    `total_tokens`, the length of the whole prompt, says where a sliding window lies.
+    `total_tokens`, the length of the whole prompt, says where a sliding window lies, and
+    which chunk is the state's first.
     """
-    group, size = layout.groups[place.group], layout.chunk_tokens
-    first = max(tokens.start, group.first_token(total_tokens))
-    end, token_bytes = group.moved_tokens(tokens.stop), piece.nbytes // size
+    group = layout.groups[place.group]
+    rows, size = group.rows(tokens, total_tokens), group.chunk_rows(layout.chunk_tokens)
+    first_chunk = layout.chunks(total_tokens) if group.state else 0
     parts = []
     for key, index, page, checksum in chunks:
-        count = min(size, end - index * size) if index >= first // size else 0
-        parts.append(Part(key, index, page, count * token_bytes, checksum))
-    return Run(piece, place, parts, first, end)
+        start = (index - first_chunk) * size
+        count = max(min(size, rows.stop - start), 0) if start + size > rows.start else 0
+        parts.append(Part(key, index, page, count * (piece.nbytes // size), checksum))
+    return Run(piece, place, parts, rows, size, first_chunk)

@@ -28,6 +28,7 @@ class Slice(NamedTuple):
     heads: int
     nbytes: int  # its room in a page
     layer_group: int  # the sender's; it can leave when its last layer is computed
+    is_state: bool = False  # it is a slice of the state's chunks, and not of the tokens'
 
 
 class Plan(NamedTuple):
@@ -49,46 +50,16 @@ def notifier(sender: Ranks, receiver_rank: int, receiver_world: int) -> int:
 
 def layer_groups_done(layers_done: int, layers: int, layer_groups: int) -> int:
     """How many layer groups lie wholly within a rank's first `layers_done` layers."""
-    return min(layers_done, layers) * layer_groups // layers
+    return min(layers_done, layers) * layer_groups // max(layers, 1)
 
 
 def plan(sender: Layout, receiver: Layout, layer_groups: int = 1) -> Plan:
     """Map one rank onto another, or say why they cannot work together."""
     _check_engines(sender, receiver)
-    ids = sender.layer_ids
-    group_of = {layer: layer_groups_done(i, len(ids), layer_groups) for i, layer in enumerate(ids)}
-    slices = []
-    source_offset = group_offset = 0
-    for target_index, target in enumerate(receiver.groups):
-        for source_index, source in enumerate(sender.groups):
-            runs = list(_runs(source, target, group_of))
-            if not runs:
-                continue
-            _check_groups(source, target)
-            heads = _heads(source, sender.ranks, target, receiver.ranks)
-            if not heads:
-                continue
-            source_head = heads[0] - source.first_head(sender.ranks.tp_rank, sender.ranks.tp_size)
-            target_head = heads[0] - target.first_head(
-                receiver.ranks.tp_rank, receiver.ranks.tp_size
-            )
-            for source_layer, target_layer, layers in runs:
-                # A page holds each sender rank's heads together, so a slice is one descriptor.
-                cells = target_head * len(target.layer_ids) + target_layer * len(heads)
-                target_offset = group_offset + cells * target.cell_bytes * receiver.chunk_tokens
-                piece = Slice(
-                    Place(source_index, source_layer, source_head, source_offset),
-                    Place(target_index, target_layer, target_head, target_offset),
-                    layers,
-                    len(heads),
-                    layers * len(heads) * target.cell_bytes * sender.chunk_tokens,
-                    group_of[source.layer_ids[source_layer]],
-                )
-                slices.append(piece)
-                source_offset += piece.nbytes
-        group_offset += target.token_bytes * receiver.chunk_tokens
+    of_tokens = _slices(sender, receiver, layer_groups, of_state=False)
+    of_state = _slices(sender, receiver, layer_groups, of_state=True)
     speaker = notifier(sender.ranks, receiver.ranks.rank, receiver.ranks.world)
-    return Plan(tuple(slices), speaker == sender.ranks.rank)
+    return Plan((*of_tokens, *of_state), speaker == sender.ranks.rank)
 
 
 def check_model(sender: Layout, receiver: Layout) -> None:
@@ -110,7 +81,7 @@ def possible_senders(sender: Layout, receiver: Layout) -> list[int]:
             _heads(source, Ranks(tp_rank, tp_size), target, receiver.ranks)
             for source in sender.groups
             for target in receiver.groups
-            if source.total_heads == target.total_heads
+            if (source.state, source.total_heads) == (target.state, target.total_heads)
         )
     ]
 
@@ -118,11 +89,53 @@ def possible_senders(sender: Layout, receiver: Layout) -> list[int]:
 def overlap(one: Plan, other: Plan) -> bool:
     """Whether two sender ranks would write the same bytes of a page."""
     return any(
-        a.target.offset < b.target.offset + b.nbytes
+        a.is_state == b.is_state
+        and a.target.offset < b.target.offset + b.nbytes
         and b.target.offset < a.target.offset + a.nbytes
         for a in one.slices
         for b in other.slices
     )
+
+
+def _slices(
+    sender: Layout, receiver: Layout, layer_groups: int, *, of_state: bool
+) -> Iterator[Slice]:
+    """Those of one kind of chunk. A state is in the last layer group: it is final only then."""
+    ids, ours, theirs = sender.layer_ids, sender.ranks, receiver.ranks
+    group_of = {layer: layer_groups_done(i, len(ids), layer_groups) for i, layer in enumerate(ids)}
+    if of_state:
+        group_of = {layer: layer_groups - 1 for layer, _ in sender.caches}
+    source_offset = group_offset = 0
+    for target_index, target in enumerate(receiver.groups):
+        if bool(target.state) != of_state:
+            continue
+        rows = target.chunk_rows(receiver.chunk_tokens)
+        for source_index, source in enumerate(sender.groups):
+            runs = list(_runs(source, target, group_of)) if source.state == target.state else []
+            if not runs:
+                continue
+            _check_groups(source, target)
+            heads = _heads(source, ours, target, theirs)
+            if not heads:
+                continue
+            source_head = heads[0] - source.first_head(ours.tp_rank, ours.tp_size)
+            target_head = heads[0] - target.first_head(theirs.tp_rank, theirs.tp_size)
+            for source_layer, target_layer, layers in runs:
+                # A page holds each sender rank's heads together, so a slice is one descriptor.
+                cells = target_head * len(target.layer_ids) + target_layer * len(heads)
+                target_offset = group_offset + cells * target.cell_bytes * rows
+                nbytes = layers * len(heads) * target.cell_bytes * rows
+                yield Slice(
+                    Place(source_index, source_layer, source_head, source_offset),
+                    Place(target_index, target_layer, target_head, target_offset),
+                    layers,
+                    len(heads),
+                    nbytes,
+                    group_of[source.layer_ids[source_layer]],
+                    of_state,
+                )
+                source_offset += nbytes
+        group_offset += target.nbytes(rows)
 
 
 def _heads(source: KVGroup, sender: Ranks, target: KVGroup, receiver: Ranks) -> range:
@@ -170,10 +183,10 @@ def _check_engines(sender: Layout, receiver: Layout) -> None:
     _same("chunk_size", sender.chunk_tokens, receiver.chunk_tokens, "Set it alike on both sides.")
     _same("layout's sliding window", sender.windows, receiver.windows, _SAME_FLAGS)
     if sender.ranks.pp_size == 1:
-        missing = sorted(set(receiver.layer_ids) - set(sender.layer_ids))
+        missing = sorted({layer for layer, _ in receiver.caches - sender.caches})
     else:
         total = sender.total_layers
-        missing = [layer for layer in receiver.layer_ids if total and layer >= total]
+        missing = sorted({layer for layer, _ in receiver.caches if total and layer >= total})
     if missing:
         raise IncompatiblePeer(
             f"the layout differs: the receiver needs layers {missing}, which the sender lacks. "
@@ -182,9 +195,17 @@ def _check_engines(sender: Layout, receiver: Layout) -> None:
 
 
 _SAME_FLAGS = "Start both engines with the same model and KV cache settings."
+_SAME_STATE = "Give both engines one dtype for it and, if its heads differ, one tensor parallelism."
 
 
 def _check_groups(source: KVGroup, target: KVGroup) -> None:
+    if source.state:
+        ours, theirs = (
+            f"{x.total_heads} heads of {x.block_size} rows of {x.cell_bytes} bytes in {x.dtype}"
+            for x in (source, target)
+        )
+        return _same(f"layout's state {source.state!r}", ours, theirs, _SAME_STATE)
+    _same("layout's tokens an entry", source.tokens_per_entry, target.tokens_per_entry, _SAME_FLAGS)
     _same("layout's KV dtype", source.dtype, target.dtype, _SAME_FLAGS)
     _same("layout's number of KV heads", source.total_heads, target.total_heads, _SAME_FLAGS)
     _same("layout's bytes for a token and head", source.cell_bytes, target.cell_bytes, _SAME_FLAGS)

@@ -46,7 +46,7 @@ class Endpoint(Generic[RoleMachine]):
             )
         self.config, self.layout, self.limits = config, layout, limits_of(config)
         self.host = advertised(config.pd_peer_host, config.pd_advertised_host)
-        size, loopback = layout.chunk_bytes, is_loopback(config.pd_peer_host)
+        size, loopback = layout.page_bytes, is_loopback(config.pd_peer_host)
         # A sender's host says only where it listens for pulls: it may write to any other.
         loopback &= self.role == "receiver"
         self.mover = open_mover(config, kv, device, size, config.pages(size), loopback=loopback)
@@ -104,7 +104,7 @@ class Receiving(Endpoint[ReceiverMachine]):
         *,
         reuse: bool = True,
     ) -> None:
-        needed = layout.chunks(config.pd_max_prefill_len) * layout.chunk_bytes
+        needed = layout.pages_for(layout.chunks(config.pd_max_prefill_len)) * layout.page_bytes
         if config.pd_buffer_size < needed:
             raise ConfigError(
                 f"pd_max_prefill_len is {config.pd_max_prefill_len} tokens, which do not fit: "

@@ -64,14 +64,17 @@ class EngineKV:
             )
         tables = []
         for kv, group, ids in zip(self.groups, self.layout.groups, given, strict=True):
-            table, needed = _int32(ids), -(-end // group.block_size)
-            if len(table) < needed:
-                raise UsageError(
-                    f"{end} tokens need {needed} blocks of {group.block_size}, "
-                    f"but block_ids has {len(table)}"
-                )
-            first = max(start, group.first_token(end if total is None else total))
-            used = table[first // group.block_size : needed]
+            table = _int32(ids)
+            if group.state:
+                used = table = _for_each_layer(table, kv)
+            else:
+                if len(table) < (needed := -(-end // group.block_tokens)):
+                    raise UsageError(
+                        f"{end} tokens need {needed} blocks of {group.block_tokens}, "
+                        f"but block_ids has {len(table)}"
+                    )
+                first = max(start, group.first_token(end if total is None else total))
+                used = table[first // group.block_tokens : needed]
             if used and (bad := _largest_unsigned(used)) >= kv.num_blocks:
                 bad -= bad >> 31 << 32
                 raise UsageError(f"block id {bad} is outside this cache's {kv.num_blocks} blocks")
@@ -90,6 +93,15 @@ def snapshot(tokens: Tokens, first: int = 0) -> Tokens:
     if isinstance(tokens, Sequence) and not isinstance(tokens, (str, bytes)):
         return list(tokens[first:])
     raise UsageError(f"tokens must be a flat sequence of token ids, not {type(tokens).__name__}")
+
+
+def _for_each_layer(ids: Table, kv: PagedKV) -> Table:
+    if len(ids) not in (1, len(kv.layers)):
+        raise UsageError(
+            f"the state {kv.state!r} lies in one block: give its id in a list, or one id for each "
+            f"of its {len(kv.layers)} layers, not {len(ids)} ids"
+        )
+    return ids * (len(kv.layers) // len(ids))
 
 
 def _largest_unsigned(ids: array[int]) -> int:
@@ -126,4 +138,6 @@ def _describe(kv: PagedKV, ranks: Ranks) -> KVGroup:
         kv.block_size,
         kv.window,
         kv.opaque,
+        kv.state,
+        kv.tokens_per_entry,
     )

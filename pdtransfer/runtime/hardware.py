@@ -40,7 +40,7 @@ def open_mover(
             return None
         if device.type != "cpu":
             HugePages(memory).cover(0, len(memory))  # once pinned, its pages can never change
-        return Pool.over(memory, page_bytes, device)
+        return Pool.over(memory, 1, device)
 
     packs, side = (Stream(device, config.chunk_size) for _ in range(2))
     return Mover(kv, packs, side, open_link, map_pool, config.pd_quarantine_sec)

@@ -22,6 +22,7 @@ from pdtransfer.core.actions import (
     Done,
     Event,
     Map,
+    Mapped,
     Pack,
     Range,
     Unpack,
@@ -224,9 +225,7 @@ class Mover:
         try:
             if isinstance(action, Pack) and action.is_revoked():
                 raise Cancelled("it was called off")
-            pool = self._mapped.get(action.mapped) if action.mapped else self.pool
-            if pool is None:
-                raise PeerLost("the cache server restarted")
+            pool = self._mapped_pool(action.mapped) if action.mapped else self.pool
             for event in action.after:
                 stream.wait_event(event)
             for run in action.runs:
@@ -236,6 +235,11 @@ class Mover:
             result = functools.partial(_instead, as_failure(error))
         return _Launched(jobs, result, action.done)
 
+    def _mapped_pool(self, mapped: Mapped) -> Pool:
+        if mapped.peer not in self._mapped:
+            raise PeerLost("the cache server restarted")
+        return self._mapped[mapped.peer].in_pages_of(mapped.page_bytes)
+
     def _launch_run(self, stream: Stream, action: Pack | Unpack, pool: Pool, run: Run) -> Job:
         parts = [part for part in run.parts if part.nbytes]
         pages = [part.page for part in parts]
@@ -243,8 +247,9 @@ class Mover:
             return stream.checksum(pool, pages, [part.nbytes for part in parts])
         copy = stream.pack if isinstance(action, Pack) else stream.unpack
         kv, table = self._kv[run.place.group], action.tables[run.place.group]
-        chunks = [part.chunk for part in parts]
-        return copy(kv, pool, run.region, table, chunks, pages, run.end_token, run.first_token)
+        chunks = [part.chunk - run.first_chunk for part in parts]
+        rows = run.rows.stop, run.rows.start, run.chunk_rows
+        return copy(kv, pool, run.region, table, chunks, pages, *rows)
 
     def _collect(self, queue: deque[_Launched]) -> Job | None:
         """Note what has ended. Returns the job to wait for next."""

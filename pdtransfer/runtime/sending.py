@@ -36,7 +36,7 @@ class Sending(Endpoint[SenderMachine]):
         self, config: PDConfig, layout: Layout, device: torch.device, kv: Sequence[PagedKV] = ()
     ) -> None:
         super().__init__(config, layout, device, kv)
-        layers, link = len(layout.layer_ids), self.mover.link
+        layers, link = max(len(layout.layer_ids), 1), self.mover.link
         self.layer_groups = min(config.pd_layer_groups, layers) if config.use_layerwise else 1
         self._query_port = 0
         # For callers that have no handle, and name their request again at each step.
@@ -44,7 +44,7 @@ class Sending(Endpoint[SenderMachine]):
         self._sweep_at = 0.0
         on_host = device.type == "cpu"
         batch_bytes = _HOST_BATCH_BYTES if on_host else _GPU_BATCH_BYTES
-        batch_chunks = max(1, batch_bytes // layout.chunk_bytes)
+        batch_chunks = max(1, batch_bytes // layout.page_bytes)
         with self.loop.setting_up():
             machine = SenderMachine(
                 wire.Hello(wire.VERSION, link.name, layout, self.layer_groups, this_process()),

@@ -249,8 +249,6 @@ def test_nonsense_is_refused_and_the_server_goes_on(site):
 
 
 def test_what_cannot_work_is_refused_at_the_start(site):
-    with pytest.raises(ConfigError, match="sliding-window"):
-        site.engine(Cache(window=8))
     with pytest.raises(ConfigError, match="max_local_cpu_size"):
         CacheServer.embedded(config(local_cpu=True, max_local_cpu_size=1 << 20))
     with pytest.raises(ConfigError, match="max_local_disk_size"):

@@ -11,6 +11,7 @@ from pdtransfer.cache.copies import CacheLoad, Copies, SavedPrompt, SaveStep
 from pdtransfer.cache.drives import DISK_OVERHEAD_BYTES, File
 from pdtransfer.cache.machine import CacheMachine
 from pdtransfer.cache.resharding import Reshard, reshard
+from pdtransfer.cache.sections import prompts_for, sections_of
 from pdtransfer.cache.session import ClientMachine
 from pdtransfer.cache.tiers import Tiers
 from pdtransfer.core.states import PageState
@@ -164,10 +165,10 @@ class ClientNode(Node):
     def __init__(self, world, seen, port, layout):
         super().__init__(world)
         rng, self._seen, self.place = world.rng, seen, (port, layout)
-        self._layout, (self._shard, self._space) = layout, shards.namespace(layout)
+        self._layout, self._sections = layout, sections_of(layout)
         pages, is_local = rng.choice((2, 4, 8)), rng.random() < 0.5
         self.machine = ClientMachine(f"c{self.pid}", ("host", port), LIMITS, world.now)
-        sizes = {"pool_pages": pages, "batch_chunks": rng.choice((1, 2, 99))}
+        sizes = {"pool_pages": pages, "batch_bytes": rng.choice((1, 2, 99)) * PAGE_BYTES}
         blocks = rng.random() < 0.5
         self.copies = Copies(self.machine, layout, self.process, launches_block=blocks, **sizes)
         mapped = lambda boot: world.by_boot[boot].pool if is_local else None  # noqa: E731
@@ -183,8 +184,11 @@ class ClientNode(Node):
     def check(self):
         check_source_pages(self, self.copies.pages)
 
+    def _keyed(self):
+        return self._sections, prompts_for(self._sections, None)
+
     def save(self, tokens, ended, now):
-        world, blocks, saved = self.world, Blocks(), SavedPrompt(self._shard, self._space.prompt())
+        world, blocks, saved = self.world, Blocks(), SavedPrompt(*self._keyed())
         future = Future(self, ended, Future(self, lambda _: blocks.give_back()))
         step = SaveStep(tokens, [blocks], future)
         self.machine.run(self.copies.save(saved, step), (future,), now)
@@ -233,9 +237,7 @@ class ClientNode(Node):
 
         by_layer = range(2 * world.rng.randrange(2))
         groups = [Future(self, functools.partial(verified, [layer])) for layer in by_layer]
-        load = CacheLoad(
-            self._shard, self._space.prompt(), tokens[:end], start, [blocks], [], groups
-        )
+        load = CacheLoad(*self._keyed(), tokens[:end], start, [blocks], [], groups)
         self.machine.run(self.copies.load(load), (Future(self, loaded), *groups), now)
 
 

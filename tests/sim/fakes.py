@@ -12,17 +12,21 @@ from tests.sim.world import LIMITS, LONGEST_WRITE_S
 CHUNK = 2
 CELL = struct.Struct("I")  # one token of one head of one layer
 JUNK = 0xDEADBEEF
+STATE_CELL = struct.Struct("I508x")  # so large that a state of a few rows makes several chunks
 
 
 def cells_of(layout, number):
-    """A KV group's (layer, head) pairs as a grid, numbered over the whole model."""
+    """A KV group's (layer, head, state) triples as a grid, numbered over the whole model."""
     group, ranks = layout.groups[number], layout.ranks
     first = group.first_head(ranks.tp_rank, ranks.tp_size)
-    return [[(layer, first + head) for head in range(group.heads)] for layer in group.layer_ids]
+    heads = range(first, first + group.heads)
+    return [[(layer, head, len(group.state)) for head in heads] for layer in group.layer_ids]
 
 
 def true_kv(weights, tokens, position, cell):
-    return hash((weights, *tokens[: position + 1], *cell)) & 0xFFFFFFFF
+    """For a state, `position` is a row, and every token counts."""
+    seen = tokens if cell[2] else tokens[: position + 1]
+    return hash((weights, *seen, position, *cell)) & 0xFFFFFFFF
 
 
 class Blocks(dict):
@@ -33,18 +37,19 @@ class Blocks(dict):
     def give_back(self):
         self.is_ours = False
 
-    def compute(self, layout, weights, tokens, end, layers):
-        for number in range(len(layout.groups)):
+    def compute(self, layout, weights, tokens, end, layers, with_state=False):
+        for number, group in enumerate(layout.groups):
             for cell in itertools.chain(*cells_of(layout, number)):
-                for position in range(end) if cell[0] in layers else ():
-                    self[position, cell] = true_kv(weights, tokens, position, cell)
+                is_due = with_state if group.state else cell[0] in layers
+                for position in range(group.rows(range(end), 0).stop) if is_due else ():
+                    self[position, cell] = true_kv(weights, tokens[:end], position, cell)
 
     def is_right(self, layout, weights, tokens, start, end):
         return all(
-            self.get((position, cell)) == true_kv(weights, tokens, position, cell)
-            for number, group in enumerate(layout.groups)
+            self.get((position, cell)) == true_kv(weights, tokens[:end], position, cell)
+            for number, group in enumerate(layout.groups if start < end else ())
             for cell in itertools.chain(*cells_of(layout, number))
-            for position in range(max(start, group.first_token(end)), end)
+            for position in group.rows(range(start, end), end)
         )
 
 
@@ -83,6 +88,10 @@ class Pool:
         self.memory, self.page_bytes = bytearray(pages * page_bytes), page_bytes
         self.may_write = may_write
 
+    def in_pages_of(self, page_bytes):
+        assert page_bytes == self.page_bytes
+        return self
+
     def pages_in(self, offset, nbytes):
         return range(offset // self.page_bytes, (offset + nbytes - 1) // self.page_bytes + 1)
 
@@ -112,23 +121,24 @@ class Stream:
         self._queue.append((Job(), lambda: function() or []))
         self._next()
 
-    def pack(self, kv, pool, region, blocks, chunks, pages, end, first):
+    def pack(self, kv, pool, region, blocks, chunks, pages, end, first, size):
         def one(chunk, page):
             assert blocks.is_ours, "packed from blocks that were given back"
-            places = _places(kv, region, chunk, end)
+            places, cell = _places(kv, region, chunk, size, end)
             values = [blocks.get(place, JUNK) if place[0] >= first else 0 for place in places]
-            data = b"".join(map(CELL.pack, values))
+            data = b"".join(map(cell.pack, values))
             pool.write(page * pool.page_bytes + region.offset, data)
             return zlib.crc32(data)
 
         return self._launch(lambda: list(map(one, chunks, pages)))
 
-    def unpack(self, kv, pool, region, blocks, chunks, pages, end, first):
+    def unpack(self, kv, pool, region, blocks, chunks, pages, end, first, size):
         def one(chunk, page):
             assert blocks.is_ours, "blocks were written after their load had ended"
-            places, offset = _places(kv, region, chunk, end), page * pool.page_bytes + region.offset
-            data = pool.memory[offset : offset + len(places) * CELL.size]
-            for place, (value,) in zip(places, CELL.iter_unpack(data), strict=True):
+            places, cell = _places(kv, region, chunk, size, end)
+            offset = page * pool.page_bytes + region.offset
+            data = pool.memory[offset : offset + len(places) * cell.size]
+            for place, (value,) in zip(places, cell.iter_unpack(data), strict=True):
                 if place[0] >= first:
                     blocks[place] = value
             return zlib.crc32(data)
@@ -161,11 +171,12 @@ class Stream:
             self._node.handle()
 
 
-def _places(kv, region, chunk, end):
+def _places(kv, region, chunk, size, end):
     rows = kv[region.first_layer : region.first_layer + region.layers]
     cells = [x for row in rows for x in row[region.first_head : region.first_head + region.heads]]
-    positions = range(chunk * CHUNK, min((chunk + 1) * CHUNK, end))
-    return [(position, cell) for cell in cells for position in positions]
+    positions = range(chunk * size, min((chunk + 1) * size, end))
+    places = [(position, cell) for cell in cells for position in positions]
+    return places, STATE_CELL if cells[0][2] else CELL
 
 
 class Link:

@@ -33,7 +33,7 @@ class SenderNode(Rank):
         hello = wire.Hello(wire.VERSION, f"s{self.pid}", self.layout, layer_groups, self.process)
         sizes = {name: world.rng.choice((1, 2, 99)) for name in ("batch_chunks", "packing_chunks")}
         self.machine = SenderMachine(hello, b"", LIMITS, pages=pages, **sizes)
-        equip(self, layout, Pool(pages, layout.chunk_bytes))
+        equip(self, layout, Pool(pages, layout.page_bytes))
         self.before_pack = []  # what the engine's thread does between a decision and its launch
         world.ports[port] = self
 
@@ -60,7 +60,7 @@ class ReceiverNode(Rank):
         welcome = wire.Welcome(wire.VERSION, boot, self.layout, pages, 0, -1, LIMITS.heartbeat_s)
         self.machine = ReceiverMachine(welcome, b"", address, LIMITS, is_gone=world.is_gone)
         self.requests, self.ledger = self.machine.requests, self.machine.requests.ledger
-        equip(self, layout, Pool(pages, layout.chunk_bytes, self._is_kept))
+        equip(self, layout, Pool(pages, layout.page_bytes, self._is_kept))
         self.ever_readable, self.damaged_prompts = set(), []
         world.ports[address.init_port] = world.ports[address.alloc_port] = self
         world.by_boot[boot] = self

@@ -11,12 +11,18 @@ from pdtransfer.errors import Cancelled, PDError
 from pdtransfer.model.keys import KeySpace
 from pdtransfer.model.layout import KVGroup, Layout, Ranks
 from pdtransfer.model.sharding import layer_groups_done, notifier
-from tests.sim.fakes import CELL, CHUNK, Blocks, Event, Future
+from tests.sim.fakes import CELL, CHUNK, STATE_CELL, Blocks, Event, Future
 from tests.sim.nodes import ReceiverNode, SenderNode
 from tests.sim.world import FAULTS_S, LIMITS, LONGEST_PAUSE_S, REST_S, World
 
 LAYERS = 2
 SHAPES = [(1, 1), (1, 1), (1, 1), (2, 1), (2, 1), (2, 1), (4, 1), (1, 2), (1, 2), (2, 2)]
+
+
+def states(heads):
+    """A state that is split by head, and a shorter one of which each rank has a copy."""
+    split = KVGroup((0,), *heads, STATE_CELL.size, "float32", 3, state="ssm")
+    return split, KVGroup((0,), 1, 1, STATE_CELL.size, "int32", 1, state="conv")
 
 
 class Engine:
@@ -28,6 +34,9 @@ class Engine:
             layers = tuple(range(stage * LAYERS // pp, (stage + 1) * LAYERS // pp))
             kinds = [((0,), None), ((1,), world.window)] if world.window else [(layers, None)]
             groups = tuple(KVGroup(x, *heads, CELL.size, "int32", 1, w) for x, w in kinds)
+            if world.has_state:  # in layer 0, so that one stage has only states, and one has none
+                groups = states(heads) if 0 in layers else ()
+                groups += (KVGroup((1,), *heads, CELL.size, "int32", 1),) * (1 in layers)
             layout = Layout("m", CHUNK, groups, Ranks(rank % tp, tp, stage, pp), LAYERS)
             self._makers.append(make(layout))
             self.nodes.append(self._makers[-1]())
@@ -49,7 +58,7 @@ class Request:
         rng = world.rng
         self.must_succeed = not world.faulty if must_succeed is None else must_succeed
         self.flow = flow or rng.choice(world.flows)
-        room = min(node.requests.pages.total for node in decoder.nodes)
+        room = min(x.requests.pages.total - x.layout.state_chunks for x in decoder.nodes)
         most = room if self.flow == "staged" and not world.chance(0.1) else 2 * room
         length = max(rng.randint(1, most * CHUNK) for _ in range(2 - world.faulty))
         shared = rng.randint(0, length)
@@ -59,7 +68,7 @@ class Request:
         self.start = rng.choice((0, 0, rng.randint(0, length)))
         # Only the decoder's deadline frees several ranks that fill up with unfinished requests.
         declared = rng.random() < 0.7 or (not world.faulty and len(decoder.nodes) > 1)
-        self.total = length if declared or world.window else 0
+        self.total = length if declared or world.window or world.has_state else 0
         self.senders = self.receivers = None
         self.reports, self.successes, self.parts = Counter(), 0, {}
         self.cut_short = []  # each such load's node, and its tokens up to the first that it lacked
@@ -96,14 +105,16 @@ class Request:
         chunks = node.layout.chunks(end) if is_whole else end // CHUNK
         step = Step(end, chunks, groups, is_whole, is_last, event, future)
         fresh, ids = self.tokens[len(request.prompt) : end], node.layout.layer_ids
-        node.machine.extend(request, step, fresh, [blocks] * 2, now)
+        node.machine.extend(request, step, fresh, [blocks] * 3, now)
         group_of = functools.partial(
             layer_groups_done, layers=len(ids), layer_groups=node.layer_groups
         )
         done = [layer for index, layer in enumerate(ids) if group_of(index) < groups]
 
         def compute(weights=node.weights):
-            blocks.compute(node.layout, weights, self.tokens, end, done)
+            blocks.compute(
+                node.layout, weights, self.tokens, end, done, groups == node.layer_groups
+            )
             event.come()
 
         # The engine's thread runs ahead of its device, which works in order.
@@ -140,7 +151,9 @@ class Request:
         assert self.reports[message.rank] == 1, "the proxy heard twice"
         node, count = self.receivers[message.rank], len(self.tokens)
         if not has_failed and self.req_id != "1" and node.alive and self.start < count:
-            needed = self.space.prompt(self.tokens).keys(self.start // CHUNK, count, self.total)
+            prompt, layout = KeySpace(node.layout).prompt(self.tokens), node.layout
+            needed = prompt.keys(self.start // CHUNK, count, self.total) * bool(layout.layer_ids)
+            needed += prompt.state_keys(count, layout.state_chunks)
             assert node.ever_readable.issuperset(needed), "notified before the chunks were readable"
         everyone = len(self.reports) == len(self.receivers)
         if everyone and self.flow == "staged" and not self.world.chance(0.2):
@@ -173,7 +186,9 @@ class Request:
                 self.cut_short.append((node, self.tokens[: outcome + 1]))
 
         future = Future(node, loaded)
-        load = Load(self.space.prompt(), self.start, req_id, [blocks] * 2, [event], future)
+        load = Load(
+            KeySpace(node.layout).prompt(), self.start, req_id, [blocks] * 3, [event], future
+        )
         node.machine.load(load, tokens, sources, now)
 
     # ---- the verdict
@@ -202,6 +217,7 @@ class Fleet:
         self.world = world = World(seed)
         self.rng = rng = world.rng
         world.heads, world.window, world.weights = rng.choice((1, 2, 2)), rng.choice((0, 0, 3)), 0
+        world.has_state = not world.window and rng.random() < 0.4
         world.flows = rng.choice((["staged"], ["staged", "streamed", "held"], ["streamed", "held"]))
         world.loads_by_id = seed % 2 == 0
         self.prefillers = [Engine(world, self._sender) for _ in range(rng.randint(1, 2))]
@@ -246,11 +262,12 @@ class Fleet:
 
     def _sender(self, layout):
         pages, port = self.rng.randint(1, 5), self.world.number()
-        layer_groups = self.rng.randint(1, len(layout.layer_ids))
+        layer_groups = self.rng.randint(1, max(len(layout.layer_ids), 1))
         return lambda: SenderNode(self.world, layout, pages, layer_groups, port)
 
     def _receiver(self, layout):
         pages, ports = self.rng.randint(2, 6), (self.world.number(), self.world.number())
+        pages += layout.state_chunks
         return lambda: ReceiverNode(self.world, layout, pages, wire.Address("host", *ports))
 
     def _start(self, count, within_s, prefillers, decoders):

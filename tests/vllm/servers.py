@@ -108,14 +108,16 @@ class Process:
         return response.json()
 
     def metric(self, name, **labels):
+        return sum(x.value for x in self._samples(name) if labels.items() <= x.labels.items())
+
+    def labels(self, name):
+        return self._samples(name)[0].labels
+
+    def _samples(self, name):
         text = requests.get(f"{self.url}/metrics", timeout=REQUEST_S).text
         lines = "\n".join(line for line in text.splitlines() if line.startswith(name))
-        return sum(
-            sample.value
-            for family in text_string_to_metric_families(lines)
-            for sample in family.samples
-            if sample.name == name and labels.items() <= sample.labels.items()
-        )
+        families = text_string_to_metric_families(lines)
+        return [sample for family in families for sample in family.samples if sample.name == name]
 
 
 class Server(Process):
@@ -220,12 +222,13 @@ def cache_server(folder, log, *flags, cwd=None, ram="256MiB"):
     return server
 
 
-def reconnected(engine):
+def reconnected(engine, chunk=CHUNK):
     """Its scheduler and its worker each find the server by themselves."""
     before = engine.metric("pdtransfer_cache_loaded_tokens_total")
 
     def loads():
-        engine.complete([99] * (CHUNK + 1), max_tokens=1)
+        engine.reset()
+        engine.complete([99] * (chunk + 1), max_tokens=1)
         return engine.metric("pdtransfer_cache_loaded_tokens_total") > before
 
     until(loads, "a load from the cache")

@@ -23,7 +23,6 @@ from tests.vllm.rig import (
     decode,
     full,
     hold,
-    hybrid,
     run,
     settle,
     stalled,
@@ -302,11 +301,6 @@ def test_a_reset_that_cannot_delete_fails_once_and_the_cache_goes_on(engine, sit
     monkeypatch.setattr("pdtransfer.cache.disk.Disk.delete", lambda disk, name: False)
     assert not one.scheduler.reset_prefix_cache(reset_connector=True)
     assert [computed(one), computed(one)] == [200, TAIL]
-
-
-def test_sliding_windows_are_refused_with_the_remedy(engine):
-    with pytest.raises(ConfigError, match="disable-hybrid-kv-cache-manager"):
-        engine(hybrid(), settings=EMBEDDED)
 
 
 def test_data_parallel_ranks_get_folders_of_their_own(tiny_model):

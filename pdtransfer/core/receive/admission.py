@@ -17,6 +17,7 @@ from pdtransfer.core.limits import share
 from pdtransfer.core.messages import SKIP
 from pdtransfer.core.pages import Pages
 from pdtransfer.core.receive.inbound import Inbound
+from pdtransfer.model.layout import Layout
 
 
 class _Stop(Enum):
@@ -25,9 +26,9 @@ class _Stop(Enum):
 
 
 class Admission:
-    def __init__(self, ledger: Ledger, pages: Pages, page_bytes: int) -> None:
+    def __init__(self, ledger: Ledger, pages: Pages, layout: Layout) -> None:
         """`pages` are the ledger's free ones."""
-        self._ledger, self._pages, self._page_bytes = ledger, pages, page_bytes
+        self._ledger, self._pages, self._layout = ledger, pages, layout
         self.reserved = 0  # pages promised to admitted requests, but not yet taken
         # Dicts keep their order, and drop a member in constant time.
         self.growing: dict[Inbound, None] = {}  # admitted already, so they go first
@@ -91,9 +92,14 @@ class Admission:
         return served
 
     def _need(self, inbound: Inbound) -> int:
-        unknown = max(0, inbound.total_chunks - len(inbound.keys))
-        chunks = map(self._ledger.chunks.get, inbound.keys)
-        return unknown + sum(not (chunk and chunk.pins) for chunk in chunks)
+        total = max(inbound.total_chunks, len(inbound.keys))
+        pinned = sum(bool(x and x.pins) for x in map(self._ledger.chunks.get, inbound.keys))
+        return self._layout.pages_for(max(total - inbound.state_chunks, 0)) - pinned
+
+    def _room_for(self, inbound: Inbound, index: int) -> int:
+        """In bytes. A rank that has no attention layers needs none for the tokens' chunks."""
+        layout = self._layout
+        return layout.chunk_bytes if inbound.tokens_in(index) else layout.state_chunk_bytes
 
     def _credit(self, inbound: Inbound) -> int:
         """How many more pages its sender may write. Those that it left in quarantine count too."""
@@ -117,7 +123,8 @@ class Admission:
         limit, used, stop = min(room, allowed), 0, None
         missing: list[int] = []
         for index in range(len(answers), len(inbound.keys)):
-            if not load or load.needs(inbound.chunk_end(index)):
+            is_needed = not load or load.needs(inbound.chunk_end(index))
+            if is_needed and self._room_for(inbound, index):
                 chunk = ledger.chunks.get(inbound.keys[index])
                 if chunk is None or not chunk.pins:
                     if used >= limit:
@@ -137,8 +144,8 @@ class Admission:
         # Pages are taken last, so that they cannot evict a chunk that this request found.
         if missing:
             chunks = [
-                Chunk(inbound.keys[index], self._page_bytes, inbound.tokens_in(index), {})
-                for index in missing
+                Chunk(inbound.keys[i], self._room_for(inbound, i), inbound.tokens_in(i), {})
+                for i in missing
             ]
             ledger.reserve(chunks)
             for index, chunk in zip(missing, chunks, strict=True):

@@ -64,6 +64,7 @@ class Inbound:
     deadline: float
     sender: str = ""  # its engine. Those with several ranks and no engine_id count as one
     has_fingerprint: bool = False  # its sender has one
+    state_chunks: int = 0  # that follow its tokens' chunks
     state: InboundState = InboundState.OPEN
     fault: Fault | None = None  # why it ended without ever being complete
     legs: list[IncomingLeg] = field(default_factory=list)
@@ -82,11 +83,14 @@ class Inbound:
         return self.keys[-1] if self.keys else ""
 
     def chunk_end(self, index: int) -> int:
+        """How many tokens decide its bytes. For a chunk of the state, that is all of them."""
         end = (index + 1) * self.chunk_tokens
-        return end if self.end_token is None else min(end, self.end_token)
+        last = self.total_tokens if self.state_chunks else self.end_token
+        return end if last is None else min(end, last)
 
     def tokens_in(self, index: int) -> int:
-        return self.chunk_end(index) - index * self.chunk_tokens
+        """0 for a chunk of the state."""
+        return max(self.chunk_end(index) - index * self.chunk_tokens, 0)
 
 
 @dataclass(eq=False, slots=True)

@@ -26,6 +26,7 @@ from pdtransfer.errors import (
     PoolFull,
     PromptMismatch,
     ProtocolError,
+    UsageError,
 )
 from pdtransfer.model import sharding
 from pdtransfer.model.keys import Tokens
@@ -49,7 +50,7 @@ class ReceiverMachine(Machine):
         """`is_gone` is true only of a process that is known to have ended."""
         self.welcome, self._metadata, self._limits = welcome, metadata, limits
         self._layout, self._is_gone = welcome.layout, is_gone
-        self._page_bytes = self._layout.chunk_bytes
+        self._slice_bytes = self._layout.chunk_bytes + self._layout.state_chunk_bytes
         self.out, self.tick_s = [], limits.tick_s
         self.requests = Requests(self._layout, welcome.pages, limits, self.out, reuse)
         self.by_key = KeyedReads(self._layout, self.requests, limits.progress_s, self.out)
@@ -79,7 +80,7 @@ class ReceiverMachine(Machine):
         if load.inbound is None and load.outcome is None:
             if sources:
                 self._pulls.pull(load, sources, now)
-            load.prompt.keys(0, len(load.prompt))  # hash now, while there is nothing else to do
+            load.prompt.hash_ahead()  # while there is nothing else to do
 
     def release(self, req_id: str, sources: list[Source], now: float) -> None:
         self.requests.cancel(req_id, now, by_proxy=False)
@@ -252,6 +253,7 @@ class ReceiverMachine(Machine):
                 deadline=now + self._limits.progress_s,
                 sender=ask.origin or (session.boot if session.layout.ranks.world == 1 else ""),
                 has_fingerprint=bool(session.layout.fingerprint),
+                state_chunks=self._layout.state_chunks if ask.total_tokens else 0,
             )
             requests.open(inbound)
         # A rank that joins a failed request is never told of a page.
@@ -259,7 +261,7 @@ class ReceiverMachine(Machine):
         session.legs[ask.transfer] = leg
         inbound.legs.append(leg)
         plans = [each.session.plan for each in inbound.legs]
-        is_covered = sum(plan.nbytes for plan in plans) == self._page_bytes
+        is_covered = sum(plan.nbytes for plan in plans) == self._slice_bytes
         inbound.all_joined = is_covered and any(plan.notifies for plan in plans)
         if is_new and (error := requests.for_sender.pop(ask.req_id)):
             requests.fail(inbound, error, now)
@@ -284,7 +286,10 @@ class ReceiverMachine(Machine):
         size, known, end = inbound.chunk_tokens, len(inbound.keys), ask.first + len(ask.keys)
         if ask.first > known or end > wire.MAX_CHUNKS or not 0 < ask.last_chunk_toks <= size:
             raise ProtocolError("an AllocRequest skips chunks, or its sizes are impossible")
-        end_token = max(0, (end - 1) * size + ask.last_chunk_toks) if ask.is_last_batch else None
+        full_chunks = end - inbound.state_chunks - 1
+        end_token = max(0, full_chunks * size + ask.last_chunk_toks) if ask.is_last_batch else None
+        if self._layout.state_chunks and end:
+            self._check_length(inbound, end, end_token)
         if (
             inbound.keys[ask.first : end] != ask.keys[: known - ask.first]
             or (ask.is_last_batch and (end < known or inbound.end_token not in (None, end_token)))
@@ -299,11 +304,20 @@ class ReceiverMachine(Machine):
         requests = self.requests
         requests.match_keys(inbound, now)
         chunks = max(inbound.total_chunks, end)
-        if chunks > self.welcome.pages and not inbound.streamed and not inbound.load:
-            raise too_large(chunks, self.welcome.pages)
+        pages = self._layout.pages_for(max(chunks - inbound.state_chunks, 0))
+        if pages > self.welcome.pages and not inbound.streamed and not inbound.load:
+            raise too_large(pages, self.welcome.pages)
         if inbound.state is InboundState.OPEN:
             requests.admission.offer(inbound)
             requests.settle(inbound, now)
+
+    def _check_length(self, inbound: Inbound, chunks: int, end_token: int | None) -> None:
+        """Only the prompt's length tells the chunks of a state from those of tokens."""
+        if not inbound.total_tokens:
+            raise UsageError("with a recurrent state, chunked prefill needs total_tokens")
+        most = self._layout.chunks(inbound.total_tokens) + inbound.state_chunks
+        if chunks > most or end_token not in (None, inbound.total_tokens):
+            raise ProtocolError("an AllocRequest's chunks do not add up to its total_tokens")
 
     def _commit(self, caller: Caller, commit: wire.CommitRequest, now: float) -> None:
         response = wire.CommitResponse(commit.transfer, commit.batch)
@@ -340,6 +354,8 @@ class ReceiverMachine(Machine):
             for index, checksum in zip(commit.chunks, row, strict=True):
                 chunk = inbound.filling.get(index)
                 if chunk is not None and piece not in chunk.checksums:
+                    if piece.is_state != (not chunk.tokens):
+                        raise ProtocolError("a commit puts a slice into the wrong kind of chunk")
                     news = True
                     chunk.checksums[piece] = checksum
                     chunk.committed_bytes += piece.nbytes

@@ -20,9 +20,12 @@ def agrees(layout: Layout, load: Load, inbound: Inbound, first: int = 0) -> bool
     prompt = load.prompt if inbound.has_fingerprint else load.prompt.by_lora_name()
     for index in range(first, len(inbound.keys)):
         if inbound.chunk_end(index) > len(prompt):
-            return not layout.windows  # a shorter prompt needs a window that was not sent
-        key = prompt.key(index, inbound.tokens_in(index), inbound.total_tokens)
-        if key != inbound.keys[index]:
+            return layout.has_prefixes
+        if not (tokens := inbound.tokens_in(index)):
+            keys = prompt.state_keys(inbound.total_tokens, inbound.state_chunks)
+            sent = inbound.keys[layout.chunks(inbound.total_tokens) :]
+            return sent == keys[: len(sent)]
+        if prompt.key(index, tokens, inbound.total_tokens) != inbound.keys[index]:
             return False
     return True
 
@@ -44,14 +47,14 @@ def runs_of(layout: Layout, chunks: list[tuple[int, Chunk]], start: int, total: 
     for index, chunk in chunks:
         for piece, checksum in chunk.checksums.items():
             by_slice.setdefault(piece, []).append((chunk.key, index, chunk.page, checksum))
-    index, last = chunks[-1]
-    tokens = range(start, index * layout.chunk_tokens + last.tokens)
+    ends = (index * layout.chunk_tokens + x.tokens for index, x in reversed(chunks) if x.tokens)
+    tokens = range(start, next(ends, 0))
     return [cut(layout, piece, piece.target, x, tokens, total) for piece, x in by_slice.items()]
 
 
 def _arrived(layout: Layout, ledger: Ledger, prompt: Prompt, start: int) -> Matched:
     size = layout.chunk_tokens
-    if layout.windows:
+    if not layout.has_prefixes:
         return _arrived_whole(layout, ledger, prompt, start)
     found, end = [], start
     for index in range(start // size, len(prompt) // size):
@@ -68,10 +71,15 @@ def _arrived(layout: Layout, ledger: Ledger, prompt: Prompt, start: int) -> Matc
 
 
 def _arrived_whole(layout: Layout, ledger: Ledger, prompt: Prompt, start: int) -> Matched:
-    """With a sliding window a prefix is of no use. A proxy may have added one token, though."""
+    """A window or a state serves one length alone. A proxy may have added one token, though."""
     first = start // layout.chunk_tokens
     for total in (len(prompt), len(prompt) - 1):
-        keys = prompt.keys(first, total, total)
-        if total > start and all(key in ledger.chunks for key in keys):
-            return [(first + i, ledger.chunks[key]) for i, key in enumerate(keys)], total
+        if total <= start:
+            break
+        keys = (
+            dict(enumerate(prompt.keys(first, total, total), first)) if layout.chunk_bytes else {}
+        )
+        keys |= enumerate(prompt.state_keys(total, layout.state_chunks), layout.chunks(total))
+        if all(key in ledger.chunks for key in keys.values()):
+            return [(index, ledger.chunks[key]) for index, key in keys.items()], total
     return [], start

@@ -40,7 +40,7 @@ class Requests:
         self.stats = Stats(total_pages=pages)
         ring = Ring(pages)
         self.pages, self.ledger = ring.pages, Ledger(ring, reuse=reuse)
-        self.admission = Admission(self.ledger, self.pages, layout.chunk_bytes)
+        self.admission = Admission(self.ledger, self.pages, layout)
         self.turnstile = Turnstile(out, limits.waiting_requests)
         self.by_id: dict[str, list[Inbound]] = {}  # open or complete, oldest first
         self.open_count = 0
@@ -97,7 +97,13 @@ class Requests:
     def commit(self, inbound: Inbound, index: int) -> None:
         chunk = self.ledger.commit(inbound.filling.pop(index))
         self.admission.filled(inbound, 1)
-        self.stats.received_bytes += chunk.tokens * self._layout.token_bytes
+        layout = self._layout
+        if chunk.tokens:
+            self.stats.received_bytes += chunk.tokens * layout.chunk_bytes // layout.chunk_tokens
+        else:
+            self.stats.received_bytes += layout.state_bytes(
+                index - layout.chunks(inbound.total_tokens)
+            )
         inbound.pinned[index] = chunk
         self._hand_over(inbound, index)
 
@@ -277,8 +283,9 @@ class Requests:
         self._to_unpack[load] = None
         # A request may end in a chunk before `start`, which the load itself has no use for.
         end = max(tokens, load.start)
-        keys = [key for each in keyings(load.prompt) for key in each.keys(0, end, tokens)[::-1]]
-        for key in keys or [""]:
+        states = self._layout.state_chunks
+        keys = [x.keys(0, end, tokens) + x.state_keys(end, states) for x in keyings(load.prompt)]
+        for key in [key for each in keys for key in reversed(each)] or [""]:
             if self.end_unread(key):
                 break
         self._finish(load, end, now)

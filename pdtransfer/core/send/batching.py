@@ -92,14 +92,14 @@ class Batcher:
 
     def _next_range(self, leg: Leg, peer: Peer) -> tuple[list[int], int, int]:
         """The slices that lag furthest behind, and the chunks that all of them can take next."""
-        request, granted = leg.request, len(leg.answers)
+        request = leg.request
         numbers: list[int] = []
-        start = end = granted
+        start = end = len(leg.answers)
         # Once its latest step has freed them, the engine may have overwritten the blocks.
         if leg.closed or not request.steps or request.steps[-1].freed:
             return numbers, start, end
         for number, piece in enumerate(peer.plan.slices):
-            cursor, limit = leg.launched[number], min(request.computed[piece.layer_group], granted)
+            cursor, limit = leg.launched[number], leg.packable(piece)
             if cursor >= limit or cursor > start:
                 continue
             if cursor < start:
@@ -117,7 +117,7 @@ class Batcher:
         else:
             pages = self.pages.take(len(chunks))
             peer.pages_out += len(pages)
-        placed = [(request.keys[i], i, page, None) for i, page in zip(chunks, pages, strict=True)]
+        placed = [(leg.keys[i], i, page, None) for i, page in zip(chunks, pages, strict=True)]
         tokens = range(min(request.end_token, (chunks[-1] + 1) * layout.chunk_tokens))
         slices = [peer.plan.slices[number] for number in numbers]
         runs = [cut(layout, x, x.source, placed, tokens, request.total_tokens) for x in slices]

@@ -61,7 +61,7 @@ class SenderMachine(Machine):
     ) -> None:
         assert hello.layout is not None
         self._hello, self._layout, self._limits = hello, hello.layout, limits
-        self._allowed, self._page_bytes = allowed, self._layout.chunk_bytes
+        self._allowed, self._page_bytes = allowed, self._layout.page_bytes
         group = self._layout.groups[0]
         self._shape = [1, len(self._layout.layer_ids), self._layout.chunk_tokens, group.cell_bytes]
         self.out, self.tick_s = [], limits.tick_s
@@ -84,22 +84,23 @@ class SenderMachine(Machine):
     ) -> None:
         """A step whose new `tokens` have their KV in the engine's blocks."""
         assert request.prompt is not None
-        request.tables, keys = tables, []
+        request.tables, request.chunks = tables, step.chunks
         try:
             request.prompt.extend(tokens)
-            end = min(step.end_token, step.chunks * self._layout.chunk_tokens)
             if not request.error:
-                keys = request.prompt.keys(len(request.keys), end, request.total_tokens)
+                request.prompt.hash_ahead()
         except Exception as error:
             self.fail(request, as_failure(error), now)
-        self._add(request, step, keys, now)
+        self._add(request, step, now)
 
     def extend_in_place(
         self, request: Outbound, step: Step, keys: list[str], pages: list[int], now: float
     ) -> None:
         """A step whose new chunks the engine has packed into these pages of the pool."""
+        request.keys += keys
         request.pages += pages
-        self._add(request, step, keys, now)
+        request.chunks = len(request.keys)
+        self._add(request, step, now)
 
     def start(self, request: Outbound, addresses: list[Address], now: float) -> None:
         """Give a request its receiver: at once, or when a held one is pulled."""
@@ -148,14 +149,13 @@ class SenderMachine(Machine):
         unheard = any(peer.failed for peer in self.peers.by_boot.values())
         return not unheard or closing_s >= _FAREWELL_S
 
-    def _add(self, request: Outbound, step: Step, keys: list[str], now: float) -> None:
+    def _add(self, request: Outbound, step: Step, now: float) -> None:
         step.started_at = now
         request.steps.append(step)
         self._unfreed_steps += 1
         self._touched[request] = None
         if request.is_over:
             return
-        request.keys += keys
         request.end_token, request.is_whole = step.end_token, step.ends_prompt
         if request.state is OutboundState.NEW:
             self._begin(request, now)
@@ -188,6 +188,7 @@ class SenderMachine(Machine):
             return self.fail(request, error, now)
         for group in range(step.layer_groups):
             request.computed[group] = max(request.computed[group], step.chunks)
+        request.is_computed |= step.is_last
         self._touched[request] = None
 
     def _pack(self, batch: Batch) -> None:
@@ -213,7 +214,7 @@ class SenderMachine(Machine):
             del leg.batches[batch.number]
             return
         self._next_state(batch, BatchState.WRITING, now)
-        their_bytes = welcome.layout.chunk_bytes
+        their_bytes = welcome.layout.page_bytes
         ranges = [
             (
                 part.page * self._page_bytes + run.piece.source.offset,
@@ -489,8 +490,7 @@ class SenderMachine(Machine):
                 return False
             elif peer.plan.slices or leg.notifies or leg is request.turn:
                 self.peers.begin(leg, peer, now)
-                self._rekey(request, peer.space)
-                leg.launched = [0] * len(peer.plan.slices)
+                self._adapt(leg, peer)
             else:
                 leg.closed = True
         turn = request.turn
@@ -498,28 +498,26 @@ class SenderMachine(Machine):
             return bound
         if turn.asking is None and turn.peer is not None:
             known = (self.peers.by_address.get(address) for address in request.addresses)
+            welcomes = [(peer or turn.peer).welcome for peer in known]
             message = wire.TurnRequest(
                 self._hello.boot,
                 turn.peer.welcome.boot,
                 turn.transfer,
                 request.spec.req_id,
                 request.spec.engine_id,
-                self._total_chunks(request),
-                min((peer or turn.peer).welcome.pages for peer in known),
+                *_tightest_fit(welcomes, self._total_chunks(request)),
                 self._limits.allocation_s,
             )
             self._ask(turn, turn.peer, message, now)
         return False
 
-    def _rekey(self, request: Outbound, space: KeySpace) -> None:
-        """Make a request's keys again, if its receiver knows the model by another name."""
-        self.space = space
-        if request.prompt is None:
-            return
-        prompt = request.prompt.in_space(space)
-        if prompt is not request.prompt:
-            end = min(len(prompt), len(request.keys) * self._layout.chunk_tokens)
-            request.prompt, request.keys = prompt, prompt.keys(0, end, request.total_tokens)
+    def _adapt(self, leg: Leg, peer: Peer) -> None:
+        """Keys are made under the receiver's name for the model, and slices by its layout."""
+        request, self.space = leg.request, peer.space
+        if request.prompt is not None:
+            leg.prompt = request.prompt = request.prompt.in_space(peer.space)
+        first_of_state = self._layout.chunks(request.total_tokens)
+        leg.launched = [first_of_state if x.is_state else 0 for x in peer.plan.slices]
 
     def _announce(self, leg: Leg, now: float) -> None:
         """A load may be waiting for a request that fails before it has asked for anything."""
@@ -531,15 +529,13 @@ class SenderMachine(Machine):
             self.peers.send(peer, self._alloc_request(leg, peer, [], last=False))
 
     def _drive_leg(self, leg: Leg, peer: Peer, now: float) -> None:
-        request, first = leg.request, len(leg.answers)
-        final = request.is_whole
-        if not leg.asked_all and leg.asking is None and (final or first < len(request.keys)):
-            keys = request.keys[
-                first : first + (_STREAMED_KEYS if request.streamed else wire.MAX_KEYS)
-            ]
-            last = final and first + len(keys) == len(request.keys)
+        request, first, slices = leg.request, len(leg.answers), peer.plan.slices
+        leg.key_new_chunks(peer.welcome.layout)
+        if not leg.asked_all and leg.asking is None and (request.is_whole or first < len(leg.keys)):
+            keys = leg.keys[first : first + (_STREAMED_KEYS if request.streamed else wire.MAX_KEYS)]
+            last = request.is_whole and first + len(keys) == len(leg.keys)
             self._ask(leg, peer, self._alloc_request(leg, peer, keys, last=last), now)
-        if min(leg.launched, default=first) < first:
+        if any(x < leg.granted(piece) for x, piece in zip(leg.launched, slices, strict=True)):
             self.batcher.offer(leg)
         elif leg.asked_all and not leg.batches:
             if leg.reported or not leg.notifies:
@@ -552,6 +548,7 @@ class SenderMachine(Machine):
         self, leg: Leg, peer: Peer, keys: list[str], *, last: bool
     ) -> wire.AllocRequest:
         request, first, size = leg.request, len(leg.answers), self._layout.chunk_tokens
+        chunks = self._total_chunks(request)
         return wire.AllocRequest(
             keys,
             1,
@@ -560,7 +557,7 @@ class SenderMachine(Machine):
             (request.end_token - 1) % size + 1 if last else size,
             request.spec.req_id,
             last,
-            self._total_chunks(request),
+            chunks and chunks + peer.welcome.layout.state_chunks,
             self._hello.boot,
             peer.welcome.boot,
             leg.transfer,
@@ -652,12 +649,18 @@ class SenderMachine(Machine):
         request.deadline = now + (self._limits.lease_s if held else self._limits.progress_s)
 
     def _total_chunks(self, request: Outbound) -> int:
-        final = request.is_whole
-        return len(request.keys) if final else self._layout.chunks(request.total_tokens)
+        """Of its tokens, or 0 while that is unknown."""
+        return request.chunks if request.is_whole else self._layout.chunks(request.total_tokens)
 
     @staticmethod
     def _legs(request: Outbound) -> list[Leg]:
         return [*request.legs, request.turn] if request.turn else request.legs
+
+
+def _tightest_fit(welcomes: list[wire.Welcome], chunks: int) -> tuple[int, int]:
+    """The largest share of any rank's pool that a request takes, as pages of the smallest pool."""
+    pool = min(each.pages for each in welcomes)
+    return max(-(-x.layout.pages_for(chunks) * pool // x.pages) for x in welcomes), pool
 
 
 def _read_answers(response: wire.AllocResponse, asked: int, pages: int) -> list[int] | None:

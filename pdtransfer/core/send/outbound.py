@@ -11,8 +11,9 @@ from pdtransfer.core.spec import TransferSpec
 from pdtransfer.core.states import BatchState, OutboundState
 from pdtransfer.errors import PDError
 from pdtransfer.model.keys import KeySpace, Prompt
+from pdtransfer.model.layout import Layout
 from pdtransfer.model.parts import Run
-from pdtransfer.model.sharding import Plan
+from pdtransfer.model.sharding import Plan, Slice
 
 
 @dataclass(eq=False, slots=True)
@@ -66,11 +67,13 @@ class Outbound:
     idle_ranks: int = 0  # further receiver ranks, which get no KV but whose reports a proxy counts
     total_tokens: int = 0  # 0 while it is unknown
     state: OutboundState = OutboundState.NEW
-    keys: list[str] = field(default_factory=list)
+    chunks: int = 0  # of its tokens so far. One that is not full counts only at the prompt's end
     end_token: int = 0
     is_whole: bool = False  # it has all of its tokens
+    is_computed: bool = False  # its last step too, so its recurrent state may be packed
     tables: Tables | None = None
-    pages: list[int] = field(default_factory=list)  # of each chunk, if it is sent in place
+    keys: list[str] = field(default_factory=list)  # of each chunk, if it is sent in place
+    pages: list[int] = field(default_factory=list)  # the same
     events: list[Event] = field(default_factory=list)  # that its next pack must wait for
     computed: list[int] = field(default_factory=list)  # chunks that may be packed, by layer group
     steps: list[Step] = field(default_factory=list)
@@ -105,14 +108,38 @@ class Leg:
     started_at: float
     peer: Peer | None = None  # None until the handshake is done
     transfer: int = 0
+    prompt: Prompt | None = None  # the request's, as its receiver keys it
+    keys: list[str] = field(default_factory=list)  # of the tokens' chunks, then of the state's
     asking: Message | None = None  # sent, and sent again until it is answered
     asked_at: float = 0.0
     answers: list[int] = field(default_factory=list)  # for each chunk, a page there or SKIP
     asked_all: bool = False  # the last AllocRequest, or the TurnRequest, has its answer
-    launched: list[int] = field(default_factory=list)  # chunks put into batches, by slice
+    launched: list[int] = field(default_factory=list)  # by slice, the next chunk for a batch
     batches: dict[int, Batch] = field(default_factory=dict)
     reported: bool = False
     closed: bool = False
+
+    def key_new_chunks(self, layout: Layout) -> None:
+        """`layout` is its receiver's."""
+        request, known = self.request, len(self.keys)
+        if self.prompt is None:
+            self.keys = request.keys
+            return
+        if known < request.chunks:
+            end = min(request.end_token, request.chunks * layout.chunk_tokens)
+            self.keys += self.prompt.keys(known, end, request.total_tokens)
+        if request.is_whole and known <= request.chunks:
+            self.keys += self.prompt.state_keys(request.total_tokens, layout.state_chunks)
+
+    def granted(self, piece: Slice) -> int:
+        """The end of the chunks that have that slice, among those that the receiver answered."""
+        return len(self.answers) if piece.is_state else min(len(self.answers), self.request.chunks)
+
+    def packable(self, piece: Slice) -> int:
+        """The same, as far as they are computed."""
+        if piece.is_state:
+            return len(self.answers) if self.request.is_computed else 0
+        return min(len(self.answers), self.request.computed[piece.layer_group])
 
 
 @dataclass(eq=False, slots=True)

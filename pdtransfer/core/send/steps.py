@@ -33,7 +33,7 @@ def settle(request: Outbound, out: list[Any], stats: Stats, now: float) -> int:
 
 def _within(batch: Batch, step: Step) -> bool:
     groups = (run.piece.layer_group for run in batch.runs)
-    return batch.chunks[0] < step.chunks and min(groups) < step.layer_groups
+    return step.is_last or (batch.chunks[0] < step.chunks and min(groups) < step.layer_groups)
 
 
 def _all_launched(request: Outbound, step: Step) -> bool:
@@ -44,8 +44,9 @@ def _launched(leg: Leg, step: Step) -> bool:
     """Whether all that a step covers has been put into batches, or skipped."""
     if leg.closed or leg.peer is None:
         return leg.closed
+    states = leg.peer.welcome.layout.state_chunks if step.is_last and step.chunks else 0
     return all(
-        cursor >= step.chunks or piece.layer_group >= step.layer_groups
+        cursor >= step.chunks + states * piece.is_state or piece.layer_group >= step.layer_groups
         for cursor, piece in zip(leg.launched, leg.peer.plan.slices, strict=True)
     )
 

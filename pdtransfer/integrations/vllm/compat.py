@@ -57,6 +57,7 @@ with starting():
         KVConnectorStats,
     )
     from vllm.distributed.parallel_state import get_pp_group, get_tp_group
+    from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
     from vllm.platforms import current_platform
     from vllm.sampling_params import SamplingParams
     from vllm.v1 import kv_cache_interface as specs
@@ -64,12 +65,13 @@ with starting():
     from vllm.v1.core.block_pool import BlockPool
     from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
     from vllm.v1.core.sched.output import SchedulerOutput
-    from vllm.v1.kv_cache_interface import KVQuantMode, MLAAttentionSpec
+    from vllm.v1.kv_cache_interface import KVQuantMode, MambaSpec, MLAAttentionSpec
     from vllm.v1.metrics.cache_hit_source import CacheHitSource
     from vllm.v1.outputs import KVConnectorOutput
     from vllm.v1.request import Request, RequestStatus
 
 if TYPE_CHECKING:
+    from vllm.config import VllmConfig
     from vllm.v1.kv_cache_interface import KVCacheSpec
 
 __all__ = [
@@ -83,6 +85,7 @@ __all__ = [
     "KVConnectorWorkerMetadata",
     "KVQuantMode",
     "MLAAttentionSpec",
+    "MambaSpec",
     "RequestStatus",
     "SupportsHMA",
     "current_platform",
@@ -113,15 +116,53 @@ def window(group: CacheGroup) -> int | None:
     if _HAS_MANAGERS:
         slides = group.manager_cls is managers.SlidingWindowManager
         return max(group.sliding_window_reach, 1) if slides else None
-    spec = layer_spec(group, group.layer_names[0]) if group.layer_names else group.kv_cache_spec
+    spec = _any_spec(group)
     if not isinstance(spec, specs.SlidingWindowSpec):
         return None
     # Its window counts the next token, too.
     return max(spec.sliding_window - 1 + spec.extra_retained_tokens, 1)
 
 
+def is_state(group: CacheGroup) -> bool:
+    """Whether its layers are recurrent, even on a pipeline stage that has none of them."""
+    if _HAS_MANAGERS:
+        return issubclass(group.manager_cls, managers.MambaManager)
+    return isinstance(_any_spec(group), MambaSpec)
+
+
+def context_ranks(vllm: VllmConfig, group: CacheGroup) -> int:
+    """How many ranks share out its tokens, under decode context parallelism."""
+    is_shared = (group if _HAS_MANAGERS else group.kv_cache_spec).dcp_sharded
+    return int(vllm.parallel_config.decode_context_parallel_size) if is_shared else 1
+
+
+def is_replayed(group: CacheGroup) -> bool:
+    """Whether vLLM computes the end of each hit again, to rebuild this group's window."""
+    return bool((group if _HAS_MANAGERS else group.kv_cache_spec).prefix_replay_tokens)
+
+
+def is_indexer(spec: KVCacheSpec) -> bool:
+    return bool(getattr(spec, "cache_role", None) is specs.SparseCacheRole.INDEXER)
+
+
+def state_alignment(spec: MambaSpec) -> int:
+    """In bytes, of each state in a page. There is none before 0.35."""
+    return getattr(spec, "state_alignment", 1)
+
+
+def conv_channels_first() -> bool:
+    return bool(is_conv_state_dim_first())
+
+
+def _any_spec(group: CacheGroup) -> KVCacheSpec:
+    spec = group.kv_cache_spec
+    if isinstance(spec, specs.UniformTypeKVCacheSpecs):
+        return next(iter(spec.kv_cache_specs.values()), spec)
+    return spec
+
+
 def unknown_kind(group: CacheGroup, layer: str) -> str | None:
-    """The class that makes a layer other than full, MLA or sliding-window attention, if any.
+    """The class that makes a layer other than full or sliding attention or a state, if any.
 
     Subclasses of those do not count: they keep or drop blocks by rules of their own.
     """
@@ -129,9 +170,11 @@ def unknown_kind(group: CacheGroup, layer: str) -> str | None:
     if _HAS_MANAGERS:
         kinds.append(group.manager_cls)
         known = [specs.AttentionSpec, managers.FullAttentionManager, managers.SlidingWindowManager]
+        known.append(managers.MambaManager)
     else:
-        known = [specs.FullAttentionSpec, specs.SlidingWindowSpec]
-    return next((x.__name__ for x in kinds if x not in (*known, MLAAttentionSpec)), None)
+        known = [specs.FullAttentionSpec, specs.SlidingWindowSpec, specs.SlidingWindowMLASpec]
+    known += [MLAAttentionSpec, MambaSpec]
+    return next((x.__name__ for x in kinds if x not in known), None)
 
 
 def marked_draft_layers(layers: Mapping[str, object]) -> set[str]:
@@ -151,6 +194,25 @@ def must_compute(request: Request) -> bool:
     return bool(getattr(request, _SKIPS))
 
 
+def drop_last_token(request: Request, vllm: VllmConfig, hash_block_size: int) -> None:
+    """Of a new request's prompt. vLLM has no hook for this, and its own connectors do the same."""
+    for name in ("prompt_token_ids", "prompt_embeds", "prompt_is_token_ids"):
+        if (whole := getattr(request, name)) is not None:
+            setattr(request, name, whole[:-1])  # a copy, since a prompt's samples may share it
+    del request._all_token_ids[-1]
+    request.num_prompt_tokens -= 1
+    if hasattr(request, "truncate_block_hashes"):
+        request.truncate_block_hashes(hash_block_size, vllm.num_hash_lookahead_tokens)
+    else:
+        del request.block_hashes[request.num_prompt_tokens // hash_block_size :]
+
+
+def end_after_prefill(request: Request) -> None:
+    request.max_tokens = 1
+    if request.sampling_params and request.sampling_params.min_tokens:
+        request.sampling_params.min_tokens = 0
+
+
 # Whether /v1/responses heeds X-data-parallel-rank. It does not in 0.32.
 RESPONSES_BY_RANK = _VERSION >= (0, 35)
 
@@ -168,7 +230,7 @@ def forbid_cascade_attention(output: SchedulerOutput) -> None:
 _USED_OF_A_REQUEST = f"""request_id status all_token_ids output_token_ids num_tokens is_finished
     num_prompt_tokens num_output_tokens num_computed_tokens num_preemptions kv_transfer_params
     mm_features prompt_embeds prompt_is_token_ids lora_request cache_salt arrival_time
-    {_SKIPS}"""
+    prompt_token_ids _all_token_ids block_hashes max_tokens sampling_params {_SKIPS}"""
 _USED = {
     SchedulerOutput: "num_scheduled_tokens preempted_req_ids kv_connector_block_state",
     KVConnectorOutput: "finished_recving kv_connector_worker_meta",

@@ -52,7 +52,7 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
         self._vllm, self._kv_cache = vllm_config, kv_cache_config
         self._config = load_config(vllm_config)
         if uses_cache(self._config):
-            support.check_cacheable(kv_cache_config)
+            support.check_cacheable(vllm_config, kv_cache_config)
         self._owes_greeting = False
 
     # ---- the scheduler
@@ -103,12 +103,12 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(
         self, request: Request, block_ids: Blocks
     ) -> tuple[bool, dict[str, Any] | None]:
-        return False, self.planner.finished(request)
+        return False, self.planner.finished(request, block_ids)
 
     def request_finished(
         self, request: Request, block_ids: list[int]
     ) -> tuple[bool, dict[str, Any] | None]:
-        return False, self.planner.finished(request)
+        return False, self.planner.finished(request, (block_ids,))
 
     def has_pending_push_work(self) -> bool:
         return self.planner.is_busy

@@ -49,6 +49,10 @@ class SaveOrder(NamedTuple):
     fresh: RequestPrompt  # with only the tokens that earlier steps did not bring
     blocks: Blocks
     is_computed: bool  # before this step
+    # For the cache: by group, the first token that a window's blocks still hold; and after how
+    # many tokens a state's block stands, or 0 if it is not to be saved.
+    kept_from: Sequence[int] = ()
+    state_at: int = 0
 
 
 @dataclass

@@ -17,8 +17,8 @@ from pdtransfer.cache.messages import CacheStats
 from pdtransfer.cache.server import CacheServer
 from pdtransfer.config import PDConfig
 from pdtransfer.errors import ConfigError, PDError
-from pdtransfer.integrations.vllm import compat
 from pdtransfer.integrations.vllm.compat import CacheHitSource, must_compute
+from pdtransfer.integrations.vllm.groups import groups_of
 from pdtransfer.integrations.vllm.identity.cache_names import CacheNames
 from pdtransfer.integrations.vllm.metrics import CacheFigures
 from pdtransfer.integrations.vllm.orders import CACHE, Blocks, Greeting, LoadOrder, Orders
@@ -65,7 +65,7 @@ class CacheStore(Store):
         self._index = self._open.enter_context(contextlib.closing(CacheIndex(config, self.address)))
         self._model = ""  # the name to save under, once the workers have greeted
         self._chunk, self._lease_s = config.chunk_size, config.pd_lease_sec
-        self._block_size = compat.block_size(cache.kv_cache_groups[0])
+        self._block_size = groups_of(vllm, cache)[0].block_tokens
         self._recomputes = vllm.kv_transfer_config.kv_load_failure_policy == "recompute"
         self._by_layer = config.use_layerwise
         self._load_whole_if(_why_not_by_layer(vllm, cache))
@@ -94,6 +94,7 @@ class CacheStore(Store):
         models = self._names.of([each.identity for each in ranks])
         self._index.describe(layouts, models)
         self._model, self._has_news, self._clear_at = models[0], True, 0.0
+        self._chunk = layouts[0].chunk_tokens  # the workers fit it to their blocks
         self._forget_lookups()
         if any(layout.total_layers is None for layout in layouts):
             self._load_whole_if("the model has a draft's or an indexer's KV")
@@ -207,7 +208,7 @@ class CacheStore(Store):
     def next_save(self, request: Request, computed: int) -> NextSave | None:
         """Each chunk leaves in the step that fills it."""
         end = computed - computed % self._chunk
-        return NextSave(self._model, end, False) if end and not self._is_stale else None
+        return NextSave(self._model, end, None) if end and not self._is_stale else None
 
     def saves_again(self, request: Request) -> bool:
         return True
@@ -235,8 +236,9 @@ def _why_not_by_layer(vllm: VllmConfig, cache: KVCacheConfig) -> str | None:
         return "kv_load_failure_policy is not 'recompute'"
     if vllm.max_concurrent_batches > 1:
         return "steps overlap, under asynchronous scheduling or pipeline stages"
-    if len(cache.kv_cache_groups) > 1:
-        return "the model has several KV cache groups"
+    first, *others = groups_of(vllm, cache)
+    if others or first.window or first.is_state:
+        return "the model has sliding windows, recurrent states or several KV cache groups"
     if vllm.compilation_config.cudagraph_mode.mixed_mode().has_full_cudagraphs():
         return "prefills run as whole CUDA graphs, which call no layer's hook"
     return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from hashlib import sha256
 from time import monotonic, time
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from pdtransfer.config import PDConfig
 from pdtransfer.core.spec import TransferSpec
 from pdtransfer.errors import UsageError
+from pdtransfer.integrations.vllm import compat
 from pdtransfer.integrations.vllm.compat import CacheHitSource, must_compute
 from pdtransfer.integrations.vllm.orders import (
     PEERS,
@@ -30,12 +31,13 @@ from pdtransfer.integrations.vllm.scheduler.params import (
     read_awaited,
     read_target,
 )
-from pdtransfer.integrations.vllm.scheduler.prompts import prompt_of, transferred_tokens
+from pdtransfer.integrations.vllm.scheduler.prompts import extras_of, prompt_of, transferred_tokens
 from pdtransfer.integrations.vllm.scheduler.store import NextSave, Store
 from pdtransfer.integrations.vllm.settings import sides
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
     from vllm.v1.request import Request
 
 log = logging.getLogger("pdtransfer.vllm")
@@ -68,8 +70,10 @@ class PeerStore(Store):
 
     name, hit_source, saves_each_step_alone = PEERS, CacheHitSource.P2P, False
 
-    def __init__(self, vllm: VllmConfig, config: PDConfig) -> None:
-        transfer = vllm.kv_transfer_config
+    def __init__(self, vllm: VllmConfig, config: PDConfig, manager: KVCacheManager) -> None:
+        transfer, self._vllm = vllm.kv_transfer_config, vllm
+        self._has_state = any(map(compat.is_state, manager.kv_cache_config.kv_cache_groups))
+        self._hash_block_size = manager.block_pool.hash_block_size
         self._engine_id = sha256(transfer.engine_id.encode()).hexdigest()[:16]
         self._sends, self._receives = sides(config)
         self._prefix_caching = vllm.cache_config.enable_prefix_caching
@@ -79,6 +83,7 @@ class PeerStore(Store):
         self._ranks: Sequence[Greeting] = ()
         self._targets: dict[str, TransferSpec] = {}
         self._queue_s: dict[str, float] = {}  # how long each of those waited for its first step
+        self._cut: set[str] = set()  # those of them that have lost their last token
         self._wanted: dict[str, _Wanted] = {}
         # Transfer ids, each with the request that took it. A second load would wait in vain.
         self._taken: OrderedDict[str, str] = OrderedDict()
@@ -116,7 +121,8 @@ class PeerStore(Store):
             }
         if params.get("pd_timing") and request.request_id in self._queue_s:
             reply["pd_queue_ms"] = round(self._queue_s[request.request_id] * 1e3, 1)
-        if "ret_first_tok" in params and request.num_output_tokens:
+        is_cut = request.request_id in self._cut
+        if "ret_first_tok" in params and request.num_output_tokens and not is_cut:
             reply["first_tok"] = request.output_token_ids[0]
         return reply
 
@@ -125,6 +131,7 @@ class PeerStore(Store):
         name = request.request_id
         self._targets.pop(name, None)
         self._queue_s.pop(name, None)
+        self._cut.discard(name)
         wanted = self._wanted.pop(name, None)
         if wanted is None:
             return
@@ -152,7 +159,8 @@ class PeerStore(Store):
             stale = wanted.end and monotonic() > wanted.answered_at + _ANSWER_LASTS_S
             if wanted.state is _Knowledge.UNKNOWN or (wanted.state is _Knowledge.KNOWN and stale):
                 wanted.state, wanted.answers = _Knowledge.ASKED, []
-                orders.lookups[request.request_id] = prompt_of(request, transferred_tokens(request))
+                end = transferred_tokens(request, self._has_state)
+                orders.lookups[request.request_id] = prompt_of(request, end)
             if wanted.state is _Knowledge.ASKED:
                 return None
         elif (taker := self._taken.get(wanted.awaited.req_id)) is not None:
@@ -215,9 +223,10 @@ class PeerStore(Store):
         return name in self._targets and not CallPlace.of(request).sample
 
     def next_save(self, request: Request, computed: int) -> NextSave:
-        total = transferred_tokens(request)
+        spec = self._targets[request.request_id]
+        total = spec.total_tokens or 0
         self._queue_s.setdefault(request.request_id, max(0.0, time() - request.arrival_time))
-        return NextSave(self._targets[request.request_id], min(computed, total), computed >= total)
+        return NextSave(spec, min(computed, total), total)
 
     def saves_again(self, request: Request) -> bool:
         """A decoder and a proxy hear of the cancel and move on. Nobody has a held id yet."""
@@ -227,7 +236,8 @@ class PeerStore(Store):
 
     def _read(self, request: Request, params: dict[str, Any]) -> None:
         name, place = request.request_id, CallPlace.of(request)
-        tokens, may_look = transferred_tokens(request), self._prefix_caching or not place.sample
+        tokens = transferred_tokens(request, self._has_state)
+        may_look = self._prefix_caching or not place.sample
         if params.get("pd_describe"):
             return
         if self.cedes_held_flow and not params.keys() & {"disagg_spec", "pd_req_id"}:
@@ -235,8 +245,11 @@ class PeerStore(Store):
         if params.get("do_remote_decode") or params.get("disagg_spec") is not None:
             if not self._sends:
                 raise UsageError("they ask for a prefiller, but this engine does not send")
+            if self._has_state and must_compute(request):
+                tokens = 0  # its reply needs the whole prompt, and its decoder would load nothing
             if spec := read_target(params, place, tokens, self._engine_id):
-                self._targets[name] = spec
+                stops = self._has_state and tokens and not place.sample
+                self._targets[name] = self._stop_at_state(request, spec) if stops else spec
         elif params.get("do_remote_prefill"):
             if not self._receives:
                 raise UsageError("they ask for a decoder, but this engine does not receive")
@@ -244,6 +257,17 @@ class PeerStore(Store):
                 self._wanted[name] = _Wanted(awaited, place.family, _Knowledge.KNOWN, tokens)
         elif self._receives and tokens and may_look and not must_compute(request):
             self._wanted[name] = _Wanted(None, place.family, _Knowledge.UNKNOWN)
+
+    def _stop_at_state(self, request: Request, spec: TransferSpec) -> TransferSpec:
+        """End a prefill where its decoder will begin, as each further token changes the state."""
+        compat.end_after_prefill(request)
+        if "ret_first_tok" in params_of(request) and spec.flow == "staged":
+            # LMCache's proxy adds the first token to the decoder's prompt, which begins with that.
+            return replace(spec, total_tokens=request.num_prompt_tokens)
+        extras_of(request)  # while the prompt's embeddings are whole
+        compat.drop_last_token(request, self._vllm, self._hash_block_size)
+        self._cut.add(request.request_id)
+        return spec
 
     def _log(self, request: Request) -> None:
         """vLLM's id holds the client's X-Request-Id on most routes, and a transfer's on all."""

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pdtransfer.config import PDConfig
 from pdtransfer.integrations.vllm import hooks
 from pdtransfer.integrations.vllm.compat import CacheHitSource, RequestStatus
+from pdtransfer.integrations.vllm.groups import for_workers, groups_of
 from pdtransfer.integrations.vllm.identity.weights import adapter_digest
-from pdtransfer.integrations.vllm.orders import Greeting, LoadOrder, Orders, WorkerReport
+from pdtransfer.integrations.vllm.orders import Blocks, Greeting, LoadOrder, Orders, WorkerReport
 from pdtransfer.integrations.vllm.scheduler.cache_store import CacheStore
 from pdtransfer.integrations.vllm.scheduler.peer_store import PeerStore
 from pdtransfer.integrations.vllm.scheduler.pins import Pins
@@ -43,8 +44,9 @@ class Planner:
         self, vllm: VllmConfig, kv: KVCacheConfig, config: PDConfig, manager: KVCacheManager
     ) -> None:
         self._manager, self.pins = manager, Pins(manager.block_pool)
-        self._saves = Saves(kv, self.pins)
-        self.peers = PeerStore(vllm, config)
+        self._groups = groups_of(vllm, kv)
+        self._saves = Saves(self._groups, self.pins, bool(vllm.num_speculative_tokens))
+        self.peers = PeerStore(vllm, config, manager)
         self.cache = CacheStore(vllm, kv, config) if uses_cache(config) else None
         # Of two equal offers the first is taken.
         self._stores: list[Store] = [self.peers, self.cache] if self.cache else [self.peers]
@@ -112,6 +114,8 @@ class Planner:
                 store.decline(request, self._orders)
                 continue
             order = store.load(request, tokens, blocks.get_block_ids(), offer.by_layer)
+            tables = for_workers(self._groups, order.blocks, len(order.prompt.tokens))
+            order = order._replace(blocks=tables)
             self._orders.loads[name], self._loading[name] = order, _Loading(store, request, order)
             if offer.by_layer:
                 self._unverified[name] = order.start
@@ -143,14 +147,14 @@ class Planner:
         self._unverified.clear()
         self._saves.answered(report.saved)
 
-    def finished(self, request: Request) -> dict[str, Any] | None:
+    def finished(self, request: Request, blocks: Blocks) -> dict[str, Any] | None:
         """Returns the kv_transfer_params of its reply. Its saves keep their blocks by pins."""
         self._unfinished.discard(request.request_id)
         served = request.status not in _UNSERVED
         reply = self.peers.reply(request) if served else None
         for store in self._stores:
             store.finished(request, self._orders)
-        self._saves.finished(request.request_id, served, self._orders)
+        self._saves.finished(request.request_id, served, blocks, self._orders)
         return reply or None
 
     def reset(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hashlib import sha256
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -14,14 +15,22 @@ from pdtransfer.model.keys import KeyExtras
 if TYPE_CHECKING:
     from vllm.v1.request import Request
 
+# Of each prompt's embeddings as they came, before a prefiller dropped the last one.
+_DIGESTS: WeakKeyDictionary[Request, str] = WeakKeyDictionary()
 
-def transferred_tokens(request: Request) -> int:
+
+def transferred_tokens(request: Request, has_state: bool) -> int:
     """All but the last, which the decoder must compute to get its logits.
 
     Were the last one claimed too, vLLM would place a sliding window one token late, and now and
     then leave out a block that this very token attends to.
+
+    A recurrent state cannot be taken back by a token, so there the prefiller must stop short.
+    Where it cannot, since the last token is a part of an image or a clip, nothing is transferred.
     """
-    return max(request.num_prompt_tokens - 1, 0)
+    count = request.num_prompt_tokens
+    ends = (item.mm_position.offset + item.mm_position.length for item in request.mm_features)
+    return 0 if has_state and count in ends else max(count - 1, 0)
 
 
 def prompt_of(request: Request, end: int) -> RequestPrompt:
@@ -35,7 +44,9 @@ def extras_of(request: Request) -> KeyExtras | None:
         for item in request.mm_features
     ]
     if request.prompt_embeds is not None:
-        media.append((0, _embeddings_digest(request)))
+        if request not in _DIGESTS:
+            _DIGESTS[request] = _embeddings_digest(request)
+        media.append((0, _DIGESTS[request]))
     lora = request.lora_request
     if not (media or lora or request.cache_salt):
         return None

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from pdtransfer.integrations.vllm import compat
+from pdtransfer.integrations.vllm.groups import NULL_BLOCK, Group, for_workers
 from pdtransfer.integrations.vllm.orders import Blocks, Orders, RequestPrompt, SaveOrder
 from pdtransfer.integrations.vllm.scheduler.pins import Pins
-from pdtransfer.integrations.vllm.scheduler.prompts import prompt_of, transferred_tokens
-from pdtransfer.integrations.vllm.scheduler.store import Store
+from pdtransfer.integrations.vllm.scheduler.prompts import prompt_of
+from pdtransfer.integrations.vllm.scheduler.store import NextSave, Store
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
-    from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.request import Request
 
 
@@ -30,11 +29,13 @@ class _Save:
     tokens: int = -1  # ordered so far, or -1 before its first step
     is_whole: bool = False  # its last step is ordered, or it is cancelled
     answers_due: int = 0  # one for each step and rank
+    began_at: int = -1  # the tokens that it had from a hit or a load, before its first step
 
 
 class Saves:
-    def __init__(self, cache: KVCacheConfig, pins: Pins) -> None:
-        self._groups = [(compat.block_size(x), compat.window(x)) for x in cache.kv_cache_groups]
+    def __init__(self, groups: list[Group], pins: Pins, speculates: bool) -> None:
+        self._groups, self._speculates = groups, speculates
+        self._states = [number for number, group in enumerate(groups) if group.is_state]
         self._pins, self._numbers, self.ranks = pins, itertools.count(), 0
         self._by_name: dict[str, list[_Save]] = {}
         self._unanswered: dict[int, _Save] = {}
@@ -54,7 +55,9 @@ class Saves:
         self._postponed = []
         for name, scheduled in output.num_scheduled_tokens.items() if self._by_name else ():
             for save in self._by_name.get(name, ()):
-                if order := self._next_order(save, scheduled, output, name in unverified):
+                if self._states and save.is_whole and save.tokens and save.answers_due:
+                    self._cancel(save, orders)  # this step would change the state under its pack
+                for order in self._next_orders(save, scheduled, output, name in unverified):
                     # If one rank's load fails, every rank computes from its bytes. So a step
                     # that runs while it loads is saved only once all ranks have verified theirs.
                     (self._postponed if order.is_computed else orders.saves).append(order)
@@ -71,8 +74,10 @@ class Saves:
     def load_failed(self, name: str, orders: Orders) -> None:
         self._start_again(name, orders, stays_stopped=True)
 
-    def finished(self, name: str, served: bool, orders: Orders) -> None:
+    def finished(self, name: str, served: bool, blocks: Blocks, orders: Orders) -> None:
         for save in self._by_name.pop(name, ()):
+            if served and self._states and save.store.saves_each_step_alone:
+                orders.saves += self._last_state(save, blocks)
             if not (save.store.saves_each_step_alone or (served and save.is_whole)):
                 self._cancel(save, orders)
             elif save.tokens >= 0:
@@ -85,29 +90,81 @@ class Saves:
             if save.store is store and store.saves_each_step_alone:
                 save.is_stopped = save.request.num_computed_tokens > 0
 
-    def _next_order(
+    def _next_orders(
         self, save: _Save, scheduled: int, output: SchedulerOutput, is_unverified: bool
-    ) -> SaveOrder | None:
-        request, store, name = save.request, save.store, save.request.request_id
+    ) -> Iterator[SaveOrder]:
+        request, name = save.request, save.request.request_id
         if save.is_whole or save.is_stopped:
-            return None
+            return
+        if save.began_at < 0:
+            save.began_at = request.num_computed_tokens
         # Drafts and tokens still being sampled are scheduled too, but are not in num_tokens.
         computed = min(request.num_computed_tokens + scheduled, request.num_tokens)
-        target, end, is_last = store.next_save(request, computed) or ("", -1, False)
-        if end <= save.tokens:
-            return None
+        if (step := save.store.next_save(request, computed)) is None:
+            return
+        tables, states = output.kv_connector_block_state, {}
+        if self._states and save.store.saves_each_step_alone:
+            states = self._offered_states(tables.boundary_state_offloads.get(name, ()), step.end)
+        if step.end <= save.tokens and not states:
+            return
+        blocks = for_workers(self._groups, tables.get_block_ids(name), step.end)
+        for state_at, state in states.items() or [(0, {})]:
+            ids = tuple([state[x]] if x in state else ids for x, ids in enumerate(blocks))
+            yield self._order(save, step, ids, is_unverified, state_at)
+
+    def _offered_states(
+        self, offers: Iterable[tuple[int, int, int]], end: int
+    ) -> dict[int, dict[int, int]]:
+        """By its tokens, each state that vLLM keeps at a block's end: its block in each group."""
+        states: dict[int, dict[int, int]] = {}
+        for group, block, tokens in offers:
+            if tokens <= end and not tokens % self._groups[group].block_tokens:
+                states.setdefault(tokens, {})[group] = block
+        return {at: x for at, x in sorted(states.items()) if len(x) == len(self._states)}
+
+    def _last_state(self, save: _Save, blocks: Blocks) -> list[SaveOrder]:
+        """The state at the last block's end in an answer, for the conversation's next turn. vLLM
+        offers none of it, but may still hold it. Only plain decoding is sure to stop there."""
+        request = save.request
+        if save.is_stopped or self._speculates or request.num_preemptions:
+            return []
+        # The last token was only sampled, though a step that is under way may count it.
+        step = save.store.next_save(
+            request, min(request.num_computed_tokens, request.num_tokens - 1)
+        )
+        if step is None or step.end <= request.num_prompt_tokens:
+            return []
+        blocks = for_workers(self._groups, blocks, step.end)
+        if any(blocks[group] == [NULL_BLOCK] for group in self._states):
+            return []
+        return [self._order(save, step, blocks, True, step.end)]
+
+    def _order(
+        self, save: _Save, step: NextSave, blocks: Blocks, is_computed: bool, state_at: int
+    ) -> SaveOrder:
+        """Pins the blocks that it will read."""
+        request, store, (target, end, total) = save.request, save.store, step
         if save.tokens < 0:
             fresh = prompt_of(request, end)
         else:
             fresh = RequestPrompt(request.all_token_ids[save.tokens : end], None)
-        blocks = output.kv_connector_block_state.get_block_ids(name)
-        start = 0 if store.saves_each_step_alone else max(save.tokens, 0)
-        read = self._blocks_read(blocks, start, end, transferred_tokens(request))
+        firsts, read = [], []
+        for group, ids in zip(self._groups, blocks, strict=True):
+            if total is None:
+                first = _first_kept(group, ids, save.began_at)
+            else:  # of a sliding window only the last place counts
+                first = max(save.tokens, total - group.window if group.window else 0, 0)
+            firsts.append(first)
+            if not group.is_state:
+                read += group.blocks_of(ids, first, end)
+            elif state_at or (end and end == total):
+                read += ids
         self._pins.pin(save, request, read, ends_soon=store.saves_each_step_alone)
-        save.tokens, save.is_whole = end, is_last
+        save.tokens, save.is_whole = max(end, save.tokens), end == total
         save.answers_due += self.ranks
         self._unanswered[save.number] = save
-        return SaveOrder(save.number, store.name, target, name, fresh, blocks, is_unverified)
+        names = save.number, store.name, target, request.request_id
+        return SaveOrder(*names, fresh, blocks, is_computed, firsts, state_at)
 
     def _start_again(self, name: str, orders: Orders, *, stays_stopped: bool) -> None:
         """A request's KV is gone or wrong, and vLLM will compute it again."""
@@ -131,10 +188,10 @@ class Saves:
             else:
                 self._pins.release(save)
 
-    def _blocks_read(self, blocks: Blocks, start: int, end: int, total: int) -> list[int]:
-        """The blocks of tokens `start` to `end`. Of a sliding window only the last place counts."""
-        read: list[int] = []
-        for (size, window), ids in zip(self._groups, blocks, strict=True):
-            first = max(start, total - window if window else 0)
-            read += ids[first // size : -(-end // size)]
-        return read
+
+def _first_kept(group: Group, ids: list[int], began_at: int) -> int:
+    """The first token from which a group's blocks hold KV. A load brings only a window's worth."""
+    if not group.window:
+        return 0
+    freed = next((at + 1 for at in reversed(range(len(ids))) if ids[at] == NULL_BLOCK), 0)
+    return max(freed * group.block_tokens, began_at - group.window)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class NextSave(NamedTuple):
     target: TransferSpec | str
     end: int  # in tokens
-    is_last: bool
+    total: int | None  # at which the save will end, if it is not for every step
 
 
 class Store(ABC):

@@ -7,9 +7,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
+from dataclasses import replace
 
 from pdtransfer.cache.client import CacheClient, CacheTransfer
 from pdtransfer.config import PDConfig
+from pdtransfer.core.base import SendFuture
 from pdtransfer.core.spec import TransferSpec
 from pdtransfer.errors import Cancelled, PDError
 from pdtransfer.integrations.vllm.identity.loaded import Loaded
@@ -35,7 +37,7 @@ Handle = Transfer | CacheTransfer
 
 
 class Access(ABC):
-    """`load` and `open` may raise a PDError."""
+    """`load`, `open` and `extend` may raise a PDError."""
 
     layer_groups: int  # a step is saved in so many pieces, each as soon as it is computed
 
@@ -50,6 +52,12 @@ class Access(ABC):
     @abstractmethod
     def open(self, order: SaveOrder) -> Handle:
         """The handle for the save whose first step this is."""
+
+    @abstractmethod
+    def extend(
+        self, handle: Handle, order: SaveOrder, tokens: list[int], layers_done: int | None
+    ) -> SendFuture:
+        """Pass a step's new tokens, or more of its layers, to a handle from `open`."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -70,6 +78,7 @@ class PeerAccess(Access):
         self.layer_groups = config.pd_layer_groups if config.use_layerwise else 1
         self.ports = Ports(None, None)
         self.ends: dict[str, Sender | Receiver] = {}
+        config = replace(config, chunk_size=tensors.chunk_size(config.chunk_size))
         common = config, tensors.groups, tensors.model
         ranks, layers = tensors.ranks, tensors.total_layers
         sends, receives = sides(config)
@@ -117,6 +126,11 @@ class PeerAccess(Access):
         assert isinstance(order.target, TransferSpec)
         return self._sender.open(order.target, extras=self._as_loaded(order.fresh).extras)
 
+    def extend(
+        self, handle: Handle, order: SaveOrder, tokens: list[int], layers_done: int | None
+    ) -> SendFuture:
+        return handle.extend(tokens, self._tensors.tables(order.blocks), layers_done=layers_done)
+
     def reset(self, facts: Mapping[str, str] | None) -> None:
         """Forget all KV and fail its transfers. `facts` are a new fingerprint."""
         for end in self.ends.values():
@@ -144,8 +158,9 @@ class CacheAccess(Access):
         facts: Mapping[str, str],
         address: str,
     ) -> None:
+        config = replace(config, chunk_size=tensors.cached_chunk_size(config.chunk_size))
         engine = EngineKV(
-            config, tensors.groups, tensors.model, tensors.ranks, tensors.total_layers, facts
+            config, tensors.cached_groups, tensors.model, tensors.ranks, tensors.total_layers, facts
         )
         self.client, self._tensors, self._loaded = (
             CacheClient(config, address, engine),
@@ -168,6 +183,18 @@ class CacheAccess(Access):
 
     def open(self, order: SaveOrder) -> Handle:
         return self.client.open(self._current(order.fresh).extras, str(order.target))
+
+    def extend(
+        self, handle: Handle, order: SaveOrder, tokens: list[int], layers_done: int | None
+    ) -> SendFuture:
+        assert isinstance(handle, CacheTransfer)
+        return handle.extend(
+            tokens,
+            self._tensors.tables(order.blocks),
+            layers_done=layers_done,
+            kept_from=self._tensors.for_each_kind(order.kept_from),
+            state_at=order.state_at,
+        )
 
     def close(self) -> None:
         self.client.close()

@@ -19,13 +19,13 @@ class Layer(NamedTuple):
 
 
 def number_layers(
-    names: Sequence[str], model_layers: int, has_draft: bool, marked: Set[str]
+    names: Sequence[str], model_layers: int, has_draft: bool, marked: Set[str], states: Set[str]
 ) -> dict[str, Layer]:
     """`names` are one pipeline stage's, in the order in which vLLM built them.
 
     A layer has the number in its name. A second cache of one layer, such as a sparse indexer's,
-    adds MAX_LAYERS. A draft model's layers follow the target's, whatever they are called.
-    Where vLLM has not `marked` those, they are told by their names.
+    adds MAX_LAYERS; `states` are counted apart from attention. A draft model's layers follow the
+    target's, whatever they are called. Where vLLM has not `marked` those, their names tell them.
     """
     places = {}
     for name in names:
@@ -34,7 +34,7 @@ def number_layers(
         places[name] = match[1], int(match[2])
     target_prefix = places[names[0]][0]
     layers: dict[str, Layer] = {}
-    seen: Counter[int] = Counter()
+    seen: Counter[tuple[int, bool]] = Counter()
     drafts = 0
     for name in sorted(names, key=lambda name: (places[name][1], name)):
         prefix, index = places[name]
@@ -43,6 +43,6 @@ def number_layers(
             layers[name] = Layer(model_layers + drafts, True)
             drafts += 1
         else:
-            layers[name] = Layer(seen[index] * MAX_LAYERS + index, False)
-            seen[index] += 1
+            layers[name] = Layer(seen[index, name in states] * MAX_LAYERS + index, False)
+            seen[index, name in states] += 1
     return layers

@@ -183,12 +183,11 @@ class Worker:
 
     def _extend(self, save: _OpenSave, layers_done: int | None) -> None:
         """Only a step's last call answers the scheduler. It speaks for the earlier ones too."""
-        order, future = save.order, None
+        order, store, future = save.order, self.accesses[save.order.store], None
         try:
             if not save.has_failed:
-                save.handle = save.handle or self.accesses[order.store].open(order)
-                tables = self._tensors.tables(order.blocks)
-                future = save.handle.extend(save.tokens, tables, layers_done=layers_done)
+                save.handle = save.handle or store.open(order)
+                future = store.extend(save.handle, order, save.tokens, layers_done)
                 save.tokens = []
         except PDError as error:
             level = logging.DEBUG if isinstance(error, Cancelled) else logging.WARNING

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Mapping, Sequence
+from math import lcm
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +13,12 @@ from pdtransfer.core.actions import Tables
 from pdtransfer.errors import ConfigError
 from pdtransfer.integrations.vllm import compat
 from pdtransfer.integrations.vllm.compat import KVQuantMode, MLAAttentionSpec
+from pdtransfer.integrations.vllm.groups import NULL_BLOCK, groups_of
 from pdtransfer.integrations.vllm.identity.naming import model_name
 from pdtransfer.integrations.vllm.orders import Blocks
 from pdtransfer.integrations.vllm.worker.layers import number_layers
-from pdtransfer.memory.paged import PagedKV
+from pdtransfer.integrations.vllm.worker.states import Piece, pieces_of
+from pdtransfer.memory.paged import PagedKV, PagedState
 from pdtransfer.model.layout import Ranks
 
 if TYPE_CHECKING:
@@ -26,7 +29,7 @@ _PLAIN_MODES = (KVQuantMode.NONE, KVQuantMode.FP8_PER_TENSOR)
 
 
 class _Kind(NamedTuple):
-    """Layers that agree in all of this make one PagedKV."""
+    """Attention layers that agree in all of this make one PagedKV."""
 
     group: int  # vLLM's, whose block table they use
     split: int  # the tensor's blocks in one of the scheduler's
@@ -34,7 +37,9 @@ class _Kind(NamedTuple):
     dtype: torch.dtype
     total_heads: int
     window: int | None
+    tokens_per_entry: int
     opaque: bool
+    is_indexer: bool  # its scales lie at the end of a block, so only a full block is as it seems
 
 
 class KVTensors:
@@ -49,67 +54,51 @@ class KVTensors:
         ranks: Ranks,
         plain_pages: bool,
     ) -> None:
-        self.ranks = ranks
+        self.ranks, self._vllm, self._plain_pages = ranks, vllm, plain_pages
+        self._cache, self._tensors, self._groups = cache, tensors, groups_of(vllm, cache)
+        self._built = built = vllm.compilation_config.static_forward_context
+        self._group_of = {x: i for i, y in enumerate(cache.kv_cache_groups) for x in y.layer_names}
         # A layer that shares another's KV is among the tensors, but has no memory of its own.
         owners = {name for tensor in cache.kv_cache_tensors for name in tensor.layers}
-        built = vllm.compilation_config.static_forward_context
+        names = [name for name in built if name in owners]
+        states = {name for name in names if self._groups[self._group_of[name]].is_state}
         model_layers = vllm.model_config.get_total_num_hidden_layers()
-        draft = vllm.speculative_config and vllm.speculative_config.draft_model_config
-        names, marked = [x for x in built if x in owners], compat.marked_draft_layers(built)
-        layers = number_layers(names, model_layers, bool(draft), marked)
-        self.layer_names = sorted(layers, key=layers.__getitem__)
-        self.target_layers = sum(layer.number < model_layers for layer in layers.values())
-        simple = not draft and self.target_layers == len(layers)
+        self._draft = draft = vllm.speculative_config and vllm.speculative_config.draft_model_config
+        marked = compat.marked_draft_layers(built)
+        self._layers = layers = number_layers(names, model_layers, bool(draft), marked, states)
+        in_order = sorted(layers, key=layers.__getitem__)
+        # Those with attention, which alone call the connector's hooks.
+        self.layer_names = [name for name in in_order if name not in states]
+        self.target_layers = sum(layers[x].number < model_layers for x in self.layer_names)
+        simple = not draft and all(layer.number < model_layers for layer in layers.values())
         self.total_layers = model_layers if simple else None
 
-        group_of = {
-            x: i for i, group in enumerate(cache.kv_cache_groups) for x in group.layer_names
-        }
-        kinds: dict[_Kind, list[str]] = {}
-        traits, backends = set(), set()
+        self._kinds: dict[_Kind, list[str]] = {}
         for name in self.layer_names:
-            group = cache.kv_cache_groups[group_of[name]]
-            spec, tensor = compat.layer_spec(group, name), tensors[name]
-            if tensor.dim() != 4 or spec.block_size % tensor.shape[2]:
-                raise ConfigError(
-                    f"PDTransferConnector cannot read {name}: {tuple(tensor.shape)} is not "
-                    "[blocks, heads, tokens, content]"
-                )
-            model = draft if layers[name].is_draft else vllm.model_config
-            total_heads = _total_heads(spec, tensor.shape[1], model, ranks.tp_size)
-            by_head = tensor.shape[1] == spec.num_kv_heads
-            if not by_head:
-                traits.add(f"tp={ranks.tp_size}")  # K and V lie along the head axis
-            if isa := getattr(built[name], "isa", None):
-                traits.add(f"isa={isa}")  # each of the CPU's kernels orders a page its own way
-            kind = _Kind(
-                group_of[name],
-                spec.block_size // tensor.shape[2],
-                tuple(tensor.shape),
-                tensor.dtype,
-                total_heads,
-                compat.window(group),
-                not (plain_pages and by_head and spec.kv_quant_mode in _PLAIN_MODES),
-            )
-            kinds.setdefault(kind, []).append(name)
-            backend = getattr(built[name], "attn_backend", None)
-            if kind.opaque and backend and not layers[name].is_draft:
-                backends.add(backend.get_name())
-        self.model = model_name(vllm, sorted(traits))
-        # For the fingerprint: what decides the order of bytes within a page.
-        self.traits = {"page order": sorted(traits), "attention backend": sorted(backends)}
-        self._kinds = list(kinds)
-        self.groups = [
-            PagedKV(
-                [tensors[name] for name in names],
-                "block head token dim",
-                layer_ids=[layers[name].number for name in names],
-                total_heads=kind.total_heads,
-                window=kind.window,
-                opaque=kind.opaque,
-            )
-            for kind, names in kinds.items()
-        ]
+            self._kinds.setdefault(self._kind_of(name), []).append(name)
+        self._states = self._states_of([name for name in in_order if name in states])
+        self.traits = self._traits()  # for the fingerprint
+        self.model = model_name(vllm, self.traits["page order"])
+        self.groups = self._paged(whole_blocks=False)
+
+    @property
+    def cached_groups(self) -> list[PagedKV]:
+        """`groups` for the cache, which moves only full blocks."""
+        return self._paged(whole_blocks=True)
+
+    def chunk_size(self, wanted: int) -> int:
+        """The next one up that holds whole blocks, of those that move whole. It is the same on
+        every pipeline stage, whether or not that has attention layers."""
+        blocks = [kv.block_size * kv.tokens_per_entry for kv in self.groups if kv.opaque]
+        if not self._plain_pages and any(group.is_state for group in self._groups):
+            blocks += [group.block_tokens for group in self._groups if not group.is_state]
+        return -(-wanted // lcm(*blocks)) * lcm(*blocks)
+
+    def cached_chunk_size(self, wanted: int) -> int:
+        """vLLM keeps a state only at the end of a block, so that is where a chunk must end."""
+        if any(group.is_state for group in self._groups):
+            return lcm(*(group.block_tokens for group in self._groups))
+        return self.chunk_size(wanted)
 
     def tables(self, blocks: Blocks) -> Tables:
         tables = []
@@ -118,11 +107,111 @@ class KVTensors:
             if kind.split > 1:
                 ids = (ids[:, None] * kind.split + np.arange(kind.split, dtype=np.int32)).ravel()
             tables.append(ids)
-        return tables
+        return [*tables, *([blocks[group][0] for group in groups] for _, groups in self._states)]
 
     def no_tables(self, tokens: int) -> Tables:
-        """For a load that writes nothing. Block 0 is vLLM's null block."""
-        return [np.zeros(-(-tokens // kv.block_size), np.int32) for kv in self.groups]
+        """For a load that writes nothing."""
+        return [
+            np.full(1 if kv.state else -(-tokens // kv.block_size), NULL_BLOCK, np.int32)
+            for kv in self.groups
+        ]
+
+    def for_each_kind(self, by_group: Sequence[int]) -> list[int]:
+        """What is given for each of vLLM's groups, for each of ours that has attention."""
+        return [by_group[kind.group] for kind in self._kinds]
+
+    def _paged(self, whole_blocks: bool) -> list[PagedKV]:
+        attention = [
+            PagedKV(
+                [self._tensors[name] for name in names],
+                "block head token dim",
+                layer_ids=[self._layers[name].number for name in names],
+                total_heads=kind.total_heads,
+                window=kind.window,
+                opaque=kind.opaque or (kind.is_indexer and not whole_blocks),
+                tokens_per_entry=kind.tokens_per_entry,
+            )
+            for kind, names in self._kinds.items()
+        ]
+        return [*attention, *(state for state, _ in self._states)]
+
+    def _spec(self, name: str) -> Any:
+        return compat.layer_spec(self._cache.kv_cache_groups[self._group_of[name]], name)
+
+    def _kind_of(self, name: str) -> _Kind:
+        spec, tensor, group = (
+            self._spec(name),
+            self._tensors[name],
+            self._groups[self._group_of[name]],
+        )
+        tokens_per_entry = int(spec.tokens_per_state) * group.context_ranks
+        if tensor.dim() != 4 or group.block_tokens % (tensor.shape[2] * tokens_per_entry):
+            raise ConfigError(
+                f"PDTransferConnector cannot read {name}: {tuple(tensor.shape)} is not "
+                "[blocks, heads, tokens, content]"
+            )
+        heads, tp_size = tensor.shape[1], self.ranks.tp_size
+        if group.context_ranks > 1:
+            total_heads = heads * tp_size  # ranks that have the same head have other tokens of it
+            interleave = self._vllm.parallel_config.cp_kv_cache_interleave_size
+            if tensor.shape[2] * spec.tokens_per_state % interleave:
+                raise ConfigError(
+                    f"PDTransferConnector cannot serve {name}, whose kernel has blocks of "
+                    f"{tensor.shape[2]}: set --cp-kv-cache-interleave-size to a divisor of that"
+                )
+        else:
+            model = self._draft if self._layers[name].is_draft else self._vllm.model_config
+            total_heads = _total_heads(spec, heads, model, tp_size)
+        is_plain = heads == spec.num_kv_heads and spec.kv_quant_mode in _PLAIN_MODES
+        return _Kind(
+            self._group_of[name],
+            group.block_tokens // (tensor.shape[2] * tokens_per_entry),
+            tuple(tensor.shape),
+            tensor.dtype,
+            total_heads,
+            group.window,
+            tokens_per_entry,
+            not (self._plain_pages and is_plain and tokens_per_entry == 1),
+            compat.is_indexer(spec),
+        )
+
+    def _states_of(self, names: list[str]) -> list[tuple[PagedState, list[int]]]:
+        """Each with vLLM's group for each of its layers. It spans those, to make few launches."""
+        alike: dict[object, dict[str, Piece]] = {}
+        for name in names:
+            page = self._built[name], self._spec(name), self._tensors[name]
+            for piece in pieces_of(*page, self.ranks.tp_size):
+                kind = piece.name, piece.tensor.shape, piece.tensor.dtype, piece.total_heads
+                alike.setdefault(kind, {})[name] = piece
+        states = []
+        for by_layer in alike.values():
+            title, _, total_heads = next(iter(by_layer.values()))
+            state = PagedState(
+                [piece.tensor for piece in by_layer.values()],
+                "block head row dim",
+                title,
+                layer_ids=[self._layers[name].number for name in by_layer],
+                total_heads=total_heads,
+            )
+            states.append((state, [self._group_of[name] for name in by_layer]))
+        return states
+
+    def _traits(self) -> dict[str, list[str]]:
+        """What decides the order of bytes within a page."""
+        order, backends, parallel = set(), set(), self._vllm.parallel_config
+        if (ranks := parallel.decode_context_parallel_size) > 1:
+            interleave = parallel.cp_kv_cache_interleave_size
+            order |= {f"tp={self.ranks.tp_size}", f"dcp={ranks}", f"interleave={interleave}"}
+        for kind, names in self._kinds.items():
+            for name in names:
+                if kind.shape[1] != self._spec(name).num_kv_heads:
+                    order.add(f"tp={self.ranks.tp_size}")  # K and V lie along the head axis
+                if isa := getattr(self._built[name], "isa", None):
+                    order.add(f"isa={isa}")  # each of the CPU's kernels orders a page its own way
+                backend = getattr(self._built[name], "attn_backend", None)
+                if kind.opaque and backend and not self._layers[name].is_draft:
+                    backends.add(backend.get_name())
+        return {"page order": sorted(order), "attention backend": sorted(backends)}
 
 
 def _total_heads(spec: AttentionSpec, heads: int, model: ModelConfig, tp_size: int) -> int:

@@ -1,0 +1,196 @@
+"""Real servers of models with recurrent layers. A wrong state gives no error, only other tokens."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.kit import HOST, Proxy, prompt, until
+from tests.vllm import servers
+from tests.vllm.flows import FLOWS, hold, streamed
+from tests.vllm.hybrids import make_hybrid
+from tests.vllm.servers import Server, assert_same, cache_server, fresh_id, reconnected
+
+pytestmark = [pytest.mark.timeout(600), pytest.mark.servers]
+
+WATCHED = "--worker-cls", "tests.vllm.worker.WatchedWorker"
+CHANNELS_FIRST = {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}
+
+
+def tokens(seed, length):
+    return [token % 49_000 for token in prompt(seed, length)]
+
+
+@pytest.fixture(scope="module")
+def granite(smol_model, tmp_path_factory):
+    return make_hybrid("granite", tmp_path_factory.mktemp("granite"), smol_model)
+
+
+@pytest.fixture(scope="module")
+def pair(granite, tmp_path_factory):
+    """The first has prefix caching, few blocks and layer-wise sends. The second has TP 2 and the
+    other order of a convolution's state."""
+    logs, steps = tmp_path_factory.mktemp("logs"), ("--max-num-batched-tokens", 200, *WATCHED)
+    scarce, split = ("--num-gpu-blocks-override", 40), ("-tp", 2, "--no-enable-prefix-caching")
+    with (
+        Server(granite, logs / "1.log", *steps, *scarce, use_layerwise=True) as one,
+        Server(granite, logs / "2.log", *steps, *split, ranks=2, environment=CHANNELS_FIRST) as two,
+    ):
+        yield one.ready(), two.ready()
+
+
+@pytest.fixture(params=["1 to 2", "2 to 1"])
+def sides(pair, request):
+    return pair if request.param == "1 to 2" else pair[::-1]
+
+
+def block_size(server):
+    return int(server.labels("vllm:cache_config_info")["block_size"])
+
+
+def come_to_rest(*engines):
+    until(lambda: all(engine.is_clean() for engine in engines))
+
+
+@pytest.mark.parametrize("flow", FLOWS)
+def test_each_flow_between_unequal_ranks(sides, flow):
+    (prefiller, decoder), block = sides, block_size(sides[0])
+    for length in (1, 2, 3, 5, block, block + 1, block + 2, 2 * block + 1, 2 * block + 2, 700):
+        ids = tokens(length, length)
+        with decoder.loading(length - 1):
+            answer = flow(prefiller, decoder, ids, cache_salt=fresh_id())
+        assert_same(answer, decoder.alone(ids))
+    come_to_rest(*sides)
+    assert not any(engine.metric("pdtransfer_failures_total") for engine in sides)
+
+
+def test_the_state_after_the_last_token_would_be_caught(pair):
+    decoder, prefiller = pair
+    ids = tokens(0, 100)
+    params = hold(prefiller, ids)
+    expected = decoder.alone(ids, max_tokens=1)  # its worker keeps the state after all 100
+    with decoder.loading(99):
+        answer = decoder.complete(ids, params, request_id="overshoot", max_tokens=1)
+    with pytest.raises(AssertionError):
+        assert_same(answer, expected, tolerance=1e-2)
+
+
+def test_a_decoder_with_a_prefix_of_its_own_still_gets_the_whole_state(pair):
+    decoder, prefiller = pair
+    salt, ids, shared = fresh_id(), tokens(1, 700), 2 * block_size(decoder)
+    decoder.complete(ids[: shared + 1], cache_salt=salt)
+    with decoder.loading(0):
+        answer = streamed(prefiller, decoder, ids[: shared + 1], cache_salt=salt)
+    assert_same(answer, decoder.alone(ids[: shared + 1]))
+    with decoder.loading(len(ids) - 1 - shared):
+        assert_same(streamed(prefiller, decoder, ids, cache_salt=salt), decoder.alone(ids))
+    come_to_rest(*pair)
+
+
+def test_lmcaches_proxy_gets_the_true_first_token_and_its_decoder_loads(sides):
+    (prefiller, decoder), ids = sides, tokens(2, 150)
+    expected = decoder.alone(ids, return_token_ids=True)["choices"][0]["token_ids"]
+    with contextlib.closing(Proxy()) as proxy:
+        spec = decoder.spec(fresh_id(), proxy_host=HOST, proxy_port=proxy.port)
+        reply = prefiller.complete(ids, {"disagg_spec": spec, "ret_first_tok": True}, max_tokens=1)
+        assert [proxy.next()["type"] for _ in range(decoder.ranks)] == [
+            "ProxyNotif"
+        ] * decoder.ranks
+    ids.append(reply["kv_transfer_params"]["first_tok"])
+    assert ids[-1] == expected[0]
+    with decoder.loading(150):
+        assert_same(decoder.complete(ids), decoder.alone(ids))
+
+
+def test_a_decoder_that_preempts_gives_the_same_answers(pair):
+    decoder, prefiller = pair
+    prompts = [tokens(10 + i, 100) for i in range(6)]
+    long = {"max_tokens": 300, "ignore_eos": True}
+    preemptions = decoder.metric("vllm:num_preemptions_total")
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        expected = list(pool.map(lambda ids: prefiller.alone(ids, **long), prompts))
+        holds = [hold(prefiller, ids) for ids in prompts]
+        with decoder.loading(6 * 99):
+            answers = list(pool.map(lambda *x: decoder.complete(*x, **long), prompts, holds))
+    assert decoder.metric("vllm:num_preemptions_total") > preemptions
+    for answer, alone in zip(answers, expected, strict=True):
+        assert_same(answer, alone)
+    come_to_rest(*pair)
+
+
+def test_a_failed_transfer_is_computed(sides):
+    (prefiller, decoder), ids = sides, tokens(3, 400)
+    params = hold(prefiller, [*ids[:-2], 7, 7])  # all its chunks agree but the last
+    with decoder.loading(0):
+        assert_same(decoder.complete(ids, params), decoder.alone(ids))
+    until(lambda: decoder.metric("pdtransfer_failures_total", code="mismatch"))
+    come_to_rest(*sides)
+
+
+def test_through_the_proxy_and_its_canary(pair, tmp_path):
+    status, said = servers.doctor(*pair)
+    assert status == 0 and "canary: passed" in said, said
+    with servers.proxy(*pair, tmp_path / "log") as proxy:
+        servers.routing(proxy, pair[1])
+        for count, ids in [(1, tokens(4, 300)), (6, tokens(5, 300))]:
+            with pair[1].loading(299):
+                answer = proxy.complete(ids, max_tokens=count)
+            assert_same(answer, pair[1].alone(ids, max_tokens=count))
+            assert answer["usage"]["prompt_tokens"] == 300
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("qwen", "bfloat16"), ("lfm2", "float32")])
+def test_other_kinds_of_state_arrive_byte_for_byte(name, dtype, smol_model, tmp_path):
+    model, flags = make_hybrid(name, tmp_path / name, smol_model), (*WATCHED, "--dtype", dtype)
+    with (
+        Server(model, tmp_path / "p.log", *flags) as prefiller,
+        Server(model, tmp_path / "d.log", *flags) as decoder,
+    ):
+        block, _ = block_size(prefiller.ready()), decoder.ready()
+        for flow in FLOWS:
+            for length in (2, 3, block + 1, block + 2, 700):
+                request = fresh_id()
+                flow(
+                    prefiller,
+                    decoder,
+                    tokens(length, length),
+                    request_id=request,
+                    cache_salt=request,
+                )
+                sent, got = (
+                    each.rpc("prompt_kv", request, str(length - 1)) for each in (prefiller, decoder)
+                )
+                assert got == sent | {"taken": length - 1} and len(got["layers"]) == 4
+
+
+@pytest.mark.parametrize("kind", ["window", "state"])
+def test_hits_from_ram_and_after_a_restart_from_the_ssd(kind, tiny_model, granite, tmp_path):
+    model, flags = (granite, WATCHED) if kind == "state" else (tiny_model, ())
+    with (
+        cache_server(tmp_path / "store", tmp_path / "cache.log") as cache,
+        Server(model, tmp_path / "log", *flags, pd_cache_address=cache.address) as engine,
+    ):
+        cache.ready(), engine.ready()
+        chunk = block_size(engine) if kind == "state" else servers.CHUNK
+        ids = tokens(6, 3 * chunk + 9)
+        first = engine.complete(ids, return_token_ids=True)
+        turn = [*ids, *first["choices"][0]["token_ids"], *tokens(7, 20)]
+        expected = engine.alone(turn)
+
+        def hits(tier, prompt, answer):
+            come_to_rest(engine)
+            until(engine.reset)  # so that vLLM's own prefix cache has nothing
+            before = cache.metric("pdtransfer_cache_hit_chunks_total", tier=tier), engine.computed()
+            assert_same(engine.complete(prompt), answer)
+            until(lambda: engine.computed() == before[1] + len(prompt) - 3 * chunk)
+            assert cache.metric("pdtransfer_cache_hit_chunks_total", tier=tier) > before[0] + 3
+
+        hits("ram", ids, first)
+        hits("ram", turn, expected)
+        until(lambda: not cache.metric("pdtransfer_cache_unwritten_chunks"))
+        cache.kill()
+        cache.start()
+        cache.ready()
+        reconnected(engine, chunk)
+        hits("disk", turn, expected)
+        assert not engine.metric("pdtransfer_cache_failed_loads_total")
