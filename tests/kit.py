@@ -10,7 +10,7 @@ import msgspec
 import torch
 import zmq
 
-from pdtransfer import PagedKV, PDConfig, TransferSpec
+from pdtransfer import PagedKV, PagedState, PDConfig, TransferSpec
 
 HOST = "127.0.0.1"
 MODEL = "org/model"
@@ -102,6 +102,82 @@ class Cache:
         position = torch.arange(count)
         blocks = torch.tensor(ids, dtype=torch.int64)[position // self.block]
         return slice(None), blocks, position % self.block
+
+
+class State:
+    """One recurrent state of some layers and heads, in poisoned blocks. It serves as a Cache."""
+
+    def __init__(
+        self,
+        name,
+        rows,
+        width,
+        *,
+        layer_ids,
+        head_ids=range(HEADS),
+        dims="block head row dim",
+        dtype=torch.float32,
+        device="cpu",
+        **options,
+    ):
+        self._ids, self._shape = (list(layer_ids), list(head_ids)), (rows, width)
+        sizes = {"block": 64, "head": len(head_ids), "row": rows, "dim": width}
+        names = dims.split()
+        shape = len(layer_ids), *map(sizes.get, names)
+        self.memory = torch.full(shape, -1, dtype=dtype, device=device)
+        self._cells = self.memory.permute(0, *(1 + names.index(axis) for axis in sizes))
+        self.kv = PagedState(list(self.memory), dims, name, layer_ids=layer_ids, **options)
+        self._taken = 0
+
+    def take(self, tokens):
+        """A block of its own for each layer."""
+        layers = range(len(self.memory))
+        self._taken += 1
+        ids = [(5 * self._taken + layer) % 64 for layer in layers]
+        self._cells[layers, ids] = -1
+        return ids
+
+    def fill(self, tokens, ids=None):
+        ids = ids or self.take(tokens)
+        self._cells[range(len(ids)), ids] = self._truth(tokens).to(self.memory.device)
+        return ids
+
+    def holds(self, tokens, ids, start=0):
+        return torch.equal(self._cells[range(len(ids)), ids].cpu(), self._truth(tokens))
+
+    def _truth(self, tokens):
+        rows, width = self._shape
+        last = true_kv([hash(tuple(tokens)) % 10**6], *self._ids, rows * width)[:, 0]
+        return (last % 251).unflatten(-1, self._shape).to(self.memory.dtype)
+
+
+class Hybrid:
+    """One rank of a model with states in layers 0, 1 and 3 and attention in layer 2. Its SSM
+    state is larger than a page, and all ranks hold one part of its convolution."""
+
+    def __init__(self, tp=(0, 1), layers=range(LAYERS), conv="block head row dim", device="cpu"):
+        heads = range(tp[0] * HEADS // tp[1], (tp[0] + 1) * HEADS // tp[1])
+        ours = {"layer_ids": [x for x in layers if x != 2], "device": device}
+        short = {**ours, "dims": conv, "dtype": torch.bfloat16}
+        self.caches = [Cache(layer_ids=[2], head_ids=heads, device=device)] if 2 in layers else []
+        if ours["layer_ids"]:
+            self.caches += [
+                State("ssm", 40, 64, head_ids=heads, **ours),
+                State("conv x", 3, 8, head_ids=heads, **short),
+                State("conv B", 3, 8, head_ids=[0], total_heads=1, **short),
+            ]
+        self.kv = [each.kv for each in self.caches]
+
+    def take(self, tokens):
+        return [each.take(tokens) for each in self.caches]
+
+    def fill(self, tokens, ids=None):
+        pairs = zip(self.caches, ids or self.take(tokens), strict=True)
+        return [each.fill(tokens, ids) for each, ids in pairs]
+
+    def holds(self, tokens, ids, start=0):
+        pairs = zip(self.caches, ids, strict=True)
+        return start >= len(tokens) or all(x.holds(tokens, ids, start) for x, ids in pairs)
 
 
 def config(pages=16, chunk_bytes=CHUNK_BYTES, **settings):

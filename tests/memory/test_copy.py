@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from pdtransfer.memory.host import checksum_bytes
-from pdtransfer.memory.paged import PagedKV
+from pdtransfer.memory.paged import PagedKV, PagedState
 from pdtransfer.memory.shapes import KV_APART, LLAMA_8B, SHAPES, Shape
 from pdtransfer.memory.stream import Stream
 from pdtransfer.model.parts import Region
@@ -55,6 +55,19 @@ def test_large_slices_from_a_host_pool(layers: int, offset: int, first_token: in
     ids = np.random.default_rng(0).permutation(blocks).astype(np.int32)
     region, end = Region(1, layers, 0, 8, offset), 16 * blocks - 21
     assert_matches_reference(kv, memory, CPU, region, 256, ids, chunks, end, first_token)
+
+
+@pytest.mark.parametrize(("device", "place"), PLACES)
+@pytest.mark.parametrize("dims", ["block head row dim", "block row head dim", "block head dim row"])
+@pytest.mark.parametrize(("layers", "width"), [(3, 128), (5, 2), (4, 3), (400, 4)])
+def test_a_state_has_a_block_for_each_layer(
+    dims: str, layers: int, width: int, device: torch.device, place: torch.device
+) -> None:
+    sizes = {"block": 4, "head": 3, "row": 11, "dim": width}
+    memory = torch.empty(layers, *(sizes[x] for x in dims.split()), device=device)
+    ids = np.random.default_rng(0).integers(4, size=layers, dtype=np.int32)
+    state, region = PagedState(memory.unbind(), dims, "ssm"), Region(1, layers - 1, 1, 2, 16)
+    assert_matches_reference(state, memory, place, region, 4, ids, [0, 1, 2], 11)
 
 
 def random_cache(draw: random.Random, device: torch.device) -> tuple[PagedKV, torch.Tensor]:

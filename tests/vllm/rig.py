@@ -19,6 +19,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_utils as utils
+from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
@@ -96,7 +97,11 @@ class Worker:
 
 
 class Engine:
-    """`specs` has each layer's KV as one rank holds it. The model has two KV heads."""
+    """`specs` has each layer's KV as one rank holds it. The model has two KV heads.
+
+    `recurrent` describes the layers that have a state. `context` is the number of ranks and the
+    interleave of decode context parallelism.
+    """
 
     def __init__(
         self,
@@ -111,6 +116,8 @@ class Engine:
         total_heads=2,
         draft=None,
         kv_dtype="auto",
+        recurrent=None,
+        context=(1, 1),
         **arguments,
     ):
         specs = specs or alike(full())
@@ -118,7 +125,11 @@ class Engine:
         vllm.cache_config.kv_cache_layout, vllm.cache_config.cache_dtype = layout, kv_dtype
         vllm.cache_config.num_gpu_blocks = blocks
         vllm.cache_config.block_size = min(versions.spec_of(x).block_size for x in specs.values())
-        self._specs, self._names = specs, list(specs)
+        self._specs, self._names, self._recurrent = specs, list(specs), recurrent
+        self._context, parallel = context, vllm.parallel_config
+        parallel.decode_context_parallel_size, parallel.cp_kv_cache_interleave_size = context
+        if recurrent and vllm.cache_config.enable_prefix_caching:
+            vllm.cache_config.mamba_cache_mode = "align"
         share = len(specs) // pp
         stages = [dict(list(specs.items())[i * share : (i + 1) * share]) for i in range(pp)]
         caches = versions.plan_caches(vllm, stages)
@@ -130,7 +141,7 @@ class Engine:
                     cache, torch.device("cpu"), KVCacheLayout[layout], sizes
                 )
                 own = copy.copy(vllm)
-                layers = dict.fromkeys(stages[stage])
+                layers = {x: self._module(x) for x in stages[stage]}
                 own.compilation_config = SimpleNamespace(static_forward_context=layers)
                 if draft:
                     own.speculative_config = SimpleNamespace(
@@ -157,6 +168,7 @@ class Engine:
                         worker=watched,
                         tensors={name: tensors[name].view(torch.uint8) for name in layers},
                         groups=cache.kv_cache_groups,
+                        tp_rank=tp_rank,
                         first_head=tp_rank * total_heads // tp,
                     )
                 )
@@ -232,6 +244,7 @@ class Engine:
         ]
         for tensor in rank.tensors.values():
             tensor.unflatten(0, (self.pool.num_gpu_blocks, -1))[free] = POISON
+        for tensor in [x for name, x in rank.tensors.items() if not self._module(name)]:
             tensor.unflatten(0, (self.pool.num_gpu_blocks, -1))[
                 plan.new_block_ids_to_zero or []
             ] = 0
@@ -239,6 +252,10 @@ class Engine:
         worker.handle_preemptions(plan.kv_connector_metadata)
         worker.bind_connector_metadata(plan.kv_connector_metadata)
         for layer, tensor in rank.tensors.items():
+            if self._module(layer):  # such a layer calls no hook
+                for name, count in plan.num_scheduled_tokens.items():
+                    self._recur(rank, layer, self.scheduler.requests[name], count)
+                continue
             worker.wait_for_layer_load(layer)
             for name, count in plan.num_scheduled_tokens.items():
                 self._attend(rank, layer, self.scheduler.requests[name], count)
@@ -257,33 +274,62 @@ class Engine:
         worker.clear_connector_metadata()
         return output
 
+    def _module(self, layer):
+        is_state = isinstance(versions.spec_of(self._specs[layer]), MambaSpec)
+        return self._recurrent.module() if is_state else None
+
+    def _table(self, rank, layer, request):
+        index = next(i for i, group in enumerate(rank.groups) if layer in group.layer_names)
+        return self.scheduler.kv_cache_manager.get_block_ids(request.request_id)[index]
+
+    def _recur(self, rank, layer, request, count):
+        """The state moves to the block of the step's last token, as under prefix caching."""
+        tensor, end = rank.tensors[layer], request.num_computed_tokens
+        table, size = (
+            self._table(rank, layer, request),
+            versions.spec_of(self._specs[layer]).block_size,
+        )
+        seed = (self._names.index(layer), rank.worker.version), rank.tp_rank
+
+        def at(tokens):
+            return tensor[table[(tokens - 1) // size]], request.all_token_ids[:tokens], *seed
+
+        if end > count and not self._recurrent.holds(*at(end - count)):
+            self._wrong.add(request.request_id)
+        self._recurrent.write(*at(end))
+
     def _attend(self, rank, layer, request, count):
         tensor, end = rank.tensors[layer], request.num_computed_tokens
-        index = next(i for i, group in enumerate(rank.groups) if layer in group.layer_names)
         spec, window = (
             versions.spec_of(self._specs[layer]),
             versions.sliding_window_of(self._specs[layer]),
         )
-        table = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)[index]
-        position = torch.arange(end)
-        slots = torch.tensor(table)[position // spec.block_size] * spec.block_size
-        slots += position % spec.block_size
+        # An entry is written by the last of its tokens, on the rank whose turn that is.
+        (ranks, run), ratio, position = self._context, spec.tokens_per_state, torch.arange(end)
+        position = position[
+            (position % ratio == ratio - 1) & (position // run % ranks == rank.tp_rank % ranks)
+        ]
+        entry, size = (
+            (position // (run * ranks) * run + position % run) // ratio,
+            spec.block_size // ratio,
+        )
+        slots = torch.tensor(self._table(rank, layer, request))[entry // size] * size + entry % size
         block, token = slots // tensor.shape[2], slots % tensor.shape[2]
         heads = range(rank.first_head, rank.first_head + tensor.shape[1])
         truth = true_kv(
             request.all_token_ids[:end], [self._names.index(layer)], heads, tensor.shape[3]
         )
-        truth = ((truth[0] + rank.worker.version) % 251).to(torch.uint8)
-        start = end - count
-        seen = slice(max(0, start + 1 - (window or end)), start)
+        truth = ((truth[0, position] + rank.worker.version) % 251).to(torch.uint8)
+        new = position >= end - count
+        seen = ~new & (position > end - count - (window or end))
         if not torch.equal(tensor[block[seen], :, token[seen]], truth[seen]):
             self._wrong.add(request.request_id)
         if request.request_id in self._wrong:  # it spreads to later layers and ranks
             truth.fill_(POISON)
-        if self.scheduler.needs_kv_cache_zeroing:
+        if self.scheduler.needs_kv_cache_zeroing and len(position):
             tail = tensor[block[-1], :, token[-1] + 1 :]
             assert not tail.any(), "a block's unwritten slots hold old bytes"
-        tensor[block[start:], :, token[start:]] = truth[start:]
+        tensor[block[new], :, token[new]] = truth[new]
 
 
 def _group(rank, size):

@@ -1,5 +1,7 @@
 """Caches that need a GPU or a large model, on tensors that vLLM's own code shapes."""
 
+from fractions import Fraction
+
 import pytest
 import torch
 from vllm.v1 import kv_cache_interface as kv
@@ -114,7 +116,7 @@ def test_a_draft_models_layers(engine, name, tiny_model):
 @pytest.mark.parametrize(
     ("spec", "reason"),
     [
-        (versions.layer("Mamba", 32, shapes=((4, 4),), dtypes=(torch.float32,)), "state-space"),
+        (full(tokens_per_state=Fraction(1, 2)), "several entries for each token"),
         (
             versions.attention("ChunkedLocalAttention", 16, {"attention_chunk_size": 64}),
             "disable-hybrid-kv-cache-manager",

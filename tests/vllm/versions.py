@@ -30,6 +30,24 @@ def attention(kind, block=16, policy=None, heads=2, width=8, dtype=torch.bfloat1
     return layer(kind, block, policy, num_kv_heads=heads, head_size=width, dtype=dtype, **fields)
 
 
+def state(block, caches_prefixes, drafts, alignment, **fields):
+    policy = {"num_speculative_blocks": drafts}
+    if HAS_MANAGERS:
+        policy["enable_prefix_caching"], fields["state_alignment"] = caches_prefixes, alignment
+    elif "mamba_cache_mode" in kv.MambaSpec.__dataclass_fields__:
+        policy["mamba_cache_mode"] = "align" if caches_prefixes else "none"
+    else:
+        policy["enable_prefix_caching"] = caches_prefixes
+    return layer("Mamba", block, policy, **fields)
+
+
+def sliding_mla(block, window, **fields):
+    if not HAS_MANAGERS:
+        return attention("SlidingWindowMLA", block, {"sliding_window": window}, **fields)
+    policy = managers.SlidingWindowManager.config(sliding_window=window)
+    return kv.KVCacheLayerConfig(policy, attention("MLAAttention", block, **fields).spec)
+
+
 def spec_of(layer):
     return layer.spec if HAS_MANAGERS else layer
 

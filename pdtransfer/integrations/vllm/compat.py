@@ -84,8 +84,6 @@ __all__ = [
     "KVConnectorTransferResults",
     "KVConnectorWorkerMetadata",
     "KVQuantMode",
-    "MLAAttentionSpec",
-    "MambaSpec",
     "RequestStatus",
     "SupportsHMA",
     "current_platform",
@@ -139,6 +137,11 @@ def context_ranks(vllm: VllmConfig, group: CacheGroup) -> int:
 def is_replayed(group: CacheGroup) -> bool:
     """Whether vLLM computes the end of each hit again, to rebuild this group's window."""
     return bool((group if _HAS_MANAGERS else group.kv_cache_spec).prefix_replay_tokens)
+
+
+def is_latent(spec: KVCacheSpec) -> bool:
+    """Whether it is MLA's, of which every rank has a copy."""
+    return isinstance(spec, (MLAAttentionSpec, getattr(specs, "SlidingWindowMLASpec", ())))
 
 
 def is_indexer(spec: KVCacheSpec) -> bool:

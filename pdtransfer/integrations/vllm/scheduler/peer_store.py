@@ -62,6 +62,11 @@ class _Wanted:
     end: int = 0
     answers: list[int] = field(default_factory=list)
     answered_at: float = 0.0
+    is_empty: bool = False  # none of its tokens is transferred, but a prefiller may have said so
+
+    @property
+    def may_be_in_pool(self) -> bool:
+        return self.awaited is None and (self.end > 0 or self.is_empty)
 
 
 class PeerStore(Store):
@@ -136,7 +141,7 @@ class PeerStore(Store):
         if wanted is None:
             return
         if wanted.awaited is None:
-            if wanted.end and wanted.state is not _Knowledge.LOADING:
+            if wanted.may_be_in_pool and wanted.state is not _Knowledge.LOADING:
                 orders.declines.append((prompt_of(request, wanted.end), None))
         elif wanted.state is _Knowledge.LOADING:
             orders.releases.append(wanted.awaited)
@@ -188,7 +193,7 @@ class PeerStore(Store):
     def forget_lookups(self) -> None:
         """The pools are being emptied, so what a lookup found there is gone."""
         for wanted in self._wanted.values():
-            if wanted.awaited is None and wanted.state is _Knowledge.KNOWN:
+            if wanted.awaited is None and wanted.state is _Knowledge.KNOWN and not wanted.is_empty:
                 wanted.state, wanted.end = _Knowledge.UNKNOWN, 0
 
     def load(self, request: Request, tokens: int, blocks: Blocks, by_layer: bool) -> LoadOrder:
@@ -201,7 +206,7 @@ class PeerStore(Store):
     def decline(self, request: Request, orders: Orders) -> None:
         name = request.request_id
         wanted = self._wanted.pop(name, None)
-        if wanted and (self._take(name, wanted.awaited) or (wanted.end and not wanted.awaited)):
+        if wanted and (self._take(name, wanted.awaited) or wanted.may_be_in_pool):
             orders.declines.append((prompt_of(request, wanted.end), wanted.awaited))
 
     def load_ended(self, name: str, order: LoadOrder, is_whole: bool) -> None:
@@ -255,8 +260,9 @@ class PeerStore(Store):
                 raise UsageError("they ask for a decoder, but this engine does not receive")
             if awaited := read_awaited(params, place):
                 self._wanted[name] = _Wanted(awaited, place.family, _Knowledge.KNOWN, tokens)
-        elif self._receives and tokens and may_look and not must_compute(request):
-            self._wanted[name] = _Wanted(None, place.family, _Knowledge.UNKNOWN)
+        elif self._receives and may_look and not must_compute(request):
+            state = _Knowledge.UNKNOWN if tokens else _Knowledge.KNOWN
+            self._wanted[name] = _Wanted(None, place.family, state, is_empty=not tokens)
 
     def _stop_at_state(self, request: Request, spec: TransferSpec) -> TransferSpec:
         """End a prefill where its decoder will begin, as each further token changes the state."""

@@ -12,7 +12,7 @@ import torch
 from pdtransfer.core.actions import Tables
 from pdtransfer.errors import ConfigError
 from pdtransfer.integrations.vllm import compat
-from pdtransfer.integrations.vllm.compat import KVQuantMode, MLAAttentionSpec
+from pdtransfer.integrations.vllm.compat import KVQuantMode
 from pdtransfer.integrations.vllm.groups import NULL_BLOCK, groups_of
 from pdtransfer.integrations.vllm.identity.naming import model_name
 from pdtransfer.integrations.vllm.orders import Blocks
@@ -218,6 +218,6 @@ def _total_heads(spec: AttentionSpec, heads: int, model: ModelConfig, tp_size: i
     """A rank with one head may hold a copy of its neighbour's."""
     if heads > 1:
         return heads * tp_size
-    if isinstance(spec, MLAAttentionSpec):
+    if compat.is_latent(spec):
         return 1
     return min(tp_size, spec.max_tp_shards or model.get_total_num_kv_heads())
