@@ -15,12 +15,21 @@ TABLES = {
     "cuda": (
         tables.kernels,
         tables.handoff,
+        tables.busy,
         tables.nixl,
         tables.exposed,
         tables.matmul,
         tables.cache,
     ),
-    "cpu": (tables.handoff, tables.link, tables.rate, tables.length, tables.cache, tables.vllm),
+    "cpu": (
+        tables.handoff,
+        tables.busy,
+        tables.link,
+        tables.rate,
+        tables.length,
+        tables.cache,
+        tables.vllm,
+    ),
 }
 
 

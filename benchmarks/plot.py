@@ -14,7 +14,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
     matplotlib.use("Agg")
     from matplotlib import pyplot
 
-    rows = [row for row in results["handoff"] if not row["busy"]]
+    rows = list(results["handoff"])
     rows += [row | {"what": f"NIXL, {row['what']}"} for row in results.get("nixl", ())]
     sizes = sorted({row["tokens"] for row in rows})
     names = list(dict.fromkeys(row["what"] for row in rows))

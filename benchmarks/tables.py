@@ -45,24 +45,13 @@ def kernels(options: Options) -> list[Row]:
 
 
 def handoff(options: Options) -> list[Row]:
-    """Blocks to blocks, beside LMCache and a plain copy; then again with a busy Python thread."""
-    sizes, rows = _sizes(options), []
-    for busy in (False, True):
-        repeats = max(3, options.repeats // 4) if busy else options.repeats
-        with pair(Worker, Setup(options.device, max(sizes))) as (sender, receiver):
-            for tokens in () if busy else sizes:
-                copy_ms = round(sender("copy_ms", tokens), 3)
-                rows.append({"what": "plain copy", "tokens": tokens, "busy": busy, "ms": copy_ms})
-            for side in (sender, receiver) if busy else ():
-                side("keep_busy")
-            for tokens in sizes:
-                for flow in ("streamed", "staged"):
-                    times = measure(sender, receiver, tokens, flow, repeats)
-                    what = {"what": f"pdtransfer, {flow}", "tokens": tokens, "busy": busy}
-                    rows.append(what | _timed(times))
-        for mode in ("sync", "async", "pdtransfer") if options.lmcache_python else ():
-            rows += _lmcache(options, mode, sizes, repeats, busy)
-    return rows
+    """Blocks to blocks, beside LMCache and a plain copy."""
+    return _handoff(options, options.repeats, is_busy=False)
+
+
+def busy(options: Options) -> list[Row]:
+    """The same beside a busy Python thread."""
+    return _handoff(options, max(3, options.repeats // 4), is_busy=True)
 
 
 def nixl(options: Options) -> list[Row]:
@@ -187,6 +176,23 @@ def shaped_link() -> Iterator[list[Host]]:
         yield hosts
 
 
+def _handoff(options: Options, repeats: int, is_busy: bool) -> list[Row]:
+    sizes, rows = _sizes(options), []
+    with pair(Worker, Setup(options.device, max(sizes))) as (sender, receiver):
+        for tokens in () if is_busy else sizes:
+            copy_ms = round(sender("copy_ms", tokens), 3)
+            rows.append({"what": "plain copy", "tokens": tokens, "ms": copy_ms})
+        for side in (sender, receiver) if is_busy else ():
+            side("keep_busy")
+        for tokens in sizes:
+            for flow in ("streamed", "staged"):
+                times = measure(sender, receiver, tokens, flow, repeats)
+                rows.append({"what": f"pdtransfer, {flow}", "tokens": tokens} | _timed(times))
+    for mode in ("sync", "async", "pdtransfer") if options.lmcache_python else ():
+        rows += _lmcache(options, mode, sizes, repeats, is_busy)
+    return rows
+
+
 def _requests_per_s(sender: ChildObject, receiver: ChildObject, run: int, count: int) -> float:
     for side in (sender, receiver):
         side("prepare_many", run, count, receiver("spec", "staged"))
@@ -214,7 +220,7 @@ def _lmcache(options: Options, mode: str, sizes: list[int], repeats: int, busy: 
     what = "LMCache over pdtransfer" if mode == "pdtransfer" else f"LMCache, {mode}"
     results = run_script("peers/lmcache_pd.py", arguments, options.lmcache_python)
     return [
-        {"what": what, "tokens": int(tokens), "busy": busy}
+        {"what": what, "tokens": int(tokens)}
         | spread("ms", times["loaded_ms"])
         | spread("send_holds_ms", times["held_ms"])
         for tokens, times in results["sizes"].items()

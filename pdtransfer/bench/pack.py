@@ -13,9 +13,13 @@ import torch
 from pdtransfer.bench.timing import seconds
 from pdtransfer.errors import ChecksumError, UsageError
 from pdtransfer.memory.devices import resolve
+from pdtransfer.memory.job import Job
+from pdtransfer.memory.paged import PagedKV
 from pdtransfer.memory.pool import Pool
-from pdtransfer.memory.shapes import SHAPES, Shape
+from pdtransfer.memory.shapes import SHAPES, STATES, Shape, StateShape
 from pdtransfer.memory.stream import Stream
+from pdtransfer.model.layout import KVGroup
+from pdtransfer.model.parts import Region
 
 CHUNK_TOKENS = 256
 _MIB = 1 << 20
@@ -34,7 +38,7 @@ class ShapeTimes(NamedTuple):
 def measure(
     device: torch.device | str = "cpu",
     *,
-    shapes: Sequence[Shape] = SHAPES,
+    shapes: Sequence[Shape | StateShape] = (*SHAPES, *STATES),
     tokens: int | None = None,
     mebibytes: int = 256,
     repeats: int = 9,
@@ -42,15 +46,19 @@ def measure(
 ) -> list[ShapeTimes]:
     """Median times for each shape, with random data in shuffled blocks.
 
-    Without `tokens`, each shape gets the fewest whole chunks that fill `mebibytes`.
+    Without `tokens`, each shape gets the fewest whole chunks that fill `mebibytes`. A state
+    has a size of its own.
     """
     if min(repeats, mebibytes, 1 if tokens is None else tokens) < 1:
         raise UsageError("tokens, mebibytes and repeats must be 1 or more")
     rows = []
     for shape in shapes:
-        chunks = -(-mebibytes * _MIB // (shape.token_bytes * CHUNK_TOKENS))
-        count = tokens or chunks * CHUNK_TOKENS
-        rows.append(_measure_shape(shape, resolve(device), count, repeats, host_pool))
+        if isinstance(shape, StateShape):
+            case = _state_case(shape, resolve(device))
+        else:
+            chunks = -(-mebibytes * _MIB // (shape.token_bytes * CHUNK_TOKENS))
+            case = _tokens_case(shape, resolve(device), tokens or chunks * CHUNK_TOKENS)
+        rows.append(_measure_case(shape.name, case, repeats, host_pool))
     return rows
 
 
@@ -62,44 +70,86 @@ def print_rows(rows: Iterable[ShapeTimes]) -> None:
             f"{ms:>11.3f}{row.nbytes / ms / 1e6:>8.1f}{row.copy_ms / ms:>9.0%}"
             for ms in (row.pack_ms, row.unpack_ms)
         )
-        size = f"{row.tokens:>7}{row.nbytes / _MIB:>6.0f}"
+        size = f"{row.tokens or '':>7}{row.nbytes / _MIB:>6.0f}"
         print(f"{row.shape:<21}{row.kernel:<7}{size}{row.copy_ms:>9.3f}{figures}")
 
 
-def _measure_shape(
-    shape: Shape, device: torch.device, tokens: int, repeats: int, host_pool: bool
-) -> ShapeTimes:
+class _Launch(NamedTuple):
+    """All of a copy but its block ids."""
+
+    kv: PagedKV
+    region: Region
+    rows: int
+    chunk_rows: int
+
+    @property
+    def chunks(self) -> list[int]:
+        return list(range(-(-self.rows // self.chunk_rows)))
+
+    @property
+    def row_bytes(self) -> int:
+        return self.region.layers * self.region.heads * self.kv.cell_bytes
+
+
+class _Case(NamedTuple):
+    launches: list[_Launch]
+    memory: torch.Tensor
+    source: np.ndarray  # block ids
+    target: np.ndarray
+    tokens: int  # 0 for a state
+
+
+def _tokens_case(shape: Shape, device: torch.device, tokens: int) -> _Case:
     blocks = -(-tokens // shape.model.block_size)
     kv, memory = shape.allocate(blocks, device)
-    memory.random_(-(1 << 63), None)
     shuffle = np.random.default_rng(0).permutation
     source, target = (shuffle(blocks).astype(np.int32) for _ in range(2))
-    chunks = list(range(-(-tokens // CHUNK_TOKENS)))
-    nbytes, region = tokens * shape.token_bytes, shape.region
+    return _Case([_Launch(kv, shape.region, tokens, CHUNK_TOKENS)], memory, source, target, tokens)
+
+
+def _state_case(shape: StateShape, device: torch.device) -> _Case:
+    """One request's, in the chunks that a transfer cuts it into."""
+    pieces, memory = shape.allocate(2, device)
+    launches, offset = [], 0
+    for kv in pieces:
+        form = kv.layer_ids, kv.heads, kv.heads, kv.cell_bytes, kv.dtype_name, kv.block_size
+        group = KVGroup(*form, state=kv.state)
+        region, rows = Region(0, shape.layers, 0, kv.heads, offset), group.chunk_rows(CHUNK_TOKENS)
+        launches.append(_Launch(kv, region, kv.block_size, rows))
+        offset += group.nbytes(rows)
+    source = np.arange(shape.layers, dtype=np.int32) % 2
+    return _Case(launches, memory, source, 1 - source, 0)
+
+
+def _measure_case(name: str, case: _Case, repeats: int, host_pool: bool) -> ShapeTimes:
+    launches, memory, source, target, tokens = case
+    memory.random_(-(1 << 63), None)
+    device, nbytes = memory.device, sum(x.rows * x.row_bytes for x in launches)
+    page_bytes = sum(x.chunk_rows * x.row_bytes for x in launches)
+    pages = max(len(x.chunks) for x in launches)
     place = torch.device("cpu") if host_pool else device
     torch_stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
     with (
-        closing(Pool(place, shape.token_bytes * CHUNK_TOKENS, len(chunks), for_device=device)) as p,
+        closing(Pool(place, page_bytes, pages, for_device=device)) as pool,
         closing(Stream(device, CHUNK_TOKENS, torch_stream=torch_stream)) as stream,
     ):
-        plain, packed = memory.view(-1).view(torch.uint8)[:nbytes], p.tensor.view(-1)[:nbytes]
+
+        def move(copy: Callable[..., Job], ids: np.ndarray) -> list[Job]:
+            return [
+                copy(x.kv, pool, x.region, ids, x.chunks, x.chunks, x.rows, 0, x.chunk_rows)
+                for x in launches
+            ]
+
+        plain, packed = memory.view(-1).view(torch.uint8)[:nbytes], pool.tensor.view(-1)[:nbytes]
         copy_ms = _median_ms(lambda: packed.copy_(plain, non_blocking=True), torch_stream, repeats)
-        pack_ms = _median_ms(
-            lambda: stream.pack(kv, p, region, source, chunks, chunks, tokens),
-            torch_stream,
-            repeats,
-        )
-        before = stream.pack(kv, p, region, source, chunks, chunks, tokens)
-        unpack_ms = _median_ms(
-            lambda: stream.unpack(kv, p, region, target, chunks, chunks, tokens),
-            torch_stream,
-            repeats,
-        )
-        after = stream.pack(kv, p, region, target, chunks, chunks, tokens)
-    if before.checksums() != after.checksums():
-        raise ChecksumError(f"{shape.name}: the unpacked blocks differ from those that were packed")
-    return ShapeTimes(shape.name, stream.kernel, tokens, nbytes, pack_ms, unpack_ms, copy_ms)
+        pack_ms = _median_ms(lambda: move(stream.pack, source), torch_stream, repeats)
+        before = move(stream.pack, source)
+        unpack_ms = _median_ms(lambda: move(stream.unpack, target), torch_stream, repeats)
+        after = move(stream.pack, target)
+    if [job.checksums() for job in before] != [job.checksums() for job in after]:
+        raise ChecksumError(f"{name}: the unpacked blocks differ from those that were packed")
+    return ShapeTimes(name, stream.kernel, tokens, nbytes, pack_ms, unpack_ms, copy_ms)
 
 
 def _median_ms(

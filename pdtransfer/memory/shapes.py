@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from pdtransfer.memory.paged import PagedKV
+from pdtransfer.memory.paged import PagedKV, PagedState
 from pdtransfer.model.parts import Region
 
 # The order in memory of Layer, Block, Head, token (N) and Channel. In vLLM's six layouts, K and V
@@ -65,6 +65,32 @@ class Shape(NamedTuple):
         return PagedKV(layers, " ".join(map(_NAMES.__getitem__, axes))), whole.view(torch.int64)
 
 
+class StateShape(NamedTuple):
+    """Gated DeltaNet layers as vLLM keeps them: a convolution's inputs, and then the SSM state."""
+
+    name: str
+    layers: int
+    key_heads: int
+    value_heads: int
+    head_size: int = 128
+    inputs: int = 3
+
+    def allocate(self, blocks: int, device: torch.device) -> tuple[list[PagedState], torch.Tensor]:
+        """Its uninitialised pieces, and the int64 memory of which they are views."""
+        size, heads = self.head_size, [self.key_heads, self.key_heads, self.value_heads]
+        sizes = [2 * self.inputs * sum(heads) * size, 4 * self.value_heads * size * size]
+        whole = torch.empty(self.layers, blocks, sum(sizes), dtype=torch.uint8, device=device)
+        conv, ssm = whole.split(sizes, dim=2)
+        parts = conv.view(torch.bfloat16).unflatten(2, (self.inputs, -1, size)).split(heads, dim=3)
+        pieces = [
+            PagedState(part.unbind(), "block row head dim", f"conv {name}")
+            for name, part in zip("qkv", parts, strict=True)
+        ]
+        ssm = ssm.view(torch.float32).unflatten(2, (-1, size, size))
+        pieces.append(PagedState(ssm.unbind(), "block head row dim", "ssm"))
+        return pieces, whole.view(torch.int64)
+
+
 LLAMA_8B = Model("8B", layers=32, heads=8, head_size=128, parts=2, block_size=16)
 LLAMA_70B_RANK = Model("70B/8", layers=80, heads=1, head_size=128, parts=2, block_size=16)
 MLA = Model("MLA", layers=61, heads=1, head_size=576, parts=1, block_size=64)
@@ -78,4 +104,8 @@ SHAPES = (
         for layout in ("LBNHC", "LBHNC", KV_APART)
         for heads in ((4, 4), (3, 1))
     ),
+)
+STATES = (
+    StateShape("Qwen3.5-9B state", layers=24, key_heads=16, value_heads=32),
+    StateShape("Qwen3.5-27B state", layers=48, key_heads=16, value_heads=48),
 )

@@ -57,6 +57,8 @@ class Canary:
             return None
         prefilled, decoded = map(top_logprobs, await self.send(prefiller, decoder, body))
         distance = distance_of(alone, decoded)
+        if prefilled and "stops_short" in prefiller.description.features:
+            prefilled = await self._first_token(prefiller, decoder, body)
         # A fine-tune shows more in the prefiller's own first token than through its KV. An engine
         # that is set to give logits in place of logprobs is not compared so.
         if prefilled and all(x <= 0 for row in (prefilled[0], alone[0]) for x in row.values()):
@@ -103,6 +105,16 @@ class Canary:
         finally:
             for rank in () if has_loaded else decoder.ranks:
                 self._link.cancel(rank.host, rank.alloc_port, req_id)
+
+    async def _first_token(
+        self, prefiller: Engine, decoder: Engine, body: dict[str, Any]
+    ) -> list[dict[str, float]]:
+        """Of a prefiller that leaves out the prompt's last token when it sends."""
+        try:
+            reply = await self._complete(prefiller, decoder, body | {"max_tokens": 1} | _salt())
+        except Refused as refusal:
+            raise CanaryFailed(f"the prefiller fails by itself: {refusal}") from None
+        return top_logprobs(reply)
 
     async def _complete(self, engine: Engine, decoder: Engine, body: dict[str, Any]) -> Any:
         """Under the decoder's name for the model, which clients will use with both."""

@@ -130,7 +130,7 @@ def test_check_connect_mirrors_the_states(lab):
 def test_another_shape_or_dtype_is_refused_by_name(lab):
     sender = lab.sender(cache=State("ssm", 4, 8, layer_ids=[0]))
     receiver = lab.receiver(cache=State("ssm", 4, 8, layer_ids=[0], dtype=torch.bfloat16))
-    with pytest.raises(IncompatiblePeer, match="state 'ssm' differs.*float32.*bfloat16"):
+    with pytest.raises(IncompatiblePeer, match=r"state 'ssm' differs.*float32.*bfloat16"):
         send(sender, spec_for("r", receiver), TOKENS).result(WAIT_S)
 
 

@@ -11,7 +11,7 @@ from functools import cache
 import pytest
 import requests
 
-from tests.gpu.models import make_adapter, make_model
+from tests.gpu.models import SHAPES, make_adapter, make_model
 from tests.vllm import servers
 from tests.vllm.servers import REQUEST_S, Server, cache_server
 
@@ -50,7 +50,7 @@ class Fleet:
         flags += ["--max-model-len", 9216, "--max-num-seqs", 32, "--max-num-batched-tokens", 2048]
         kv_bytes = SCARCE_BYTES if name in ("llama-decoder", "cached-prefiller") else 1 << 30
         flags += ["--kv-cache-memory-bytes", kv_bytes, "--gpu-memory-utilization", 0.02]
-        settings |= {"pd_buffer_size": "256MiB", "pd_progress_timeout_sec": 30}
+        settings = {"pd_buffer_size": "256MiB", "pd_progress_timeout_sec": 30} | settings
         log = self.folder / f"{name}.log"
         server = GpuServer(self.model(shape), log, *flags, role=role, **settings)
         self.engines[name] = self._stack.enter_context(server)
@@ -63,14 +63,18 @@ class Fleet:
         """A name is a kind of engine and its side, such as "mla-decoder"."""
         kind, side = name.split("-")
         role = "kv_consumer" if side == "decoder" else "kv_producer"
-        shape, flags, settings = kind if kind in ("mla", "window") else "llama", [], {}
+        shape, flags, settings = kind if kind in SHAPES else "llama", [], {}
         if kind not in ("llama", "layerwise", "cached"):  # compiling all would take minutes more
             flags += ["-cc.mode=0", "-cc.cudagraph_mode=FULL_DECODE_ONLY"]
         if kind == "llama":
             # Each side has the adapter in a folder of its own.
             adapter = make_adapter(self.folder / f"adapter-{side}")
             flags += ["--enable-lora", "--lora-modules", f"tuned={adapter}"]
-            settings["pd_cache_address"] = self.cache.address if side == "prefiller" else None
+        if kind in ("llama", "window", "hybrid") and side == "prefiller":
+            settings["pd_cache_address"] = self.cache.address
+        if kind == "hybrid":
+            flags += ["--gdn-prefill-backend", "triton"]  # the default needs FlashInfer's compiler
+            settings["pd_buffer_size"] = "512MiB"
         if name == "llama-decoder" or kind in ("layerwise", "cached"):
             settings["use_layerwise"] = True
         if kind in ("fp8", "mixed"):

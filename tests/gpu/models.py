@@ -21,6 +21,10 @@ _SMALL = {
 }
 _8B = _SMALL | {"hidden_size": 4096, "intermediate_size": 14336}
 _8B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
+# The attention and the recurrent states of Qwen3.5-4B and -9B. Every fourth layer has attention.
+_QWEN = {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256}
+_QWEN |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "mamba_ssm_dtype": "float32"}
+_4B = {"hidden_size": 2560, "intermediate_size": 9216, "num_hidden_layers": 32}
 SHAPES = {
     "llama": ("Llama", _SMALL),
     "window": (
@@ -35,15 +39,18 @@ SHAPES = {
         | {"first_k_dense_replace": 4, "num_nextn_predict_layers": 0},
     ),
     "eagle": ("Llama", _SMALL | {"num_hidden_layers": 1}),
+    "hybrid": ("Qwen3_5", _SMALL | _QWEN | {"initializer_range": 0.03}),
     # These run with dummy weights. Four layers of an 8B model have activations as large as all.
     "wide": ("Llama", _8B),
     "8b": ("Llama", _8B | {"num_hidden_layers": 32}),
+    "qwen3.5-4b": ("Qwen3_5", _QWEN | _4B),
 }
 
 
 def make_model(folder, shape, seed=0, has_weights=True):
     family, sizes = SHAPES[shape]
-    config = getattr(transformers, f"{family}Config")(
+    model_class = getattr(transformers, f"{family}ForCausalLM")
+    config = model_class.config_class(
         vocab_size=VOCABULARY,
         max_position_embeddings=32768,
         dtype="bfloat16",
@@ -58,7 +65,7 @@ def make_model(folder, shape, seed=0, has_weights=True):
     if not has_weights:
         return folder
     torch.manual_seed(seed)
-    model = getattr(transformers, f"{family}ForCausalLM")(config).bfloat16()
+    model = model_class(config).bfloat16()
     weights = model.state_dict()
     if shape == "eagle":  # no head and no norms at its ends, and a projection of two inputs
         weights = model.model.state_dict()

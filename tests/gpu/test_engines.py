@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from pdtransfer.proxy.canary import distance_of
+from pdtransfer.proxy.description import top_logprobs
 from tests.gpu.conftest import GpuServer
 from tests.gpu.models import VOCABULARY, WINDOW, make_model
 from tests.kit import prompt, until
@@ -18,6 +20,7 @@ CHUNK = 256
 # Around the edges of a block, a chunk, the window and a prefill step.
 LENGTHS = [2, 17, 65, 66, 256, 257, 258, WINDOW, WINDOW + 1, WINDOW + 19, 2049, 2050, 3000, 9000]
 LLAMA = pytest.mark.engines("llama-prefiller", "llama-decoder")
+HYBRID = pytest.mark.engines("hybrid-prefiller", "hybrid-decoder")
 
 
 def tokens(length):
@@ -33,7 +36,7 @@ def check_transfer(flow, prefiller, decoder, ids, name="", **fields):
     """The decoder took all tokens but the last, and got the prefiller's bytes for each."""
     name += fresh_id()
     answer = flow(prefiller, decoder, ids, request_id=name, **fields)
-    sent, got = prefiller.kv(name), decoder.kv(name)
+    sent, got = (engine.kv(name, len(ids) - 1) for engine in (prefiller, decoder))
     assert got["taken"] == len(ids) - 1
     assert got["layers"] == sent["layers"], f"other KV, for {len(ids)} tokens"
     return answer
@@ -80,6 +83,29 @@ def test_the_decoder_gets_the_prefillers_bytes(engines, kind, flow):
     each(lambda length: check_transfer(flow, *engines, tokens(length)), LENGTHS)
     until(lambda: all(engine.is_clean() for engine in engines))
     assert not any(engine.metric("pdtransfer_failures_total") for engine in engines)
+
+
+@HYBRID
+@pytest.mark.parametrize("flow", FLOWS)
+def test_the_decoder_gets_the_prefillers_recurrent_states(engines, flow):
+    facts = engines[1].rpc("engine_facts")
+    print(facts)
+    block = facts["block"]
+    assert facts["states"] == 3
+    lengths = [3, 258, block, block + 1, block + 2, 2 * block + 1, 2050, 9000]
+    each(lambda length: check_transfer(flow, *engines, tokens(length)), lengths)
+    until(lambda: all(engine.is_clean() for engine in engines))
+    assert not any(engine.metric("pdtransfer_failures_total") for engine in engines)
+
+
+@HYBRID
+def test_a_decoder_goes_on_from_a_state_as_an_undivided_engine_does(engines):
+    """Up to rounding, since a prefill and a step of decoding run other kernels."""
+    ids, fields = tokens(700), {"logprobs": 10}
+    answer = check_transfer(streamed, *engines, ids, **fields)
+    distance = distance_of(top_logprobs(answer), top_logprobs(engines[1].alone(ids, **fields)))
+    print(distance)
+    assert distance < 0.1
 
 
 @LLAMA
@@ -151,6 +177,24 @@ def test_one_engine_gets_anothers_bytes_from_the_cache(engines, order):
         reader.complete(ids, request_id=second)
         assert reader.kv(second, whole) == writer.kv(first, whole) | {"taken": whole}
     assert not reader.metric("pdtransfer_cache_failed_loads_total")
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(x, marks=pytest.mark.engines(f"{x}-prefiller")) for x in ("window", "hybrid")],
+)
+def test_a_hit_in_the_cache_gives_the_logprobs_of_one_in_vllms_own(engines, kind):
+    (engine,) = engines
+    chunk = engine.rpc("engine_facts")["block"] if kind == "hybrid" else CHUNK
+    for chunks in (1, 3, 9):
+        ids, names = tokens(chunks * chunk + 9), [fresh_id(), fresh_id()]
+        engine.complete(ids)
+        own = engine.complete(ids, request_id=names[0])
+        forget_prefixes(engine)
+        assert_same(engine.complete(ids, request_id=names[1]), own, tolerance=0)
+        first, second = (engine.kv(name, len(ids)) for name in names)
+        assert first == second and second["taken"] == chunks * chunk
+    assert not engine.metric("pdtransfer_cache_failed_loads_total")
 
 
 @pytest.mark.engines("cached-prefiller", "llama-prefiller")

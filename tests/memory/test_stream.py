@@ -14,7 +14,7 @@ from pdtransfer.errors import UsageError
 from pdtransfer.memory.host import checksum_bytes
 from pdtransfer.memory.native import kernels
 from pdtransfer.memory.pool import Pool
-from pdtransfer.memory.shapes import SHAPES
+from pdtransfer.memory.shapes import SHAPES, STATES
 from pdtransfer.memory.stream import Stream
 from pdtransfer.model.parts import Region
 
@@ -136,7 +136,7 @@ def test_a_forked_child_starts_its_own_workers_and_only_for_large_jobs() -> None
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_benchmark(device: torch.device, capsys: pytest.CaptureFixture[str]) -> None:
-    rows = pack.measure(device, shapes=SHAPES[:1], tokens=20, repeats=1)
-    assert [(row.shape, row.nbytes) for row in rows] == [("8B LBNHC", 20 << 17)]
+    rows = pack.measure(device, shapes=[SHAPES[0], STATES[0]], tokens=20, repeats=1)
+    assert [row.nbytes for row in rows] == [20 << 17, 24 * ((2 << 20) + (48 << 10))]
     pack.print_rows(rows)
     assert "8B LBNHC" in capsys.readouterr().out

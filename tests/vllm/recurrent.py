@@ -58,7 +58,7 @@ class Recurrent(NamedTuple):
             conv = torch.cat([share(*x, INPUTS).flatten(0, 1) for x in self.projections])
             conv = torch.cat([conv, torch.full((len(conv), self.drafts), torch.nan)], 1).bfloat16()
             states.append(conv if is_conv_state_dim_first() else conv.T)
-        return states + [share(*self.ssm)] if self.ssm else states
+        return [*states, share(*self.ssm)] if self.ssm else states
 
 
 KINDS = {

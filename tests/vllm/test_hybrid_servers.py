@@ -88,7 +88,7 @@ def test_a_decoder_with_a_prefix_of_its_own_still_gets_the_whole_state(pair):
 
 
 def test_lmcaches_proxy_gets_the_true_first_token_and_its_decoder_loads(sides):
-    (prefiller, decoder), ids = sides, tokens(2, 150)
+    (prefiller, decoder), ids = sides, tokens(20 + sides[0].ranks, 150)
     expected = decoder.alone(ids, return_token_ids=True)["choices"][0]["token_ids"]
     with contextlib.closing(Proxy()) as proxy:
         spec = decoder.spec(fresh_id(), proxy_host=HOST, proxy_port=proxy.port)
@@ -123,7 +123,7 @@ def test_a_failed_transfer_is_computed(sides):
     params = hold(prefiller, [*ids[:-2], 7, 7])  # all its chunks agree but the last
     with decoder.loading(0):
         assert_same(decoder.complete(ids, params), decoder.alone(ids))
-    until(lambda: decoder.metric("pdtransfer_failures_total", code="mismatch"))
+    until(lambda: decoder.metric("pdtransfer_failures_total", cause="mismatch"))
     come_to_rest(*sides)
 
 

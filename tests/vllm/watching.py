@@ -68,10 +68,10 @@ class Watching:
         first `tokens`, or of all but the last, which a decoder computes for itself."""
         self._sum_prefills()
         name = next(name for name in self._sums if name.startswith(f"cmpl-{request_id}-"))
-        (taken, sums), end = self._sums[name], int(tokens or -1)
-        sums = {x: row[:end] for x, row in sums.items()} | (
-            self._states[name][end] if STATES else {}
-        )
+        taken, length, sums = self._sums[name]
+        end = int(tokens or length - 1)
+        sums = {x: row[: len(row) - (length - end)] for x, row in sums.items()}
+        sums |= self._states[name][end] if STATES else {}
         return {"taken": taken, "layers": {x: hash(tuple(y.tolist())) for x, y in sums.items()}}
 
     def _begin(self, name, prompt):
@@ -102,7 +102,7 @@ class Watching:
     def _sum_tokens(self, name, end):
         prompt = self._prompts[name]
         sums = {x: _token_sums(*layer, prompt, end) for x, layer in LAYERS.items()}
-        self._sums[name] = prompt.taken, sums
+        self._sums[name] = prompt.taken, end, sums
 
     def _sum_state(self, name, end):
         """Also the one at the last block's end, which a step may write on its way."""

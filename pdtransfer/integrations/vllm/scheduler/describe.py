@@ -17,8 +17,10 @@ if TYPE_CHECKING:
 
 
 class Describer:
-    def __init__(self, vllm: VllmConfig, config: PDConfig) -> None:
+    def __init__(self, vllm: VllmConfig, config: PDConfig, has_state: bool) -> None:
         self._config, self._boot = config, uuid.uuid4().hex
+        self._features = ["batch", *["responses_by_rank"] * compat.RESPONSES_BY_RANK]
+        self._features += ["stops_short"] * has_state
         has_own_url = vllm.parallel_config.data_parallel_external_lb
         self._shares_url = is_data_parallel(vllm) and not has_own_url
 
@@ -36,7 +38,7 @@ class Describer:
             "ping_ports": [
                 [x.receiver[0], x.receiver[2]] if x.receiver else x.sender for x in ports
             ],
-            "features": ["batch", *["responses_by_rank"] * compat.RESPONSES_BY_RANK],
+            "features": self._features,
             "is_data_parallel": self._shares_url,
             "has_secret": bool(self._config.pd_secret),
         }

@@ -82,7 +82,7 @@ class PeerStore(Store):
         self._engine_id = sha256(transfer.engine_id.encode()).hexdigest()[:16]
         self._sends, self._receives = sides(config)
         self._prefix_caching = vllm.cache_config.enable_prefix_caching
-        self._describer = Describer(vllm, config)
+        self._describer = Describer(vllm, config, self._has_state)
         # Another connector, such as NixlConnector, answers do_remote_decode and do_remote_prefill.
         self.cedes_held_flow = False
         self._ranks: Sequence[Greeting] = ()
