@@ -132,9 +132,13 @@ class Copies:
         for."""
         try:
             saved.prompts[0].extend(step.tokens)
+            # All at once: while this step waits for the server, the next one extends the prompts.
+            shares = [
+                self._to_save(section, shards.keys_of(prompt), step)
+                for section, prompt in zip(saved.sections, saved.prompts, strict=True)
+            ]
             stored = 0
-            for section, prompt in zip(saved.sections, saved.prompts, strict=True):
-                share, first = self._to_save(section, shards.keys_of(prompt), step)
+            for share, first in shares:
                 while first < len(share.keys) // KEY_BYTES:  # again for more than the RAM holds
                     answered, count = yield from self._save(saved, step, share, first)
                     first, stored = first + answered, stored + count

@@ -2,6 +2,8 @@
 
 import contextlib
 import random
+import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -10,16 +12,16 @@ from pdtransfer import ChecksumError, Ranks
 from pdtransfer.cache.index import CacheIndex
 from pdtransfer.cache.sections import sections_of
 from tests.cache.conftest import heard
-from tests.kit import BLOCK, CHUNK, WAIT_S, Cache, Hybrid, config, prompt
+from tests.kit import BLOCK, CHUNK, WAIT_S, Cache, Hybrid, State, config, prompt
 
 TOKENS = prompt(1, 6 * CHUNK + 3)
 RAM = 200  # in the pages of a plain model
 
 
 class Windowed(Hybrid):
-    def __init__(self, *windows):
+    def __init__(self, *windows, **shape):
         self.windows = windows
-        self.caches = [Cache(layer_ids=[n], window=x) for n, x in enumerate(windows)]
+        self.caches = [Cache(layer_ids=[n], window=x, **shape) for n, x in enumerate(windows)]
         self.kv = [each.kv for each in self.caches]
 
     def holds(self, tokens, ids, start=0):
@@ -28,6 +30,18 @@ class Windowed(Hybrid):
             cache.holds(tokens, table, first) and cache.untouched(table[: first // BLOCK])
             for cache, table, first in zip(self.caches, ids, firsts, strict=True)
         )
+
+
+class Small(Hybrid):
+    """Full attention, a window and a state."""
+
+    def __init__(self):
+        self._windowed, state = Windowed(None, 7, dim=2), State("ssm", 3, 4, layer_ids=[2])
+        self.caches = [*self._windowed.caches, state]
+        self.kv = [each.kv for each in self.caches]
+
+    def holds(self, tokens, ids, start=0):
+        return self._windowed.holds(tokens, ids[:2]) and self.caches[2].holds(tokens, ids[2])
 
 
 def save(engine, tokens, **options):
@@ -133,3 +147,26 @@ def test_a_damaged_entry_fails_its_load_and_is_dropped(site, make):
         engine.restore(TOKENS)
     heard(engine.client)
     assert engine.restore(TOKENS) == 2 * CHUNK
+
+
+def test_a_step_saves_nothing_of_the_next_one_that_overtakes_it(site):
+    site.serve(RAM)
+    engine, half = site.engine(Windowed(None, 7)), 3 * CHUNK
+    transfer, ids = engine.client.open(), engine.cache.take(TOKENS)
+    for cache, table in zip(engine.cache.caches, ids, strict=True):
+        cache.fill(TOKENS[:half], table)
+    with engine.client.loop.machine_lock():  # so that both begin before the server answers
+        first = transfer.extend(TOKENS[:half], ids)
+        transfer.extend(TOKENS[half:], ids, layers_done=0)
+    assert first.result(WAIT_S) == 2 * 3
+    for cache, table in zip(engine.cache.caches, ids, strict=True):
+        cache.fill(TOKENS, table)
+    transfer.extend([], ids).result(WAIT_S)
+    assert engine.restore(TOKENS) == 6 * CHUNK
+
+
+def test_stored_windows_and_states_open(site):
+    """Never rewrite this fixture: it stands for what users have stored."""
+    shutil.copytree(Path(__file__).parent / "store_v1_sections", site.folder)
+    site.serve(RAM, disk=RAM)
+    assert site.engine(Small(), model="fixture/v1").restore(list(range(1000, 1070))) == 2 * CHUNK

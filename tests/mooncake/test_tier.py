@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from pdtransfer import PDError
 from pdtransfer.cli import app
-from tests.kit import CHUNK, HOST, WAIT_S, free_port, prompt, until
+from tests.kit import CHUNK, HOST, WAIT_S, Hybrid, free_port, prompt, until
 from tests.mooncake.store import kill, needs_root
 
 pytestmark = needs_root
@@ -48,6 +48,14 @@ def test_an_entry_serves_another_split_on_another_host(host, saver, loader):
     there = host().split(*loader)
     until(lambda: there.restore(TOKENS) == 4 * CHUNK)  # once it has heard of the other's shards
     assert there.settled().remote.hit_chunks == 4 * len(there.ranks)
+
+
+def test_a_recurrent_state_hits_on_another_host(host):
+    here, there = (host(ram=200).engine(Hybrid(), pages=64) for _ in range(2))
+    transfer, ids = here.client.open(), here.cache.fill(TOKENS[: 3 * CHUNK])
+    transfer.extend(TOKENS[: 3 * CHUNK], ids, state_at=3 * CHUNK).result(WAIT_S)
+    assert here.settled().remote.stored_chunks == 4
+    assert there.restore(TOKENS) == 3 * CHUNK
 
 
 def test_a_hit_longer_than_ram_comes_from_the_store(host):

@@ -199,8 +199,9 @@ class Engine:
         return {"req_id": req_id, **self.replies[request.request_id]["pd_engine"], **fields}
 
     def step(self):
+        """Returns how many requests it computed for."""
         if not self.scheduler.has_requests():
-            return
+            return 0
         plan = self.scheduler.schedule()
         names = list(plan.num_scheduled_tokens)
         sampled = [[] if self.scheduler.requests[x].is_prefill_chunk else [5] for x in names]
@@ -217,6 +218,7 @@ class Engine:
             if batch.scheduler_stats:
                 self.stats |= batch.scheduler_stats.kv_connector_stats or {}
                 self.cache = self.stats.pop("cache", self.cache)
+        return len(names)
 
     def rpc(self, method, *arguments):
         for rank in self.ranks:
@@ -338,9 +340,11 @@ def _group(rank, size):
 
 def step_until(condition, *engines):
     def stepped():
-        for engine in engines:
-            engine.step()
-        return condition()
+        """As vLLM does, it pauses only after a step that computed nothing."""
+        while True:
+            is_computing = sum(bool(engine.step()) for engine in engines)
+            if (value := condition()) or not is_computing:
+                return value
 
     until(stepped)
 
