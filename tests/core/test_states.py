@@ -19,6 +19,7 @@ from tests.core.conftest import HeldWrites, loads_right, send
 from tests.core.test_parallel import transfer
 from tests.kit import CHUNK, WAIT_S, Hybrid, State, config, is_clean, prompt, spec_for, until
 
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 PAGE = {"chunk_bytes": 50_000}  # the state's first chunk, of three
 STATE_BYTES = 3 * (4 * 40 * 64 * 4 + 5 * 3 * 8 * 2)
 TOKEN_BYTES = 4 * 32
@@ -44,6 +45,7 @@ def pair(lab):
     return *engine(lab.sender), *engine(lab.receiver)
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("ours", "theirs", "flow"),
     [
@@ -55,9 +57,9 @@ def pair(lab):
         ((1, 2), (1, 3), "streamed"),
     ],
 )
-def test_each_rank_gets_its_share_whatever_the_convolutions_order(lab, ours, theirs, flow):
-    senders = engine(lab.sender, *ours, {"use_layerwise": True})
-    receivers = engine(lab.receiver, *theirs, conv="block head dim row")
+def test_each_rank_gets_its_share_whatever_the_convolutions_order(lab, ours, theirs, flow, device):
+    senders = engine(lab.sender, *ours, {"use_layerwise": True}, device=device)
+    receivers = engine(lab.receiver, *theirs, conv="block head dim row", device=device)
     transfer(lab, senders, receivers, flow, TOKENS)
     copies = (theirs[0] - 1) * 3 * 3 * 8 * 2
     nbytes = STATE_BYTES + copies + len(TOKENS) * TOKEN_BYTES

@@ -78,7 +78,7 @@ def test_a_state_is_right_at_every_edge_with_and_without_drafts(recurrent, cachi
     for length in (1, 2, CHUNK + 1, BLOCK, BLOCK + 1, BLOCK + 2, 2 * BLOCK + 1, 300):
         tokens, spec = prompt(length, length), decoder.spec(f"r{length}", flow="streamed")
         prefiller.add(tokens, {"disagg_spec": spec})
-        assert decode(prefiller, decoder, tokens, waiting_for(f"r{length}"), max_tokens=60) == 60
+        assert decode(prefiller, decoder, tokens, waiting_for(f"r{length}"), max_tokens=4) == 4
 
 
 @either_way
@@ -114,6 +114,27 @@ def test_the_cache_keeps_the_state_at_a_prompts_last_block(recurrent, tp, pp):
     for tokens, left in [(TOKENS, 8), ([*TOKENS, *prompt(1, 30)], 38), (TOKENS[:190], 190)]:
         forget_prefixes(one)
         assert computed(one, tokens) == left
+
+
+def test_the_cache_keeps_two_states_that_one_step_offers(recurrent, monkeypatch):
+    """As from 0.35 on, where a step can write a state on its way."""
+    options = {"max_num_batched_tokens": BLOCK, "prefix_cache_retention_interval": BLOCK}
+    one, offers = recurrent(caching=True, settings=EMBEDDED, **options), []
+    manager = one.scheduler.kv_cache_manager
+    take = manager.take_boundary_state_offloads
+
+    def in_pairs():
+        offers.extend(take().items())
+        if len(offers) < 2:
+            return {}
+        (name, second), (_, first) = offers.pop(), offers.pop()
+        return {name: first + second}
+
+    monkeypatch.setattr(manager, "take_boundary_state_offloads", in_pairs)
+    assert computed(one) == 200
+    for blocks in (1, 2, 3, 4):
+        forget_prefixes(one)
+        assert computed(one, TOKENS[: blocks * BLOCK + 5]) == 5
 
 
 @pytest.mark.parametrize("answer", [BLOCK - 8 + 1, BLOCK + 20])

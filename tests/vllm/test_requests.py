@@ -1,6 +1,6 @@
 """The life of a request in vLLM's own scheduler, one step at a time."""
 
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -206,7 +206,7 @@ def test_keys_cover_all_that_decides_the_kv():
         absent = dict.fromkeys(
             ["prompt_embeds", "prompt_is_token_ids", "lora_request", "cache_salt"]
         )
-        request = SimpleNamespace(**absent | {"mm_features": []} | fields)
+        request = mock.Mock(**absent | {"mm_features": []} | fields)
         space = KeySpace(Layout("m", CHUNK, (KVGroup((0,), 1, 1, 2, "float16", 16),)))
         return space.prompt(TOKENS, extras_of(request)).key(1, CHUNK)
 

@@ -27,10 +27,17 @@ _ACTIVE_STATS_EVERY_S = 0.1
 
 @dataclass(slots=True)
 class _OpenSave:
-    order: SaveOrder  # its latest
-    tokens: list[int]  # that the handle has yet to be given
     handle: Handle | None = None
     has_failed: bool = False
+
+
+@dataclass(slots=True)
+class _Saving:
+    """One order. A save has two in a step that leaves two recurrent states for the cache."""
+
+    save: _OpenSave
+    order: SaveOrder
+    tokens: list[int]  # that the handle has yet to be given
 
 
 class Worker:
@@ -42,7 +49,7 @@ class Worker:
         self._saves: dict[int, _OpenSave] = {}
         self._report = WorkerReport()
         # This step's work.
-        self._saving: list[_OpenSave] = []
+        self._saving: list[_Saving] = []
         self._loading_by_layer: list[tuple[str, LoadOrder, LoadFuture]] = []
         self._layers_loaded = self._layers_done = 0
         self._invalid_blocks: set[int] = set()
@@ -76,12 +83,14 @@ class Worker:
         self.peers.tend_pool(orders, self._report)
         self._saving, self._layers_loaded, self._layers_done = [], 0, 0
         for step in orders.saves:
-            save = self._saves.setdefault(step.number, _OpenSave(step, []))
-            save.order, save.tokens = step, step.fresh.tokens
+            save = self._saves.setdefault(step.number, _OpenSave())
+            saving = _Saving(save, step, step.fresh.tokens)
             if step.is_computed:
-                self._extend(save, None)
-            else:
-                self._saving.append(save)
+                self._extend(saving, None)
+                continue
+            self._saving.append(saving)
+            if step.store == PEERS:  # so that the decoder grants its pages while the step runs
+                self._extend(saving, 0)
         for number in orders.closes:
             self._saves.pop(number, None)
 
@@ -100,15 +109,15 @@ class Worker:
         if not self._saving or done >= self._tensors.target_layers or name != names[done]:
             return
         self._layers_done += 1
-        for save in self._saving:
-            groups = min(self.accesses[save.order.store].layer_groups, len(names))
+        for saving in self._saving:
+            groups = min(self.accesses[saving.order.store].layer_groups, len(names))
             before, now = (layer_groups_done(n, len(names), groups) for n in (done, done + 1))
             if before < now < groups:
-                self._extend(save, done + 1)
+                self._extend(saving, done + 1)
 
     def end_step(self) -> None:
-        for save in self._saving:
-            self._extend(save, None)
+        for saving in self._saving:
+            self._extend(saving, None)
         self._saving = []
 
     def results(self, any_finished: bool) -> KVConnectorTransferResults:
@@ -181,14 +190,15 @@ class Worker:
         else:
             future.add_done_callback(ended)
 
-    def _extend(self, save: _OpenSave, layers_done: int | None) -> None:
+    def _extend(self, saving: _Saving, layers_done: int | None) -> None:
         """Only a step's last call answers the scheduler. It speaks for the earlier ones too."""
-        order, store, future = save.order, self.accesses[save.order.store], None
+        save, order, future = saving.save, saving.order, None
+        store = self.accesses[order.store]
         try:
             if not save.has_failed:
                 save.handle = save.handle or store.open(order)
-                future = store.extend(save.handle, order, save.tokens, layers_done)
-                save.tokens = []
+                future = store.extend(save.handle, order, saving.tokens, layers_done)
+                saving.tokens = []
         except PDError as error:
             level = logging.DEBUG if isinstance(error, Cancelled) else logging.WARNING
             log.log(level, "request %r cannot go to the %s: %s", order.name, order.store, error)
