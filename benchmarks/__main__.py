@@ -65,9 +65,11 @@ def main() -> None:
         if name == "vllm" and not options.vllm_python:
             print("\n## vllm: left out, since --vllm-python is not given")
             continue
-        results[name] = known[name](options)
+        results[name] = []
+        for row in known[name](options):  # each is saved at once, in case the run is cut short
+            results[name].append(row)
+            (options.out / f"{options.device}.json").write_text(json.dumps(results, indent=1))
         figures.show(name, results[name])
-        (options.out / f"{options.device}.json").write_text(json.dumps(results, indent=1))
         if name in ("handoff", "nixl") and "handoff" in results:
             plot.draw(results, options.out / f"{options.device}.png")
 

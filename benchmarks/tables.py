@@ -44,12 +44,12 @@ def kernels(options: Options) -> list[Row]:
     ]
 
 
-def handoff(options: Options) -> list[Row]:
+def handoff(options: Options) -> Iterator[Row]:
     """Blocks to blocks, beside LMCache and a plain copy."""
     return _handoff(options, options.repeats, is_busy=False)
 
 
-def busy(options: Options) -> list[Row]:
+def busy(options: Options) -> Iterator[Row]:
     """The same beside a busy Python thread."""
     return _handoff(options, max(3, options.repeats // 4), is_busy=True)
 
@@ -176,21 +176,20 @@ def shaped_link() -> Iterator[list[Host]]:
         yield hosts
 
 
-def _handoff(options: Options, repeats: int, is_busy: bool) -> list[Row]:
-    sizes, rows = _sizes(options), []
+def _handoff(options: Options, repeats: int, is_busy: bool) -> Iterator[Row]:
+    sizes = _sizes(options)
     with pair(Worker, Setup(options.device, max(sizes))) as (sender, receiver):
         for tokens in () if is_busy else sizes:
             copy_ms = round(sender("copy_ms", tokens), 3)
-            rows.append({"what": "plain copy", "tokens": tokens, "ms": copy_ms})
+            yield {"what": "plain copy", "tokens": tokens, "ms": copy_ms}
         for side in (sender, receiver) if is_busy else ():
             side("keep_busy")
         for tokens in sizes:
             for flow in ("streamed", "staged"):
                 times = measure(sender, receiver, tokens, flow, repeats)
-                rows.append({"what": f"pdtransfer, {flow}", "tokens": tokens} | _timed(times))
+                yield {"what": f"pdtransfer, {flow}", "tokens": tokens} | _timed(times)
     for mode in ("sync", "async", "pdtransfer") if options.lmcache_python else ():
-        rows += _lmcache(options, mode, sizes, repeats, is_busy)
-    return rows
+        yield from _lmcache(options, mode, sizes, repeats, is_busy)
 
 
 def _requests_per_s(sender: ChildObject, receiver: ChildObject, run: int, count: int) -> float:

@@ -53,7 +53,7 @@ class Watching:
                 self._begin(new.req_id, _Prompt(*counts, [list(x) for x in new.block_ids]))
         cached = step.scheduled_cached_reqs
         for name, blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):
-            if name in cached.resumed_req_ids:
+            if name in getattr(cached, "resumed_req_ids", ()):  # the V1 runner's way
                 self._prompts.pop(name, None)
             elif blocks and name in self._prompts:
                 for table, more in zip(self._prompts[name].tables, blocks, strict=True):

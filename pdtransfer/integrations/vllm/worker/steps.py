@@ -87,10 +87,8 @@ class Worker:
             saving = _Saving(save, step, step.fresh.tokens)
             if step.is_computed:
                 self._extend(saving, None)
-                continue
-            self._saving.append(saving)
-            if step.store == PEERS:  # so that the decoder grants its pages while the step runs
-                self._extend(saving, 0)
+            else:
+                self._saving.append(saving)
         for number in orders.closes:
             self._saves.pop(number, None)
 
