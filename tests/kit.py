@@ -10,7 +10,8 @@ import msgspec
 import torch
 import zmq
 
-from pdtransfer import PagedKV, PagedState, PDConfig, TransferSpec
+import pdtransfer  # for the names that earlier releases lack: this file runs under them too
+from pdtransfer import PagedKV, PDConfig, TransferSpec
 
 HOST = "127.0.0.1"
 MODEL = "org/model"
@@ -126,7 +127,9 @@ class State:
         shape = len(layer_ids), *map(sizes.get, names)
         self.memory = torch.full(shape, -1, dtype=dtype, device=device)
         self._cells = self.memory.permute(0, *(1 + names.index(axis) for axis in sizes))
-        self.kv = PagedState(list(self.memory), dims, name, layer_ids=layer_ids, **options)
+        self.kv = pdtransfer.PagedState(
+            list(self.memory), dims, name, layer_ids=layer_ids, **options
+        )
         self._taken = 0
 
     def take(self, tokens):
