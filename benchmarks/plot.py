@@ -1,7 +1,12 @@
-"""The headline plot: blocks to blocks, beside the peers."""
+"""The benchmarks' plots. For the JSON of vllm_first_token.py or vllm_timeline.py:
+
+python benchmarks/plot.py JSON PLOT
+"""
 
 from __future__ import annotations
 
+import argparse
+import json
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +14,15 @@ OURS, PEER, FLOOR = "#1f6fd0", "#9aa3ad", "#d5d9de"
 
 
 def draw(results: dict[str, Any], path: Path) -> None:
-    import matplotlib
-
-    matplotlib.use("Agg")
-    from matplotlib import pyplot
-
+    """Blocks to blocks, beside the peers."""
     rows = list(results["handoff"])
     rows += [row | {"what": f"NIXL, {row['what']}"} for row in results.get("nixl", ())]
     sizes = sorted({row["tokens"] for row in rows})
     names = list(dict.fromkeys(row["what"] for row in rows))
     names.sort(key=lambda name: (name == "plain copy", not name.startswith("pdtransfer")))
     size = 3 + 3.6 * len(sizes), 1.3 + 0.33 * len(names)
-    figure, axes = pyplot.subplots(1, len(sizes), figsize=size, sharey=True, squeeze=False)
+    figure = _figure(*size)
+    axes = figure.subplots(1, len(sizes), sharey=True, squeeze=False)
     for axis, tokens in zip(axes[0], sizes, strict=True):
         times = {row["what"]: row["ms"] for row in rows if row["tokens"] == tokens}
         # One peer is a hundred times slower, and would flatten the rest.
@@ -38,5 +40,65 @@ def draw(results: dict[str, Any], path: Path) -> None:
     axes[0][0].invert_yaxis()
     device = results["hardware"].partition(",")[0]
     figure.suptitle(f"An 8B model's KV, from one process's blocks to another's ({device})")
-    figure.tight_layout()
     figure.savefig(path, dpi=110)
+
+
+def draw_first_tokens(rows: list[dict[str, Any]], path: Path) -> None:
+    """A panel for each table that was measured, with a bar for each contender and length."""
+    panels = [
+        ("Added to one engine's first token", "idle", ("proxy", "pushed"), "added_ms"),
+        ("A busy decoder: after the prefill", "loaded", ("streamed", "pushed"), "ms"),
+        ("The first token of a hit in RAM", "cache", ("hit",), "ms"),
+    ]
+    panels = [panel for panel in panels if any(row["table"] == panel[1] for row in rows)]
+    figure = _figure(4.8 * max(len(panels), 1), 4)
+    for number, (title, table, flows, column) in enumerate(panels, 1):
+        series: dict[str, dict[int, float]] = {}
+        for row in (x for x in rows if x["table"] == table and x["flow"] in flows):
+            name = row["name"] + ", scattered blocks" * (row.get("blocks") == "scattered")
+            series.setdefault(name, {})[row["tokens"]] = row[column]
+        axis, width = figure.add_subplot(1, len(panels), number), 0.8 / len(series)
+        for place, name in enumerate(sorted(series, key=lambda x: (not x.startswith("pdt"), x))):
+            places = [at - 0.4 + (place + 0.5) * width for at in range(len(series[name]))]
+            look = {"color": OURS if name.startswith("pdt") else PEER, "label": name}
+            look["alpha"] = 0.55 if "scattered" in name else 1
+            axis.bar_label(axis.bar(places, series[name].values(), width, **look), fmt="%.0f")
+        axis.set_xticks(range(len(series[name])), [f"{tokens:,}" for tokens in series[name]])
+        axis.set(title=title, xlabel="tokens", ylabel="median ms; lower is better")
+        axis.spines[["top", "right"]].set_visible(False)
+        axis.legend(frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(0, -0.2))
+    figure.savefig(path, dpi=110)
+
+
+def draw_timelines(rows: list[dict[str, Any]], path: Path) -> None:
+    """A line for each event, whose bar is the time since the event above."""
+    titles = list(dict.fromkeys(row["table"] for row in rows))
+    figure = _figure(11, 0.8 * len(titles) + 0.24 * len(rows))
+    for number, title in enumerate(titles, 1):
+        events = [row for row in rows if row["table"] == title]
+        axis, waits = figure.add_subplot(len(titles), 1, number), [x["wait_ms"] for x in events]
+        colours = [OURS if x["who"] in ("proxy", "sender", "receiver") else PEER for x in events]
+        starts = [x["ms"] - x["wait_ms"] for x in events]
+        axis.bar_label(
+            axis.barh(range(len(events)), waits, left=starts, color=colours), fmt=" %.2f"
+        )
+        axis.set_yticks(range(len(events)), [f"{x['who']} {x['what']}" for x in events])
+        axis.set(title=title, xlabel="median ms")
+        axis.spines[["top", "right"]].set_visible(False)
+        axis.invert_yaxis()
+    figure.savefig(path, dpi=110)
+
+
+def _figure(width: float, height: float) -> Any:
+    from matplotlib.figure import Figure
+
+    return Figure((width, height), layout="constrained")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("json", type=Path)
+    parser.add_argument("plot", type=Path)
+    args = parser.parse_args()
+    saved = json.loads(args.json.read_text())["rows"]
+    (draw_timelines if "who" in saved[0] else draw_first_tokens)(saved, args.plot)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -100,6 +101,11 @@ class Server:
     def metric(self, name: str, label: str = "") -> float:
         lines = self._get("/metrics", WAIT_S).splitlines()
         return sum(float(x.split()[-1]) for x in lines if x.startswith(name) and label in x)
+
+    def label(self, metric: str, name: str) -> str:
+        lines = self._get("/metrics", WAIT_S).splitlines()
+        line = next(x for x in lines if x.startswith(metric))
+        return dict(re.findall(r'(\w+)="([^"]*)"', line))[name]
 
     def _get(self, path: str, timeout_s: float) -> str:
         with urllib.request.urlopen(self.url + path, timeout=timeout_s) as response:

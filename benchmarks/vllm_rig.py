@@ -5,14 +5,17 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
+import importlib.util
+import itertools
 import json
 import random
 import shlex
 import signal
 import sys
+import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +27,9 @@ from servers import HOST, WAIT_S, Server, free_port
 Params = dict[str, Any]  # a request's kv_transfer_params
 OURS = "PDTransferConnector"
 TRANSFERRED = "vllm:external_prefix_cache_hits_total"
+WARM_UPS = 3
+REST_S = 0.02  # after each request, for its engines to go idle
+GPU_FLAGS = "--max-num-seqs 64 --gpu-memory-utilization 0.05 --kv-cache-memory-bytes 5368709120"
 CPU_FLAGS = "--enforce-eager --dtype float32 --kv-cache-memory-bytes 536870912"
 _random = random.Random(0)
 
@@ -36,10 +42,17 @@ class Api(Server):
         return requests.Session()
 
     def post(
-        self, prompt: list[int], params: Params | None, *, stream: bool, name: str = ""
+        self,
+        prompt: list[int] | list[list[int]],
+        params: Params | None,
+        *,
+        stream: bool,
+        name: str = "",
+        tokens: int = 1,
     ) -> requests.Response:
-        """Ask for one token. `name` is the request's id."""
-        body = {"model": "m", "prompt": prompt, "max_tokens": 1, "temperature": 0, "stream": stream}
+        """Ask for so many `tokens` after each prompt. `name` is the request's id."""
+        body = {"model": "m", "prompt": prompt, "temperature": 0, "stream": stream}
+        body |= {"max_tokens": tokens, "ignore_eos": True}
         response = self._session.post(
             f"{self.url}/v1/completions",
             data=msgspec.json.encode(body | {"kv_transfer_params": params}),
@@ -66,14 +79,14 @@ class Api(Server):
 
 
 class Engine(Api):
-    """Serves the model with room for a prompt of `tokens`. `transfer` is its connector's config.
-    In the folder `cwd`, it takes the pdtransfer that lies there."""
+    """Serves the model with room for a prompt of `tokens`. `transfer` is its connector's config,
+    if it has one. In the folder `cwd`, it takes the pdtransfer that lies there."""
 
     def __init__(
         self,
         args: argparse.Namespace,
         tokens: int,
-        transfer: Mapping[str, Any],
+        transfer: Mapping[str, Any] | None,
         log: Path,
         *,
         host: str = HOST,
@@ -87,20 +100,40 @@ class Engine(Api):
         command += [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", args.model]
         command += ["--served-model-name", "m", "--host", host, "--port", str(port)]
         command += ["--max-model-len", str(tokens + 128)]
-        command += ["--kv-transfer-config", json.dumps({**transfer, **failing})]
+        command += ["--kv-transfer-config", json.dumps({**transfer, **failing})] if transfer else []
         command += [*shlex.split(args.vllm_flags), *flags]
         environment = {
             "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "86400",  # connections outlast an engine's pauses
+            "VLLM_SERVER_DEV_MODE": "1",  # for resets
             "VLLM_NIXL_SIDE_CHANNEL_HOST": host,
             "VLLM_NIXL_SIDE_CHANNEL_PORT": str(self.nixl_port),
         }
-        if transfer["kv_connector"] != OURS:
+        if transfer and transfer["kv_connector"].startswith("Nixl"):
             environment["VLLM_SSM_CONV_STATE_LAYOUT"] = "DS"  # which NIXL's connectors demand
         super().__init__(command, host, port, log, environment, cwd)
 
     def ports(self) -> Params:
         """Where a decoder's ranks listen."""
         return self.complete([1], {"pd_describe": True})["kv_transfer_params"]["pd_engine"]
+
+    def forget_prefixes(self) -> None:
+        """Empty vLLM's own prefix cache. Some connectors save only at the engine's next step."""
+
+        def is_reset() -> bool:
+            self.complete([1])
+            return self._session.post(f"{self.url}/reset_prefix_cache", timeout=WAIT_S).json()[
+                "success"
+            ]
+
+        self.wait(is_reset, "reset of its prefix cache")
+
+    @contextlib.contextmanager
+    def loading(self, tokens: int) -> Iterator[None]:
+        """vLLM's counter must show that the requests inside took so many from a connector."""
+        before = self.metric(TRANSFERRED)
+        yield
+        if (moved := self.metric(TRANSFERRED) - before) < tokens:
+            raise SystemExit(f"{self.log.stem}: {moved:.0f} of {tokens} tokens were loaded")
 
 
 def streamed_params(ports: Params) -> tuple[Params, Params]:
@@ -126,17 +159,54 @@ def new_parser(description: str | None, flags: str = CPU_FLAGS) -> argparse.Argu
     return parser
 
 
+def new_gpu_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = new_parser(description, GPU_FLAGS)
+    parser.add_argument("--shape", help="a model with dummy weights: 8b, qwen3.5-4b or tiny")
+    parser.add_argument("--repeats", type=int, default=40, help="fewer above 2,048 tokens")
+    parser.add_argument("--logs", type=Path, metavar="FOLDER", help="keep the servers' logs there")
+    parser.add_argument("--plot", type=Path, metavar="FILE")
+    return parser
+
+
+def prepare(args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
+    """Make the model and the folder for logs that those arguments ask for."""
+    from tests.gpu.models import SHAPES, make_model
+
+    if args.plot and not importlib.util.find_spec("matplotlib"):
+        raise SystemExit("--plot needs matplotlib: install it, or give plot.py the JSON elsewhere")
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    args.logs = args.logs or folder
+    args.logs.mkdir(parents=True, exist_ok=True)
+    if args.shape:
+        if args.shape not in SHAPES:
+            raise SystemExit(f"--shape {args.shape} is not one of {', '.join(SHAPES)}")
+        args.model = str(make_model(folder / args.shape, args.shape, has_weights=False))
+        args.vllm_flags += " --load-format dummy"
+
+
+def turns(args: argparse.Namespace, tokens: int) -> int:
+    """How many requests of that length to send, with the warm-ups."""
+    return WARM_UPS + max(min(5, args.repeats), args.repeats * 2048 // max(tokens, 2048))
+
+
 def run(
     args: argparse.Namespace,
     measure: Callable[[argparse.Namespace, contextlib.ExitStack], Iterable[Row]],
-) -> None:
-    """Show the rows and save them. The servers on the stack are closed even after a SIGTERM."""
+) -> list[Row]:
+    """Show the rows, and save each at once, so that a run that is cut short loses none. The
+    servers on the stack are closed even after a SIGTERM."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    with contextlib.ExitStack() as stack:
-        rows = list(measure(args, stack))
-    show(args.model, [{name: x for name, x in row.items() if name != "times_ms"} for row in rows])
-    if args.json:
-        settings = {name: value for name, value in vars(args).items() if name != "json"}
-        args.json.write_text(
-            json.dumps({"settings": settings, "rows": rows}, indent=2, default=str)
-        )
+    settings, rows = {name: value for name, value in vars(args).items() if name != "json"}, []
+    try:
+        with contextlib.ExitStack() as stack:
+            for row in measure(args, stack):
+                rows.append(row)
+                if args.json:
+                    text = json.dumps({"settings": settings, "rows": rows}, indent=2, default=str)
+                    args.json.write_text(text)
+    finally:
+        for table, ours in itertools.groupby(rows, lambda row: row.get("table", args.model)):
+            show(
+                table, [{x: row[x] for x in row if x not in ("table", "times_ms")} for row in ours]
+            )
+    return rows

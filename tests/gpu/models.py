@@ -25,6 +25,7 @@ _8B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
 _QWEN = {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256}
 _QWEN |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "mamba_ssm_dtype": "float32"}
 _4B = {"hidden_size": 2560, "intermediate_size": 9216, "num_hidden_layers": 32}
+_LONG = {"max_position_embeddings": 40960}
 SHAPES = {
     "llama": ("Llama", _SMALL),
     "window": (
@@ -42,8 +43,9 @@ SHAPES = {
     "hybrid": ("Qwen3_5", _SMALL | _QWEN | {"initializer_range": 0.03}),
     # These run with dummy weights. Four layers of an 8B model have activations as large as all.
     "wide": ("Llama", _8B),
-    "8b": ("Llama", _8B | {"num_hidden_layers": 32}),
-    "qwen3.5-4b": ("Qwen3_5", _QWEN | _4B),
+    "tiny": ("Llama", _SMALL | {"hidden_size": 256, "intermediate_size": 256}),  # for a CPU
+    "8b": ("Llama", _8B | _LONG | {"num_hidden_layers": 32}),
+    "qwen3.5-4b": ("Qwen3_5", _QWEN | _4B | _LONG),
 }
 
 
@@ -52,10 +54,9 @@ def make_model(folder, shape, seed=0, has_weights=True):
     model_class = getattr(transformers, f"{family}ForCausalLM")
     config = model_class.config_class(
         vocab_size=VOCABULARY,
-        max_position_embeddings=32768,
         dtype="bfloat16",
         architectures=[f"{family}ForCausalLM"],
-        **sizes,
+        **{"max_position_embeddings": 32768} | sizes,
     )
     config.save_pretrained(folder)
     vocabulary = {f"t{i}": i for i in range(VOCABULARY)}

@@ -1,0 +1,107 @@
+"""A prefiller and a decoder on real vLLM, and the ways in which a request goes through them."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from servers import HOST, free_port
+from vllm_rig import OURS, TRANSFERRED, Api, Engine, Params, new_prompt, streamed_params
+
+PUSH = "NixlPushConnector"
+
+
+class Served(NamedTuple):
+    first_token: float  # when it came
+    prefilled: float | None = None  # when the prefiller's reply came, if it came here
+
+
+Flow = Callable[[list[int]], Served]
+
+
+class Pair:
+    def __init__(
+        self,
+        args: argparse.Namespace,
+        stack: contextlib.ExitStack,
+        name: str,
+        is_marked: bool = False,
+    ) -> None:
+        """`name` is "today", "push", or the folder of another pdtransfer. If it `is_marked`, its
+        processes note the time of each event, as marks.py describes."""
+        self._stack, self._logs, self._id = stack, args.logs, uuid.uuid4().hex
+        self._is_marked = is_marked
+        self._cwd = None if name in ("today", "push") else Path(name).resolve()
+        self.name = {"today": "pdtransfer", "push": PUSH}.get(name, f"pdtransfer {Path(name).name}")
+        self._pool = stack.enter_context(ThreadPoolExecutor(1))
+        self.prefiller, self.decoder = (self._start(args, x) for x in ("producer", "consumer"))
+
+    def _start(self, args: argparse.Namespace, side: str) -> Engine:
+        transfer = {"kv_connector": PUSH, "kv_role": f"kv_{side}", "engine_id": side + self._id}
+        if self.name != PUSH:
+            transfer |= {"kv_connector": OURS, "kv_connector_extra_config": {"pd_secret": self._id}}
+        if self._is_marked:
+            transfer["kv_connector_module_path"] = "benchmarks.marked_connector"
+        log = self._logs / f"{self.name}-{side}.log"
+        engine = Engine(args, max(args.tokens), transfer, log, cwd=self._cwd)
+        self._stack.callback(engine.close)
+        return engine
+
+    def flows(self) -> dict[str, Flow]:
+        """Call it once. It waits until all is up."""
+        self.prefiller.wait_until_ready()
+        self.decoder.wait_until_ready()
+        if self.name == PUSH:
+            return {"pushed": self._pushed}
+        self._ports, proxy = self.decoder.ports(), self._proxy()
+        return {
+            "streamed": self._streamed,
+            "proxy": lambda prompt: Served(proxy.first_token(prompt)),
+            "held": self._held,
+        }
+
+    def _proxy(self) -> Api:
+        port, log = free_port(), self._logs / f"{self.name}-proxy.log"
+        program = "benchmarks.marks" if self._is_marked else "pdtransfer"
+        command = [sys.executable, "-m", program, "proxy", "--port", str(port)]
+        command += ["--prefiller", self.prefiller.url, "--decoder", self.decoder.url]
+        proxy = Api(command, HOST, port, log, {"PDTRANSFER_PD_SECRET": self._id}, self._cwd)
+        self._stack.callback(proxy.close)
+        proxy.wait_until_ready()
+
+        def transfers() -> bool:
+            before = self.decoder.metric(TRANSFERRED)
+            proxy.first_token(new_prompt(300))
+            return self.decoder.metric(TRANSFERRED) >= before + 299
+
+        proxy.wait(transfers, "transfer")
+        return proxy
+
+    def _streamed(self, prompt: list[int]) -> Served:
+        return self._at_once(prompt, uuid.uuid4().hex, *streamed_params(self._ports))
+
+    def _pushed(self, prompt: list[int]) -> Served:
+        name = uuid.uuid4().hex
+        waiting = {"do_remote_prefill": True, "remote_request_id": name, "tp_size": 1}
+        waiting |= {"remote_engine_id": f"producer{self._id}", "remote_host": HOST}
+        waiting |= {"remote_port": self.prefiller.nixl_port}
+        sending = {"do_remote_decode": True, "do_remote_prefill": False}
+        return self._at_once(prompt, name, sending, waiting)
+
+    def _held(self, prompt: list[int]) -> Served:
+        reply = self.prefiller.complete(prompt, {"do_remote_decode": True})
+        prefilled = time.perf_counter()
+        return Served(self.decoder.first_token(prompt, reply["kv_transfer_params"]), prefilled)
+
+    def _at_once(self, prompt: list[int], name: str, sending: Params, waiting: Params) -> Served:
+        first = self._pool.submit(self.decoder.first_token, prompt, waiting, name)
+        self.prefiller.complete(prompt, sending, name)
+        prefilled = time.perf_counter()
+        return Served(first.result(), prefilled)
