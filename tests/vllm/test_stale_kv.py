@@ -141,9 +141,22 @@ def test_a_hit_that_was_found_before_an_update_is_not_loaded(engine, site):
     one = engine(settings=site.settings())
     computed(one)
     request = one.add(TOKENS)
-    one.step()
+    with site.server.loop.machine_lock():  # so that the answer misses this step
+        one.step()
     until(lambda: site.server.stats().pinned_chunks)
     push(one)
+    settle(one)
+    assert one.computed[request.request_id] == 200
+
+
+@pytest.mark.parametrize("policy", ["recompute", "fail"])
+def test_a_hit_that_is_loading_during_an_update_is_computed_again(engine, site, policy):
+    one = engine(settings=site.settings(), policy=policy)
+    computed(one)
+    with stalled(one):
+        request = one.add(TOKENS)
+        step_until(lambda: request.status == RequestStatus.WAITING_FOR_REMOTE_KVS, one)
+        push(one)
     settle(one)
     assert one.computed[request.request_id] == 200
 

@@ -47,6 +47,7 @@ class Worker:
         self.peers, self._tensors = peers, tensors
         self.accesses: dict[str, Access] = {PEERS: peers}
         self._saves: dict[int, _OpenSave] = {}
+        self._loads: dict[str, str | None] = {}  # not yet reported, with why each must fail
         self._report = WorkerReport()
         # This step's work.
         self._saving: list[_Saving] = []
@@ -70,6 +71,7 @@ class Worker:
         self.peers.reset(facts)
         for save in self._saves.values():
             save.has_failed = True
+        self._loads = dict.fromkeys(self._loads, "a reset or new weights came before its end")
         self._has_news = True
 
     def begin_step(self, orders: Orders) -> None:
@@ -128,6 +130,7 @@ class Worker:
         self._loading_by_layer = []
         while self._loaded:
             name, order, error = self._loaded.popleft()
+            error = self._loads.pop(name, None) or error
             if not order.by_layer_blocks:
                 results.finished_recving.add(name)
             if error:
@@ -178,6 +181,7 @@ class Worker:
                 error = f"only {future.result()} tokens had arrived"
             self._loaded.append((name, order, error))
 
+        self._loads[name] = None
         try:
             future = self.accesses[order.store].load(order)
         except PDError as error:
