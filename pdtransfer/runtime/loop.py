@@ -25,6 +25,7 @@ from pdtransfer.core.actions import Problem, Push, Reply, Resolve, Send
 from pdtransfer.core.base import Machine, SendFuture, as_failure, log
 from pdtransfer.core.limits import Limits
 from pdtransfer.errors import Closed, PDError, ProtocolError, UsageError
+from pdtransfer.runtime.gil import short_switch_interval
 from pdtransfer.runtime.hub import Hub
 from pdtransfer.runtime.mover import Mover
 from pdtransfer.runtime.sockets import Socket
@@ -92,6 +93,7 @@ class Loop:
             **(mover.performers if mover else {}),
             **(performers or {}),
         }
+        self.resources.enter_context(short_switch_interval())
         self._thread.start()
         atexit.register(self.close)
 

@@ -1,11 +1,14 @@
 """Callers that retry, reuse ids, and pass what they should not."""
 
+import sys
+
 import numpy as np
 import pytest
 
 from pdtransfer import Cancelled, KeyExtras, TransferSpec, UsageError
 from pdtransfer.memory.job import Job
 from pdtransfer.memory.stream import Stream
+from pdtransfer.runtime.gil import SWITCH_INTERVAL_S
 from tests.core.conftest import fail_writes, loads_right, send
 from tests.kit import CHUNK, WAIT_S, Cache, is_clean, prompt, spec_for, until
 
@@ -137,3 +140,16 @@ def test_bad_arguments_are_refused_and_harm_no_other_request(lab):
     extras = KeyExtras(media=[(np.int64(3), "h")])
     send(sender, spec_for("r", receiver), tokens, extras=extras).result(WAIT_S)
     assert loads_right(receiver, tokens, extras=KeyExtras(media=[(3, "h")]))
+
+
+@pytest.mark.parametrize("own_s", [None, 0.02])
+def test_the_switch_interval_is_short_until_the_last_close_or_the_programs_own(lab, request, own_s):
+    before_s = sys.getswitchinterval()
+    request.addfinalizer(lambda: sys.setswitchinterval(before_s))
+    sender, receiver = lab.sender(), lab.receiver()
+    sender.close()
+    assert sys.getswitchinterval() == pytest.approx(SWITCH_INTERVAL_S, abs=2e-6)
+    if own_s:
+        sys.setswitchinterval(own_s)
+    receiver.close()
+    assert sys.getswitchinterval() == pytest.approx(own_s or before_s, abs=2e-6)
