@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 import torch
@@ -122,6 +122,10 @@ class Receiving(Endpoint[ReceiverMachine]):
                     welcome, link.metadata, self.address, limits, is_gone=is_gone, reuse=reuse
                 )
             )
+
+    def watch_staged(self, on_staged: Callable[[bool], None]) -> None:
+        with self.loop.machine_lock():
+            self.machine.requests.watch_staged(on_staged)
 
     def release_pool(self) -> None:
         ledger = self.machine.requests.ledger if hasattr(self, "machine") else None

@@ -8,6 +8,7 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
 from pdtransfer import ConfigError, PDConfig
+from pdtransfer.integrations.vllm.scheduler import cache_store
 from pdtransfer.integrations.vllm.settings import gpu_bytes, load_config
 from pdtransfer.memory.stream import Stream
 from tests.kit import WAIT_S, prompt, until
@@ -52,6 +53,29 @@ def test_an_embedded_cache_serves_plain_requests(engine, layerwise, role, tp, pp
     assert computed(one, TOKENS[:70] + prompt(1, 30)) == 100 - 2 * CHUNK
     assert one.cache["loaded_tokens"] == WHOLE + 5 * CHUNK + 2 * CHUNK
     assert one.cache["server"]["ram"]["stored_chunks"] == 7 * tp * pp
+
+
+def test_a_lookup_costs_a_step_only_beside_other_requests(engine, site, monkeypatch):
+    monkeypatch.setattr(cache_store, "LOOKUP_WAIT_S", WAIT_S)
+    one = engine(settings=site.settings())
+    first = one.add(TOKENS, max_tokens=9)
+    one.step()
+    second = one.add(prompt(1, 200))
+    one.step()
+    assert [one.computed[x.request_id] for x in (first, second)] == [201, 0]
+    settle(one)
+    hit = one.add(TOKENS)
+    one.step()
+    assert hit.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+
+
+def test_a_lookup_that_gets_no_answer_does_not_hold_the_engine(engine, site):
+    one = engine(settings=site.settings())
+    with site.server.loop.machine_lock():
+        request = one.add(TOKENS)
+        assert not one.step() and request.status == RequestStatus.WAITING
+    run(request, one)
+    assert one.computed[request.request_id] == 200
 
 
 def test_an_engine_that_only_caches_has_no_pools(engine):
@@ -239,7 +263,8 @@ def test_an_abort_lets_go_of_the_hit(engine, site, loading):
     computed(one)
     with stalled(one):
         request = one.add(TOKENS)
-        one.step()
+        with site.server.loop.machine_lock():  # so that the answer misses this step
+            one.step()
         if loading:
             step_until(lambda: request.status == RequestStatus.WAITING_FOR_REMOTE_KVS, one)
         one.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)

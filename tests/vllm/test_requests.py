@@ -1,5 +1,6 @@
 """The life of a request in vLLM's own scheduler, one step at a time."""
 
+import os
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import RequestStatus
 
 from pdtransfer.integrations.vllm.scheduler.prompts import extras_of
+from pdtransfer.integrations.vllm.staged_flag import flag_writer
 from pdtransfer.model.keys import KeySpace
 from pdtransfer.model.layout import KVGroup, Layout
 from tests.kit import HOST, Proxy, prompt, until
@@ -178,6 +180,35 @@ def test_each_prompt_of_a_call_has_its_own_id(engine, proxy):
         stream(prefiller, decoder, prompt(index, 50), proxy=proxy, name=name)
         assert decode(prefiller, decoder, prompt(index, 50), waiting_for("r"), name=name) == 1
     assert [proxy.next()["req_id"] for _ in range(2)] == ["r", "r#1"]
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_plain_request_waits_a_step_only_while_a_staged_transfer_is_unread(engine, proxy, tp):
+    prefiller, decoder = engine(), engine(alike(full(heads=2 // tp)), tp=tp)
+
+    def runs_at_once():
+        request, computes = decoder.add(prompt(1, 50)), decoder.step()
+        run(request, decoder)
+        return bool(computes)
+
+    assert runs_at_once()
+    run(prefiller.add(TOKENS, {"disagg_spec": decoder.spec("r", **proxy.fields)}), prefiller)
+    assert [proxy.next()["type"] for _ in range(tp)] == ["ProxyNotif"] * tp
+    assert not runs_at_once()
+    assert decode(prefiller, decoder, TOKENS, None) == 1
+    assert runs_at_once()
+    assert not os.path.exists(decoder.scheduler.connector.planner.peers.staged_flag.path)
+
+
+def test_a_scheduler_on_another_host_asks_about_each_plain_request(engine, proxy):
+    def elsewhere(path):
+        return flag_writer(path + "-absent")
+
+    with mock.patch("pdtransfer.integrations.vllm.worker.access.flag_writer", elsewhere):
+        prefiller, decoder = engine(), engine()
+    run(prefiller.add(TOKENS, {"disagg_spec": decoder.spec("r", **proxy.fields)}), prefiller)
+    assert proxy.next()["type"] == "ProxyNotif"
+    assert decode(prefiller, decoder, TOKENS, None) == 1
 
 
 def test_a_lookup_takes_the_least_over_the_ranks(engine, proxy):

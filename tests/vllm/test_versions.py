@@ -52,7 +52,8 @@ def test_vllm_is_told_which_requests_may_load(engine, site):
         return engine.scheduler.connector.may_load_async(engine.add(tokens, params))
 
     decoder = engine(role="kv_consumer")
-    assert may_load(decoder, prompt(0, 50), waiting_for("r")) and may_load(decoder, prompt(0, 50))
+    assert may_load(decoder, prompt(0, 50), waiting_for("r"))
+    assert not may_load(decoder, prompt(0, 50))
     assert not may_load(engine(role="kv_producer"), prompt(0, 50))
     caching = engine(role="kv_producer", settings=site.settings())
     assert may_load(caching, prompt(0, 50)) and not may_load(caching, prompt(0, 20))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from pdtransfer.core.actions import Caller, Problem, Reply, Resolve, Unpack
@@ -44,6 +45,8 @@ class Requests:
         self.turnstile = Turnstile(out, limits.waiting_requests)
         self.by_id: dict[str, list[Inbound]] = {}  # open or complete, oldest first
         self.open_count = 0
+        self._staged_count = 0  # of those, the ones in the staged flow
+        self._on_staged: Callable[[bool], None] = lambda has_any: None
         self.waiting_loads: dict[str, list[Load]] = {}
         self._unread: dict[str, list[Inbound]] = {}  # complete and unread, by last key
         self._to_unpack: dict[Load, None] = {}
@@ -59,6 +62,7 @@ class Requests:
     def open(self, inbound: Inbound) -> None:
         self.by_id.setdefault(inbound.req_id, []).append(inbound)
         self.open_count += 1
+        self._count_staged(inbound, 1)
         self.for_load.pop(inbound.req_id)
         self.turnstile.arrive(inbound.req_id, inbound.origin)
 
@@ -181,6 +185,7 @@ class Requests:
             _remove(self._unread, inbound.last_key, inbound)
         INBOUND.move(inbound, InboundState.ENDED)
         _remove(self.by_id, inbound.req_id, inbound)
+        self._count_staged(inbound, -1)
         self.turnstile.leave(inbound.req_id, inbound.origin)
         for chunk in inbound.pinned.values():
             self.stats.unread_chunks += unread and not chunk.was_read and chunk.pins == 1
@@ -216,6 +221,16 @@ class Requests:
                 self.for_sender.put(req_id, error, now)
             return False
         return True
+
+    def watch_staged(self, on_staged: Callable[[bool], None]) -> None:
+        """It is told whether any staged request is arriving or unread: now, and at each change."""
+        self._on_staged = on_staged
+        on_staged(self._staged_count > 0)
+
+    def _count_staged(self, inbound: Inbound, change: int) -> None:
+        if not inbound.streamed:
+            self._staged_count += change
+            self._on_staged(self._staged_count > 0)
 
     # ---- loads
 

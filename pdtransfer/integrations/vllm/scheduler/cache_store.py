@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from math import inf
 from time import monotonic
@@ -36,6 +36,9 @@ T = TypeVar("T")
 
 _STATS_EVERY_S = 1.0
 _CLEAR_EVERY_S = 0.5
+# An engine with no other request waits so long for a lookup. Else it would take an empty step,
+# and sleep for 1 ms.
+LOOKUP_WAIT_S = 0.003
 
 
 @dataclass(slots=True)
@@ -54,7 +57,14 @@ class CacheStore(Store):
 
     name, hit_source, saves_each_step_alone = CACHE, CacheHitSource.HOST, True
 
-    def __init__(self, vllm: VllmConfig, cache: KVCacheConfig, config: PDConfig) -> None:
+    def __init__(
+        self,
+        vllm: VllmConfig,
+        cache: KVCacheConfig,
+        config: PDConfig,
+        has_one_request: Callable[[], bool],
+    ) -> None:
+        self._has_one_request = has_one_request
         self._names, self._open = CacheNames(vllm), contextlib.ExitStack()
         if config.pd_cache_address:
             host, port = parse_address(config.pd_cache_address)
@@ -161,8 +171,9 @@ class CacheStore(Store):
             tokens, extras, _ = prompt_of(request, end)
             hit = _asked(lambda: self._index.lookup(tokens, computed, extras))
             self._forget(name)
-            self._lookups[name] = _Lookup(hit, computed)
-            return None
+            lookup = self._lookups[name] = _Lookup(hit, computed)
+            if not (self._has_one_request() and wait([hit], LOOKUP_WAIT_S).done):
+                return None
         lookup.renew_at = min(lookup.renew_at, now + self._lease_s / 2)
         found = 0 if lookup.hit.exception() else lookup.hit.result().tokens
         # A miss is given as the lookup's start, which the engine may no longer hold.

@@ -34,6 +34,7 @@ from pdtransfer.integrations.vllm.scheduler.params import (
 from pdtransfer.integrations.vllm.scheduler.prompts import extras_of, prompt_of, transferred_tokens
 from pdtransfer.integrations.vllm.scheduler.store import NextSave, Store
 from pdtransfer.integrations.vllm.settings import sides
+from pdtransfer.integrations.vllm.staged_flag import StagedFlag
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -48,7 +49,7 @@ _ANSWER_LASTS_S = 1.0
 
 
 class _Knowledge(Enum):
-    UNKNOWN = auto()  # the workers must be asked what has arrived
+    UNKNOWN = auto()  # if any staged transfer has arrived, the workers must be asked which
     ASKED = auto()
     KNOWN = auto()  # `end` is on offer
     LOADING = auto()
@@ -81,6 +82,7 @@ class PeerStore(Store):
         self._hash_block_size = manager.block_pool.hash_block_size
         self._engine_id = sha256(transfer.engine_id.encode()).hexdigest()[:16]
         self._sends, self._receives = sides(config)
+        self.staged_flag = StagedFlag() if self._receives else None
         self._prefix_caching = vllm.cache_config.enable_prefix_caching
         self._describer = Describer(vllm, config, self._has_state)
         # Another connector, such as NixlConnector, answers do_remote_decode and do_remote_prefill.
@@ -101,6 +103,8 @@ class PeerStore(Store):
     def connect(self, ranks: Sequence[Greeting]) -> None:
         self._ranks = ranks
         self.forget_lookups()
+        if self.staged_flag is not None:
+            self.staged_flag.unlink()
 
     def add(self, request: Request) -> bool:
         try:
@@ -154,12 +158,13 @@ class PeerStore(Store):
     # ---- loading
 
     def may_load(self, request: Request) -> bool:
-        return request.request_id in self._wanted
+        wanted = self._wanted.get(request.request_id)
+        return bool(wanted and (wanted.state is not _Knowledge.UNKNOWN or self.staged_flag))
 
     def offer(self, request: Request, computed: int, orders: Orders) -> int | None:
-        wanted = self._wanted.get(request.request_id)
-        if wanted is None:
+        if not self.may_load(request):
             return 0
+        wanted = self._wanted[request.request_id]
         if wanted.awaited is None:
             stale = wanted.end and monotonic() > wanted.answered_at + _ANSWER_LASTS_S
             if wanted.state is _Knowledge.UNKNOWN or (wanted.state is _Knowledge.KNOWN and stale):

@@ -47,10 +47,12 @@ class Planner:
         self._groups = groups_of(vllm, kv)
         self._saves = Saves(self._groups, self.pins, bool(vllm.num_speculative_tokens))
         self.peers = PeerStore(vllm, config, manager)
-        self.cache = CacheStore(vllm, kv, config) if uses_cache(config) else None
+        self.cache = CacheStore(vllm, kv, config, self._has_one) if uses_cache(config) else None
         # Of two equal offers the first is taken.
         self._stores: list[Store] = [self.peers, self.cache] if self.cache else [self.peers]
         self._orders = Orders(greet=True, cache_address=self.cache.address if self.cache else None)
+        if self.peers.staged_flag is not None:
+            self._orders.staged_flag = self.peers.staged_flag.path
         self._offer: _Offer | None = None  # the latest, which vLLM takes or leaves at once
         self._loading: dict[str, _Loading] = {}
         self._failed: set[str] = set()  # on one rank, while others may still be loading
@@ -164,6 +166,9 @@ class Planner:
             return True
         self._saves.stop_begun(self.cache)
         return self.cache.clear(self._saves.is_busy(self.cache))
+
+    def _has_one(self) -> bool:
+        return len(self._unfinished) == 1
 
     def _load_ended(self, name: str) -> None:
         store, request, order = self._loading.pop(name)

@@ -25,6 +25,7 @@ from pdtransfer.integrations.vllm.orders import (
     WorkerReport,
 )
 from pdtransfer.integrations.vllm.settings import sides
+from pdtransfer.integrations.vllm.staged_flag import flag_writer
 from pdtransfer.integrations.vllm.worker.tensors import KVTensors
 from pdtransfer.receiver import Receiver
 from pdtransfer.runtime.engine_kv import EngineKV
@@ -96,6 +97,10 @@ class PeerAccess(Access):
     def begin_step(self, orders: Orders) -> None:
         for end in self.ends.values():
             end.runtime.note_step(orders.has_work)
+        # Each transfer comes to every rank, so one can speak for all.
+        path = orders.staged_flag if self._tensors.ranks.rank == 0 else None
+        if path and (writer := flag_writer(path)):
+            self._receiver.runtime.watch_staged(writer)
 
     def tend_pool(self, orders: Orders, report: WorkerReport) -> None:
         """After the step's loads, which may need chunks that this unpins."""
