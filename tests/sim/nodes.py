@@ -72,6 +72,11 @@ class ReceiverNode(Rank):
         legs = any(session.legs for session in self.machine.sessions.values())
         return not (busy or tombstones or legs or requests.turnstile.turns)
 
+    def on_Reply(self, caller, message):
+        # Before the next `check`, a failed unpack may let go of a chunk and another evict it.
+        self.ever_readable.update(self.ledger.chunks)
+        super().on_Reply(caller, message)
+
     def check(self):
         requests, ledger, inbounds = self.requests, self.ledger, self.requests.inbounds()
         self.ever_readable.update(ledger.chunks)

@@ -57,6 +57,9 @@ BUGS = {
     "the proxy is told twice": (
         SenderMachine, "not leg.notifies or leg.reported", "not leg.notifies", "heard twice",
     ),
+    "the proxy is told too soon": (
+        Requests, "inbound.state is not InboundState.OPEN\n", "True\n", "notified before",
+    ),
     "ranks admit in different orders": (
         Turnstile, "turn.chunks > turn.pool_pages", "turn.chunks > 1e9", "with no fault: PoolFull",
     ),
