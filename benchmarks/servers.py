@@ -102,10 +102,10 @@ class Server:
         lines = self._get("/metrics", WAIT_S).splitlines()
         return sum(float(x.split()[-1]) for x in lines if x.startswith(name) and label in x)
 
-    def label(self, metric: str, name: str) -> str:
+    def labels(self, metric: str) -> dict[str, str]:
         lines = self._get("/metrics", WAIT_S).splitlines()
         line = next(x for x in lines if x.startswith(metric))
-        return dict(re.findall(r'(\w+)="([^"]*)"', line))[name]
+        return dict(re.findall(r'(\w+)="([^"]*)"', line))
 
     def _get(self, path: str, timeout_s: float) -> str:
         with urllib.request.urlopen(self.url + path, timeout=timeout_s) as response:

@@ -22,13 +22,12 @@ import vllm_hits
 import vllm_transfers
 from figures import Row
 from vllm_pairs import Pair
-from vllm_rig import new_gpu_parser, prepare, run
+from vllm_rig import new_gpu_parser, run_and_plot
 
 TABLES = "idle", "loaded", "cache", "library"
 
 
 def measure(args: argparse.Namespace, stack: contextlib.ExitStack) -> Iterator[Row]:
-    prepare(args, stack)
     if {"idle", "loaded"} & set(args.only):
         with contextlib.ExitStack() as engines:
             names = [name for name in ("today", *args.beside) if name != "offloading"]
@@ -71,7 +70,4 @@ def parse_arguments() -> argparse.Namespace:
 
 
 if __name__ == "__main__":
-    arguments = parse_arguments()
-    rows = run(arguments, measure)
-    if arguments.plot:
-        plot.draw_first_tokens(rows, arguments.plot)
+    run_and_plot(parse_arguments(), measure, plot.draw_first_tokens)

@@ -22,7 +22,8 @@ from typing import Any
 
 from figures import Row, spread
 from servers import HOST
-from vllm_rig import OURS, TRANSFERRED, Engine, Params, new_parser, new_prompt, run, streamed_params
+from vllm_pairs import Served, at_once, held
+from vllm_rig import OURS, Engine, new_parser, new_prompt, run, streamed_params
 
 WARM_UPS = 2
 NIXL = "NixlConnector"
@@ -42,31 +43,18 @@ def start(args: argparse.Namespace, connector: str, side: str, logs: Path) -> En
     return Engine(args, max(args.tokens), transfer, log, host=host, namespace=namespace)
 
 
-def prefill(engine: Engine, prompt: list[int], params: Params | None) -> tuple[float, Any]:
-    """When the reply came, and its kv_transfer_params."""
-    reply = engine.complete(prompt, params)
-    return time.perf_counter(), reply.get("kv_transfer_params")
-
-
-def held(pair: Pair, prompt: list[int]) -> float:
-    ended, params = prefill(pair[0], prompt, {"do_remote_decode": True})
-    return pair[1].first_token(prompt, params) - ended
-
-
-def streamed(pair: Pair, prompt: list[int]) -> float:
-    sending, waiting = streamed_params(pair[1].ports())
+def streamed(prefiller: Engine, decoder: Engine, prompt: list[int]) -> Served:
     with ThreadPoolExecutor(1) as pool:
-        first = pool.submit(pair[1].first_token, prompt, waiting)
-        ended, _ = prefill(pair[0], prompt, sending)
-        return first.result() - ended
+        return at_once(pool, prefiller, decoder, prompt, "", *streamed_params(decoder.ports()))
 
 
-def cached(pair: Pair, prompt: list[int]) -> float:
-    ended, _ = prefill(pair[1], prompt, None)
-    return pair[1].first_token(prompt, None) - ended
+def cached(prefiller: Engine, decoder: Engine, prompt: list[int]) -> Served:
+    decoder.complete(prompt)
+    prefilled = time.perf_counter()
+    return Served(decoder.first_token(prompt), prefilled)
 
 
-ROWS: list[tuple[str, str, Callable[[Pair, list[int]], float]]] = [
+ROWS: list[tuple[str, str, Callable[[Engine, Engine, list[int]], Served]]] = [
     ("pdtransfer, streamed", OURS, streamed),
     ("pdtransfer, held", OURS, held),
     ("NixlConnector", NIXL, held),
@@ -100,15 +88,12 @@ def measure(args: argparse.Namespace, stack: contextlib.ExitStack) -> Iterator[R
     pairs = start_pairs(args, stack)
     for tokens in args.tokens:
         for name, connector, flow in ROWS:
-            pair, times = pairs[connector], []
-            with running(pair):
-                before = pair[1].metric(TRANSFERRED)
-                for _ in range(WARM_UPS + args.repeats):
+            pair, times, count = pairs[connector], [], WARM_UPS + args.repeats
+            with running(pair), pair[1].loading(0 if flow is cached else count * tokens):
+                for _ in range(count):
                     # A prompt of k blocks and one token leaves each decoder one token to compute.
-                    times.append(flow(pair, new_prompt(tokens + 1)) * 1e3)
-                moved = pair[1].metric(TRANSFERRED) - before
-            if flow is not cached and moved < tokens * len(times):
-                raise SystemExit(f"{name}: only {moved:.0f} tokens were transferred")
+                    first_token, prefilled = flow(*pair, new_prompt(tokens + 1))
+                    times.append((first_token - prefilled) * 1e3)
             timed = times[WARM_UPS:]
             yield {"name": name, "tokens": tokens, **spread("ms", timed), "times_ms": timed}
 

@@ -64,5 +64,5 @@ def _rows(engines: dict[str, Engine], tokens: int, count: int) -> Iterator[Row]:
 
 
 def _whole(engine: Engine, tokens: int) -> int:
-    block_size = int(engine.label("vllm:cache_config_info", "block_size"))
+    block_size = int(engine.cache_config["block_size"])
     return tokens // block_size * block_size

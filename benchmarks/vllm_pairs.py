@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import sys
 import time
 import uuid
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +27,28 @@ class Served(NamedTuple):
 Flow = Callable[[list[int]], Served]
 
 
+def held(prefiller: Engine, decoder: Engine, prompt: list[int]) -> Served:
+    reply = prefiller.complete(prompt, {"do_remote_decode": True})
+    prefilled = time.perf_counter()
+    return Served(decoder.first_token(prompt, reply["kv_transfer_params"]), prefilled)
+
+
+def at_once(
+    pool: Executor,
+    prefiller: Engine,
+    decoder: Engine,
+    prompt: list[int],
+    name: str,
+    sending: Params,
+    waiting: Params,
+) -> Served:
+    """Ask both engines, the decoder from a thread of `pool`. `name` is the request's id."""
+    first = pool.submit(decoder.first_token, prompt, waiting, name)
+    prefiller.complete(prompt, sending, name)
+    prefilled = time.perf_counter()
+    return Served(first.result(), prefilled)
+
+
 class Pair:
     def __init__(
         self,
@@ -40,8 +63,9 @@ class Pair:
         self._is_marked = is_marked
         self._cwd = None if name in ("today", "push") else Path(name).resolve()
         self.name = {"today": "pdtransfer", "push": PUSH}.get(name, f"pdtransfer {Path(name).name}")
-        self._pool = stack.enter_context(ThreadPoolExecutor(1))
+        pool = stack.enter_context(ThreadPoolExecutor(1))
         self.prefiller, self.decoder = (self._start(args, x) for x in ("producer", "consumer"))
+        self._at_once = functools.partial(at_once, pool, self.prefiller, self.decoder)
 
     def _start(self, args: argparse.Namespace, side: str) -> Engine:
         transfer = {"kv_connector": PUSH, "kv_role": f"kv_{side}", "engine_id": side + self._id}
@@ -64,7 +88,7 @@ class Pair:
         return {
             "streamed": self._streamed,
             "proxy": lambda prompt: Served(proxy.first_token(prompt)),
-            "held": self._held,
+            "held": functools.partial(held, self.prefiller, self.decoder),
         }
 
     def _proxy(self) -> Api:
@@ -94,14 +118,3 @@ class Pair:
         waiting |= {"remote_port": self.prefiller.nixl_port}
         sending = {"do_remote_decode": True, "do_remote_prefill": False}
         return self._at_once(prompt, name, sending, waiting)
-
-    def _held(self, prompt: list[int]) -> Served:
-        reply = self.prefiller.complete(prompt, {"do_remote_decode": True})
-        prefilled = time.perf_counter()
-        return Served(self.decoder.first_token(prompt, reply["kv_transfer_params"]), prefilled)
-
-    def _at_once(self, prompt: list[int], name: str, sending: Params, waiting: Params) -> Served:
-        first = self._pool.submit(self.decoder.first_token, prompt, waiting, name)
-        self.prefiller.complete(prompt, sending, name)
-        prefilled = time.perf_counter()
-        return Served(first.result(), prefilled)

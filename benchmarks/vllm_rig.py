@@ -25,6 +25,7 @@ from figures import Row, show
 from servers import HOST, WAIT_S, Server, free_port
 
 Params = dict[str, Any]  # a request's kv_transfer_params
+Measure = Callable[[argparse.Namespace, contextlib.ExitStack], Iterable[Row]]
 OURS = "PDTransferConnector"
 TRANSFERRED = "vllm:external_prefix_cache_hits_total"
 WARM_UPS = 3
@@ -116,6 +117,10 @@ class Engine(Api):
         """Where a decoder's ranks listen."""
         return self.complete([1], {"pd_describe": True})["kv_transfer_params"]["pd_engine"]
 
+    @functools.cached_property
+    def cache_config(self) -> dict[str, str]:
+        return self.labels("vllm:cache_config_info")
+
     def forget_prefixes(self) -> None:
         """Empty vLLM's own prefix cache. Some connectors save only at the engine's next step."""
 
@@ -168,7 +173,7 @@ def new_gpu_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def prepare(args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
+def _prepare(args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
     """Make the model and the folder for logs that those arguments ask for."""
     from tests.gpu.models import SHAPES, make_model
 
@@ -189,10 +194,21 @@ def turns(args: argparse.Namespace, tokens: int) -> int:
     return WARM_UPS + max(min(5, args.repeats), args.repeats * 2048 // max(tokens, 2048))
 
 
-def run(
-    args: argparse.Namespace,
-    measure: Callable[[argparse.Namespace, contextlib.ExitStack], Iterable[Row]],
-) -> list[Row]:
+def run_and_plot(
+    args: argparse.Namespace, measure: Measure, draw: Callable[[list[Row], Path], None]
+) -> None:
+    """`run`, for the arguments of `new_gpu_parser`."""
+
+    def prepared(args: argparse.Namespace, stack: contextlib.ExitStack) -> Iterable[Row]:
+        _prepare(args, stack)
+        return measure(args, stack)
+
+    rows = run(args, prepared)
+    if args.plot:
+        draw(rows, args.plot)
+
+
+def run(args: argparse.Namespace, measure: Measure) -> list[Row]:
     """Show the rows, and save each at once, so that a run that is cut short loses none. The
     servers on the stack are closed even after a SIGTERM."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))

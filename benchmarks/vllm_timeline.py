@@ -21,13 +21,12 @@ import plot
 from figures import Row
 from marks import WRITE_EVERY_S
 from vllm_pairs import Pair, Served
-from vllm_rig import REST_S, WARM_UPS, new_gpu_parser, new_prompt, prepare, run, turns
+from vllm_rig import REST_S, WARM_UPS, new_gpu_parser, new_prompt, run_and_plot, turns
 
 Span = tuple[float, Served]  # the client's first call, and what came of it
 
 
 def measure(args: argparse.Namespace, stack: contextlib.ExitStack) -> Iterator[Row]:
-    prepare(args, stack)
     marks = args.logs.resolve() / "marks.tsv"
     os.environ["MARKS_FILE"] = str(marks)
     pair = Pair(args, stack, "today", is_marked=True)
@@ -72,7 +71,4 @@ def parse_arguments() -> argparse.Namespace:
 
 
 if __name__ == "__main__":
-    arguments = parse_arguments()
-    rows = run(arguments, measure)
-    if arguments.plot:
-        plot.draw_timelines(rows, arguments.plot)
+    run_and_plot(parse_arguments(), measure, plot.draw_timelines)

@@ -72,8 +72,7 @@ def _idle_rows(flows: Flows, pairs: list[Pair], tokens: int, count: int) -> Iter
 
 def _scatter(engine: Engine, args: argparse.Namespace) -> None:
     """Answers that are generated side by side take turns at the free blocks, as under traffic."""
-    sizes = (engine.label("vllm:cache_config_info", x) for x in ("num_gpu_blocks", "block_size"))
-    blocks, block_size = map(int, sizes)
+    blocks, block_size = (int(engine.cache_config[x]) for x in ("num_gpu_blocks", "block_size"))
     tokens = min(0.9 * blocks * block_size / args.answers, max(args.tokens))
     prompts = [new_prompt(8) for _ in range(args.answers)]
     engine.post(prompts, None, stream=False, tokens=max(int(tokens), 1))
