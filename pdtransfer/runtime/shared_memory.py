@@ -1,4 +1,4 @@
-"""The server's RAM as a memfd, handed to processes of the same user over a Unix socket.
+"""A memfd, such as the cache's RAM, handed to processes of the same user over a Unix socket.
 
 It has no name in any file system, so it is private, does not count against /dev/shm, and is
 freed when its last user ends, however that happens.
@@ -60,7 +60,7 @@ class SharedMemory:
 
 
 def attach(boot: str) -> mmap.mmap | None:
-    """That server's memory, or None if it is on another host or another user's."""
+    """The memory of that name, or None if it is on another host or another user's."""
     try:
         with socket.socket(socket.AF_UNIX) as door:
             door.settimeout(_TIMEOUT_S)

@@ -1,6 +1,5 @@
 """The life of a request in vLLM's own scheduler, one step at a time."""
 
-import os
 from unittest import mock
 
 import pytest
@@ -197,12 +196,12 @@ def test_a_plain_request_waits_a_step_only_while_a_staged_transfer_is_unread(eng
     assert not runs_at_once()
     assert decode(prefiller, decoder, TOKENS, None) == 1
     assert runs_at_once()
-    assert not os.path.exists(decoder.scheduler.connector.planner.peers.staged_flag.path)
+    assert flag_writer(decoder.scheduler.connector.planner.peers.staged_flag.name) is None
 
 
 def test_a_scheduler_on_another_host_asks_about_each_plain_request(engine, proxy):
-    def elsewhere(path):
-        return flag_writer(path + "-absent")
+    def elsewhere(name):
+        return flag_writer(name + "-absent")
 
     with mock.patch("pdtransfer.integrations.vllm.worker.access.flag_writer", elsewhere):
         prefiller, decoder = engine(), engine()

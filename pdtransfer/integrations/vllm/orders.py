@@ -71,7 +71,7 @@ class Orders(KVConnectorMetadata):
     # The first step's. vLLM's own handshake has room for only one of MultiConnector's connectors.
     greet: bool = False
     cache_address: str | None = None
-    staged_flag: str | None = None  # its path
+    staged_flag: str | None = None  # its name
     generation: int = 0  # of the workers' weights, as far as the scheduler has heard
     reset: bool = False
     has_work: bool = False  # a request is unfinished

@@ -6,33 +6,30 @@ would cost it a step, and an idle engine takes no steps in which they could say 
 
 from __future__ import annotations
 
-import mmap
-import os
-import tempfile
+import uuid
 import weakref
 from collections.abc import Callable
+
+from pdtransfer.runtime.shared_memory import SharedMemory, attach
 
 
 class StagedFlag:
     """The scheduler's end. It stays set unless rank 0 runs on this host and clears it."""
 
     def __init__(self) -> None:
-        fd, self.path = tempfile.mkstemp(prefix="pdtransfer-", dir="/dev/shm")
-        with open(fd, "r+b", buffering=0) as file:
-            file.write(b"\1")
-            self._byte = mmap.mmap(fd, 1)
-        # For when the workers have had their chance to open it. Both ends keep their mappings.
-        self.unlink = weakref.finalize(self, os.unlink, self.path)
+        self.name = uuid.uuid4().hex
+        shared = SharedMemory(self.name, 1)
+        self._byte = shared.memory
+        self._byte[0] = True
+        # For when the workers have had their chance to attach. Both ends keep their mappings.
+        self.stop_sharing = weakref.finalize(self, shared.close)
 
-    def __bool__(self) -> bool:
+    @property
+    def is_set(self) -> bool:
         return bool(self._byte[0])
 
 
-def flag_writer(path: str) -> Callable[[bool], None] | None:
+def flag_writer(name: str) -> Callable[[bool], None] | None:
     """The worker's end, or None on another host than the scheduler's."""
-    try:
-        with open(path, "r+b") as file:
-            byte = mmap.mmap(file.fileno(), 1)
-    except FileNotFoundError:
-        return None
-    return lambda is_set: byte.__setitem__(0, is_set)
+    byte = attach(name)
+    return None if byte is None else lambda is_set: byte.__setitem__(0, is_set)

@@ -103,8 +103,8 @@ class PeerStore(Store):
     def connect(self, ranks: Sequence[Greeting]) -> None:
         self._ranks = ranks
         self.forget_lookups()
-        if self.staged_flag is not None:
-            self.staged_flag.unlink()
+        if self.staged_flag:
+            self.staged_flag.stop_sharing()
 
     def add(self, request: Request) -> bool:
         try:
@@ -158,8 +158,8 @@ class PeerStore(Store):
     # ---- loading
 
     def may_load(self, request: Request) -> bool:
-        wanted = self._wanted.get(request.request_id)
-        return bool(wanted and (wanted.state is not _Knowledge.UNKNOWN or self.staged_flag))
+        wanted, flag = self._wanted.get(request.request_id), self.staged_flag
+        return bool(wanted and (wanted.state is not _Knowledge.UNKNOWN or (flag and flag.is_set)))
 
     def offer(self, request: Request, computed: int, orders: Orders) -> int | None:
         if not self.may_load(request):

@@ -51,8 +51,8 @@ class Planner:
         # Of two equal offers the first is taken.
         self._stores: list[Store] = [self.peers, self.cache] if self.cache else [self.peers]
         self._orders = Orders(greet=True, cache_address=self.cache.address if self.cache else None)
-        if self.peers.staged_flag is not None:
-            self._orders.staged_flag = self.peers.staged_flag.path
+        if self.peers.staged_flag:
+            self._orders.staged_flag = self.peers.staged_flag.name
         self._offer: _Offer | None = None  # the latest, which vLLM takes or leaves at once
         self._loading: dict[str, _Loading] = {}
         self._failed: set[str] = set()  # on one rank, while others may still be loading

@@ -98,8 +98,8 @@ class PeerAccess(Access):
         for end in self.ends.values():
             end.runtime.note_step(orders.has_work)
         # Each transfer comes to every rank, so one can speak for all.
-        path = orders.staged_flag if self._tensors.ranks.rank == 0 else None
-        if path and (writer := flag_writer(path)):
+        name = orders.staged_flag if self._tensors.ranks.rank == 0 else None
+        if name and (writer := flag_writer(name)):
             self._receiver.runtime.watch_staged(writer)
 
     def tend_pool(self, orders: Orders, report: WorkerReport) -> None:
