@@ -5,7 +5,7 @@
 #define PDT_API extern "C" __attribute__((visibility("default")))
 
 // Raised whenever a struct or a signature changes, so that a stale build is refused.
-constexpr int PDT_ABI = 5;
+constexpr int PDT_ABI = 6;
 
 // After a negative status, pdt_error() holds the calling thread's message.
 enum : int { PDT_OK = 0, PDT_PENDING = 1, PDT_USAGE = -1, PDT_FAILED = -2 };
@@ -35,7 +35,9 @@ struct PdtCopy {
   PdtPool pool;
   int64_t first_layer, layers, first_head, heads, offset;
   const int32_t* block_ids;
-  int64_t num_block_ids, chunk_tokens, first_token, end_token, unpack, count;
+  int64_t num_block_ids, chunk_tokens, first_token, end_token, unpack;
+  int64_t codec_room;  // 0 for a raw copy. Else the most bytes that a slice takes in its page
+  int64_t count;
 };
 
 // Followed in memory by `count` pages and `count` lengths, as int64.
@@ -47,9 +49,11 @@ struct PdtScan {
 PDT_API int pdt_abi();
 PDT_API const char* pdt_error();
 
-// The host library. `sums` has room for `count` values.
+// The host library. `sums` gets `count` checksums, and after a compressed pack as many lengths.
 PDT_API int pdt_host_copy(const PdtCopy* copy, uint64_t* sums);
 PDT_API int pdt_host_scan(const PdtScan* scan, uint64_t* sums);
+// One compressed slice of `bytes`, which lies in `room` bytes at `from`, to plain memory.
+PDT_API int pdt_host_decompress(char* to, int64_t bytes, const char* from, int64_t room);
 // Checks a call and does nothing else, so that the torch fallback refuses the same calls.
 PDT_API int pdt_check_copy(const PdtCopy* copy);
 PDT_API int pdt_check_scan(const PdtScan* scan);

@@ -13,7 +13,7 @@ constexpr int64_t kLeastTurns = 3;
 constexpr int64_t kAlignment = 256;
 
 int64_t stride_of(const Plan& plan) {
-  return (plan.max_tokens * plan.token_bytes + kAlignment - 1) / kAlignment * kAlignment;
+  return (plan.most_room + kAlignment - 1) / kAlignment * kAlignment;
 }
 
 int64_t chunks_a_turn(const Plan& plan) {
@@ -75,7 +75,7 @@ void Relay::move(const Launch& launch, const PdtCopy& copy, const Plan& plan) {
     for (int32_t j = 0; j < part.count; ++j) {
       int32_t& page = table[j * plan.row_words + kPage];
       check(cudaMemcpyAsync(buffer + j * stride, pool + page * copy.pool.page_bytes,
-                            plan.slice_bytes(first + j), cudaMemcpyDefault, stream),
+                            plan.room(first + j), cudaMemcpyDefault, stream),
             "reading the host's pool");
       page = j;
     }

@@ -19,7 +19,7 @@ struct PdtStream {
   bool owns_stream = false;
   cudaStream_t handle = nullptr;
   cudaEvent_t fence = nullptr;
-  DeviceScratch sums, table;
+  DeviceScratch sums, table, counters;
   PinnedScratch pinned;
   Relay relay;
   std::atomic<int64_t> relay_commands{0};  // of the jobs that may not have run yet
@@ -35,7 +35,8 @@ struct PdtStream {
 struct PdtJob {
   PdtStream* stream;
   std::vector<int64_t> lengths;
-  // A flag that the GPU sets last, a sum for each chunk, and then a table too long for parameters.
+  size_t results;  // a sum for each chunk, and after a compressed pack a length too
+  // A flag that the GPU sets last, the results, and then a table too long for parameters.
   PinnedScratch::Piece scratch;
   int64_t relay_commands = 0;
 
@@ -97,10 +98,10 @@ int on_device(int device, Body&& body) {
 
 template <class Start>
 PdtJob* submit(PdtStream& stream, const std::vector<int32_t>& table, std::vector<int64_t> lengths,
-               bool host_pool, Start&& start) {
-  size_t count = lengths.size(), table_bytes = table.size() > kInlineWords ? table.size() * 4 : 0;
+               size_t count, bool host_pool, Start&& start) {
+  size_t table_bytes = table.size() > kInlineWords ? table.size() * 4 : 0;
   auto job = std::make_unique<PdtJob>(
-      PdtJob{&stream, std::move(lengths), stream.pinned.take((1 + count) * 8 + table_bytes)});
+      PdtJob{&stream, std::move(lengths), count, stream.pinned.take((1 + count) * 8 + table_bytes)});
   *job->result() = count == 0;
   auto hand_over = [&] {
     ++stream.users;
@@ -126,6 +127,12 @@ PdtJob* submit(PdtStream& stream, const std::vector<int32_t>& table, std::vector
     throw;
   }
   return hand_over();
+}
+
+uint32_t* cleared_counters(PdtStream& stream, size_t bytes) {
+  void* counters = stream.counters.at_least(std::max(bytes, kFirstScratchBytes), stream.handle);
+  check(cudaMemsetAsync(counters, 0, bytes, stream.handle), "clearing scratch");
+  return static_cast<uint32_t*>(counters);
 }
 
 }  // namespace
@@ -205,9 +212,13 @@ int pdt_stream_copy(PdtStream* stream, const PdtCopy* copy, int host_pool, PdtJo
     for (int64_t j = 0; j < copy->count; ++j) lengths[j] = plan.slice_bytes(j);
     int64_t commands = host_pool ? stream->relay.commands(*copy, plan, stream->handle) : 0;
     if (stream->relay_commands + commands > kMostRelayCommands) commands = 0;
-    *job = submit(*stream, plan.table, std::move(lengths), host_pool, [&](const Launch& launch) {
+    bool compresses = copy->codec_room && !copy->unpack;
+    auto start = [&](Launch launch) {
+      if (compresses) launch.counters = cleared_counters(*stream, codec_counter_bytes(*copy, plan));
       commands ? stream->relay.launch(launch, *copy, plan) : launch_copy(launch, *copy, plan);
-    });
+    };
+    size_t results = copy->count * (compresses ? 2 : 1);
+    *job = submit(*stream, plan.table, std::move(lengths), results, host_pool, start);
     stream->relay_commands += (*job)->relay_commands = commands;
   });
 }
@@ -220,7 +231,7 @@ int pdt_stream_scan(PdtStream* stream, const PdtScan* scan, int host_pool, PdtJo
     for (int64_t j = 0; j < scan->count; ++j)
       table.insert(table.end(),
                    {int32_t(pages[j]), int32_t(lengths[j]), int32_t(lengths[j] >> 32)});
-    *job = submit(*stream, table, {lengths, lengths + scan->count}, host_pool,
+    *job = submit(*stream, table, {lengths, lengths + scan->count}, scan->count, host_pool,
                   [&](const Launch& launch) { launch_scan(launch, *scan); });
   });
 }
@@ -234,8 +245,8 @@ int pdt_job_poll(PdtJob* job, uint64_t* sums) {
     if (!job->done()) return status ? status : PDT_PENDING;
   }
   job->leave_queue();
-  for (size_t j = 0; sums && j < job->lengths.size(); ++j)
-    sums[j] = job->result()[1 + j] + length_term(job->lengths[j]);
+  for (size_t j = 0; sums && j < job->results; ++j)
+    sums[j] = job->result()[1 + j] + (j < job->lengths.size() ? length_term(job->lengths[j]) : 0);
   return PDT_OK;
 }
 

@@ -1,11 +1,12 @@
 // Pack, unpack and checksum in host memory.
+#include "host_copy.h"
+
 #include <algorithm>
 #include <cstring>
 
 #include "checksum.h"
 #include "host_simd.h"
 #include "host_workers.h"
-#include "plan.h"
 #include "status.h"
 
 namespace pdt {
@@ -18,9 +19,8 @@ constexpr int64_t kScanBytes = 256 << 10;
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 void add(uint64_t& sum, uint64_t part) { __atomic_fetch_add(&sum, part, __ATOMIC_RELAXED); }
 
-char* slice_of(const PdtCopy& copy, const int32_t* row) {
-  return reinterpret_cast<char*>(copy.pool.address + row[kPage] * copy.pool.page_bytes +
-                                 copy.offset);
+bool has_whole_words(const PdtCache& cache) {
+  return cache.run_bytes == cache.part_bytes && cache.run_bytes % 8 == 0;
 }
 
 // Where a token of the chunk starts in the cache, or null if its block is skipped.
@@ -81,15 +81,56 @@ uint64_t move_layer(const PdtCopy& copy, const Plan& plan, const int32_t* row, i
   return sum;
 }
 
-// Any other layout: words straddle runs, so a stretch of the slice goes through a buffer.
-uint64_t move_stretch(const PdtCopy& copy, const Plan& plan, const int32_t* row, int64_t begin) {
+// As move_range, where every run is whole words.
+uint64_t move_words(const PdtCopy& copy, const Plan& plan, const int32_t* row, int64_t begin,
+                    int64_t bytes, char* buffer) {
+  const PdtCache& cache = *copy.cache;
+  int64_t tokens = row[kTokens], last_cell = tokens * copy.layers * copy.heads - 1;
+  auto paged_at = [&](int64_t cell) {
+    int64_t plane = cell / tokens;
+    return cell_of(copy, row, plane / copy.heads, plane % copy.heads, cell % tokens);
+  };
+  uint64_t sum = 0;
+  for (int64_t done = 0, moved; done < bytes; done += moved) {
+    int64_t cell = (begin + done) / plan.cell_bytes, within = (begin + done) % plan.cell_bytes;
+    int64_t token = cell % tokens, left = bytes - done;
+    const PdtLayer& strides = cache.layers[copy.first_layer + cell / tokens / copy.heads];
+    Tile tile{};
+    if (within || left < plan.cell_bytes) {  // the range begins or ends inside this cell
+      tile.tokens = tile.parts = 1;
+      tile.run_bytes = std::min(left, cache.part_bytes - within % cache.part_bytes);
+    } else {
+      tile.tokens = std::min({left / plan.cell_bytes, tokens - token,
+                              cache.block_size - (row[kLead] + token) % cache.block_size});
+      tile.parts = cache.parts;
+      tile.run_bytes = cache.part_bytes;
+    }
+    moved = tile.tokens * tile.parts * tile.run_bytes;
+    tile.packed = buffer + done;
+    tile.first_word = (begin + done) / 8;
+    char* paged = paged_at(cell);
+    if (!paged) {
+      if (!copy.unpack) memset(tile.packed, 0, moved);
+      sum += loops().scan(tile.packed, moved, tile.first_word);
+      continue;
+    }
+    tile.paged = paged + within / cache.part_bytes * strides.part + within % cache.part_bytes;
+    tile.token_stride = strides.token;
+    tile.part_stride = strides.part;
+    tile.bypass_cache = copy.unpack && plan.total_bytes >= kBypassBytes;
+    // The next range is likely to be as long as this one, and to follow it.
+    int64_t next_cell = std::min(cell + bytes / plan.cell_bytes, last_cell);
+    if (!copy.unpack) tile.ahead = uintptr_t(paged_at(next_cell)) - uintptr_t(paged);
+    sum += copy.unpack ? loops().unpack(tile) : loops().pack(tile);
+  }
+  return sum;
+}
+
+// As move_range, for any other layout: words straddle runs, so the buffer is summed afterwards.
+uint64_t move_runs(const PdtCopy& copy, const int32_t* row, int64_t begin, int64_t bytes,
+                   char* stage) {
   const PdtCache& cache = *copy.cache;
   int64_t tokens = row[kTokens];
-  int64_t bytes = std::min(kStageBytes, tokens * plan.token_bytes - begin);
-  if (bytes <= 0) return 0;
-  alignas(64) char stage[kStageBytes];
-  char* packed = slice_of(copy, row) + begin;
-  if (copy.unpack) memcpy(stage, packed, bytes);
   for (int64_t done = 0; done < bytes;) {
     int64_t index = (begin + done) / cache.part_bytes, within = (begin + done) % cache.part_bytes;
     int64_t cell = index / cache.parts, plane = cell / tokens, layer = plane / copy.heads;
@@ -109,15 +150,26 @@ uint64_t move_stretch(const PdtCopy& copy, const Plan& plan, const int32_t* row,
       done += count;
     }
   }
-  if (!copy.unpack) memcpy(packed, stage, bytes);
   return loops().scan(stage, bytes, begin / 8);
+}
+
+// A stretch of a slice in such a layout, through a buffer that no one else writes.
+uint64_t move_stretch(const PdtCopy& copy, const Plan& plan, const int32_t* row, int64_t begin) {
+  int64_t bytes = std::min(kStageBytes, row[kTokens] * plan.token_bytes - begin);
+  if (bytes <= 0) return 0;
+  alignas(64) char stage[kStageBytes];
+  char* packed = slice_of(copy, row) + begin;
+  if (copy.unpack) memcpy(stage, packed, bytes);
+  uint64_t sum = move_runs(copy, row, begin, bytes, stage);
+  if (!copy.unpack) memcpy(packed, stage, bytes);
+  return sum;
 }
 
 void copy_all(const PdtCopy& copy, uint64_t* sums) {
   Plan plan = make_plan(copy);
+  if (copy.codec_room) return copy_compressed(copy, plan, sums);
   for (int64_t j = 0; j < copy.count; ++j) sums[j] = length_term(plan.slice_bytes(j));
-  const PdtCache& cache = *copy.cache;
-  bool whole_words = cache.run_bytes == cache.part_bytes && cache.run_bytes % 8 == 0;
+  bool whole_words = has_whole_words(*copy.cache);
   int64_t each =
       whole_words ? copy.layers : divide_up(plan.max_tokens * plan.token_bytes, kStageBytes);
   parallel_for(copy.count * each, plan.total_bytes, [&](int64_t item) {
@@ -145,6 +197,13 @@ void scan_all(const PdtScan& scan, uint64_t* sums) {
 }
 
 }  // namespace
+
+uint64_t move_range(const PdtCopy& copy, const Plan& plan, const int32_t* row, int64_t begin,
+                    int64_t bytes, char* buffer) {
+  return has_whole_words(*copy.cache) ? move_words(copy, plan, row, begin, bytes, buffer)
+                                      : move_runs(copy, row, begin, bytes, buffer);
+}
+
 }  // namespace pdt
 
 int pdt_host_copy(const PdtCopy* copy, uint64_t* sums) {

@@ -86,5 +86,3 @@ TARGET uint64_t scan(const char* data, int64_t bytes, uint64_t first_word) {
   }
   return total(sum);
 }
-
-constexpr Loops kLoops{kWidth, move<false>, move<true>, scan};

@@ -5,6 +5,7 @@
 
 #include "api.h"
 #include "checksum.h"
+#include "codec.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -19,7 +20,9 @@ namespace portable {
 #define TARGET
 using Vec = uint64_t;
 PDT_INLINE void stream(char* to, Vec x) { memcpy(to, &x, sizeof x); }
+PDT_INLINE uint64_t top_bits(Vec x) { return (x >> 7) * 0x0102040810204080 >> 56; }
 #include "host_loops.inl"
+#include "host_codec_loops.inl"
 #undef TARGET
 }  // namespace portable
 
@@ -34,12 +37,14 @@ TARGET PDT_INLINE Vec turn(Vec x) { return Vec(_mm256_shuffle_epi32(__m256i(x), 
 TARGET PDT_INLINE void stream(char* to, Vec x) {
   _mm256_stream_si256(reinterpret_cast<__m256i*>(to), __m256i(x));
 }
+TARGET PDT_INLINE uint64_t top_bits(Vec x) { return uint32_t(_mm256_movemask_epi8(__m256i(x))); }
 #include "host_loops.inl"
+#include "host_codec_loops.inl"
 #undef TARGET
 }  // namespace avx2
 
 namespace avx512 {
-#define TARGET __attribute__((target("avx512f")))
+#define TARGET __attribute__((target("avx512bw")))
 using Vec = uint64_t __attribute__((vector_size(64)));
 // With full masks these are the plain instructions, whose intrinsics make GCC 12 warn.
 TARGET PDT_INLINE Vec fold(Vec x, uint32_t m) {
@@ -51,7 +56,9 @@ TARGET PDT_INLINE Vec turn(Vec x) {
 TARGET PDT_INLINE void stream(char* to, Vec x) {
   _mm512_stream_si512(reinterpret_cast<__m512i*>(to), __m512i(x));
 }
+TARGET PDT_INLINE uint64_t top_bits(Vec x) { return _mm512_movepi8_mask(__m512i(x)); }
 #include "host_loops.inl"
+#include "host_codec_loops.inl"
 #undef TARGET
 }  // namespace avx512
 #endif
@@ -59,7 +66,7 @@ TARGET PDT_INLINE void stream(char* to, Vec x) {
 const Loops* widest([[maybe_unused]] int limit) {
 #ifdef __x86_64__
   __builtin_cpu_init();
-  if (limit >= 64 && __builtin_cpu_supports("avx512f")) return &avx512::kLoops;
+  if (limit >= 64 && __builtin_cpu_supports("avx512bw")) return &avx512::kLoops;
   if (limit >= 32 && __builtin_cpu_supports("avx2")) return &avx2::kLoops;
 #endif
   return &portable::kLoops;

@@ -14,12 +14,16 @@ struct Tile {
   bool bypass_cache;
 };
 
-// Each returns the sum of the terms of what it read.
 struct Loops {
   int width;
+  // Each returns the sum of the terms of what it read.
   uint64_t (*pack)(const Tile& tile);
   uint64_t (*unpack)(const Tile& tile);
   uint64_t (*scan)(const char* data, int64_t bytes, uint64_t first_word);
+  // One of the codec's tiles. `compress` returns how many escapes it wrote, and `decompress` reads
+  // at most `most`.
+  int (*compress)(const char* raw, char* body, char* bases, char* escapes);
+  void (*decompress)(char* raw, const char* body, const char* bases, const char* escapes, int most);
 };
 
 const Loops& loops();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codec.h"
 #include "status.h"
 
 #define REQUIRE(condition, ...) \
@@ -60,6 +61,15 @@ void fill_row(const PdtCopy& copy, int64_t chunk, int32_t* row) {
 
 }  // namespace
 
+int64_t checked_room(int64_t bytes, int64_t room) {
+  REQUIRE(bytes >= 0 && bytes <= codec::kMostBytes,
+          "a slice of %ld bytes is too large to compress; use smaller chunks", bytes);
+  int64_t least = codec::Areas(bytes, bytes).escapes;
+  REQUIRE(room >= least, "a slice of %ld bytes compresses to %ld at best, not to %ld", bytes, least,
+          room);
+  return std::min(bytes, room);
+}
+
 Plan make_plan(const PdtCopy& copy) {
   const PdtCache& cache = *copy.cache;
   REQUIRE(within(copy.first_layer, copy.layers, cache.num_layers),
@@ -99,9 +109,12 @@ Plan make_plan(const PdtCopy& copy) {
     int32_t* row = plan.table.data() + j * plan.row_words;
     row[kPage] = int32_t(pages[j]);
     fill_row(copy, chunks[j], row);
-    REQUIRE(within(copy.offset, plan.slice_bytes(j), copy.pool.page_bytes),
-            "the region's %ld bytes at offset %ld do not fit a page of %ld bytes",
-            plan.slice_bytes(j), copy.offset, copy.pool.page_bytes);
+    int64_t room = plan.slice_bytes(j);
+    if (copy.codec_room) room = checked_room(room, copy.codec_room);
+    REQUIRE(within(copy.offset, room, copy.pool.page_bytes),
+            "the region's %ld bytes at offset %ld do not fit a page of %ld bytes", room,
+            copy.offset, copy.pool.page_bytes);
+    plan.most_room = std::max(plan.most_room, room);
     plan.max_tokens = std::max<int64_t>(plan.max_tokens, row[kTokens]);
     plan.total_bytes += plan.slice_bytes(j);
   }

@@ -1,5 +1,6 @@
 // Checks a call, and reduces it to what the host and CUDA kernels both work from.
 #pragma once
+#include <algorithm>
 #include <vector>
 
 #include "api.h"
@@ -19,12 +20,16 @@ struct Plan {
   int64_t token_bytes;  // of all the region's layers and heads
   int64_t max_tokens;
   int64_t total_bytes;
+  int64_t most_room;  // that any of its slices takes in a page
 
   const int32_t* row(int64_t j) const { return table.data() + j * row_words; }
   int64_t slice_bytes(int64_t j) const { return row(j)[kTokens] * token_bytes; }
+  int64_t room(int64_t j) const { return std::min(slice_bytes(j), most_room); }
 };
 
 Plan make_plan(const PdtCopy& copy);
+// What a slice of `bytes` may take of a codec's room. Fails if that is too little.
+int64_t checked_room(int64_t bytes, int64_t room);
 void check_scan(const PdtScan& scan);
 
 inline const int64_t* pages_of(const PdtScan& scan) {

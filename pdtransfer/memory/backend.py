@@ -28,19 +28,25 @@ class Copy(NamedTuple):
     first_token: int
     end_token: int
     unpack: bool
+    codec_room: int = 0
+
+    @property
+    def results(self) -> int:
+        """A checksum for each chunk, and after a compressed pack a length too."""
+        return len(self.chunks) * (2 if self.codec_room and not self.unpack else 1)
 
     def encode(self, pool_address: int) -> bytes:
         """A PdtCopy of csrc/api.h. It points into `block_ids` and `kv`."""
-        kv, pool, region, ids, chunks, pages, chunk_tokens, first_token, end_token, unpack = self
+        kv, pool, region, ids, chunks, pages, *scalars = self
         count = len(chunks)
         if len(pages) != count:
             raise UsageError(f"{count} chunks need {count} pages, not {len(pages)}")
         address = ids.buffer_info()[0] if isinstance(ids, array) else ids.ctypes.data
         return int64s(
-            16 + 2 * count,
+            17 + 2 * count,
             *(kv.descriptor, pool_address, pool.page_bytes, pool.pages),
             *region,
-            *(address, len(ids), chunk_tokens, first_token, end_token, unpack, count),
+            *(address, len(ids), *scalars, count),
             *chunks,
             *pages,
         )
@@ -48,6 +54,8 @@ class Copy(NamedTuple):
 
 class Backend(ABC):
     kernel: str
+    # On a link that is slower than this, its codec has been measured to save time.
+    codec_pays_below_bytes_per_s = 0.0
 
     @abstractmethod
     def copy(self, copy: Copy) -> Job: ...

@@ -59,10 +59,12 @@ class _Event:
 class _CudaJob(Job):
     __slots__ = ("_buffer", "_handle", "_stream", "_uses")
 
-    def __init__(self, stream: _NativeStream, handle: c_void_p, count: int, uses: object) -> None:
-        self._sums = None
+    def __init__(
+        self, stream: _NativeStream, handle: c_void_p, count: int, results: int, uses: object
+    ) -> None:
+        super().__init__(None, count)
         self._stream, self._handle = stream, handle
-        self._buffer = (c_uint64 * count)()
+        self._buffer = (c_uint64 * results)()
         self._uses = uses  # the memory that the kernel touches
 
     def done(self) -> bool:
@@ -104,22 +106,24 @@ class CudaBackend(Backend):
         if pool.gpu_address is None:
             raise UsageError("the GPU cannot reach this host pool; make it with for_device")
         call = copy.encode(pool.gpu_address)
-        return self._launch("pdt_stream_copy", call, pool, len(copy.chunks), copy.kv)
+        return self._launch("pdt_stream_copy", call, pool, len(copy.chunks), copy.results, copy.kv)
 
     def scan(self, pool: Pool, pages: Sequence[int], lengths: Sequence[int]) -> Job:
         if pool.gpu_address is None:  # no earlier work of this stream can have touched it
             return Job(scan_host(pool.address, pool.page_bytes, pool.pages, pages, lengths))
         call = encode_scan(pool.gpu_address, pool.page_bytes, pool.pages, pages, lengths)
-        return self._launch("pdt_stream_scan", call, pool, len(pages), None)
+        return self._launch("pdt_stream_scan", call, pool, len(pages), len(pages), None)
 
-    def _launch(self, function: str, call: bytes, pool: Pool, count: int, kv: object) -> Job:
+    def _launch(
+        self, function: str, call: bytes, pool: Pool, count: int, results: int, kv: object
+    ) -> Job:
         running, handle, uses = self._running, c_void_p(), (kv, pool.tensor)
         while running and _over(running[0]):
             running.popleft()
         view = self._quick if len(running) < _DEEP_QUEUE else self._library.slow
         if status := getattr(view, function)(self._handle, call, pool.on_host, byref(handle)):
             raise self._library.error(status)
-        job = _CudaJob(self._stream, handle, count, uses)
+        job = _CudaJob(self._stream, handle, count, results, uses)
         running.append(job)
         return job
 

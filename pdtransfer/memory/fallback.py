@@ -22,8 +22,10 @@ _NAP_S = 50e-6
 class _TorchJob(Job):
     __slots__ = ("_event", "_result", "_uses")
 
-    def __init__(self, event: torch.cuda.Event, result: torch.Tensor, uses: object) -> None:
-        super().__init__(None)
+    def __init__(
+        self, event: torch.cuda.Event, result: torch.Tensor, count: int, uses: object
+    ) -> None:
+        super().__init__(None, count)
         self._event, self._result, self._uses = event, result, uses
 
     def done(self) -> bool:
@@ -62,22 +64,25 @@ class TorchBackend(Backend):
     def copy(self, copy: Copy) -> Job:
         if status := self._library.quick.pdt_check_copy(copy.encode(copy.pool.address)):
             raise self._library.error(status)
-        return self._run(lambda: reference.copy_chunks(copy), (copy.kv, copy.pool.tensor))
+        uses = copy.kv, copy.pool.tensor
+        return self._run(lambda: reference.copy_chunks(copy), len(copy.chunks), uses)
 
     def scan(self, pool: Pool, pages: Sequence[int], lengths: Sequence[int]) -> Job:
         call = encode_scan(pool.address, pool.page_bytes, pool.pages, pages, lengths)
         if status := self._library.quick.pdt_check_scan(call):
             raise self._library.error(status)
-        memory = pool.tensor
-        return self._run(lambda: reference.scan(memory, pages, lengths, self._device), memory)
+        memory, count = pool.tensor, len(pages)
+        return self._run(
+            lambda: reference.scan(memory, pages, lengths, self._device), count, memory
+        )
 
-    def _run(self, work: Callable[[], torch.Tensor], uses: object) -> Job:
+    def _run(self, work: Callable[[], torch.Tensor], count: int, uses: object) -> Job:
         if self._torch_stream is None:
-            return Job(reference.unsigned(work()))
+            return Job(reference.unsigned(work()), count)
         try:
             with torch.cuda.stream(self._torch_stream):
                 result = work().to("cpu", non_blocking=True)
-                job = _TorchJob(self._torch_stream.record_event(), result, uses)
+                job = _TorchJob(self._torch_stream.record_event(), result, count, uses)
         except RuntimeError as error:
             # What was launched before the failure must not write to pages that are given back.
             self.close()

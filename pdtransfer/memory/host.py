@@ -19,6 +19,7 @@ from pdtransfer.memory.scan import KEEP_GIL_BYTES, scan_host
 
 class HostBackend(Backend):
     kernel = "cpp"
+    codec_pays_below_bytes_per_s = 1.25e9
 
     def __init__(self) -> None:
         self._library = host_library()
@@ -29,10 +30,10 @@ class HostBackend(Backend):
         tokens = min(count * copy.chunk_tokens, copy.end_token)
         nbytes = tokens * region.layers * region.heads * copy.kv.cell_bytes
         view = library.quick if nbytes <= KEEP_GIL_BYTES else library.slow
-        sums = (c_uint64 * count)()
+        sums = (c_uint64 * copy.results)()
         if status := view.pdt_host_copy(call, sums):
             raise library.error(status)
-        return Job(sums[:])
+        return Job(sums[:], count)
 
     def scan(self, pool: Pool, pages: Sequence[int], lengths: Sequence[int]) -> Job:
         return Job(scan_host(pool.address, pool.page_bytes, pool.pages, pages, lengths))

@@ -8,10 +8,11 @@ from pdtransfer.errors import UsageError
 class Job:
     """A host job is born done. The GPU's kinds override `done` and `wait`."""
 
-    __slots__ = ("_sums",)
+    __slots__ = ("_count", "_sums")
 
-    def __init__(self, sums: list[int] | None) -> None:
-        self._sums = sums
+    def __init__(self, sums: list[int] | None, count: int | None = None) -> None:
+        """`sums` has `count` checksums, and then any lengths. By default all are checksums."""
+        self._sums, self._count = sums, count
 
     def done(self) -> bool:
         """Never blocks. Raises TransferFailed after a device error."""
@@ -22,6 +23,13 @@ class Job:
 
     def checksums(self) -> list[int]:
         """One unsigned 64-bit value for each chunk."""
+        return self._results()[: self._count]
+
+    def lengths(self) -> list[int]:
+        """After a compressed pack, the bytes that each chunk takes, or its raw length."""
+        return self._results()[len(self.checksums()) :]
+
+    def _results(self) -> list[int]:
         if not self.done() or self._sums is None:
             raise UsageError("the job is still running; ask for checksums once done() is true")
         return self._sums

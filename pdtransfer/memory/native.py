@@ -10,7 +10,7 @@ from typing import Any
 
 from pdtransfer.errors import ConfigError, PDError, TransferFailed, UsageError
 
-ABI = 5
+ABI = 6
 PENDING = 1
 _USAGE = -1
 
@@ -18,6 +18,7 @@ _Signatures = dict[str, tuple[Any, ...]]  # the result, then the arguments
 _HOST: _Signatures = {
     "pdt_host_copy": (c_int, c_char_p, c_void_p),
     "pdt_host_scan": (c_int, c_char_p, c_void_p),
+    "pdt_host_decompress": (c_int, c_void_p, c_int64, c_void_p, c_int64),
     "pdt_check_copy": (c_int, c_char_p),
     "pdt_check_scan": (c_int, c_char_p),
     "pdt_host_limit_width": (c_int, c_int),

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from pdtransfer.memory import reference_codec
 from pdtransfer.memory.backend import Copy
 from pdtransfer.memory.paged import PagedKV
 
@@ -49,12 +50,12 @@ def scan(
 
 
 def copy_chunks(copy: Copy) -> torch.Tensor:
-    """Carry out a copy that has been checked, and return its checksums."""
+    """Carry out a copy that has been checked, and return its checksums and any lengths."""
     kv, region = copy.kv, copy.region
     heads = slice(region.first_head, region.first_head + region.heads)
     layers = kv.layers[region.first_layer : region.first_layer + region.layers]
     views = [_as_bytes(kv, layer)[heads] for layer in layers]
-    sums = torch.empty(len(copy.chunks), dtype=torch.int64, device=kv.device)
+    sums = torch.empty(copy.results, dtype=torch.int64, device=kv.device)
     for j, (chunk, page) in enumerate(zip(copy.chunks, copy.pages, strict=True)):
         start = chunk * copy.chunk_tokens
         end = min(start + copy.chunk_tokens, copy.end_token)
@@ -66,15 +67,21 @@ def copy_chunks(copy: Copy) -> torch.Tensor:
         shape = (region.layers, region.heads, end - start, *views[0].shape[3:])
         packed = torch.zeros(shape, dtype=torch.uint8, device=kv.device)
         flat = packed.view(-1)
-        place = copy.pool.tensor[page, region.offset : region.offset + len(flat)]
+        room = min(len(flat), copy.codec_room or len(flat))
+        place = copy.pool.tensor[page, region.offset : region.offset + room]
         if copy.unpack:
-            flat.copy_(place, non_blocking=True)
+            flat[:room].copy_(place, non_blocking=True)
+            if copy.codec_room:
+                flat.copy_(reference_codec.decompress(flat[:room], len(flat)))
             for view, ids, source in zip(views, blocks, packed, strict=True):
                 view[:, ids, slots] = source[:, live - start :]
         else:
             for view, ids, target in zip(views, blocks, packed, strict=True):
                 target[:, live - start :] = view[:, ids, slots]
-            place.copy_(flat, non_blocking=True)
+            sent = reference_codec.compress(flat, room) if copy.codec_room else flat
+            place[: len(sent)].copy_(sent[:room], non_blocking=True)
+            if copy.codec_room:
+                sums[len(copy.chunks) + j] = len(sent)
         sums[j] = checksum(flat)
     return sums
 

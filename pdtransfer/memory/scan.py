@@ -1,4 +1,4 @@
-"""Checksums of host memory. It needs no torch, so the cache server can use it."""
+"""Reads of plain host memory. They need no torch, so the cache server can use them."""
 
 from __future__ import annotations
 
@@ -23,6 +23,13 @@ def scan_host(
     if status := view.pdt_host_scan(call, sums):
         raise library.error(status)
     return sums[:]
+
+
+def decompress_host(target: int, nbytes: int, source: int, room: int) -> None:
+    """One slice, between two addresses."""
+    library = host_library()
+    if status := library.slow.pdt_host_decompress(target, nbytes, source, room):
+        raise library.error(status)
 
 
 def encode_scan(

@@ -48,6 +48,7 @@ class Stream:
         backend = _choose_backend(self.device, torch_stream, reference)
         self._backend: Backend | None = backend
         self.kernel: str = backend.kernel
+        self.codec_pays_below_bytes_per_s: float = backend.codec_pays_below_bytes_per_s
 
     def enter_thread(self) -> None:
         """Give the calling thread the device's context, which UCX takes for granted."""
@@ -86,14 +87,18 @@ class Stream:
         end_token: int,
         first_token: int = 0,
         chunk_rows: int | None = None,
+        codec_room: int = 0,
     ) -> Job:
         """Copy chunks[j] to pages[j]. Blocks wholly before `first_token` are packed as zeros.
 
         Where a cache's rows are not tokens, all is counted in rows, and a chunk has `chunk_rows`.
+
+        With `codec_room`, each slice is compressed into less than that, and the job has `lengths`.
+        One that does not fit has its raw length, and is packed raw if the room is that large.
         """
-        size = chunk_rows or self.chunk_tokens
+        rows = chunk_rows or self.chunk_tokens, first_token, end_token
         return self._copy(
-            Copy(kv, pool, region, block_ids, chunks, pages, size, first_token, end_token, False)
+            Copy(kv, pool, region, block_ids, chunks, pages, *rows, False, codec_room)
         )
 
     def unpack(
@@ -107,12 +112,14 @@ class Stream:
         end_token: int,
         first_token: int = 0,
         chunk_rows: int | None = None,
+        codec_room: int = 0,
     ) -> Job:
-        """Copy pages[j] to chunks[j]. Blocks wholly before `first_token` are left as they are."""
-        size = chunk_rows or self.chunk_tokens
-        return self._copy(
-            Copy(kv, pool, region, block_ids, chunks, pages, size, first_token, end_token, True)
-        )
+        """Copy pages[j] to chunks[j]. Blocks wholly before `first_token` are left as they are.
+
+        `codec_room` is for slices that a pack has shrunk, and not for those that stayed raw.
+        """
+        rows = chunk_rows or self.chunk_tokens, first_token, end_token
+        return self._copy(Copy(kv, pool, region, block_ids, chunks, pages, *rows, True, codec_room))
 
     def checksum(self, pool: Pool, pages: Sequence[int], lengths: Sequence[int]) -> Job:
         """The checksum of the first lengths[j] bytes of pages[j]."""
