@@ -22,6 +22,7 @@ from pdtransfer.stats import BUCKETS_S, Stats
 COUNTERS = {
     "completed_requests": "Requests whose chunks have all arrived.",
     "sent_bytes": "Bytes written to receivers.",
+    "saved_bytes": "Bytes that compression has kept off the link.",
     "received_bytes": "Bytes of chunks that became readable.",
     "loaded_tokens": "Tokens unpacked into the engine's blocks.",
     "skipped_chunks": "Chunks not sent, because the receiver had them or did not need them.",
@@ -40,6 +41,9 @@ def families(sources: Iterable[tuple[Mapping[str, str], Stats]]) -> Iterator[Met
         n: CounterMetricFamily(f"pdtransfer_{n}", h, labels=names) for n, h in COUNTERS.items()
     }
     up = GaugeMetricFamily("pdtransfer_up", "0 after an internal error stopped it.", labels=names)
+    ratio = GaugeMetricFamily(
+        "pdtransfer_compression_ratio", "KV bytes for each byte sent, so far.", labels=names
+    )
     by_state = [*names, "state"]
     pages = GaugeMetricFamily("pdtransfer_pages", "The pool's pages.", labels=by_state)
     requests = GaugeMetricFamily("pdtransfer_requests", "Requests under way.", labels=by_state)
@@ -51,6 +55,8 @@ def families(sources: Iterable[tuple[Mapping[str, str], Stats]]) -> Iterator[Met
     for labels, stats in listed:
         values = list(labels.values())
         up.add_metric(values, stats.is_running)
+        if stats.sent_bytes:
+            ratio.add_metric(values, 1 + stats.saved_bytes / stats.sent_bytes)
         for name, counter in counters.items():
             counter.add_metric(values, getattr(stats, name))
         for state in PAGE_STATES:
@@ -62,7 +68,7 @@ def families(sources: Iterable[tuple[Mapping[str, str], Stats]]) -> Iterator[Met
         for stage, seen in stats.latency.items():
             buckets = list(zip(edges, accumulate(seen.counts), strict=True))
             latency.add_metric([*values, stage], buckets, seen.total_s)
-    yield from (*counters.values(), up, pages, requests, failures, latency)
+    yield from (*counters.values(), up, ratio, pages, requests, failures, latency)
 
 
 class _Live(Collector):

@@ -42,6 +42,7 @@ class Stats:
     failures: dict[str, int] = field(default_factory=dict)
     latency: dict[str, Latency] = field(default_factory=dict)
     is_running: bool = True  # False once it is closed, or has stopped after an internal error
+    saved_bytes: int = 0  # that compression has kept off the link, and so out of sent_bytes
 
     def observe(self, stage: str, seconds: float) -> None:
         latency = self.latency.get(stage) or self.latency.setdefault(stage, Latency())

@@ -105,6 +105,21 @@ class Cache:
         return slice(None), blocks, position % self.block
 
 
+class Compressible(Cache):
+    """Its values lie close together, as real KV's do. From a NOISE token on they are spread out."""
+
+    NOISE, CHUNK_BYTES = 50_000, 4 * CHUNK_BYTES
+
+    def __init__(self, blocks=256, **options):
+        super().__init__(blocks, dim=4 * DIM, **options)
+
+    def _truth(self, tokens):
+        spread = super()._truth(tokens)
+        close = torch.where(spread % 61 == 0, spread, 0x3E00 + spread % 0x200)
+        is_noise = (torch.tensor(tokens, dtype=torch.int64) == self.NOISE).cumsum(0) > 0
+        return torch.where(is_noise.view(1, -1, 1, 1), spread, close)
+
+
 class State:
     """One recurrent state of some layers and heads, in poisoned blocks. It serves as a Cache."""
 

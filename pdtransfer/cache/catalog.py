@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from math import inf
 
-from pdtransfer.cache.entry import Epoch, Label, Name
-from pdtransfer.cache.shards import SHARD_BYTES, Shard
+from pdtransfer.cache.entry import COMPRESSED_VERSION, VERSION, Epoch, Label, Name
+from pdtransfer.cache.shards import SHARD_BYTES, Shard, compressed_rooms
+from pdtransfer.core.ledger import Chunk
 
 _MOST_SHARDS = 1 << 16
 
@@ -59,9 +60,15 @@ class Catalog:
         family = self.family(name)
         return self.cleared, family.cleared if family else 0
 
-    def label(self, name: Name, checksums: bytes = b"") -> Label:
+    def is_compressed(self, name: Name, page_bytes: int) -> bool:
+        """Its size tells. An entry that is compressed has always described its shard."""
+        return bool(self.family(name) and compressed_rooms(self.shard(name), page_bytes))
+
+    def label(self, chunk: Chunk) -> Label:
+        name = chunk.key
+        version = COMPRESSED_VERSION if self.is_compressed(name, chunk.page_bytes) else VERSION
         description = self.shard(name).description if self.family(name) else b""
-        return Label(name, self.epoch(name), description, checksums)
+        return Label(name, self.epoch(name), description, chunk.checksums or b"", version)
 
     def recall(self, label: Label) -> None:
         """From an entry that was stored before this server started."""

@@ -46,6 +46,7 @@ class CacheClient(Connection):
             pool_pages=pages,
             batch_bytes=_HOST_BATCH_BYTES if on_host else sys.maxsize,
             launches_block=on_host,
+            compresses=config.pd_compression == "on",
         )
         self.loop.resources.callback(self.mover.close)
         self.loop.start(self.machine, self.mover)

@@ -8,6 +8,7 @@ import struct
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple
 
 from pdtransfer.cache import messages as wire
@@ -21,13 +22,14 @@ from pdtransfer.core.actions import (
     Map,
     Mapped,
     Pack,
+    Packed,
     Resolve,
     Tables,
     Unpack,
     Write,
 )
 from pdtransfer.core.base import SendFuture, log
-from pdtransfer.core.messages import HOST, SKIP, Process
+from pdtransfer.core.messages import CODEC, HOST, SKIP, Process
 from pdtransfer.core.pages import Pages
 from pdtransfer.errors import (
     Cancelled,
@@ -51,6 +53,7 @@ class SavedPrompt:
     sections: Sequence[Section]
     prompts: list[Prompt]  # as each section keys it. They share their tokens
     is_cancelled: bool = False
+    stays_raw: bool = False  # since one of its chunks did not shrink enough
 
 
 @dataclass(eq=False, slots=True)
@@ -80,7 +83,7 @@ class _Route(NamedTuple):
     is_mapped: bool  # the server's memory, into ours
     metadata: bytes = b""
     address: int = 0
-    page_bytes: int = 0  # of the server's pages, for the section that is being moved
+    page_bytes: int = 0  # of the server's pages, for the batch that is being moved
 
     @property
     def memory(self) -> Mapped | None:
@@ -116,12 +119,13 @@ class Copies:
         pool_pages: int,
         batch_bytes: int,
         launches_block: bool,
+        compresses: bool = False,
     ) -> None:
         """Our pool is used only with a server on another host. `launches_block` on the CPU, where
-        a launch is the copy itself."""
+        a launch is the copy itself. It loads compressed chunks even if it never `compresses`."""
         self._machine, self._layout, self._process = machine, layout, process
         self._batch_bytes, self._launches_block = batch_bytes, launches_block
-        self._page_bytes = page_bytes(layout)
+        self._page_bytes, self._compresses = page_bytes(layout), compresses
         self.layer_groups = max(x.layer_group for x in sections_of(layout)[0].slices) + 1
         self.pages = Pages(pool_pages, rotate=False)
         self._boot, self._attached = "", Outcome()
@@ -140,9 +144,10 @@ class Copies:
             stored = 0
             for share, first in shares:
                 while first < len(share.keys) // KEY_BYTES:  # again for more than the RAM holds
+                    was_raw = saved.stays_raw
                     answered, count = yield from self._save(saved, step, share, first)
                     first, stored = first + answered, stored + count
-                    if not count:
+                    if not count and saved.stays_raw == was_raw:
                         break
             return stored
         except UsageError:
@@ -184,22 +189,22 @@ class Copies:
             locate=True,
             in_spans=True,
             described=shards.described([shard]),
+            codec=CODEC,
         )
         chunks = missing[: reply.count]
         damaged: list[int] = []
         try:
             if not chunks:
                 raise PeerLost("the cache no longer holds these chunks")
-            route = (yield from self._route(reply.boot))._replace(page_bytes=shard.page_bytes)
+            server = yield from self._route(reply.boot)
             sums = dict(zip(chunks, reply.checksums, strict=False))
-            for span in self._spans(len(chunks), route):
+            for span, route in self._spans(reply.sizes or [shard.page_bytes] * len(chunks), server):
                 batch = yield from self._borrow(route, chunks[span], reply.slots[span], spare=0)
                 try:
                     yield from self._exchange(route, batch, is_read=True)
                     futures = load.layer_groups if batch.chunks[-1] == missing[-1] else ()
-                    places = yield from self._unpack(
-                        route, load, _runs(share, batch, sums), futures
-                    )
+                    runs = _runs(share, route, batch, sums)
+                    places = yield from self._unpack(route, load, runs, futures)
                     damaged = [place // share.section.entries_a_chunk for place in places]
                 finally:
                     self._give_back(route, batch.pages)
@@ -217,7 +222,10 @@ class Copies:
         machine, shard = self._machine, share.section.shard
         names, described = (*machine.next_id(), shard.id.hex()), shards.described([shard])
         keys = share.section.reach.in_use(share.keys, first)
-        reply = yield wire.CacheReserve(*names, shard.page_bytes, *keys, self._process, described)
+        smaller = share.section.compressed_bytes if self._compresses and not saved.stays_raw else 0
+        reply = yield wire.CacheReserve(
+            *names, shard.page_bytes, *keys, self._process, described, smaller
+        )
         pages = {index: page for index, page in enumerate(reply.slots, first) if page != SKIP}
         chunks, remote_pages = list(pages), list(pages.values())
         if not chunks:
@@ -225,18 +233,23 @@ class Copies:
         checksums: list[bytes] = []
         is_still_written = False
         try:
-            route = (yield from self._route(reply.boot))._replace(page_bytes=shard.page_bytes)
-            for span in self._spans(len(chunks), route):
+            server = yield from self._route(reply.boot)
+            sizes = [smaller if reply.sizes else shard.page_bytes] * len(chunks)
+            for span, route in self._spans(sizes, server):
                 # A save can wait for layers that are computed only after a load, so it leaves room.
                 spare = self.pages.total // 2
                 batch = yield from self._borrow(route, chunks[span], remote_pages[span], spare)
                 try:
-                    rows = yield from self._pack(route, saved, step, _runs(share, batch, {}))
+                    runs = _runs(share, route, batch, {})
+                    packed = yield from self._pack(route, saved, step, runs)
                     yield from self._exchange(route, batch, is_read=False)
                 finally:
                     is_still_written = not batch.pages
                     self._give_back(route, batch.pages)
-                checksums += [struct.pack(f"<{len(x)}Q", *x) for x in zip(*rows, strict=True)]
+                checksums += (fitting := _entries_checksums(runs, packed))
+                if len(fitting) < len(batch.chunks):
+                    saved.stays_raw = True  # so the rest is reserved again, in larger pages
+                    return chunks[len(checksums)] - first, len(checksums)
         finally:
             if not is_still_written:  # otherwise the server must keep its pages in quarantine
                 machine.finish(reply, checksums=checksums)
@@ -248,7 +261,7 @@ class Copies:
 
     def _pack(
         self, route: _Route, saved: SavedPrompt, step: SaveStep, runs: list[Run]
-    ) -> Operation[list[list[int]]]:
+    ) -> Operation[Packed]:
         """Each layer group is launched as soon as it is computed."""
         machine, launched = self._machine, list[tuple[list[Run], Outcome]]()
         deadline = machine.now + machine.limits.lease_s
@@ -274,10 +287,13 @@ class Copies:
             if is_revoked():
                 raise Cancelled("the save was called off")
             raise DeadlineExceeded("the layers of a save were never computed")
-        rows: dict[Slice, list[int]] = {}
+        sums: dict[Slice, list[int]] = {}
+        lengths: dict[Slice, list[int]] = {}
         for ours, done in launched:
-            rows |= dict(zip([run.piece for run in ours], (yield from done.wait()), strict=True))
-        return [rows[run.piece] for run in runs]
+            packed, pieces = (yield from done.wait()), [run.piece for run in ours]
+            sums.update(zip(pieces, packed.checksums, strict=True))
+            lengths.update(zip(pieces, packed.lengths, strict=True))
+        return Packed([sums[run.piece] for run in runs], [lengths[run.piece] for run in runs])
 
     def _unpack(
         self, route: _Route, load: CacheLoad, runs: list[Run], futures: Sequence[Future[None]]
@@ -328,10 +344,15 @@ class Copies:
             raise PeerLost("the cache server restarted")
         return route
 
-    def _spans(self, count: int, route: _Route) -> Iterator[slice]:
-        most = max(self._batch_bytes // route.page_bytes, 1)
-        most = min(most, count if route.is_mapped else self.pages.total // 2)
-        return (slice(first, first + most) for first in range(0, count, most))
+    def _spans(self, sizes: list[int], route: _Route) -> Iterator[tuple[slice, _Route]]:
+        """Cuts pages of these sizes into batches of one size, each with its route."""
+        end = 0
+        for size, alike in groupby(sizes):
+            start, end = end, end + len(list(alike))
+            most = max(self._batch_bytes // size, 1)
+            most = min(most, end if route.is_mapped else self.pages.total // 2)
+            for first in range(start, end, most):
+                yield slice(first, min(first + most, end)), route._replace(page_bytes=size)
 
     def _borrow(
         self, route: _Route, chunks: list[int], remote_pages: list[int], spare: int
@@ -376,7 +397,18 @@ class Copies:
         self._give_back(route, pages)
 
 
-def _runs(share: _Share, batch: _Batch, stored: Mapping[int, bytes]) -> list[Run]:
+def _entries_checksums(runs: list[Run], packed: Packed) -> list[bytes]:
+    """Those of each chunk as the server keeps them, up to the first that did not fit its page."""
+    entries = []
+    by_chunk = zip(*packed.checksums, strict=True), zip(*packed.lengths, strict=True)
+    for sums, lengths in zip(*by_chunk, strict=True):
+        if any(0 < run.codec_room <= length for run, length in zip(runs, lengths, strict=True)):
+            break
+        entries.append(struct.pack(f"<{len(sums)}Q", *sums))
+    return entries
+
+
+def _runs(share: _Share, route: _Route, batch: _Batch, stored: Mapping[int, bytes]) -> list[Run]:
     """`stored` has the checksums that these chunks were saved with, if they are being loaded."""
     count, entries = len(share.section.slices), []
     for index, page in zip(batch.chunks, batch.pages, strict=True):
@@ -386,4 +418,4 @@ def _runs(share: _Share, batch: _Batch, stored: Mapping[int, bytes]) -> list[Run
         )
         sums = struct.unpack(f"<{count}Q", packed) if len(packed) == 8 * count else (None,) * count
         entries.append(Entry(key.hex(), index, page, sums))
-    return share.section.runs(entries, share.first_token)
+    return share.section.runs(entries, share.first_token, route.page_bytes)

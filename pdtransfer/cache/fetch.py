@@ -15,6 +15,7 @@ from pdtransfer.cache.resharding import Recipe, Reshard
 from pdtransfer.cache.search import find_recipe, sources_of
 from pdtransfer.cache.tiers import Tiers
 from pdtransfer.core.ledger import Chunk
+from pdtransfer.core.messages import CODEC
 from pdtransfer.core.states import PageState
 
 _MOST_SPAN_BYTES = 1 << 30
@@ -51,11 +52,16 @@ class Fetch:
             return self.pursue(claim, request, hurry, now)  # another claim had brought it
         if claim.ready < len(wanted) and now < claim.deadline:
             return None
+        if request.codec != CODEC and (raw := self._leading_raw(claim)) < claim.ready:
+            claim.ready, claim.beyond = raw, 0
         count = claim.ready // shards
         if request.locate:
             ours = [claim.pinned[name] for name in wanted[: count * shards : shards]]
             pages, checksums = [x.page for x in ours], [x.checksums for x in ours]
-            return {"count": count, "slots": pages, "checksums": checksums}
+            answer = {"count": count, "slots": pages, "checksums": checksums}
+            if any(map(self._is_compressed, ours)):
+                answer["sizes"] = [x.page_bytes for x in ours]
+            return answer
         longer = (claim.ready + claim.beyond) // shards if claim.ready == len(wanted) else 0
         if request.in_spans and 0 < count < longer:
             # Its ranks will load it span by span, and need the room that its pins would take.
@@ -72,6 +78,13 @@ class Fetch:
             elif all(map(_is_readable, sources)):
                 del self._to_build[chunk]
                 self._tiers.out.append(Reshard(recipe, sources, chunk, done))
+
+    def _is_compressed(self, chunk: Chunk) -> bool:
+        return self._tiers.catalog.is_compressed(chunk.key, chunk.page_bytes)
+
+    def _leading_raw(self, claim: Claim) -> int:
+        chunks = (claim.pinned[name] for name in claim.wanted[: claim.ready])
+        return next((n for n, x in enumerate(chunks) if self._is_compressed(x)), claim.ready)
 
     def _bring_all(self, claim: Claim, request: wire.CacheLookup, hurry: bool, now: float) -> bool:
         """Cuts the claim short where it must. True if it has to wait for its first page."""
@@ -153,7 +166,7 @@ class Fetch:
             if chunk:
                 self._build(chunk, recipe, [claim.pinned[each] for each in names])
         elif remote and remote.holds(name, now):
-            if chunk := self._room.take(name, tiers.catalog.shard(name).page_bytes, hurry):
+            if chunk := self._room.take(name, remote.page_bytes(name), hurry):
                 remote.get(chunk)
         else:
             raise _Lost

@@ -14,6 +14,7 @@ from pdtransfer.cache.sections import FULL, Reach, sections_of
 from pdtransfer.cache.session import ClientMachine, Operation
 from pdtransfer.cache.shards import Shard, described, keys_of
 from pdtransfer.config import PDConfig
+from pdtransfer.core.messages import CODEC
 from pdtransfer.errors import PDError, UsageError
 from pdtransfer.model.keys import KEY_BYTES, KeyExtras, KeySpace, Tokens
 from pdtransfer.model.layout import Layout
@@ -103,6 +104,7 @@ class _Search:
             in_spans=True,
             described=described(shards),
             survey=survey,
+            codec=CODEC,
         )
 
 

@@ -213,17 +213,19 @@ class CacheMachine(Machine):
     def _reserve(
         self, claim: Claim, request: wire.CacheReserve, hurry: bool, now: float
     ) -> dict[str, Any] | None:
-        tiers, room = self.tiers, self._room
+        tiers, room, size = self.tiers, self._room, request.compressed_bytes
+        if not (is_compressed := tiers.catalog.is_compressed(bytes.fromhex(request.shard), size)):
+            size = request.slot_bytes
         for name in () if claim.cleared else claim.prefix[request.first + len(claim.pages) :]:
             is_here = name in tiers or name in tiers.saving or name in tiers.reading
             if is_here or (self.remote and self.remote.holds(name, now)):
                 claim.pages.append(SKIP)
                 continue
-            chunk = room.take(name, request.slot_bytes, hurry)
+            chunk = room.take(name, size, hurry)
             if chunk is None and not claim.filling:
                 for save in [x for x in self._waiting if isinstance(x.request, wire.CacheReserve)]:
                     room.give_way(save, save.prefix, now)
-                chunk = room.take(name, request.slot_bytes, hurry)
+                chunk = room.take(name, size, hurry)
             if chunk:
                 tiers.saving[name] = chunk
                 claim.filling.append(chunk)
@@ -233,7 +235,7 @@ class CacheMachine(Machine):
             else:
                 return None
         del claim.prefix[request.first + len(claim.pages) :]
-        return {"slots": claim.pages}
+        return {"slots": claim.pages, "sizes": [size] * len(claim.pages) * is_compressed}
 
     def _finish(self, message: wire.CacheFinish, now: float) -> None:
         claim = self._claims.get((message.client, message.number))

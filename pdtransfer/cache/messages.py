@@ -56,6 +56,7 @@ class CacheLookup(Request):
     described: Described = field(default_factory=list)
     # Only say which chunks from `first` on all shards hold, gaps or not, and pin nothing.
     survey: bool = False
+    codec: int = 0  # that the client can unpack. Without it, a hit ends at a compressed chunk
 
 
 class CacheReserve(Request):
@@ -67,6 +68,7 @@ class CacheReserve(Request):
     first: Index = 0
     process: Process | None = None
     described: Described = field(default_factory=list)
+    compressed_bytes: Count = 0  # a smaller size to take instead, if the server knows of such
 
 
 class CacheFinish(Request):
@@ -125,6 +127,7 @@ class CacheResponse(Message):
     stats: CacheStats | None = None
     held: list[int] = field(default_factory=list)  # the answer to a survey
     error: Fault | None = None
+    sizes: list[int] = field(default_factory=list)  # of each slot, unless all are the shard's own
 
 
 _decoder = msgspec.msgpack.Decoder(

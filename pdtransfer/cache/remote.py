@@ -19,7 +19,7 @@ from math import inf
 from typing import Any, NamedTuple
 
 from pdtransfer.cache.catalog import Family
-from pdtransfer.cache.entry import VERSION, Label, Name
+from pdtransfer.cache.entry import HEADER_BYTES, VERSION, Label, Name
 from pdtransfer.cache.messages import TierStats
 from pdtransfer.cache.tiers import Tiers
 from pdtransfer.core.actions import Done
@@ -61,6 +61,13 @@ class Value(NamedTuple):
     nbytes: int
 
 
+class _Seen(NamedTuple):
+    """That the store has a chunk."""
+
+    at: float = -inf
+    page_bytes: int = 0  # 0 if that is not known
+
+
 @dataclass(eq=False, slots=True)
 class _Call:
     method: str
@@ -76,7 +83,7 @@ class RemoteTier:
         self.stats, self.is_up = TierStats(), True
         self.unsent: dict[Name, None] = {}
         self.published: dict[str, int] = {}  # the clears that the store is known to hold
-        self._known: OrderedDict[Name, float] = OrderedDict()  # there, as of when
+        self._known: OrderedDict[Name, _Seen] = OrderedDict()
         self._to_get: dict[Chunk, None] = {}
         self._calls: dict[_Call, None] = {}
         self._synced = OrderedDict.fromkeys(self._catalog.families[-MOST_SYNCED:])
@@ -88,7 +95,12 @@ class RemoteTier:
 
     def holds(self, name: Name, now: float) -> bool:
         """As far as we have lately seen."""
-        return now < self._known.get(name, -inf) + _KNOWN_S
+        return now < self._known.get(name, _Seen()).at + _KNOWN_S
+
+    def page_bytes(self, name: Name) -> int:
+        """Of a chunk that it holds. With any odd size, a get will find the value damaged."""
+        size, catalog = self._known[name].page_bytes, self._catalog
+        return size if catalog.is_compressed(name, size) else catalog.shard(name).page_bytes
 
     def follow(self, family: Family) -> None:
         """The models that were last used are kept in sync."""
@@ -111,12 +123,12 @@ class RemoteTier:
     def find(self, names: list[Name], found: Callable[[set[Name]], None], now: float) -> None:
         """`found` is not called if the tier goes down first."""
 
-        def answered(answers: list[bool], now: float) -> None:
-            for name, is_there in zip(names, answers, strict=True):
-                self._note(name, is_there, now)
-            found({name for name, is_there in zip(names, answers, strict=True) if is_there})
+        def answered(sizes: list[int | None], now: float) -> None:
+            for name, size in zip(names, sizes, strict=True):
+                self._note(name, size is not None, max((size or 0) - HEADER_BYTES, 0), now)
+            found({name for name, size in zip(names, sizes, strict=True) if size is not None})
 
-        self._call("exists", (list(map(self._key, names)),), [], answered, now)
+        self._call("sizes", (list(map(self._key, names)),), [], answered, now)
 
     def get(self, chunk: Chunk) -> None:
         self._tiers.begin_reading(chunk)
@@ -218,18 +230,18 @@ class RemoteTier:
         assert family is not None
         return f"{_ROOT}/{self._catalog.cleared}/{family.id}/{family.cleared}/{name.hex()}"
 
-    def _note(self, name: Name, is_there: bool, now: float) -> None:
-        self._known.pop(name, None)
+    def _note(self, name: Name, is_there: bool, page_bytes: int, now: float) -> None:
+        before = self._known.pop(name, _Seen())
         if is_there:
-            self._known[name] = now
+            self._known[name] = _Seen(now, page_bytes or before.page_bytes)
             if len(self._known) > _MOST_KNOWN:
                 self._known.popitem(last=False)
 
     def _move(self, method: str, chunks: list[Chunk], done: Any, now: float) -> None:
-        values = []
-        for x in chunks:
-            label = self._catalog.label(x.key, x.checksums or b"")
-            values.append(Value(self._key(x.key), label, x.page * x.page_bytes, x.page_bytes))
+        values = [
+            Value(self._key(x.key), self._catalog.label(x), x.page * x.page_bytes, x.page_bytes)
+            for x in chunks
+        ]
         if values:
             self._call(method, (values,), chunks, functools.partial(done, chunks), now)
 
@@ -238,7 +250,8 @@ class RemoteTier:
         for chunk, result in zip(chunks, results, strict=True):
             is_whole = isinstance(result, bytes)
             self.stats.errors += result is True
-            self._note(chunk.key, is_whole and chunk.state is PageState.FILLING, now)
+            is_there = is_whole and chunk.state is PageState.FILLING
+            self._note(chunk.key, is_there, chunk.page_bytes, now)
             self._tiers.end_filling(chunk, result if isinstance(result, bytes) else None)
 
     def _was_put(self, chunks: list[Chunk], results: list[bool | None], now: float) -> None:
@@ -247,7 +260,8 @@ class RemoteTier:
         self.stats.stored_chunks += results.count(True)
         self.stats.errors += results.count(False)
         for chunk, result in zip(chunks, results, strict=True):
-            self._note(chunk.key, result is not False and chunk.state is PageState.READABLE, now)
+            is_there = result is not False and chunk.state is PageState.READABLE
+            self._note(chunk.key, is_there, chunk.page_bytes if result else 0, now)
 
     # ---- records
 

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from pdtransfer.cache.shards import SHARD_BYTES, Shard
+from pdtransfer.cache.shards import SHARD_BYTES, Shard, compressed_rooms
 from pdtransfer.core.actions import Done
 from pdtransfer.core.ledger import Chunk
 from pdtransfer.model.parts import keyed
@@ -40,6 +40,16 @@ class Reshard(NamedTuple):
     done: Done
 
 
+class Memory(NamedTuple):
+    """What resharding does with bytes, by their addresses. The simulation has its own."""
+
+    ram: int  # where the server's begins
+    allocate: Callable[[int], int]  # more, for as long as one chunk is being built
+    copy: Callable[[int, int, int], object]  # to, from, length
+    decompress: Callable[[int, int, int, int], None]  # to, length, from, room
+    checksum: Callable[[int, int], int]
+
+
 @functools.lru_cache(maxsize=4096)
 def recipe_for(target: Shard, available: tuple[Shard, ...]) -> Recipe | None:
     """None if those that are available lack some layer or head. The earlier are preferred."""
@@ -60,26 +70,41 @@ def recipe_for(target: Shard, available: tuple[Shard, ...]) -> Recipe | None:
     return Recipe(tuple(sources), tuple(ranges), target)
 
 
-def reshard(
-    action: Reshard, copy: Callable[[int, int, int], None], checksum: Callable[[int, int], int]
-) -> bytes | list[Chunk]:
-    """Carry one out, by `copy(to, from, length)` and `checksum(offset, length)` within the RAM.
-    The sources are verified after the copy, so that the new checksums vouch for what was read."""
+def reshard(action: Reshard, memory: Memory) -> bytes | list[Chunk]:
+    """Carry one out. The sources are verified after the copy, so that the new checksums vouch for
+    what was read. The new chunk is raw."""
     recipe, sources, chunk, _ = action
 
-    def checksums(shard: Shard, chunk: Chunk) -> bytes:
-        start, key = chunk.page * chunk.page_bytes, chunk.key[SHARD_BYTES:].hex()
+    def raw_address(shard: Shard, chunk: Chunk) -> int:
+        page = memory.ram + chunk.page * chunk.page_bytes
+        if not (rooms := compressed_rooms(shard, chunk.page_bytes)):
+            return page
+        raw = memory.allocate(shard.page_bytes)
+        for x, room in zip(shard.slices, rooms, strict=True):
+            memory.decompress(raw + x.target.offset, x.nbytes, page + room.start, len(room))
+        return raw
+
+    def checksums(shard: Shard, chunk: Chunk, start: int) -> bytes:
+        key, checksum = chunk.key[SHARD_BYTES:].hex(), memory.checksum
         sums = [keyed(checksum(start + x.target.offset, x.nbytes), key, x) for x in shard.slices]
         return struct.pack(f"<{len(sums)}Q", *sums)
 
     pairs = list(zip(recipe.sources, sources, strict=True))
-    if misfits := [source for shard, source in pairs if source.page_bytes != shard.page_bytes]:
+    if misfits := [source for shard, source in pairs if not _fits(shard, source.page_bytes)]:
         return misfits
-    target, *starts = (each.page * each.page_bytes for each in (chunk, *sources))
+    target, starts = raw_address(recipe.target, chunk), [raw_address(*pair) for pair in pairs]
     for source, source_offset, offset, nbytes in recipe.ranges:
-        copy(target + offset, starts[source] + source_offset, nbytes)
-    damaged = [source for shard, source in pairs if checksums(shard, source) != source.checksums]
-    return damaged or checksums(recipe.target, chunk)
+        memory.copy(target + offset, starts[source] + source_offset, nbytes)
+    damaged = [
+        source
+        for (shard, source), start in zip(pairs, starts, strict=True)
+        if checksums(shard, source, start) != source.checksums
+    ]
+    return damaged or checksums(recipe.target, chunk, target)
+
+
+def _fits(shard: Shard, page_bytes: int) -> bool:
+    return page_bytes == shard.page_bytes or bool(compressed_rooms(shard, page_bytes))
 
 
 def _heads(shard: Shard) -> Iterator[tuple[object, int, int]]:

@@ -13,11 +13,16 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from pdtransfer.cache.shards import Shard
+from pdtransfer.cache.messages import ALIGNMENT
+from pdtransfer.cache.shards import Shard, compressed_rooms
 from pdtransfer.model.keys import KEY_BYTES, KeyExtras, KeySpace, Prompt
 from pdtransfer.model.layout import KVGroup, Layout
-from pdtransfer.model.parts import Part, Run
+from pdtransfer.model.parts import Part, Run, is_compressible
 from pdtransfer.model.sharding import Slice
+
+# A compressed entry takes this much of a raw one, which leaves room for about one value in ten to
+# escape. One size for all, because pages of mixed sizes leave gaps in the server's RAM.
+_COMPRESSED_PERCENT = 74
 
 
 class Reach(NamedTuple):
@@ -67,15 +72,23 @@ class Section(NamedTuple):
     def entries_a_chunk(self) -> int:
         return self.space.chunk_tokens // self.entry_tokens
 
+    @property
+    def compressed_bytes(self) -> int:
+        """The size to give its compressed entries, or 0 if they would not shrink."""
+        size = -(-self.shard.page_bytes * _COMPRESSED_PERCENT // (100 * ALIGNMENT)) * ALIGNMENT
+        may = all(is_compressible(self.groups[x.target.group], x) for x in self.slices)
+        return size if may and compressed_rooms(self.shard, size) else 0
+
     def first_whole_entry(self, kept_from: int) -> int:
         """The first chunk that can be saved, if the engine has no tokens before `kept_from`."""
         size = self.space.chunk_tokens
         needed = min(self.reach.window or size, size)
         return -(-(kept_from + needed) // size) - 1
 
-    def runs(self, entries: Sequence[Entry], first_token: int) -> list[Run]:
-        """Blocks before `first_token` are neither read nor written. A state has one entry."""
-        step, runs = self.entries_a_chunk, []
+    def runs(self, entries: Sequence[Entry], first_token: int, page_bytes: int) -> list[Run]:
+        """Blocks before `first_token` are neither read nor written. A state has one entry.
+        Entries with a smaller page than the shard's are compressed."""
+        step, runs, rooms = self.entries_a_chunk, [], compressed_rooms(self.shard, page_bytes)
         # To the kernels, each stretch of entry_tokens is a chunk.
         places = [(entry.chunk + 1) * step - 1 for entry in entries]
         for number, piece in enumerate(self.slices):
@@ -86,7 +99,11 @@ class Section(NamedTuple):
             ]
             rows = group.rows(range(first_token, (places[-1] + 1) * self.entry_tokens), 0)
             size, first = _entry_rows(group, self.entry_tokens), places[0] if group.state else 0
-            runs.append(Run(piece, piece.target, parts, rows, size, first))
+            run = Run(piece, piece.target, parts, rows, size, first)
+            if rooms:
+                place = piece.target._replace(offset=rooms[number].start)
+                run = run._replace(place=place, codec_room=len(rooms[number]))
+            runs.append(run)
         return runs
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import queue
 import threading
 import time
@@ -18,7 +19,7 @@ from pdtransfer.cache.drives import ReadFile, UpdateFiles
 from pdtransfer.cache.machine import CacheMachine, Expose
 from pdtransfer.cache.recovery import open_disks, recall
 from pdtransfer.cache.remote import RemoteCall
-from pdtransfer.cache.resharding import Reshard, reshard
+from pdtransfer.cache.resharding import Memory, Reshard, reshard
 from pdtransfer.cache.store_process import StoreProcess
 from pdtransfer.cache.tiers import Tiers
 from pdtransfer.config import PDConfig
@@ -27,7 +28,7 @@ from pdtransfer.core.base import as_failure, log
 from pdtransfer.core.ledger import Chunk
 from pdtransfer.core.messages import HOST
 from pdtransfer.errors import ConfigError, NotAllowed
-from pdtransfer.memory.scan import scan_host
+from pdtransfer.memory.scan import decompress_host, scan_host
 from pdtransfer.runtime.agent import Agent
 from pdtransfer.runtime.huge_pages import HugePages
 from pdtransfer.runtime.loop import Loop, Performers, limits_of
@@ -174,12 +175,21 @@ class CacheServer:
         self.loop.call(update.done, (written, undeleted))
 
     def _reshard(self, action: Reshard) -> None:
-        base = address_of(self._shared.memory)
+        buffers: list[mmap.mmap] = []
 
-        def copy(target: int, source: int, nbytes: int) -> None:
-            ctypes.memmove(base + target, base + source, nbytes)
+        def allocate(nbytes: int) -> int:
+            buffers.append(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
+            return address_of(buffers[-1])
 
-        def checksum(offset: int, nbytes: int) -> int:
-            return scan_host(base + offset, nbytes, 1, [0], [nbytes])[0]
+        def checksum(address: int, nbytes: int) -> int:
+            return scan_host(address, nbytes, 1, [0], [nbytes])[0]
 
-        self.loop.call(action.done, reshard(action, copy, checksum))
+        ram = address_of(self._shared.memory)
+        try:
+            result = reshard(
+                action, Memory(ram, allocate, ctypes.memmove, decompress_host, checksum)
+            )
+        except OSError as error:
+            log.warning("cache: no memory to decompress a chunk for another split: %s", error)
+            result = []
+        self.loop.call(action.done, result)

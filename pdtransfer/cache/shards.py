@@ -15,6 +15,7 @@ from pdtransfer.errors import UsageError
 from pdtransfer.model import sharding
 from pdtransfer.model.keys import KEY_BYTES, Prompt
 from pdtransfer.model.layout import KVGroup, Layout, Size
+from pdtransfer.model.parts import least_compressed_bytes
 
 # A chunk is always stored as this many layer groups, so that engines with and without
 # use_layerwise share it. Like everything in this file, it is part of the SSD format.
@@ -101,6 +102,22 @@ class Shard(Struct, array_like=True, frozen=True, cache_hash=True, dict=True):
     @functools.cached_property
     def page_bytes(self) -> int:
         return -(-sum(piece.nbytes for piece in self.slices) // ALIGNMENT) * ALIGNMENT
+
+
+@functools.lru_cache(maxsize=4096)
+def compressed_rooms(shard: Shard, page_bytes: int) -> tuple[range, ...]:
+    """Where each slice lies in a compressed entry of that size. Empty if there can be none."""
+
+    def scaled(offset: int) -> int:
+        return offset * page_bytes // shard.page_bytes // 16 * 16
+
+    rooms = []
+    for piece in shard.slices:
+        start = piece.target.offset
+        rooms.append(range(scaled(start), scaled(start + piece.nbytes)))
+        if not least_compressed_bytes(piece.nbytes) < len(rooms[-1]) < piece.nbytes < 1 << 31:
+            return ()
+    return tuple(rooms) if page_bytes < shard.page_bytes and not page_bytes % ALIGNMENT else ()
 
 
 def described(shards: Iterable[Shard]) -> list[bytes]:

@@ -13,9 +13,10 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
+from itertools import compress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -70,6 +71,13 @@ class Store:
         if failures := [code for code in codes if code < 0]:
             raise PeerLost(f"its master does not answer (code {failures[0]})")
         return [code == 1 for code in codes]
+
+    def sizes(self, keys: list[str]) -> list[int | None]:
+        """None for a key that is absent. A compressed chunk's value is shorter than a raw one's."""
+        there = list(compress(keys, self.exists(keys)))
+        replicas = self._store.batch_get_replica_desc(there) if there else {}
+        sizes = {key: self._size(key, replicas.get(key, ())) for key in there}
+        return list(map(sizes.get, keys))
 
     def get(self, values: list[Value]) -> list[bytes | bool]:
         """For each, its checksums; or True for an error, and False if it is merely gone."""
@@ -163,6 +171,10 @@ class Store:
         with self._buffer() as (buffer, address):
             buffer[: len(data)] = data
             return bool(self._store.batch_upsert_from([key], [address], [len(data)], config) == [0])
+
+    def _size(self, key: str, replicas: Iterable[Any]) -> int:
+        in_ram = [x.get_memory_descriptor() for x in replicas if x.is_memory_replica()]
+        return int(in_ram[0].buffer_descriptor.size if in_ram else self._store.get_size(key))
 
     def _is_damage(self, value: Value, code: int) -> bool:
         """A value that is too short fails with the same code as a node that is dead."""

@@ -129,14 +129,14 @@ class Tiers:
     def read(self, drive: Drive, chunk: Chunk) -> None:
         self.begin_reading(chunk)
         done = functools.partial(self._was_read, drive, chunk)
-        self.out.append(ReadFile(drive.number, chunk, self.catalog.label(chunk.key), done))
+        self.out.append(ReadFile(drive.number, chunk, self.catalog.label(chunk), done))
 
     def update_files(self, now: float) -> None:
         for drive in [x for x in self.drives if not (x.is_updating or x.is_quiet)]:
             write, stamp = [], []
             for file in drive.next_writes():
                 self.ram.pin(chunk := self.ram.chunks[file.name])
-                write.append((file, chunk, self.catalog.label(file.name, chunk.checksums)))
+                write.append((file, chunk, self.catalog.label(chunk)))
             if now >= drive.stamp_at and drive.to_stamp:
                 stamp, drive.stamp_at = list(drive.to_stamp), now + _STAMP_EVERY_S
                 drive.to_stamp.clear()

@@ -56,6 +56,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "pd_cache_address": values.text,
     "pd_cache_remote": store_address.checked,
     "pd_model_id": values.text,
+    "pd_compression": values.switch,
     # These steer the loader, and are not fields of PDConfig.
     "enable_pd": values.boolean,
     "transfer_channel": values.text,

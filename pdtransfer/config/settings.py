@@ -52,6 +52,7 @@ class PDConfig:
     max_local_disk_size: float = 0.0
     pd_cache_address: str | None = None
     pd_cache_remote: str | None = None
+    pd_compression: Literal["auto", "on", "off"] = "auto"
 
     def __post_init__(self) -> None:
         for setting in fields(self):

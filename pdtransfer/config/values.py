@@ -65,6 +65,14 @@ def boolean(value: Any) -> bool:
     return _TRUTH[_word(value)]
 
 
+def switch(value: Any) -> str:
+    """auto, on or off. YAML reads the last two as booleans."""
+    word = _word(value)
+    if word != "auto" and word not in _TRUTH:
+        raise ValueError("write auto, on or off")
+    return word if word == "auto" else "on" if _TRUTH[word] else "off"
+
+
 def choice(*options: str, **synonyms: str) -> Callable[[Any], str]:
     def parse(value: Any) -> str:
         word = synonyms.get(_word(value), _word(value))

@@ -67,9 +67,16 @@ class Mapped(NamedTuple):
     page_bytes: int
 
 
+class Packed(NamedTuple):
+    """The result of a Pack. Each field has a row for each run, with a value for each part."""
+
+    checksums: list[list[int]]
+    lengths: list[list[int]]  # less than the part's own size, if it was compressed
+
+
 class Pack(NamedTuple):
-    """Copy parts from the engine's blocks to pages. The result has a row of checksums for each
-    run. Without `tables` the parts are in their pages already, and are only checksummed."""
+    """Copy parts from the engine's blocks to pages. Without `tables` the parts are in their pages
+    already, and are only checksummed."""
 
     tables: Tables | None
     runs: list[Run]

@@ -26,6 +26,7 @@ class Chunk:
     pins: int = 1  # the first is its writer's
     committed_bytes: int = 0
     was_read: bool = False
+    compressed: tuple[Any, ...] = ()  # the slices whose parts came so, at a receiver
 
 
 class Eviction(ABC):

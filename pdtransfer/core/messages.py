@@ -21,6 +21,7 @@ MAX_TRANSFERS = 1 << 17  # from one sender to one receiver at a time
 MAX_SENDERS = 4096  # that one receiver knows at a time
 MAX_ID_CHARS = 256
 HOST = -1  # in place of a GPU's index
+CODEC = 1  # the compressed form of docs/compression.md
 SKIP = -1  # in place of a page: the chunk is there already, or is not needed
 
 STOCK_PEER = "the peer is stock LMCache, whose wire has no commit: both sides need pdtransfer"
@@ -87,6 +88,14 @@ class Hello(Struct, frozen=True):
     next_transfer: Count = 0  # earlier transfers belong to a session that the receiver forgot
 
 
+class Compression(Struct, frozen=True):
+    """The codec that one side has, and when it wants it used."""
+
+    codec: int
+    always: bool = False
+    below_bytes_per_s: float = 0.0  # or else on a link that is slower than this
+
+
 class Welcome(Struct, frozen=True):
     version: int
     boot: Id
@@ -95,6 +104,7 @@ class Welcome(Struct, frozen=True):
     address: Count
     device: int  # the index of the pool's GPU, or HOST
     heartbeat_s: Seconds
+    compression: Compression | None = None
 
 
 class Message(Struct, tag=True, omit_defaults=True, gc=False):
@@ -149,7 +159,8 @@ class AllocResponse(Message):
 
 
 class CommitRequest(Message):
-    """These slices of these chunks have landed. `checksums` has a row for each slice.
+    """These slices of these chunks have landed. `checksums` has a row for each slice, and
+    so has `compressed`, unless all are raw.
 
     With `wait`, the reply is held until the other sender ranks have delivered too.
     """
@@ -162,6 +173,7 @@ class CommitRequest(Message):
     slices: Annotated[list[Index], Meta(max_length=MAX_LAYERS)]
     checksums: list[list[int]]
     wait: bool = False
+    compressed: list[list[bool]] = []
 
 
 class CommitResponse(Message):

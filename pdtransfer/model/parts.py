@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from pdtransfer.model.layout import Layout
+from pdtransfer.model.layout import KVGroup, Layout
 from pdtransfer.model.sharding import Place, Slice
 
 
@@ -44,14 +44,29 @@ class Run(NamedTuple):
     rows: range  # that move, counted from the start of the prompt or of the state
     chunk_rows: int
     first_chunk: int = 0  # the one that begins with row 0. A state's follows the tokens' chunks
+    codec_room: int = 0  # if its parts are compressed, the most that each may take in its page
 
     @property
     def region(self) -> Region:
         piece, place = self.piece, self.place
         return Region(place.layer, piece.layers, place.head, piece.heads, place.offset)
 
+    def compressed(self) -> Run:
+        """The same, with its parts compressed in the room that they have when raw."""
+        return self._replace(codec_room=self.piece.nbytes)
+
     def keyed(self, part: Part, checksum: int) -> int:
         return keyed(checksum, part.key, self.piece)
+
+
+def is_compressible(group: KVGroup, piece: Slice) -> bool:
+    """The codec knows where bfloat16 has its exponent, and counts a slice's bytes in 31 bits."""
+    return group.dtype == "bfloat16" and piece.nbytes < 1 << 31
+
+
+def least_compressed_bytes(nbytes: int) -> int:
+    """Of a part with no escape: each tile of 8,192 bytes becomes 5,668, and the tail stays."""
+    return nbytes // 8192 * 5668 + nbytes % 8192
 
 
 def keyed(checksum: int, key: str, piece: Slice) -> int:

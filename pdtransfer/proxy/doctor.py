@@ -29,6 +29,7 @@ SLOW_WARNING = (
     "warning: that is under 10 Gbit/s. If the link is faster, UCX has fallen back to a slow "
     "transport: check UCX_TLS and UCX_NET_DEVICES on both sides."
 )
+NOT_COMPRESSED = "compression: none. With pd_compression: on, bfloat16 KV is always compressed"
 
 _HEALTH_S = 3.0
 _SPEED_TOKENS = 1024
@@ -45,6 +46,7 @@ class _Totals(NamedTuple):
     nbytes: float
     writing_s: float
     requests: float
+    saved_bytes: float
 
 
 class Doctor:
@@ -177,6 +179,8 @@ class Doctor:
         say(f"transport: {_transport(links, (await self._describe(prefiller)).link_bytes, nbytes)}")
         speed = nbytes / max(seconds, 1e-9)
         say(f"speed: {speed / 1e9:.3g} GB/s while writing, for {nbytes / 2**20:.3g} MiB")
+        saved = after.saved_bytes - before.saved_bytes
+        say(f"compression: a ratio of {1 + saved / nbytes:.2f}" if saved else NOT_COMPRESSED)
         if speed < SLOW_BYTES_PER_S and nbytes >= 64 << 20:
             say(SLOW_WARNING)
 
@@ -204,6 +208,7 @@ class Doctor:
             page.get(("pdtransfer_sent_bytes_total", ""), 0),
             page.get(("pdtransfer_stage_seconds_sum", "write"), 0),
             page.get(("pdtransfer_completed_requests_total", ""), 0),
+            page.get(("pdtransfer_saved_bytes_total", ""), 0),
         )
 
 

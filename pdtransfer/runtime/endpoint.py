@@ -21,6 +21,7 @@ from pdtransfer.model.fingerprint import Fingerprint
 from pdtransfer.model.layout import Layout
 from pdtransfer.runtime.hardware import device_index, open_mover
 from pdtransfer.runtime.loop import Loop, limits_of
+from pdtransfer.runtime.mover import Mover
 from pdtransfer.runtime.process import is_gone
 from pdtransfer.runtime.sockets import advertised, is_loopback
 from pdtransfer.stats import Stats
@@ -30,6 +31,13 @@ RoleMachine = TypeVar("RoleMachine", SenderMachine, ReceiverMachine)
 # Nothing can stop a sender's write. Were such a pool unmapped, the write would land in whatever
 # took its addresses, so it stays for the life of the process.
 _STILL_WRITTEN: list[Pool] = []
+
+
+def compression_of(config: PDConfig, mover: Mover) -> wire.Compression | None:
+    if config.pd_compression == "off":
+        return None
+    is_always = config.pd_compression == "on"
+    return wire.Compression(wire.CODEC, is_always, mover.codec_pays_below_bytes_per_s)
 
 
 class Endpoint(Generic[RoleMachine]):
@@ -51,6 +59,8 @@ class Endpoint(Generic[RoleMachine]):
         loopback &= self.role == "receiver"
         self.mover = open_mover(config, kv, device, size, config.pages(size), loopback=loopback)
         self.pool = self.mover.pool
+        # An engine that gives us no KV tensors reads and writes the pool itself, so that stays raw.
+        self.compression = compression_of(config, self.mover) if kv else None
         self.loop = Loop(self.role, config)
         self.loop.resources.callback(self.release_pool)
         self.loop.resources.callback(self.mover.close)
@@ -116,7 +126,8 @@ class Receiving(Endpoint[ReceiverMachine]):
             ports = self.listen("pd_peer_init_port"), self.listen("pd_peer_alloc_port")
             self.address = wire.Address(self.host, *ports)
             where = pool.pages, pool.address, device_index(pool)
-            welcome = wire.Welcome(wire.VERSION, link.name, layout, *where, limits.heartbeat_s)
+            terms = limits.heartbeat_s, self.compression
+            welcome = wire.Welcome(wire.VERSION, link.name, layout, *where, *terms)
             self.start(
                 ReceiverMachine(
                     welcome, link.metadata, self.address, limits, is_gone=is_gone, reuse=reuse

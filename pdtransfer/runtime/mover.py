@@ -24,6 +24,7 @@ from pdtransfer.core.actions import (
     Map,
     Mapped,
     Pack,
+    Packed,
     Range,
     Unpack,
     Write,
@@ -46,7 +47,7 @@ _LONGEST_NAP_S = 0.005
 
 class _Launched(NamedTuple):
     jobs: list[Job]
-    result: Callable[[list[list[int]]], object]  # from the jobs' checksums
+    result: Callable[[list[Job]], object]
     done: Done
 
 
@@ -110,6 +111,10 @@ class Mover:
     @property
     def kernel(self) -> str:
         return self._packs.kernel
+
+    @property
+    def codec_pays_below_bytes_per_s(self) -> float:
+        return self._packs.codec_pays_below_bytes_per_s
 
     # ---- the engine's thread
 
@@ -187,17 +192,20 @@ class Mover:
     # ---- the device
 
     def _pack(self, action: Pack) -> None:
-        def checksums(rows: list[list[int]]) -> list[list[int]]:
-            return [
-                [run.keyed(part, next(sums) if part.nbytes else 0) for part in run.parts]
-                for run, sums in zip(action.runs, map(iter, rows), strict=True)
-            ]
+        def packed(jobs: list[Job]) -> Packed:
+            result = Packed([], [])
+            for run, job in zip(action.runs, jobs, strict=True):
+                sums, lengths = iter(job.checksums()), iter(job.lengths() if run.codec_room else ())
+                result.checksums.append([run.keyed(x, x.nbytes and next(sums)) for x in run.parts])
+                result.lengths.append([x.nbytes and next(lengths, x.nbytes) for x in run.parts])
+            return result
 
         with self._launching:
-            self._packing.append(self._launch(self._packs, action, checksums))
+            self._packing.append(self._launch(self._packs, action, packed))
 
     def _unpack(self, action: Unpack) -> None:
-        def damaged(rows: list[list[int]]) -> list[int]:
+        def damaged(jobs: list[Job]) -> list[int]:
+            rows = [job.checksums() for job in jobs]
             return sorted(
                 {
                     part.chunk
@@ -216,10 +224,10 @@ class Mover:
             job = self._side.checksum(self.pool, [0], [1])
         except Exception as error:
             return self._ended.append((action.done, as_failure(error)))
-        self._awaiting.append(_Launched([job], lambda rows: None, action.done))
+        self._awaiting.append(_Launched([job], lambda jobs: None, action.done))
 
     def _launch(
-        self, stream: Stream, action: Pack | Unpack, result: Callable[[list[list[int]]], object]
+        self, stream: Stream, action: Pack | Unpack, result: Callable[[list[Job]], object]
     ) -> _Launched:
         jobs: list[Job] = []
         try:
@@ -249,7 +257,7 @@ class Mover:
         kv, table = self._kv[run.place.group], action.tables[run.place.group]
         chunks = [part.chunk - run.first_chunk for part in parts]
         rows = run.rows.stop, run.rows.start, run.chunk_rows
-        return copy(kv, pool, run.region, table, chunks, pages, *rows)
+        return copy(kv, pool, run.region, table, chunks, pages, *rows, run.codec_room)
 
     def _collect(self, queue: deque[_Launched]) -> Job | None:
         """Note what has ended. Returns the job to wait for next."""
@@ -259,7 +267,7 @@ class Mover:
                 # A job without bytes is done from the start, so each must be asked.
                 if running := [job for job in jobs if not job.done()]:
                     return running[-1]
-                outcome = result([job.checksums() for job in jobs])
+                outcome = result(jobs)
             except Exception as error:
                 outcome = as_failure(error)
             queue.popleft()
@@ -312,7 +320,7 @@ class Mover:
         self._ended += [(x.done, error or sum(n for _, _, n in x.ranges)) for x in writes]
 
 
-def _instead(error: PDError, rows: object) -> PDError:
+def _instead(error: PDError, jobs: object) -> PDError:
     return error
 
 

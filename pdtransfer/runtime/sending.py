@@ -54,6 +54,7 @@ class Sending(Endpoint[SenderMachine]):
                 batch_chunks=batch_chunks,
                 packing_chunks=batch_chunks if on_host else None,
                 allowed=functools.partial(_is_allowed, config.pd_allowed_receivers),
+                compression=self.compression,
             )
             self.start(machine)
 

@@ -95,12 +95,12 @@ class Engine:
 class Split(Engine):
     """All ranks of an engine, and their one scheduler."""
 
-    def __init__(self, site, tp, pp, model=MODEL, **options):
+    def __init__(self, site, tp, pp, model=MODEL, kind=Cache, **options):
         self.ranks = []
         for stage, rank in itertools.product(range(pp), range(tp)):
             layers = range(stage * LAYERS // pp, (stage + 1) * LAYERS // pp)
             heads = range(first := rank * HEADS // tp, first + max(1, HEADS // tp))
-            cache = Cache(layer_ids=layers, head_ids=heads, total_heads=HEADS, **options)
+            cache = kind(layer_ids=layers, head_ids=heads, total_heads=HEADS, **options)
             self.ranks.append(site.engine(cache, model, Ranks(rank, tp, stage, pp)))
         index = CacheIndex(config(), site.address, [rank.client.layout for rank in self.ranks])
         self.index = site.stack.enter_context(contextlib.closing(index))

@@ -180,3 +180,17 @@ def test_each_rank_needs_a_port():
     assert PDConfig().port(key, 5) == PDConfig(pd_peer_init_port=0).port(key, 5) == 0
     with pytest.raises(ConfigError, match=f"{key}.* rank 1"):
         PDConfig(pd_peer_init_port=7300).port(key, 1)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("on", "on"), ("'ON'", "on"), ("true", "on"), ("off", "off"), ("no", "off"), ("Auto", "auto")],
+)
+def test_compression_reads_the_same_whether_or_not_yaml_makes_it_a_boolean(write, typed, meant):
+    assert PDConfig.load(write(f"pd_compression: {typed}\n")).pd_compression == meant
+
+
+def test_compression_is_auto_unless_it_is_set_and_names_no_algorithm(write):
+    assert PDConfig().pd_compression == "auto"
+    with pytest.raises(ConfigError, match=r"pd_compression.*write auto, on or off"):
+        PDConfig.load(write("pd_compression: zstd\n"))

@@ -219,7 +219,7 @@ def test_an_idle_receiver_stays_connected_and_a_dead_one_is_dropped(lab):
     assert goes_through(sender, receiver)
     hello = wire.Hello(wire.VERSION, "sender", sender.runtime.layout)
     limits, out, address = Limits(30, 30, 120, 600, 8), [], wire.Address(HOST, 1, 2)
-    peers = Peers(hello, b"", limits, out)
+    peers = Peers(hello, b"", limits, out, None)
     peers.find(address, 0)
     peers.welcome(address, wire.NixlInitResponse("", b"", receiver.runtime.machine.welcome), 0)
     beats = 0

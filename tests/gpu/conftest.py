@@ -72,6 +72,8 @@ class Fleet:
             flags += ["--enable-lora", "--lora-modules", f"tuned={adapter}"]
         if kind in ("llama", "window", "hybrid") and side == "prefiller":
             settings["pd_cache_address"] = self.cache.address
+        if name == "window-prefiller":  # to its decoder, and in the cache
+            settings["pd_compression"] = "on"
         if kind == "hybrid":
             flags += ["--gdn-prefill-backend", "triton"]  # the default needs FlashInfer's compiler
             settings["pd_buffer_size"] = "512MiB"

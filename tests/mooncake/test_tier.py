@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from pdtransfer import PDError
 from pdtransfer.cli import app
-from tests.kit import CHUNK, HOST, WAIT_S, Hybrid, free_port, prompt, until
+from tests.kit import CHUNK, HOST, WAIT_S, Compressible, Hybrid, free_port, prompt, until
 from tests.mooncake.store import kill, needs_root
 
 pytestmark = needs_root
@@ -48,6 +48,19 @@ def test_an_entry_serves_another_split_on_another_host(host, saver, loader):
     there = host().split(*loader)
     until(lambda: there.restore(TOKENS) == 4 * CHUNK)  # once it has heard of the other's shards
     assert there.settled().remote.hit_chunks == 4 * len(there.ranks)
+
+
+def test_compressed_and_raw_chunks_hit_on_another_host_in_any_split(host):
+    tokens = [*TOKENS[: 3 * CHUNK], Compressible.NOISE, *prompt(2, CHUNK)]
+    here = host(ram=64).engine(Compressible(), pd_compression="on")
+    saved = shared(here, tokens)
+    assert saved.remote.stored_chunks == 4 and saved.ram.used_bytes < 4 * Compressible.CHUNK_BYTES
+    there = host(ram=64).engine(Compressible())
+    assert there.restore(tokens) == 4 * CHUNK
+    assert there.settled().ram.used_bytes == saved.ram.used_bytes
+    halves = host(ram=64).split(2, 1, kind=Compressible)
+    until(lambda: halves.restore(tokens) == 4 * CHUNK)
+    assert halves.settled().remote.errors == 0
 
 
 def test_a_recurrent_state_hits_on_another_host(host):

@@ -10,12 +10,12 @@ from pdtransfer.drive.engine import EngineKV
 from pdtransfer.cache import shared_memory
 from pdtransfer.cache.client import CacheClient
 from pdtransfer.cache.index import CacheIndex
-from tests.kit import CHUNK, MODEL, WAIT_S, Cache, config, prompt
+from tests.kit import CHUNK, MODEL, WAIT_S, Compressible, config, prompt
 
 address, where, *seeds = sys.argv[1:]
 if where == "another host":
     shared_memory.attach = lambda boot: None
-settings, cache = config(pd_secret="shared by the fleet"), Cache()
+settings, cache = config(pd_secret="shared by the fleet"), Compressible()
 engine = EngineKV(settings, cache.kv, MODEL, None, None)
 client, index = (
     CacheClient(settings, address, engine),
@@ -28,6 +28,6 @@ client.save("r", saved, ids, 2 * CHUNK).result(WAIT_S)
 hit, ids = index.lookup(wanted).result(WAIT_S), cache.take(wanted)
 count = client.load(wanted[: hit.tokens], ids).result(WAIT_S)
 hit.release()
-print("loaded", count, cache.holds(wanted, ids), flush=True)
+print("loaded", count, cache.holds(wanted[:count], ids), flush=True)
 client.close()
 index.close()

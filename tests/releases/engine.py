@@ -1,7 +1,7 @@
 """A program written against the first release's public API, with a sender and a receiver.
 
 It takes a command as a line of JSON, and answers with one. Its argument has further keywords for
-both ends, which later releases may take.
+both ends, and `settings`, which later releases may take.
 """
 
 import json
@@ -9,14 +9,15 @@ import sys
 
 import pdtransfer
 from pdtransfer import KeyExtras, PDError, Receiver, Sender, TransferSpec
-from tests.kit import WAIT_S, Cache, config, prompt
+from tests.kit import WAIT_S, Compressible, config, prompt
 
 
 class Engine:
-    def __init__(self, model, **options):
-        self._cache, self._pending = Cache(), None
-        self._sender = Sender(config(), self._cache.kv, model, **options)
-        self._receiver = Receiver(config(), self._cache.kv, model, **options)
+    def __init__(self, model, settings=(), **options):
+        self._cache, self._pending = Compressible(), None
+        ours = config(chunk_bytes=Compressible.CHUNK_BYTES, **dict(settings))
+        self._sender = Sender(ours, self._cache.kv, model, **options)
+        self._receiver = Receiver(ours, self._cache.kv, model, **options)
 
     def describe(self):
         receiver = self._receiver

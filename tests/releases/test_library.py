@@ -14,6 +14,7 @@ from tests.releases.build import RELEASES, ROOT, built
 pytestmark = pytest.mark.timeout(900)
 
 LENGTH = 15 * CHUNK + 5  # the whole pool, which today's receiver grants in two rounds
+ALWAYS = {"pd_compression": "on"}  # which a release without the codec must never notice
 
 
 @contextlib.contextmanager
@@ -43,7 +44,7 @@ def released(request):
 
 @pytest.fixture(scope="module")
 def today():
-    with engine(ROOT, model=MODEL, fingerprint={"weights": "a"}) as call:
+    with engine(ROOT, model=MODEL, fingerprint={"weights": "a"}, settings=ALWAYS) as call:
         yield call
 
 

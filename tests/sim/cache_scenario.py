@@ -9,22 +9,36 @@ from pdtransfer.cache import messages as wire
 from pdtransfer.cache import shards
 from pdtransfer.cache.copies import CacheLoad, Copies, SavedPrompt, SaveStep
 from pdtransfer.cache.drives import DISK_OVERHEAD_BYTES, File
+from pdtransfer.cache.entry import HEADER_BYTES
 from pdtransfer.cache.machine import CacheMachine
-from pdtransfer.cache.resharding import Reshard, reshard
+from pdtransfer.cache.resharding import Memory, Reshard, reshard
 from pdtransfer.cache.sections import prompts_for, sections_of
 from pdtransfer.cache.session import ClientMachine
 from pdtransfer.cache.tiers import Tiers
 from pdtransfer.core.states import PageState
 from pdtransfer.errors import ChecksumError, PDError, PeerLost
 from pdtransfer.model.layout import KVGroup, Layout, Ranks
-from tests.sim.fakes import CELL, CHUNK, Blocks, Event, Future, Pool, check_source_pages, equip
+from tests.sim.fakes import (
+    CELL,
+    CHUNK,
+    TILE_CELL,
+    Blocks,
+    Event,
+    Future,
+    Pool,
+    check_source_pages,
+    decompress,
+    equip,
+)
 from tests.sim.world import FAULTS_S, LIMITS, LONGEST_PAUSE_S, REST_S, Node, World
 
-WHOLE, *HALVES = (
-    Layout("m", CHUNK, (KVGroup((0, 1), 2 // size, 2, CELL.size, "int32", 1),), Ranks(rank, size))
-    for rank, size in ((0, 1), (0, 2), (1, 2))
-)
-PAGE_BYTES = shards.Shard.of(WHOLE).page_bytes
+
+@functools.cache
+def layouts_of(cell_bytes):
+    """An undivided engine's, and those of two halves."""
+    groups = [(KVGroup((0, 1), heads, 2, cell_bytes, "bfloat16", 1),) for heads in (2, 1, 1)]
+    ranks = Ranks(0, 1), Ranks(0, 2), Ranks(1, 2)
+    return [Layout("m", CHUNK, *each) for each in zip(groups, ranks, strict=True)]
 
 
 class Store:
@@ -33,15 +47,15 @@ class Store:
     def __init__(self):
         self.values, self.clears, self.shards = {}, {}, {}
 
-    def exists(self, server, keys):
-        return [key in self.values for key in keys]
+    def sizes(self, server, keys):
+        return [HEADER_BYTES + len(self.values[x][0]) if x in self.values else None for x in keys]
 
     def get(self, server, values):
         results = []
-        for key, _, offset, _ in values:
+        for key, _, offset, nbytes in values:
             data, checksums = self.values.get(key, (b"", False))
-            server.pool.write(offset, data.ljust(PAGE_BYTES))
-            results.append(checksums)
+            server.pool.write(offset, data.ljust(nbytes)[:nbytes])
+            results.append(len(data) == nbytes and checksums)
         return results
 
     def put(self, server, values):
@@ -67,19 +81,20 @@ class ServerNode(Node):
         """`drives`, each a dict of files, outlive it."""
         super().__init__(world)
         self.drives, self._store, self.boot = drives, store, f"c{self.pid}"
-        size = disk_chunks * (PAGE_BYTES + DISK_OVERHEAD_BYTES)
-        self.tiers = Tiers(pages * PAGE_BYTES, dict.fromkeys(map(str, range(len(drives))), size))
+        page_bytes = world.page_bytes
+        size = disk_chunks * (page_bytes + DISK_OVERHEAD_BYTES)
+        self.tiers = Tiers(pages * page_bytes, dict.fromkeys(map(str, range(len(drives))), size))
         for drive, files in zip(self.tiers.drives, drives, strict=True):
-            for name, (_, label) in list(files.items()):
+            for name, (data, label) in list(files.items()):
                 self.tiers.catalog.recall(label)
                 if self.tiers.drive_of(name):
                     del files[name]
                 else:
-                    drive.add(File(name, PAGE_BYTES))
+                    drive.add(File(name, len(data)))
         self.tiers.trim()
         rest = LIMITS, 0, world.is_gone
         self.machine = CacheMachine(self.boot, self.tiers, *rest, has_remote=bool(store))
-        self.pool = Pool(pages, PAGE_BYTES, self._is_kept)
+        self.pool = Pool(pages, page_bytes, self._is_kept)
         self._cleared = {}  # by clear, the files that it must have deleted before it is answered
         world.ports[port] = world.by_boot[self.boot] = self
 
@@ -88,7 +103,7 @@ class ServerNode(Node):
 
     def is_clean(self):
         stats = self.machine.stats()
-        is_whole = stats.ram.used_bytes == stats.ram.chunks * PAGE_BYTES
+        is_whole = stats.ram.used_bytes == sum(x.page_bytes for x in self.tiers.ram.chunks.values())
         has_pins = stats.pinned_chunks or any(x.pins for x in self.tiers.ram.chunks.values())
         return is_whole and not has_pins and self.machine.is_quiet(0)
 
@@ -110,8 +125,8 @@ class ServerNode(Node):
     def on_ReadFile(self, drive, chunk, wanted, done):
         def read(now):
             data, label = self.drives[drive].get(chunk.key, (b"", None))
-            self.pool.memory[self._span(chunk)] = data.ljust(PAGE_BYTES)
-            is_whole = label and label.epoch == wanted.epoch
+            self.pool.memory[self._span(chunk)] = data.ljust(chunk.page_bytes)[: chunk.page_bytes]
+            is_whole = label and (label.epoch, label.version) == (wanted.epoch, wanted.version)
             done(label.checksums if is_whole and not self._fails() else None, now)
 
         self.later(self.world.delay(2), read)
@@ -128,16 +143,26 @@ class ServerNode(Node):
         self.later(self.world.delay(2), update)
 
     def on_Reshard(self, *fields):
-        action, memory = Reshard(*fields), self.pool.memory
+        action, ram, more = Reshard(*fields), self.pool.memory, bytearray()
+
+        def read(address, nbytes):
+            memory, start = (ram, address) if address < len(ram) else (more, address - len(ram))
+            return memory[start : start + nbytes]
+
+        def allocate(nbytes):
+            more.extend(bytes(nbytes))
+            return len(ram) + len(more) - nbytes
 
         def copy(target, source, nbytes):
-            self.pool.write(target, memory[source : source + nbytes])
+            self.pool.write(target, read(source, nbytes))
 
-        def checksum(offset, nbytes):
-            return zlib.crc32(memory[offset : offset + nbytes])
+        def expand(target, nbytes, source, room):
+            start = target - len(ram)
+            more[start : start + nbytes] = decompress(read(source, room), nbytes, TILE_CELL.size)
 
         def build(now):
-            result = reshard(action, copy, checksum)
+            memory = Memory(0, allocate, copy, expand, lambda *span: zlib.crc32(read(*span)))
+            result = reshard(action, memory)
             assert isinstance(result, bytes) or self.world.has_damage, "a wrong byte was readable"
             action.done(result, now)
 
@@ -154,11 +179,12 @@ class ServerNode(Node):
         return self.world.chance(self.world.errors)
 
     def _span(self, chunk):
-        return slice(chunk.page * PAGE_BYTES, (chunk.page + 1) * PAGE_BYTES)
+        return slice(chunk.page * chunk.page_bytes, (chunk.page + 1) * chunk.page_bytes)
 
-    def _is_kept(self, page):
-        owners = self.tiers.arena.in_the_way(PAGE_BYTES, page * PAGE_BYTES)
-        return not self.alive or any(x.state is not PageState.READABLE for x in owners)
+    def _is_kept(self, offset, nbytes):
+        starts = range(offset - offset % wire.ALIGNMENT, offset + nbytes, wire.ALIGNMENT)
+        owners = [self.tiers.arena.in_the_way(wire.ALIGNMENT, start) for start in starts]
+        return not self.alive or all(x and x[0].state is not PageState.READABLE for x in owners)
 
 
 class ClientNode(Node):
@@ -168,11 +194,12 @@ class ClientNode(Node):
         self._layout, self._sections = layout, sections_of(layout)
         pages, is_local = rng.choice((2, 4, 8)), rng.random() < 0.5
         self.machine = ClientMachine(f"c{self.pid}", ("host", port), LIMITS, world.now)
-        sizes = {"pool_pages": pages, "batch_bytes": rng.choice((1, 2, 99)) * PAGE_BYTES}
-        blocks = rng.random() < 0.5
-        self.copies = Copies(self.machine, layout, self.process, launches_block=blocks, **sizes)
+        page_bytes = shards.Shard.of(layout).page_bytes
+        sizes = {"pool_pages": pages, "batch_bytes": rng.choice((1, 2, 99)) * page_bytes}
+        habits = {"launches_block": rng.random() < 0.5, "compresses": rng.random() < 0.8}
+        self.copies = Copies(self.machine, layout, self.process, **sizes, **habits)
         mapped = lambda boot: world.by_boot[boot].pool if is_local else None  # noqa: E731
-        equip(self, layout, Pool(pages, PAGE_BYTES), mapped)
+        equip(self, layout, Pool(pages, page_bytes), mapped)
         self.later(0, self.machine.tick)
 
     def is_idle(self):
@@ -246,6 +273,8 @@ def simulate_cache(seed):
     world, seen = World(seed), Counter()
     world.decode, world.repeats = wire.decode, 0  # nothing is sent twice on this wire
     rng, store = world.rng, world.rng.choice((None, Store()))
+    whole, *halves = layouts_of(rng.choice((CELL, CELL, TILE_CELL)).size)
+    world.page_bytes = shards.Shard.of(whole).page_bytes
     pages, disk_chunks, ports = rng.randint(3, 6), rng.choice((0, 4, 12)), (1, 2) if store else (1,)
     drives = {port: [{} for _ in range(rng.randint(1, 2))] for port in ports}
 
@@ -254,7 +283,7 @@ def simulate_cache(seed):
 
     for port in ports:
         new_server(port)
-    layouts = [WHOLE] * rng.randint(1, 2) + HALVES * rng.randrange(2)
+    layouts = [whole] * rng.randint(1, 2) + halves * rng.randrange(2)
     clients = [ClientNode(world, seen, rng.choice(ports), layout) for layout in layouts]
     prompts = [[rng.randrange(2)] * 2 + [n] * rng.randint(0, 2 * CHUNK) for n in range(5)]
 
@@ -301,6 +330,8 @@ def simulate_cache(seed):
     for server in world.ports.values():
         stats = server.machine.stats()
         seen.update({"files written": stats.disk.stored_chunks, "built": stats.resharded_chunks})
+        labels = map(server.tiers.catalog.label, server.tiers.ram.chunks.values())
+        seen["compressed entries"] += sum(label.version > 1 for label in labels)
     # Where another tier has room for it, the last prompt may be longer than RAM.
     count = 4 if store or disk_chunks == 12 else 1
     tokens, writer, reader = [9] * (count * CHUNK), clients[0], rng.choice(clients)

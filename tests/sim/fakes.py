@@ -1,5 +1,6 @@
 """A device and a link for the production mover. They move real bytes, but take their time."""
 
+import copy
 import itertools
 import struct
 import zlib
@@ -13,20 +14,34 @@ CHUNK = 2
 CELL = struct.Struct("I")  # one token of one head of one layer
 JUNK = 0xDEADBEEF
 STATE_CELL = struct.Struct("I508x")  # so large that a state of a few rows makes several chunks
+TILE_CELL = struct.Struct("I4092x")  # so large that the cache compresses a chunk
 
 
 def cells_of(layout, number):
-    """A KV group's (layer, head, state) triples as a grid, numbered over the whole model."""
+    """A KV group's (layer, head, state, size) cells as a grid, numbered over the whole model."""
     group, ranks = layout.groups[number], layout.ranks
     first = group.first_head(ranks.tp_rank, ranks.tp_size)
     heads = range(first, first + group.heads)
-    return [[(layer, head, len(group.state)) for head in heads] for layer in group.layer_ids]
+    kind = len(group.state), group.cell_bytes
+    return [[(layer, head, *kind) for head in heads] for layer in group.layer_ids]
 
 
 def true_kv(weights, tokens, position, cell):
     """For a state, `position` is a row, and every token counts."""
     seen = tokens if cell[2] else tokens[: position + 1]
-    return hash((weights, *seen, position, *cell)) & 0xFFFFFFFF
+    value = hash((weights, *seen, position, *cell))
+    return value & (0xFFFFFF if value % 61 else 0xFFFFFFFF)
+
+
+def compress(data, cell_bytes):
+    """A cell shrinks to three bytes, if its fourth is zero. Otherwise none does."""
+    starts = range(0, len(data), cell_bytes)
+    return data if any(data[3::cell_bytes]) else b"".join(data[x : x + 3] for x in starts)
+
+
+def decompress(data, nbytes, cell_bytes):
+    starts = range(0, 3 * nbytes // cell_bytes, 3)
+    return b"".join(data[x : x + 3].ljust(cell_bytes, b"\0") for x in starts)
 
 
 class Blocks(dict):
@@ -70,7 +85,7 @@ class Event:
 
 
 class Job:
-    sums = error = None
+    sums = error = None  # with a length beside each, after a pack
 
     def done(self):
         if self.error:
@@ -78,25 +93,29 @@ class Job:
         return self.sums is not None
 
     def checksums(self):
-        return self.sums
+        return [x[0] for x in self.sums]
+
+    def lengths(self):
+        return [x[1] for x in self.sums]
 
 
 class Pool:
     address = 0
 
-    def __init__(self, pages, page_bytes, may_write=lambda page: True):
+    def __init__(self, pages, page_bytes, may_write=lambda offset, nbytes: True):
         self.memory, self.page_bytes = bytearray(pages * page_bytes), page_bytes
         self.may_write = may_write
 
     def in_pages_of(self, page_bytes):
-        assert page_bytes == self.page_bytes
-        return self
+        view = copy.copy(self)
+        view.page_bytes = page_bytes
+        return view
 
     def pages_in(self, offset, nbytes):
         return range(offset // self.page_bytes, (offset + nbytes - 1) // self.page_bytes + 1)
 
     def write(self, offset, data, is_late=False):
-        kept = all(map(self.may_write, self.pages_in(offset, len(data))))
+        kept = self.may_write(offset, len(data))
         assert kept or is_late, "a write landed in a page that was not kept for it"
         self.memory[offset : offset + len(data)] = data
 
@@ -121,32 +140,34 @@ class Stream:
         self._queue.append((Job(), lambda: function() or []))
         self._next()
 
-    def pack(self, kv, pool, region, blocks, chunks, pages, end, first, size):
+    def pack(self, kv, pool, region, blocks, chunks, pages, end, first, size, room):
         def one(chunk, page):
             assert blocks.is_ours, "packed from blocks that were given back"
             places, cell = _places(kv, region, chunk, size, end)
             values = [blocks.get(place, JUNK) if place[0] >= first else 0 for place in places]
             data = b"".join(map(cell.pack, values))
-            pool.write(page * pool.page_bytes + region.offset, data)
-            return zlib.crc32(data)
+            sent = compress(data, cell.size) if room else data
+            pool.write(page * pool.page_bytes + region.offset, sent[: room or None])
+            return zlib.crc32(data), len(sent)
 
         return self._launch(lambda: list(map(one, chunks, pages)))
 
-    def unpack(self, kv, pool, region, blocks, chunks, pages, end, first, size):
+    def unpack(self, kv, pool, region, blocks, chunks, pages, end, first, size, room):
         def one(chunk, page):
             assert blocks.is_ours, "blocks were written after their load had ended"
             places, cell = _places(kv, region, chunk, size, end)
             offset = page * pool.page_bytes + region.offset
             data = pool.memory[offset : offset + len(places) * cell.size]
+            data = decompress(data, len(places) * cell.size, cell.size) if room else data
             for place, (value,) in zip(places, cell.iter_unpack(data), strict=True):
                 if place[0] >= first:
                     blocks[place] = value
-            return zlib.crc32(data)
+            return (zlib.crc32(data),)
 
         return self._launch(lambda: list(map(one, chunks, pages)))
 
     def checksum(self, pool, pages, lengths):
-        return self._launch(lambda: [0] * len(pages))  # here it only ever serves as a barrier
+        return self._launch(lambda: [(0,)] * len(pages))  # here it only serves as a barrier
 
     def _launch(self, work):
         if self._world.chance(self._world.errors / 16):
@@ -176,7 +197,7 @@ def _places(kv, region, chunk, size, end):
     cells = [x for row in rows for x in row[region.first_head : region.first_head + region.heads]]
     positions = range(chunk * size, min((chunk + 1) * size, end))
     places = [(position, cell) for cell in cells for position in positions]
-    return places, STATE_CELL if cells[0][2] else CELL
+    return places, next(x for x in (CELL, STATE_CELL, TILE_CELL) if x.size == cells[0][3])
 
 
 class Link:

@@ -10,11 +10,14 @@ from pdtransfer.core.states import InboundState
 from tests.sim.fakes import Pool, check_source_pages, equip
 from tests.sim.world import LIMITS, Node
 
+# With `auto`, a write of a few cells counts as a sample, and its link as slow.
+COMPRESSIONS = None, wire.Compression(wire.CODEC, True), wire.Compression(wire.CODEC, False, 8000)
+
 
 class Rank(Node):
     def __init__(self, world, layout):
         super().__init__(world)
-        self.layout = layout
+        self.layout, self.compression = layout, world.rng.choice(COMPRESSIONS)
         self._take_weights()
 
     def reset(self, now):
@@ -32,6 +35,7 @@ class SenderNode(Rank):
         self.layer_groups, self.port = layer_groups, port
         hello = wire.Hello(wire.VERSION, f"s{self.pid}", self.layout, layer_groups, self.process)
         sizes = {name: world.rng.choice((1, 2, 99)) for name in ("batch_chunks", "packing_chunks")}
+        sizes["compression"] = self.compression
         self.machine = SenderMachine(hello, b"", LIMITS, pages=pages, **sizes)
         equip(self, layout, Pool(pages, layout.page_bytes))
         self.before_pack = []  # what the engine's thread does between a decision and its launch
@@ -57,7 +61,8 @@ class ReceiverNode(Rank):
     def __init__(self, world, layout, pages, address):
         super().__init__(world, layout)
         boot, self.address = f"r{self.pid}", address
-        welcome = wire.Welcome(wire.VERSION, boot, self.layout, pages, 0, -1, LIMITS.heartbeat_s)
+        terms = LIMITS.heartbeat_s, self.compression
+        welcome = wire.Welcome(wire.VERSION, boot, self.layout, pages, 0, -1, *terms)
         self.machine = ReceiverMachine(welcome, b"", address, LIMITS, is_gone=world.is_gone)
         self.requests, self.ledger = self.machine.requests, self.machine.requests.ledger
         equip(self, layout, Pool(pages, layout.page_bytes, self._is_kept))
@@ -92,5 +97,5 @@ class ReceiverNode(Rank):
         filling = [chunk for each in self.requests.inbounds() for chunk in each.filling.values()]
         return filling + [x for chunks, _ in self.ledger.quarantines.values() for x in chunks]
 
-    def _is_kept(self, page):
-        return any(chunk.page == page for chunk in self._kept())
+    def _is_kept(self, offset, nbytes):
+        return {chunk.page for chunk in self._kept()}.issuperset(self.pool.pages_in(offset, nbytes))

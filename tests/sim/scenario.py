@@ -22,7 +22,7 @@ SHAPES = [(1, 1), (1, 1), (1, 1), (2, 1), (2, 1), (2, 1), (4, 1), (1, 2), (1, 2)
 def states(heads):
     """A state that is split by head, and a shorter one of which each rank has a copy."""
     split = KVGroup((0,), *heads, STATE_CELL.size, "float32", 3, state="ssm")
-    return split, KVGroup((0,), 1, 1, STATE_CELL.size, "int32", 1, state="conv")
+    return split, KVGroup((0,), 1, 1, STATE_CELL.size, "bfloat16", 1, state="conv")
 
 
 class Engine:
@@ -33,7 +33,7 @@ class Engine:
             stage, heads = rank // tp, (max(1, world.heads // tp), world.heads)
             layers = tuple(range(stage * LAYERS // pp, (stage + 1) * LAYERS // pp))
             kinds = [((0,), None), ((1,), world.window)] if world.window else [(layers, None)]
-            groups = tuple(KVGroup(x, *heads, CELL.size, "int32", 1, w) for x, w in kinds)
+            groups = tuple(KVGroup(x, *heads, CELL.size, "bfloat16", 1, w) for x, w in kinds)
             if world.has_state:  # in layer 0, so that one stage has only states, and one has none
                 groups = states(heads) if 0 in layers else ()
                 groups += (KVGroup((1,), *heads, CELL.size, "int32", 1),) * (1 in layers)
@@ -308,6 +308,8 @@ def simulate_fleet(seed):
     fleet = Fleet(seed)
     seen = Counter(loads=fleet.under_faults(), damage=fleet.world.has_damage)
     fleet.in_a_burst()
+    senders = [node.machine for engine in fleet.prefillers for node in engine.nodes]
+    seen["compressing senders"] = sum(each.stats().saved_bytes > 0 for each in senders)
     if fleet.rng.random() < 0.2:
         seen["quarantined pages"] = fleet.beside_a_dead_sender()
     return seen

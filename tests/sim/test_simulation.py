@@ -29,6 +29,7 @@ def test_the_invariants_hold():
     # The faults leave work to check, and each kind of trouble comes up.
     assert seen["loads"] > len(SEEDS) / 2 and seen["cache loads"] > len(SEEDS) / 4
     assert min(seen["damage"], seen["quarantined pages"], seen["files written"], seen["built"]) > 10
+    assert min(seen["compressing senders"], seen["compressed entries"]) > 10
 
 
 # (class, right code, wrong code, what the simulation must say)
@@ -96,6 +97,13 @@ BUGS = {
     ),
     "a cache client reuses a page that it is still copying": (
         Copies, "batch.pages.clear()", "pass", "a copy uses it",
+    ),
+    "a part that stayed raw is unpacked as compressed": (
+        ReceiverMachine, "if is_compressed:", "if commit.compressed:", "wrong byte",
+    ),
+    "a chunk that did not fit its page is stored": (
+        Copies, "len(fitting) < len(batch.chunks)", "checksums.extend([bytes(16)] * (\n"
+        "len(batch.chunks) - len(fitting)))", "was readable",
     ),
 }  # fmt: skip
 

@@ -143,7 +143,7 @@ def test_through_the_proxy_and_its_canary(pair, tmp_path):
 def test_other_kinds_of_state_arrive_byte_for_byte(name, dtype, smol_model, tmp_path):
     model, flags = make_hybrid(name, tmp_path / name, smol_model), (*WATCHED, "--dtype", dtype)
     with (
-        Server(model, tmp_path / "p.log", *flags) as prefiller,
+        Server(model, tmp_path / "p.log", *flags, pd_compression="on") as prefiller,
         Server(model, tmp_path / "d.log", *flags) as decoder,
     ):
         block, _ = block_size(prefiller.ready()), decoder.ready()
@@ -161,6 +161,11 @@ def test_other_kinds_of_state_arrive_byte_for_byte(name, dtype, smol_model, tmp_
                     each.rpc("prompt_kv", request, str(length - 1)) for each in (prefiller, decoder)
                 )
                 assert got == sent | {"taken": length - 1} and len(got["layers"]) == 4
+        _, said = servers.doctor(prefiller, decoder)
+        is_compressed = prefiller.metric("pdtransfer_compression_ratio") > 1
+        assert is_compressed == ("compression: a ratio of 1." in said) == (dtype == "bfloat16"), (
+            said
+        )
 
 
 @pytest.mark.parametrize("kind", ["window", "state"])

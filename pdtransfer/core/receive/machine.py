@@ -348,16 +348,23 @@ class ReceiverMachine(Machine):
             or any(index >= len(inbound.answers) for index in commit.chunks)
         ):
             raise ProtocolError("a commit names slices or chunks that were never granted")
+        flags = commit.compressed or [[False] * len(commit.chunks)] * len(commit.slices)
+        if list(map(len, flags)) != list(map(len, commit.checksums)):
+            raise ProtocolError("a commit must say of each part whether it is compressed")
+        if commit.compressed and not self.welcome.compression:
+            raise ProtocolError("a commit has compressed parts, but pd_compression is off here")
         news = False
-        for number, row in zip(commit.slices, commit.checksums, strict=True):
+        for number, row, row_flags in zip(commit.slices, commit.checksums, flags, strict=True):
             piece = slices[number]
-            for index, checksum in zip(commit.chunks, row, strict=True):
+            for index, checksum, is_compressed in zip(commit.chunks, row, row_flags, strict=True):
                 chunk = inbound.filling.get(index)
                 if chunk is not None and piece not in chunk.checksums:
                     if piece.is_state != (not chunk.tokens):
                         raise ProtocolError("a commit puts a slice into the wrong kind of chunk")
                     news = True
                     chunk.checksums[piece] = checksum
+                    if is_compressed:
+                        chunk.compressed += (piece,)
                     chunk.committed_bytes += piece.nbytes
                     if chunk.committed_bytes == chunk.page_bytes:
                         self.requests.commit(inbound, index)

@@ -42,14 +42,20 @@ def keyings(prompt: Prompt) -> list[Prompt]:
 
 
 def runs_of(layout: Layout, chunks: list[tuple[int, Chunk]], start: int, total: int) -> list[Run]:
-    """The parts of these (index, chunk) pairs, in the slices in which they were committed."""
-    by_slice: dict[Slice, list[tuple[str, int, int, int]]] = {}
+    """The parts of these (index, chunk) pairs, in the slices in which they were committed.
+    A slice's compressed parts make one run, and its raw ones another."""
+    alike: dict[tuple[Slice, bool], list[tuple[str, int, int, int]]] = {}
     for index, chunk in chunks:
         for piece, checksum in chunk.checksums.items():
-            by_slice.setdefault(piece, []).append((chunk.key, index, chunk.page, checksum))
+            parts = alike.setdefault((piece, piece in chunk.compressed), [])
+            parts.append((chunk.key, index, chunk.page, checksum))
     ends = (index * layout.chunk_tokens + x.tokens for index, x in reversed(chunks) if x.tokens)
     tokens = range(start, next(ends, 0))
-    return [cut(layout, piece, piece.target, x, tokens, total) for piece, x in by_slice.items()]
+    runs = []
+    for (piece, is_compressed), parts in alike.items():
+        run = cut(layout, piece, piece.target, parts, tokens, total)
+        runs.append(run.compressed() if is_compressed else run)
+    return runs
 
 
 def _arrived(layout: Layout, ledger: Ledger, prompt: Prompt, start: int) -> Matched:

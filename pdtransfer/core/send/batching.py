@@ -10,7 +10,7 @@ from pdtransfer.core.messages import MAX_KEYS, SKIP
 from pdtransfer.core.pages import Pages
 from pdtransfer.core.send.outbound import Batch, Leg, Peer
 from pdtransfer.model.layout import Layout
-from pdtransfer.model.parts import cut
+from pdtransfer.model.parts import cut, is_compressible
 
 
 class Batcher:
@@ -121,6 +121,11 @@ class Batcher:
         tokens = range(min(request.end_token, (chunks[-1] + 1) * layout.chunk_tokens))
         slices = [peer.plan.slices[number] for number in numbers]
         runs = [cut(layout, x, x.source, placed, tokens, request.total_tokens) for x in slices]
+        if peer.compression.is_on and not request.in_place:
+            runs = [
+                x.compressed() if is_compressible(layout.groups[x.place.group], x.piece) else x
+                for x in runs
+            ]
         self._next_number += 1
         self.packing += len(chunks)
         return Batch(self._next_number - 1, leg, peer, numbers, chunks, pages, runs, now)

@@ -12,6 +12,7 @@ from pdtransfer.core.actions import (
     Caller,
     Connect,
     Pack,
+    Packed,
     Problem,
     Push,
     Reply,
@@ -58,6 +59,7 @@ class SenderMachine(Machine):
         batch_chunks: int,
         packing_chunks: int | None = None,
         allowed: Callable[[Address], bool] = lambda address: True,
+        compression: wire.Compression | None = None,
     ) -> None:
         assert hello.layout is not None
         self._hello, self._layout, self._limits = hello, hello.layout, limits
@@ -66,7 +68,7 @@ class SenderMachine(Machine):
         self._shape = [1, len(self._layout.layer_ids), self._layout.chunk_tokens, group.cell_bytes]
         self.out, self.tick_s = [], limits.tick_s
         self.space = KeySpace(self._layout)  # the latest receiver's, so that few are hashed twice
-        self.peers = Peers(hello, metadata, limits, self.out)
+        self.peers = Peers(hello, metadata, limits, self.out, compression)
         self.batcher = Batcher(self._layout, pages, batch_chunks, packing_chunks or pages)
         self.requests: dict[Outbound, None] = {}
         self.status = wire.StatusResponse()  # the engine's, for whoever pings
@@ -199,32 +201,21 @@ class SenderMachine(Machine):
         done = functools.partial(self._packed, batch)
         self.out.append(Pack(request.tables, batch.runs, events, lambda: bool(request.error), done))
 
-    def _packed(self, batch: Batch, result: list[list[int]] | PDError, now: float) -> None:
-        leg, welcome = batch.leg, batch.peer.welcome
+    def _packed(self, batch: Batch, result: Packed | PDError, now: float) -> None:
+        leg = batch.leg
         self.batcher.packing -= len(batch.chunks)
         if isinstance(result, PDError):
             self.fail(leg.request, result, now)
-        else:
-            batch.checksums = result
         if leg.closed or not leg.request.in_place:
             leg.request.reading.remove(batch)
             self._touched[leg.request] = None
-        if leg.closed:
+        if leg.closed or isinstance(result, PDError):
             self.batcher.give_back(batch)
             del leg.batches[batch.number]
             return
         self._next_state(batch, BatchState.WRITING, now)
-        their_bytes = welcome.layout.page_bytes
-        ranges = [
-            (
-                part.page * self._page_bytes + run.piece.source.offset,
-                welcome.address + leg.answers[part.chunk] * their_bytes + run.piece.target.offset,
-                part.nbytes,
-            )
-            for parts in zip(*(run.parts for run in batch.runs), strict=True)
-            for run, part in zip(batch.runs, parts, strict=True)
-            if part.nbytes
-        ]
+        batch.note(result)
+        welcome, ranges = batch.peer.welcome, batch.ranges(self._page_bytes, result.lengths)
         self._writing[batch] = nbytes = sum(length for _, _, length in ranges)
         self.peers.write_began(batch.peer, nbytes, now)
         done = functools.partial(self._written, batch)
@@ -240,6 +231,8 @@ class SenderMachine(Machine):
                 self.fail(leg.request, result, now)
         else:
             self._stats.sent_bytes += result
+            self._stats.saved_bytes += batch.saved_bytes
+            peer.compression.written(result, now)
         self.peers.write_ended(peer, self._writing.pop(batch), now)
         self.batcher.give_back(batch)
         self._next_state(batch, BatchState.COMMITTING, now)
@@ -637,6 +630,7 @@ class SenderMachine(Machine):
     def _commit(self, batch: Batch) -> None:
         names = self._hello.boot, batch.peer.welcome.boot, batch.leg.transfer, batch.number
         commit = wire.CommitRequest(*names, batch.chunks, batch.slice_numbers, batch.checksums)
+        commit.compressed = batch.compressed
         self.peers.send(batch.peer, commit)
 
     def _next_state(self, batch: Batch, state: BatchState, now: float) -> None:

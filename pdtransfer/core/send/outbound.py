@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from pdtransfer.core.actions import Event, Tables
+from pdtransfer.core.actions import Event, Packed, Range, Tables
 from pdtransfer.core.base import SendFuture
 from pdtransfer.core.messages import Address, Fault, Message, Welcome
+from pdtransfer.core.send.compression import CompressionChoice
 from pdtransfer.core.spec import TransferSpec
 from pdtransfer.core.states import BatchState, OutboundState
 from pdtransfer.errors import PDError
@@ -26,6 +27,7 @@ class Peer:
     address: Address
     heard_at: float
     beat_at: float
+    compression: CompressionChoice
     live: dict[int, Leg] = field(default_factory=dict)
     # Failures to report, each with the first beat that also shows the transfer as ended.
     failed: dict[int, tuple[Fault, int | None]] = field(default_factory=dict)
@@ -156,3 +158,31 @@ class Batch:
     since: float
     state: BatchState = BatchState.PACKING
     checksums: list[list[int]] = field(default_factory=list)
+    compressed: list[list[bool]] = field(default_factory=list)  # empty if all its parts are raw
+    saved_bytes: int = 0  # by that
+
+    def note(self, packed: Packed) -> None:
+        self.checksums = packed.checksums
+        if any(run.codec_room for run in self.runs):
+            saved = [
+                [part.nbytes - length for part, length in zip(run.parts, row, strict=True)]
+                for run, row in zip(self.runs, packed.lengths, strict=True)
+            ]
+            self.compressed = [[nbytes > 0 for nbytes in row] for row in saved]
+            self.saved_bytes = sum(map(sum, saved))
+
+    def ranges(self, our_page_bytes: int, lengths: list[list[int]]) -> list[Range]:
+        """What its write copies, page by page."""
+        welcome, answers = self.peer.welcome, self.leg.answers
+        return [
+            (
+                page * our_page_bytes + run.piece.source.offset,
+                welcome.address
+                + answers[chunk] * welcome.layout.page_bytes
+                + run.piece.target.offset,
+                row[number],
+            )
+            for number, (chunk, page) in enumerate(zip(self.chunks, self.pages, strict=True))
+            for run, row in zip(self.runs, lengths, strict=True)
+            if row[number]
+        ]

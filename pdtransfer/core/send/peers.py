@@ -10,6 +10,7 @@ from pdtransfer.core import messages as wire
 from pdtransfer.core.actions import Disconnect, Send
 from pdtransfer.core.limits import Limits
 from pdtransfer.core.messages import Address, Fault
+from pdtransfer.core.send.compression import CompressionChoice
 from pdtransfer.core.send.outbound import Leg, Peer
 from pdtransfer.errors import IncompatiblePeer, TransferFailed
 from pdtransfer.model import sharding
@@ -21,10 +22,17 @@ STALL_S, _SLOWEST_BYTES_PER_S = 3.0, 12.5e6
 
 
 class Peers:
-    def __init__(self, hello: wire.Hello, metadata: bytes, limits: Limits, out: list[Any]) -> None:
+    def __init__(
+        self,
+        hello: wire.Hello,
+        metadata: bytes,
+        limits: Limits,
+        out: list[Any],
+        compression: wire.Compression | None,
+    ) -> None:
         assert hello.layout is not None
         self._hello, self._layout, self._limits, self._out = hello, hello.layout, limits, out
-        self._metadata = metadata
+        self._metadata, self._compression = metadata, compression
         self.by_boot: dict[str, Peer] = {}
         self.by_address: dict[Address, Peer] = {}
         self.greeting: dict[Address, float] = {}  # handshakes under way, and when last sent
@@ -54,7 +62,9 @@ class Peers:
         peer = self.by_boot.get(welcome.boot)
         if peer is None:
             space = KeySpace(self._layout, welcome.layout)
-            peer = self.by_boot[welcome.boot] = Peer(welcome, plan, space, address, now, now)
+            choice = CompressionChoice(self._compression, welcome.compression)
+            peer = Peer(welcome, plan, space, address, now, now, choice)
+            self.by_boot[welcome.boot] = peer
         peer.address, peer.heard_at, peer.replaced = address, now, False
         peer.first_beat = self._next_beat
         self.by_address[address] = peer
@@ -95,6 +105,7 @@ class Peers:
     def write_began(self, peer: Peer, nbytes: int, now: float) -> None:
         if not peer.unwritten_bytes:
             peer.wrote_at = now
+            peer.compression.link_busy(now)
         peer.unwritten_bytes += nbytes
 
     def write_ended(self, peer: Peer, nbytes: int, now: float) -> None:
