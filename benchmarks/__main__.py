@@ -9,11 +9,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import figures, plot, tables
+from benchmarks import compression, figures, plot, tables
 
 TABLES = {
     "cuda": (
         tables.kernels,
+        compression.codec,
+        compression.choice,
         tables.handoff,
         tables.busy,
         tables.nixl,
@@ -25,6 +27,8 @@ TABLES = {
         tables.handoff,
         tables.busy,
         tables.link,
+        compression.codec,
+        compression.choice,
         tables.rate,
         tables.length,
         tables.cache,
@@ -50,6 +54,9 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--lmcache-python", help="a Python that has LMCache, to measure it too")
     parser.add_argument("--vllm-python", help="a Python that has vLLM, for the vllm table")
+    parser.add_argument(
+        "--models", nargs="+", default=compression.MODELS, help="whose KV is compressed"
+    )
     options = parser.parse_args()
     known = {table.__name__: table for table in TABLES[options.device]}
     if unknown := set(options.only or ()) - set(known):

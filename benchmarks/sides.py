@@ -109,6 +109,10 @@ class Worker(Side):
                 assert loads.popleft().result() == 256
         return monotonic()
 
+    def compression_ratio(self) -> float:
+        stats = self.sender.stats()
+        return 1 + stats.saved_bytes / stats.sent_bytes
+
     def idle_percent(self, seconds: float) -> float:
         time.sleep(2)  # for the last heartbeat
         before = time.process_time()

@@ -161,6 +161,8 @@ def vllm(options: Options) -> list[Row]:
             inside = ["ip", "netns", "exec", near.namespace, "env", "HF_HUB_OFFLINE=1"]
             inside += ["UCX_TLS=tcp", "UCX_NET_DEVICES=all"]
             found["1 Gbit/s"] = run_script(script, arguments, options.vllm_python, inside)
+            arguments.append("--compression")
+            found["1 Gbit/s, bfloat16"] = run_script(script, arguments, options.vllm_python, inside)
     return [
         {"link": link, "what": row["name"]} | spread("ms", row["times_ms"])
         for link, result in found.items()
@@ -169,10 +171,10 @@ def vllm(options: Options) -> list[Row]:
 
 
 @contextlib.contextmanager
-def shaped_link() -> Iterator[list[Host]]:
+def shaped_link(rate: str = "1gbit") -> Iterator[list[Host]]:
     with two_hosts() as hosts:
         for host in hosts:
-            host.shape("tbf", "rate", "1gbit", "burst", "256k", "latency", "50ms")
+            host.shape("tbf", "rate", rate, "burst", "256k", "latency", "50ms")
         yield hosts
 
 

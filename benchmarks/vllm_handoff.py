@@ -5,12 +5,16 @@
 One prefiller and one decoder are started for each connector, and each pair runs alone. The clock
 starts when the prefiller's reply arrives here, and stops at the decoder's first streamed token.
 The last row transfers nothing: it is the decoder's time for a prompt that its prefix cache holds.
+
+--compression compares pd_compression: auto with off instead, on real text and in bfloat16.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
+import itertools
 import signal
 import tempfile
 import time
@@ -26,7 +30,7 @@ from vllm_pairs import Served, at_once, held
 from vllm_rig import OURS, Engine, new_parser, new_prompt, run, streamed_params
 
 WARM_UPS = 2
-NIXL = "NixlConnector"
+NIXL, RAW = "NixlConnector", "raw"
 
 Pair = tuple[Engine, Engine]
 
@@ -34,11 +38,15 @@ Pair = tuple[Engine, Engine]
 def start(args: argparse.Namespace, connector: str, side: str, logs: Path) -> Engine:
     host, namespace = getattr(args, f"{side}_host"), getattr(args, f"{side}_netns")
     transfer: dict[str, Any] = {
-        "kv_connector": connector,
+        "kv_connector": NIXL if connector == NIXL else OURS,
         "kv_role": "kv_producer" if side == "prefiller" else "kv_consumer",
     }
-    if connector == OURS:
-        transfer["kv_connector_extra_config"] = {"pd_peer_host": host}
+    if connector != NIXL:
+        compression = "off" if connector == RAW else "auto"
+        transfer["kv_connector_extra_config"] = {
+            "pd_peer_host": host,
+            "pd_compression": compression,
+        }
     log = logs / f"{connector}-{side}.log"
     return Engine(args, max(args.tokens), transfer, log, host=host, namespace=namespace)
 
@@ -60,6 +68,18 @@ ROWS: list[tuple[str, str, Callable[[Engine, Engine, list[int]], Served]]] = [
     ("NixlConnector", NIXL, held),
     ("no transfer (prefix cache)", OURS, cached),
 ]
+COMPRESSION_ROWS = [
+    (f"{flow.__name__}, {setting}", connector, flow)
+    for flow in (streamed, held)
+    for setting, connector in (("off", RAW), ("auto", OURS))
+] + ROWS[-1:]
+_passages = itertools.count(0, 97)
+
+
+def passage(model: str, tokens: int) -> list[int]:
+    from real_kv import text_ids
+
+    return text_ids(model)[next(_passages) :][:tokens]
 
 
 @contextlib.contextmanager
@@ -74,7 +94,7 @@ def running(pair: Pair) -> Iterator[None]:
 
 def start_pairs(args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, Pair]:
     logs, pairs = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}
-    for connector in (OURS, NIXL):
+    for connector in (OURS, RAW if args.compression else NIXL):
         prefiller = stack.enter_context(closing(start(args, connector, "prefiller", logs)))
         decoder = stack.enter_context(closing(start(args, connector, "decoder", logs)))
         pairs[connector] = prefiller, decoder
@@ -85,14 +105,16 @@ def start_pairs(args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[s
 
 
 def measure(args: argparse.Namespace, stack: contextlib.ExitStack) -> Iterator[Row]:
+    args.vllm_flags += " --dtype bfloat16" * args.compression
+    make = functools.partial(passage, args.model) if args.compression else new_prompt
     pairs = start_pairs(args, stack)
     for tokens in args.tokens:
-        for name, connector, flow in ROWS:
+        for name, connector, flow in COMPRESSION_ROWS if args.compression else ROWS:
             pair, times, count = pairs[connector], [], WARM_UPS + args.repeats
             with running(pair), pair[1].loading(0 if flow is cached else count * tokens):
                 for _ in range(count):
                     # A prompt of k blocks and one token leaves each decoder one token to compute.
-                    first_token, prefilled = flow(*pair, new_prompt(tokens + 1))
+                    first_token, prefilled = flow(*pair, make(tokens + 1))
                     times.append((first_token - prefilled) * 1e3)
             timed = times[WARM_UPS:]
             yield {"name": name, "tokens": tokens, **spread("ms", timed), "times_ms": timed}
@@ -104,6 +126,7 @@ def parse_arguments() -> argparse.Namespace:
         "--tokens", type=int, nargs="+", default=[1024], help="multiples of the block size"
     )
     parser.add_argument("--repeats", type=int, default=20)
+    parser.add_argument("--compression", action="store_true")
     for side in ("prefiller", "decoder"):
         parser.add_argument(f"--{side}-host", default=HOST, help="reachable from here")
         parser.add_argument(f"--{side}-netns", help="a network namespace to run it in")

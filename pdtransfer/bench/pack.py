@@ -33,6 +33,7 @@ class ShapeTimes(NamedTuple):
     pack_ms: float
     unpack_ms: float
     copy_ms: float
+    ratio: float  # of its compression
 
 
 def measure(
@@ -43,8 +44,10 @@ def measure(
     mebibytes: int = 256,
     repeats: int = 9,
     host_pool: bool = False,
+    contents: torch.Tensor | None = None,
+    compressed: bool = False,
 ) -> list[ShapeTimes]:
-    """Median times for each shape, with random data in shuffled blocks.
+    """Median times for each shape, with `contents` or else noise in shuffled blocks.
 
     Without `tokens`, each shape gets the fewest whole chunks that fill `mebibytes`. A state
     has a size of its own.
@@ -58,8 +61,19 @@ def measure(
         else:
             chunks = -(-mebibytes * _MIB // (shape.token_bytes * CHUNK_TOKENS))
             case = _tokens_case(shape, resolve(device), tokens or chunks * CHUNK_TOKENS)
-        rows.append(_measure_case(shape.name, case, repeats, host_pool))
+        fill(case.memory, contents)
+        rows.append(_measure_case(shape.name, case, repeats, host_pool, compressed))
     return rows
+
+
+def fill(memory: torch.Tensor, contents: torch.Tensor | None) -> None:
+    """With random bits, or with those bfloat16 values over and over."""
+    if contents is None:
+        memory.random_(-(1 << 63), None)
+        return
+    values = contents.flatten().to(memory.device)
+    for stretch in memory.view(-1).view(torch.bfloat16).split(len(values)):
+        stretch.copy_(values[: len(stretch)])
 
 
 def print_rows(rows: Iterable[ShapeTimes]) -> None:
@@ -121,9 +135,10 @@ def _state_case(shape: StateShape, device: torch.device) -> _Case:
     return _Case(launches, memory, source, 1 - source, 0)
 
 
-def _measure_case(name: str, case: _Case, repeats: int, host_pool: bool) -> ShapeTimes:
+def _measure_case(
+    name: str, case: _Case, repeats: int, host_pool: bool, compressed: bool
+) -> ShapeTimes:
     launches, memory, source, target, tokens = case
-    memory.random_(-(1 << 63), None)
     device, nbytes = memory.device, sum(x.rows * x.row_bytes for x in launches)
     page_bytes = sum(x.chunk_rows * x.row_bytes for x in launches)
     pages = max(len(x.chunks) for x in launches)
@@ -136,8 +151,9 @@ def _measure_case(name: str, case: _Case, repeats: int, host_pool: bool) -> Shap
     ):
 
         def move(copy: Callable[..., Job], ids: np.ndarray) -> list[Job]:
+            room = page_bytes if compressed else 0
             return [
-                copy(x.kv, pool, x.region, ids, x.chunks, x.chunks, x.rows, 0, x.chunk_rows)
+                copy(x.kv, pool, x.region, ids, x.chunks, x.chunks, x.rows, 0, x.chunk_rows, room)
                 for x in launches
             ]
 
@@ -149,7 +165,8 @@ def _measure_case(name: str, case: _Case, repeats: int, host_pool: bool) -> Shap
         after = move(stream.pack, target)
     if [job.checksums() for job in before] != [job.checksums() for job in after]:
         raise ChecksumError(f"{name}: the unpacked blocks differ from those that were packed")
-    return ShapeTimes(name, stream.kernel, tokens, nbytes, pack_ms, unpack_ms, copy_ms)
+    ratio = nbytes / (sum(sum(job.lengths()) for job in before) or nbytes)
+    return ShapeTimes(name, stream.kernel, tokens, nbytes, pack_ms, unpack_ms, copy_ms, ratio)
 
 
 def _median_ms(

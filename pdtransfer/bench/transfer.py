@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from pdtransfer.bench.pack import fill
 from pdtransfer.bench.pair import ChildObject, pair
 from pdtransfer.bench.timing import WARM_UPS, BusyThread
 from pdtransfer.config import PDConfig
@@ -35,6 +36,7 @@ class Setup(NamedTuple):
     most_tokens: int
     shape: Shape = Shape(LLAMA_8B, "LBNHC")
     settings: Mapping[str, Any] = {}
+    contents: torch.Tensor | None = None  # bfloat16 to repeat in the blocks, in place of noise
 
 
 class Times(NamedTuple):
@@ -44,7 +46,7 @@ class Times(NamedTuple):
 
 
 class Blocks:
-    """An engine's cache, full of random bytes."""
+    """An engine's cache, full of random bytes or of the setup's contents."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.device = setup, resolve(setup.device)
@@ -53,7 +55,7 @@ class Blocks:
         self.kv, self.memory = setup.shape.allocate(
             self._blocks(setup.most_tokens) + 8, self.device
         )
-        self.memory.random_()
+        fill(self.memory, setup.contents)
         self._flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=self.device)
         self._busy = BusyThread()
         self._rng = np.random.default_rng()
