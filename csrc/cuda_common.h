@@ -53,11 +53,6 @@ __device__ void store(char* to, Vector value) {
   *reinterpret_cast<Vector*>(to) = value;
 }
 
-inline __device__ uint64_t terms(ulonglong2 words, uint64_t key) {
-  return term(words.x, key) + term(words.y, key + kStep);
-}
-inline __device__ uint64_t terms(unsigned long long word, uint64_t key) { return term(word, key); }
-
 // One atomic for the thread block: one for each warp would queue up at the chunk's address.
 inline __device__ void add_up(uint64_t sum, unsigned long long* total) {
   __shared__ uint64_t partial[kWarps];
@@ -69,20 +64,6 @@ inline __device__ void add_up(uint64_t sum, unsigned long long* total) {
     atomicAdd(total, sum);
   }
   __syncthreads();
-}
-
-inline __device__ uint64_t load_unit(const char* from, uint32_t bytes) {
-  return bytes == 8   ? *reinterpret_cast<const uint64_t*>(from)
-         : bytes == 4 ? *reinterpret_cast<const uint32_t*>(from)
-         : bytes == 2 ? *reinterpret_cast<const uint16_t*>(from)
-                      : *reinterpret_cast<const uint8_t*>(from);
-}
-
-inline __device__ void store_unit(char* to, uint64_t value, uint32_t bytes) {
-  if (bytes == 8) *reinterpret_cast<uint64_t*>(to) = value;
-  if (bytes == 4) *reinterpret_cast<uint32_t*>(to) = uint32_t(value);
-  if (bytes == 2) *reinterpret_cast<uint16_t*>(to) = uint16_t(value);
-  if (bytes == 1) *reinterpret_cast<uint8_t*>(to) = uint8_t(value);
 }
 
 // Where a byte of the slice lies in the cache, or null if its block is skipped.

@@ -7,6 +7,11 @@ namespace {
 constexpr int kUnroll = 4;  // loads in flight in each thread
 constexpr int kTile = 32 * kUnroll;
 
+__device__ uint64_t terms(ulonglong2 words, uint64_t key) {
+  return term(words.x, key) + term(words.y, key + kStep);
+}
+__device__ uint64_t terms(unsigned long long word, uint64_t key) { return term(word, key); }
+
 // A warp moves one tile: consecutive vectors of one head of one layer. Neighbouring warps take
 // neighbouring heads, so that token-major blocks are also read and written in long runs.
 template <class Vector, bool unpack>
@@ -67,6 +72,20 @@ __global__ void __launch_bounds__(kThreads) copy_vectors(const __grid_constant__
     uint32_t tile = (item - j * args.items_per_chunk.value) * kWarps + threadIdx.x / 32;
     add_up(move_tile<Vector, unpack>(args, j * args.row_words, tile), args.sums + j);
   }
+}
+
+__device__ uint64_t load_unit(const char* from, uint32_t bytes) {
+  return bytes == 8   ? *reinterpret_cast<const uint64_t*>(from)
+         : bytes == 4 ? *reinterpret_cast<const uint32_t*>(from)
+         : bytes == 2 ? *reinterpret_cast<const uint16_t*>(from)
+                      : *reinterpret_cast<const uint8_t*>(from);
+}
+
+__device__ void store_unit(char* to, uint64_t value, uint32_t bytes) {
+  if (bytes == 8) *reinterpret_cast<uint64_t*>(to) = value;
+  if (bytes == 4) *reinterpret_cast<uint32_t*>(to) = uint32_t(value);
+  if (bytes == 2) *reinterpret_cast<uint16_t*>(to) = uint16_t(value);
+  if (bytes == 1) *reinterpret_cast<uint8_t*>(to) = uint8_t(value);
 }
 
 // Any strides and alignment: a thread puts each word of the slice together from smaller units.

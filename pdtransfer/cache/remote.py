@@ -64,8 +64,11 @@ class Value(NamedTuple):
 class _Seen(NamedTuple):
     """That the store has a chunk."""
 
-    at: float = -inf
-    page_bytes: int = 0  # 0 if that is not known
+    at: float
+    page_bytes: int  # 0 if that is not known
+
+
+_NEVER = _Seen(-inf, 0)
 
 
 @dataclass(eq=False, slots=True)
@@ -95,7 +98,7 @@ class RemoteTier:
 
     def holds(self, name: Name, now: float) -> bool:
         """As far as we have lately seen."""
-        return now < self._known.get(name, _Seen()).at + _KNOWN_S
+        return now < self._known.get(name, _NEVER).at + _KNOWN_S
 
     def page_bytes(self, name: Name) -> int:
         """Of a chunk that it holds. With any odd size, a get will find the value damaged."""
@@ -231,7 +234,7 @@ class RemoteTier:
         return f"{_ROOT}/{self._catalog.cleared}/{family.id}/{family.cleared}/{name.hex()}"
 
     def _note(self, name: Name, is_there: bool, page_bytes: int, now: float) -> None:
-        before = self._known.pop(name, _Seen())
+        before = self._known.pop(name, _NEVER)
         if is_there:
             self._known[name] = _Seen(now, page_bytes or before.page_bytes)
             if len(self._known) > _MOST_KNOWN:

@@ -160,7 +160,7 @@ class AllocResponse(Message):
 
 class CommitRequest(Message):
     """These slices of these chunks have landed. `checksums` has a row for each slice, and
-    so has `compressed`, unless all are raw.
+    so has `compressed`, which may be left out if all are raw.
 
     With `wait`, the reply is held until the other sender ranks have delivered too.
     """

@@ -158,7 +158,7 @@ class Batch:
     since: float
     state: BatchState = BatchState.PACKING
     checksums: list[list[int]] = field(default_factory=list)
-    compressed: list[list[bool]] = field(default_factory=list)  # empty if all its parts are raw
+    compressed: list[list[bool]] = field(default_factory=list)  # empty if no run used the codec
     saved_bytes: int = 0  # by that
 
     def note(self, packed: Packed) -> None:
