@@ -70,7 +70,8 @@ class Sending(Endpoint[SenderMachine]):
         chunks = self.layout.chunks(end_token) if ends_prompt else end_token // size
         is_last = ends_prompt and layer_groups == self.layer_groups
         self.loop.check_open()
-        event, future = self.mover.record_event(), self.loop.track(SendFuture())
+        event = self.mover.record_event() if layer_groups else None
+        future = self.loop.track(SendFuture())
         return Step(end_token, chunks, layer_groups, ends_prompt, is_last, event, future)
 
     def query_address(self) -> tuple[str, int]:

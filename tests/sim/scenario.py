@@ -89,6 +89,7 @@ class Request:
             request = Outbound(spec, self.space.prompt(), addresses, proxy, True, 0, self.total)
             self.parts[node] = request, Blocks()
             calls = [(end, group + 1) for end in ends for group in range(node.layer_groups)]
+            calls[:0] = [(ends[0], 0)] * rng.randrange(2)  # as vLLM asks before any layer has run
             node.later(world.delay(), self._extend, node, calls, None)
         if self.flow != "staged":
             world.after(world.delay() + (0.2 if is_held else 0), self._load, True)
@@ -103,7 +104,7 @@ class Request:
         blocks_free = Future(node, lambda _: is_last and blocks.give_back())
         future = Future(node, self._note, blocks_free)
         chunks = node.layout.chunks(end) if is_whole else end // CHUNK
-        step = Step(end, chunks, groups, is_whole, is_last, event, future)
+        step = Step(end, chunks, groups, is_whole, is_last, event if groups else None, future)
         fresh, ids = self.tokens[len(request.prompt) : end], node.layout.layer_ids
         node.machine.extend(request, step, fresh, [blocks] * 3, now)
         group_of = functools.partial(

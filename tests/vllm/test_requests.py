@@ -58,6 +58,22 @@ def test_a_steps_chunks_leave_before_the_next_step(engine):
     assert decoder.computed[request.request_id] == 1
 
 
+def test_pages_are_granted_while_the_first_step_is_launched(engine):
+    prefiller, decoder, granted = engine(), engine(), []
+    stream(prefiller, decoder, TOKENS)
+    request = decoder.add(TOKENS, waiting_for("r"))
+    decoder.step()
+
+    def nothing_is_sent(layer):
+        granted.append(until(lambda: live(decoder, "receiver").filling_pages))
+        assert not live(prefiller, "sender").sent_bytes
+
+    with mock.patch.object(prefiller, "after_layer", nothing_is_sent):
+        prefiller.step()
+    run(request, prefiller, decoder)
+    assert len(granted) == len(NAMES) and decoder.computed[request.request_id] == 1
+
+
 def test_layers_leave_while_later_ones_are_computed(engine):
     prefiller = engine(settings={"use_layerwise": True, "pd_layer_groups": 2})
     decoder, seen = engine(), []

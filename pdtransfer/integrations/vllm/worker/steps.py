@@ -89,8 +89,12 @@ class Worker:
             saving = _Saving(save, step, step.fresh.tokens)
             if step.is_computed:
                 self._extend(saving, None)
-            else:
-                self._saving.append(saving)
+                continue
+            self._saving.append(saving)
+            if step.store == PEERS and save.handle is None:
+                # With no layer done, the sender only asks for pages. A short prefill ends as soon
+                # as it is launched, so it would leave no time for that afterwards.
+                self._extend(saving, 0)
         for number in orders.closes:
             self._saves.pop(number, None)
 
