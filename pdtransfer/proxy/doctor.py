@@ -29,7 +29,7 @@ SLOW_WARNING = (
     "warning: that is under 10 Gbit/s. If the link is faster, UCX has fallen back to a slow "
     "transport: check UCX_TLS and UCX_NET_DEVICES on both sides."
 )
-NOT_COMPRESSED = "compression: none. With pd_compression: on, bfloat16 KV is always compressed"
+NOT_COMPRESSED = "compression: none. To force it, set pd_compression: on, and off on neither side"
 
 _HEALTH_S = 3.0
 _SPEED_TOKENS = 1024

@@ -4,8 +4,9 @@ import pytest
 import torch
 from prometheus_client import REGISTRY
 
-from pdtransfer import ChecksumError, PagedKV, Ranks
-from pdtransfer.core.messages import CODEC, Compression
+from pdtransfer import ChecksumError, PagedKV, ProtocolError, Ranks
+from pdtransfer.core import messages
+from pdtransfer.core.messages import CODEC, CommitRequest, Compression
 from pdtransfer.core.send.compression import CompressionChoice
 from tests.core.conftest import HeldWrites, loads_right, send
 from tests.kit import CHUNK, HEADS, WAIT_S, Compressible, is_clean, prompt, spec_for, until
@@ -103,6 +104,26 @@ def test_a_damaged_part_fails_its_load_and_the_next_try_succeeds(lab):
         loads_right(receiver, TOKENS)
     send(sender, spec_for("again", receiver), TOKENS).result(WAIT_S)
     assert loads_right(receiver, TOKENS)
+    until(lambda: is_clean(sender, receiver))
+
+
+@pytest.mark.parametrize(
+    ("receiver_has", "flags", "words"),
+    [("off", [True], "is off here"), ("on", [True, False], "of each part")],
+)
+def test_a_commit_with_impossible_flags_fails_its_request(
+    lab, monkeypatch, receiver_has, flags, words
+):
+    sender, receiver = pair(lab, "on", receiver_has)
+
+    def encode(message, original=messages.encode):
+        if isinstance(message, CommitRequest):
+            message.compressed = [flags] * len(message.slices)
+        return original(message)
+
+    monkeypatch.setattr(messages, "encode", encode)
+    with pytest.raises(ProtocolError, match=words):
+        send(sender, spec_for("r", receiver), TOKENS[:CHUNK]).result(WAIT_S)
     until(lambda: is_clean(sender, receiver))
 
 
