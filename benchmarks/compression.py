@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator
+from unittest import mock
 
 from benchmarks.figures import Row, spread
 from benchmarks.sides import Worker
@@ -13,6 +15,7 @@ from pdtransfer.bench import pack
 from pdtransfer.bench.pair import pair
 from pdtransfer.bench.transfer import Setup, measure
 from pdtransfer.memory.shapes import LLAMA_8B, Model, Shape
+from tests.namespaces import Host
 
 # The codec was tuned on the first.
 MODELS = [
@@ -36,38 +39,51 @@ def codec(options: Options) -> Iterator[Row]:
         )
         yield {"what": model, "ratio": round(row.ratio, 3)}
     shapes = [Shape(LLAMA_8B, "LHBNC")]  # in which each head keeps its own values
-    for is_on in (False, True):
+    host_pools = [False] if options.device == "cpu" else [False, True]  # as the cache's RAM is
+    for host_pool, is_on in itertools.product(host_pools, (False, True)):
         with one_core():
-            (row,) = pack.measure(options.device, shapes=shapes, contents=kv, compressed=is_on)
+            (row,) = pack.measure(
+                options.device, shapes=shapes, host_pool=host_pool, contents=kv, compressed=is_on
+            )
         yield {
-            "what": f"{row.shape}, {'compressed' if is_on else 'raw'}",
+            "what": f"{row.shape}, {'compressed' if is_on else 'raw'}" + ", over PCIe" * host_pool,
             "pack_GB_s": round(row.nbytes / row.pack_ms / 1e6, 2),
             "unpack_GB_s": round(row.nbytes / row.unpack_ms / 1e6, 2),
         }
 
 
 def choice(options: Options) -> Iterator[Row]:
-    """Each setting from `send` to loaded: on one machine, and on CPUs as root over shaped links.
-    The settings take turns."""
+    """Each setting from `send` to loaded: on one machine, and then over slower links. A GPU's is
+    TCP on loopback, and a CPU's, as root, are shaped ones."""
     from benchmarks.real_kv import real_kv
 
-    tokens, is_cpu = 1024 if options.device == "cpu" else 8192, options.device == "cpu"
-    setup = Setup(options.device, tokens, Shape(LLAMA_8B, "LHBNC"), {}, real_kv(options.models[-1]))
-    for rate in (None, *(RATES if is_cpu and not os.geteuid() else ())):
-        with contextlib.ExitStack() as stack:
-            hosts = stack.enter_context(shaped_link(rate)) if rate else None
-            pairs, times = {}, {"off": [], "auto": [], "on": []}
-            for setting in times:
-                ours = setup._replace(settings={"pd_compression": setting})
-                pairs[setting] = stack.enter_context(pair(Worker, ours, hosts))
-            for _ in range(1 if rate else 4):
-                for setting, sides in pairs.items():
-                    times[setting] += measure(*sides, tokens, "streamed", 5 if rate else 10)
-            for setting, (sender, _) in pairs.items():
-                row = spread("ms", (each.loaded_ms for each in times[setting]))
-                row["raw_Gbit_s"] = round(8 * tokens * setup.shape.token_bytes / row["ms"] / 1e6, 3)
-                row["ratio"] = round(sender("compression_ratio"), 3)
-                yield {"link": rate or "one machine", "pd_compression": setting} | row
+    is_cpu, kv = options.device == "cpu", real_kv(options.models[-1])
+    setup = Setup(options.device, 1024, Shape(LLAMA_8B, "LHBNC"), {}, kv)
+    yield from _settings("one machine", setup._replace(most_tokens=1024 if is_cpu else 8192), 4, 10)
+    if not is_cpu:
+        with mock.patch.dict(os.environ, UCX_TLS="tcp,cuda_copy"):
+            yield from _settings("TCP", setup, 1, 5)
+    for rate in RATES if is_cpu and not os.geteuid() else ():
+        with shaped_link(rate) as hosts:
+            yield from _settings(rate, setup, 1, 5, hosts)
+
+
+def _settings(
+    link: str, setup: Setup, turns: int, repeats: int, hosts: list[Host] | None = None
+) -> Iterator[Row]:
+    tokens, pairs, times = setup.most_tokens, {}, {"off": [], "auto": [], "on": []}
+    with contextlib.ExitStack() as stack:
+        for setting in times:
+            ours = setup._replace(settings={"pd_compression": setting})
+            pairs[setting] = stack.enter_context(pair(Worker, ours, hosts))
+        for _ in range(turns):
+            for setting, sides in pairs.items():
+                times[setting] += measure(*sides, tokens, "streamed", repeats)
+        for setting, (sender, _) in pairs.items():
+            row = spread("ms", (each.loaded_ms for each in times[setting]))
+            row["raw_Gbit_s"] = round(8 * tokens * setup.shape.token_bytes / row["ms"] / 1e6, 3)
+            row["ratio"] = round(sender("compression_ratio"), 3)
+            yield {"link": link, "pd_compression": setting} | row
 
 
 @contextlib.contextmanager

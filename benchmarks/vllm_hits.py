@@ -13,7 +13,7 @@ from figures import Row, spread
 from vllm_rig import OURS, REST_S, WARM_UPS, Engine, new_prompt, turns
 
 PLAIN, DECODER = "no connector", "pdtransfer, a decoder"
-CACHE, COMPRESSED, OFFLOADING = "pdtransfer", "pdtransfer, compressed", "OffloadingConnector"
+CACHE, RAW, OFFLOADING = "pdtransfer", "pdtransfer, raw", "OffloadingConnector"
 
 
 def measure(args: argparse.Namespace) -> Iterator[Row]:
@@ -23,9 +23,9 @@ def measure(args: argparse.Namespace) -> Iterator[Row]:
         DECODER: {"kv_connector": OURS, "kv_role": "kv_consumer"},
         CACHE: {"kv_connector": OURS, "kv_role": "kv_both", "kv_connector_extra_config": ours},
     }
-    if args.compression:
-        settings = {"kv_connector_extra_config": ours | {"pd_compression": "on"}}
-        transfers[COMPRESSED] = transfers[CACHE] | settings
+    if args.raw:
+        settings = {"kv_connector_extra_config": ours | {"pd_compression": "off"}}
+        transfers[RAW] = transfers[CACHE] | settings
     if "offloading" in args.beside:
         theirs = {"kv_connector_extra_config": {"cpu_bytes_to_use": int(args.ram * 2**30)}}
         transfers[OFFLOADING] = {"kv_connector": OFFLOADING, "kv_role": "kv_both"} | theirs
@@ -53,7 +53,7 @@ def _rows(engines: dict[str, Engine], tokens: int, count: int) -> Iterator[Row]:
         for name in list(engines)[:: -1 if turn % 2 else 1]:
             prompt = new_prompt(tokens + 1)
             time_it(name, "miss", prompt)
-            if name in (CACHE, COMPRESSED, OFFLOADING):
+            if name in (CACHE, RAW, OFFLOADING):
                 engines[name].forget_prefixes()
                 # A warm-up may come before the cache is ready. A hybrid's hit ends with a block.
                 with engines[name].loading(0 if turn < WARM_UPS else _whole(engines[name], tokens)):
@@ -63,7 +63,7 @@ def _rows(engines: dict[str, Engine], tokens: int, count: int) -> Iterator[Row]:
         kept = each[WARM_UPS:]
         row = {"table": "cache", "name": name, "flow": what, "tokens": tokens, **spread("ms", kept)}
         added = {"added_ms": round(row["ms"] - plain, 1)} if what == "miss" else {}
-        if name in (CACHE, COMPRESSED):
+        if name in (CACHE, RAW):
             used = engines[name].metric("pdtransfer_cache_used_bytes")
             row["bytes_a_chunk"] = round(used / engines[name].metric("pdtransfer_cache_chunks"))
         yield row | added | {"times_ms": kept}

@@ -70,7 +70,8 @@ class Pair:
     def _start(self, args: argparse.Namespace, side: str) -> Engine:
         transfer = {"kv_connector": PUSH, "kv_role": f"kv_{side}", "engine_id": side + self._id}
         if self.name != PUSH:
-            transfer |= {"kv_connector": OURS, "kv_connector_extra_config": {"pd_secret": self._id}}
+            settings = {"pd_secret": self._id, "pd_buffer_size": args.pool}
+            transfer |= {"kv_connector": OURS, "kv_connector_extra_config": settings}
         if self._is_marked:
             transfer["kv_connector_module_path"] = "benchmarks.marked_connector"
         log = self._logs / f"{self.name}-{side}.log"

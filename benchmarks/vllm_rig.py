@@ -168,6 +168,7 @@ def new_gpu_parser(description: str | None) -> argparse.ArgumentParser:
     parser = new_parser(description, GPU_FLAGS)
     parser.add_argument("--shape", help="a model with dummy weights: 8b, qwen3.5-4b or tiny")
     parser.add_argument("--repeats", type=int, default=40, help="fewer above 2,048 tokens")
+    parser.add_argument("--pool", default="1GiB", help="pd_buffer_size (default: %(default)s)")
     parser.add_argument("--logs", type=Path, metavar="FOLDER", help="keep the servers' logs there")
     parser.add_argument("--plot", type=Path, metavar="FILE")
     return parser

@@ -212,15 +212,35 @@ __device__ uint32_t compress(const Column<aligned>& column, uint8_t* escapes, ui
   return count;
 }
 
-// `escapes` is room for the warp to stage them in.
+// Copies `count` bytes of the slice, from `first` on, into `staged`, and returns where they begin.
+// It takes whole vectors, because PCIe limits the number of reads as well as their bytes.
 template <bool aligned>
-__device__ uint64_t decompress(const Column<aligned>& column, uint8_t* escapes) {
+__device__ const uint8_t* stage_escapes(const Column<aligned>& column, uint32_t first,
+                                        uint32_t count, Words* staged) {
+  uint32_t skew = first % kColumnBytes, end = count ? skew + count : 0;
+  for (uint32_t at = column.lane * kColumnBytes; at < end; at += kRowBytes) {
+    const char* from = column.slice + (first - skew + at);
+    Words* to = staged + at / kColumnBytes;
+    if (aligned && first - skew + at + kColumnBytes <= column.areas.room) {
+      *to = load<Words>(from);
+    } else {
+#pragma unroll 1
+      for (uint32_t byte = 0; byte < min(end - at, uint32_t(kColumnBytes)); ++byte)
+        reinterpret_cast<char*>(to)[byte] = from[byte];
+    }
+  }
+  __syncwarp();
+  return reinterpret_cast<const uint8_t*>(staged) + skew;
+}
+
+// `staged` is the warp's room for the tile's escapes.
+template <bool aligned>
+__device__ uint64_t decompress(const Column<aligned>& column, Words* staged) {
   Words rests[kPairs], code_rows[kCodeRows], exponents[kPairs];
 #pragma unroll
   for (int r = 0; r < kCodeRows; ++r) code_rows[r] = column.read_pool(column.body(kPairs + r));
-  uint32_t bases = uint8_t(*column.base()) * kBytes, start = 0;
-#pragma unroll
-  for (int byte = 0; byte < 4; ++byte) start |= uint32_t(uint8_t(column.start()[byte])) << 8 * byte;
+  uint32_t bases = uint8_t(*column.base()) * kBytes;
+  uint32_t start = uint32_t(uint8_t(column.start()[column.lane % 4])) << column.lane % 4 * 8;
 #pragma unroll
   for (int pair = 0; pair < kPairs; ++pair) rests[pair] = column.read_pool(column.body(pair));
 
@@ -237,11 +257,9 @@ __device__ uint64_t decompress(const Column<aligned>& column, uint8_t* escapes) 
     }
   }
   uint32_t count = place_escapes(flags, firsts);
+  for (int step = 1; step < 4; step *= 2) start |= __shfl_xor_sync(~0u, start, step);
   uint32_t inside = column.areas.escapes_inside(start, count);
-#pragma unroll 4
-  for (uint32_t at = column.lane; at < count; at += 32)
-    escapes[at] = at < inside ? column.slice[column.areas.escapes + start + at] : 0;
-  __syncwarp();
+  const uint8_t* escapes = stage_escapes(column, column.areas.escapes + start, inside, staged);
 
   uint64_t sum = 0;
 #pragma unroll
@@ -249,7 +267,7 @@ __device__ uint64_t decompress(const Column<aligned>& column, uint8_t* escapes) 
     uint64_t low = 0, high = 0;
     for (uint32_t bits = flags[pair], next = firsts[pair]; bits; bits &= bits - 1) {
       int byte = __ffs(bits) - 1;
-      uint64_t escape = uint64_t(escapes[next++]) << byte % 8 * 8;
+      uint64_t escape = next < inside ? uint64_t(escapes[next++]) << byte % 8 * 8 : 0;
       low |= byte < 8 ? escape : 0;
       high |= byte < 8 ? 0 : escape;
     }
@@ -336,7 +354,7 @@ __global__ void __launch_bounds__(kThreads) repack_raw(const __grid_constant__ C
 template <bool aligned>
 __global__ void __launch_bounds__(kThreads, 2)
     unpack_tiles(const __grid_constant__ CodecArgs args) {
-  __shared__ uint8_t staged[kWarps][kTileValues];
+  __shared__ Words staged[kWarps][kTileValues / kColumnBytes + 1];
   for (uint32_t item = blockIdx.x; item < args.items; item += gridDim.x) {
     const Column<aligned> column(args, item);
     uint64_t sum = column.is_whole() ? decompress(column, staged[threadIdx.x / 32])

@@ -46,7 +46,9 @@ class CacheClient(Connection):
             pool_pages=pages,
             batch_bytes=_HOST_BATCH_BYTES if on_host else sys.maxsize,
             launches_block=on_host,
-            compresses=config.pd_compression == "on",
+            compresses=config.pd_compression == "on"
+            # A GPU's hit is bound by PCIe, and so comes sooner. A CPU's would come later.
+            or (config.pd_compression == "auto" and self.mover.kernel == "cuda"),
         )
         self.loop.resources.callback(self.mover.close)
         self.loop.start(self.machine, self.mover)

@@ -89,6 +89,8 @@ class _CudaJob(Job):
 
 class CudaBackend(Backend):
     kernel = "cuda"
+    # On faster links a kernel's time and the uncombined writes would eat much of the gain.
+    codec_pays_below_bytes_per_s = 12.5e9
 
     def __init__(self, device: torch.device, torch_stream: torch.cuda.Stream | None) -> None:
         # A job is held until it is done, so dropping it frees neither its scratch nor its memory.

@@ -8,6 +8,7 @@ import pytest
 from pdtransfer import ChecksumError
 from pdtransfer.runtime import shared_memory
 from tests.kit import CHUNK, CHUNK_BYTES, HEADS, WAIT_S, Compressible, Hybrid, prompt
+from tests.memory.support import needs_gpu
 
 TOKENS, LONG = prompt(1, 4 * CHUNK), prompt(1, 8 * CHUNK)
 RAW, COMPRESSED = Compressible.CHUNK_BYTES, 48 << 10
@@ -27,6 +28,14 @@ def test_the_same_ram_holds_more(site, setting, chunks):
     site.serve(LARGE)
     assert engine(site, setting).save(LONG) == chunks
     assert engine(site, "off").restore(LONG) == chunks * CHUNK
+
+
+@needs_gpu
+def test_on_a_gpu_auto_saves_compressed(site):
+    server = site.serve(LARGE)
+    on_gpu = site.engine(Compressible(device="cuda"))
+    assert on_gpu.save(LONG) == 6 and set(sizes(server)) == {COMPRESSED}
+    assert on_gpu.restore(LONG) == engine(site, "off").restore(LONG) == 6 * CHUNK
 
 
 @pytest.mark.parametrize(("setting", "chunks"), [("on", 7), ("off", 5)])

@@ -72,7 +72,7 @@ class Fleet:
             flags += ["--enable-lora", "--lora-modules", f"tuned={adapter}"]
         if kind in ("llama", "window", "hybrid") and side == "prefiller":
             settings["pd_cache_address"] = self.cache.address
-        if name == "window-prefiller":  # to its decoder, and in the cache
+        if name == "window-prefiller":  # to its decoder too, and not only in the cache
             settings["pd_compression"] = "on"
         if kind == "hybrid":
             flags += ["--gdn-prefill-backend", "triton"]  # the default needs FlashInfer's compiler
@@ -89,7 +89,7 @@ class Fleet:
             flags += ["--speculative-config", json.dumps(draft | {"num_speculative_tokens": 2})]
         if kind == "cached":  # a layer-wise load needs steps that do not overlap
             flags += ["--no-async-scheduling", "--enable-sleep-mode"]
-            settings["pd_cache_address"] = self.cache.address
+            settings |= {"pd_cache_address": self.cache.address, "pd_compression": "off"}
         return shape, role, flags, settings
 
 
