@@ -178,8 +178,8 @@ class Loop:
         hub, machine, mover = self.hub, self._machine, self._mover
         tick_at = awake_until = 0.0
         while True:
-            now = monotonic()
-            ended = mover.poll(now) if mover else []
+            ended = mover.poll(monotonic()) if mover else []
+            now = monotonic()  # only now, since NIXL may do all of a write inside a poll
             if is_due := now >= tick_at:
                 tick_at, self._logs_left = now + machine.tick_s, _LOGS_PER_TICK
             with self._lock:

@@ -1,5 +1,7 @@
 """Compression between real senders and receivers, and the choice of when to use it."""
 
+import time
+
 import pytest
 import torch
 from prometheus_client import REGISTRY
@@ -8,6 +10,8 @@ from pdtransfer import ChecksumError, PagedKV, ProtocolError, Ranks
 from pdtransfer.core import messages
 from pdtransfer.core.messages import CODEC, CommitRequest, Compression
 from pdtransfer.core.send.compression import CompressionChoice
+from pdtransfer.memory.host import HostBackend
+from pdtransfer.runtime import loop
 from tests.core.conftest import HeldWrites, loads_right, send
 from tests.kit import CHUNK, HEADS, WAIT_S, Compressible, is_clean, prompt, spec_for, until
 
@@ -125,6 +129,25 @@ def test_a_commit_with_impossible_flags_fails_its_request(
     with pytest.raises(ProtocolError, match=words):
         send(sender, spec_for("r", receiver), TOKENS[:CHUNK]).result(WAIT_S)
     until(lambda: is_clean(sender, receiver))
+
+
+def test_auto_counts_the_time_that_a_write_spends_inside_a_poll(lab, monkeypatch):
+    monkeypatch.setattr(HostBackend, "codec_pays_below_bytes_per_s", 5e6)
+    sender, receiver = pair(lab, "auto")
+    writes, link, lost_s = HeldWrites(sender), sender.runtime.mover.link, [0.0]
+    writes.let_go()
+
+    def poll(name, write, look=link.poll):
+        until(lambda: look(name, write))
+        lost_s[0] += 0.5
+        return True
+
+    link.poll = poll
+    monkeypatch.setattr(loop, "monotonic", lambda: time.monotonic() + lost_s[0])
+    for seed in range(3):
+        send(sender, spec_for(f"r{seed}", receiver), prompt(seed, 4 * CHUNK)).result(WAIT_S)
+        assert loads_right(receiver, prompt(seed, 4 * CHUNK))
+    assert ratio(sender) > 1
 
 
 def is_on_after(choice, speeds, nbytes=8e6):
