@@ -212,11 +212,19 @@ __device__ uint32_t compress(const Column<aligned>& column, uint8_t* escapes, ui
   return count;
 }
 
-// Copies `count` bytes of the slice, from `first` on, into `staged`, and returns where they begin.
+// A thread's byte of its tile's start and the next one's, for `decompress` to put together.
+template <bool aligned>
+__device__ uint32_t read_starts(const Column<aligned>& column) {
+  uint32_t byte = column.lane % 8;
+  return column.tile + byte / 4 < column.areas.tiles ? uint8_t(column.start()[byte]) : 0;
+}
+
+// Copies `count` escapes from `start` on into `staged`, and returns where they begin there.
 // It takes whole vectors, because PCIe limits the number of reads as well as their bytes.
 template <bool aligned>
-__device__ const uint8_t* stage_escapes(const Column<aligned>& column, uint32_t first,
+__device__ const uint8_t* stage_escapes(const Column<aligned>& column, uint32_t start,
                                         uint32_t count, Words* staged) {
+  uint32_t first = column.areas.escapes + start;
   uint32_t skew = first % kColumnBytes, end = count ? skew + count : 0;
   for (uint32_t at = column.lane * kColumnBytes; at < end; at += kRowBytes) {
     const char* from = column.slice + (first - skew + at);
@@ -234,15 +242,23 @@ __device__ const uint8_t* stage_escapes(const Column<aligned>& column, uint32_t 
 }
 
 // `staged` is the warp's room for the tile's escapes.
+//
+// All of a tile is read at once. Over PCIe, a read that followed another would queue behind all
+// other blocks' tiles. The blocks would then compute at the same time, and leave the link idle.
 template <bool aligned>
-__device__ uint64_t decompress(const Column<aligned>& column, Words* staged) {
+__device__ uint64_t decompress(const Column<aligned>& column, uint32_t starts, Words* staged) {
   Words rests[kPairs], code_rows[kCodeRows], exponents[kPairs];
 #pragma unroll
   for (int r = 0; r < kCodeRows; ++r) code_rows[r] = column.read_pool(column.body(kPairs + r));
   uint32_t bases = uint8_t(*column.base()) * kBytes;
-  uint32_t start = uint32_t(uint8_t(column.start()[column.lane % 4])) << column.lane % 4 * 8;
 #pragma unroll
   for (int pair = 0; pair < kPairs; ++pair) rests[pair] = column.read_pool(column.body(pair));
+  starts <<= column.lane % 4 * 8;
+  for (int step = 1; step < 4; step *= 2) starts |= __shfl_xor_sync(~0u, starts, step);
+  uint32_t start = __shfl_sync(~0u, starts, 0), next_start = __shfl_sync(~0u, starts, 4);
+  uint32_t likely = next_start > start ? min(next_start - start, uint32_t(kTileValues)) : 0;
+  likely = column.areas.escapes_inside(start, likely);
+  const uint8_t* escapes = stage_escapes(column, start, likely, staged);
 
   uint32_t flags[kPairs] = {}, firsts[kPairs];
 #pragma unroll
@@ -256,10 +272,8 @@ __device__ uint64_t decompress(const Column<aligned>& column, Words* staged) {
       exponents[pair].at[i] = exponents_from(codes[pair], bases) & ~((escaped >> 7) * 0xFF);
     }
   }
-  uint32_t count = place_escapes(flags, firsts);
-  for (int step = 1; step < 4; step *= 2) start |= __shfl_xor_sync(~0u, start, step);
-  uint32_t inside = column.areas.escapes_inside(start, count);
-  const uint8_t* escapes = stage_escapes(column, column.areas.escapes + start, inside, staged);
+  uint32_t inside = column.areas.escapes_inside(start, place_escapes(flags, firsts));
+  if (inside > likely) stage_escapes(column, start, inside, staged);  // the last tile, or damage
 
   uint64_t sum = 0;
 #pragma unroll
@@ -355,9 +369,12 @@ template <bool aligned>
 __global__ void __launch_bounds__(kThreads, 2)
     unpack_tiles(const __grid_constant__ CodecArgs args) {
   __shared__ Words staged[kWarps][kTileValues / kColumnBytes + 1];
+  uint32_t ahead = read_starts(Column<aligned>(args, blockIdx.x));
   for (uint32_t item = blockIdx.x; item < args.items; item += gridDim.x) {
+    uint32_t starts = ahead, next = item + gridDim.x;
+    if (next < args.items) ahead = read_starts(Column<aligned>(args, next));
     const Column<aligned> column(args, item);
-    uint64_t sum = column.is_whole() ? decompress(column, staged[threadIdx.x / 32])
+    uint64_t sum = column.is_whole() ? decompress(column, starts, staged[threadIdx.x / 32])
                                      : move_raw<true>(column, column.areas.tail);
     add_up(sum, args.sums + column.chunk);
   }
