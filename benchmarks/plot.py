@@ -61,8 +61,9 @@ def draw_first_tokens(rows: list[dict[str, Any]], path: Path) -> None:
         for place, name in enumerate(sorted(series, key=lambda x: (not x.startswith("pdt"), x))):
             places = [at - 0.4 + (place + 0.5) * width for at in range(len(series[name]))]
             look = {"color": OURS if name.startswith("pdt") else PEER, "label": name}
-            look["alpha"] = 0.55 if "scattered" in name else 1
-            axis.bar_label(axis.bar(places, series[name].values(), width, **look), fmt="%.0f")
+            look["alpha"] = 0.55 if "," in name else 1  # a variant
+            bars = axis.bar(places, series[name].values(), width, **look)
+            axis.bar_label(bars, fmt="%.0f", fontsize="small")
         axis.set_xticks(range(len(series[name])), [f"{tokens:,}" for tokens in series[name]])
         axis.set(title=title, xlabel="tokens", ylabel="median ms; lower is better")
         axis.spines[["top", "right"]].set_visible(False)

@@ -54,7 +54,7 @@ class Copy(NamedTuple):
 
 class Backend(ABC):
     kernel: str
-    # On a link that is slower than this, its codec has been measured to save time.
+    # On a link that is slower than this, its codec saves time.
     codec_pays_below_bytes_per_s = 0.0
 
     @abstractmethod
