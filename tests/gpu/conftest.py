@@ -41,7 +41,7 @@ class Fleet:
     def __init__(self, folder, stack):
         self.folder, self._stack = folder, stack
         self.model = cache(lambda shape, seed=0: make_model(folder / f"{shape}{seed}", shape, seed))
-        server = cache_server(folder / "store", folder / "cache.log", ram="2GiB")
+        server = cache_server(folder / "store", folder / "cache.log", ram="3GiB")
         self.cache = stack.enter_context(server)
         self.engines = {}
 
