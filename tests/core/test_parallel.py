@@ -4,7 +4,7 @@ import pytest
 
 from pdtransfer import IncompatiblePeer, Ranks, TransferSpec, UsageError
 from tests.core.conftest import loads_right, send
-from tests.kit import CHUNK, DIM, LAYERS, WAIT_S, Cache, is_clean, prompt, spec_for
+from tests.kit import CHUNK, DIM, LAYERS, WAIT_S, Cache, is_clean, prompt, spec_for, until
 
 CELL_BYTES = 4 * DIM
 
@@ -135,6 +135,20 @@ def test_what_cannot_be_mapped_is_refused_with_the_reason(lab, theirs, reason):
         send(lab.sender(), spec_for("r", receiver), prompt(1, 9)).result(WAIT_S)
     assert not caught.value.retryable
     assert is_clean(receiver)
+
+
+def test_a_rank_does_not_join_a_request_of_another_length_under_the_same_id(lab):
+    senders, (receiver,) = engine(lab.sender, 2), engine(lab.receiver, 1, pages=16)
+    tokens = prompt(1, 3 * CHUNK)
+    stale = senders[0].open(spec_for("r", receiver, total_tokens=5 * CHUNK))
+    stale.extend(tokens[:CHUNK], senders[0].cache.fill(tokens[:CHUNK])).result(WAIT_S)
+    sent = []
+    for sender in reversed(senders):
+        transfer = sender.open(spec_for("r", receiver, total_tokens=len(tokens)))
+        sent.append(transfer.extend(tokens, sender.cache.fill(tokens)))
+        until(lambda: receiver.stats().active_requests == 2)
+    assert [future.result(WAIT_S) for future in sent] == [None, None]
+    assert loads_right(receiver, tokens)
 
 
 def test_two_decoders_are_not_two_ranks(lab):

@@ -279,6 +279,8 @@ class ReceiverMachine(Machine):
                 return False
             if sharding.overlap(leg.session.plan, session.plan):
                 return False
+        if inbound.total_tokens and ask.total_tokens not in (0, inbound.total_tokens):
+            return False
         return inbound.keys[: len(ask.keys)] == ask.keys[: len(inbound.keys)]
 
     def _learn(self, inbound: Inbound, ask: wire.AllocRequest, now: float) -> None:
