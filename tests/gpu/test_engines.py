@@ -82,7 +82,7 @@ def test_the_models_are_what_they_are_called(engines):
 def test_the_decoder_gets_the_prefillers_bytes(engines, kind, flow):
     each(lambda length: check_transfer(flow, *engines, tokens(length)), LENGTHS)
     until(lambda: all(engine.is_clean() for engine in engines))
-    assert kind != "window" or engines[0].metric("pdtransfer_saved_bytes_total")
+    assert bool(engines[0].metric("pdtransfer_saved_bytes_total")) == (kind == "window")
     assert not any(engine.metric("pdtransfer_failures_total") for engine in engines)
 
 
