@@ -57,20 +57,22 @@ def choice(options: Options) -> Iterator[Row]:
     TCP on loopback, and a CPU's, as root, are shaped ones."""
     from benchmarks.real_kv import real_kv
 
-    is_cpu, kv = options.device == "cpu", real_kv(options.models[-1])
-    setup = Setup(options.device, 1024, Shape(LLAMA_8B, "LHBNC"), {}, kv)
-    yield from _settings("one machine", setup._replace(most_tokens=1024 if is_cpu else 8192), 4, 10)
-    if not is_cpu:
+    setup = Setup(options.device, 1024, Shape(LLAMA_8B, "LHBNC"), {}, real_kv(options.models[-1]))
+    if options.device == "cpu":
+        yield from _settings("one machine", setup, turns=4, repeats=10)
+        for rate in () if os.geteuid() else RATES:
+            with shaped_link(rate) as hosts:
+                yield from _settings(rate, setup, hosts=hosts)
+    else:
+        yield from _settings("one machine", setup._replace(most_tokens=8192), turns=4, repeats=10)
         with mock.patch.dict(os.environ, UCX_TLS="tcp,cuda_copy"):
-            yield from _settings("TCP", setup, 1, 5)
-    for rate in RATES if is_cpu and not os.geteuid() else ():
-        with shaped_link(rate) as hosts:
-            yield from _settings(rate, setup, 1, 5, hosts)
+            yield from _settings("TCP", setup)
 
 
 def _settings(
-    link: str, setup: Setup, turns: int, repeats: int, hosts: list[Host] | None = None
+    link: str, setup: Setup, *, turns: int = 1, repeats: int = 5, hosts: list[Host] | None = None
 ) -> Iterator[Row]:
+    """A row for each setting. They take turns, each of so many `repeats`."""
     tokens, pairs, times = setup.most_tokens, {}, {"off": [], "auto": [], "on": []}
     with contextlib.ExitStack() as stack:
         for setting in times:
