@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import functools
+import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 
 from benchmarks.marks import after, before, mark, saying
 from pdtransfer import Receiver
+from pdtransfer.cache.client import CacheClient
+from pdtransfer.cache.index import CacheIndex
 from pdtransfer.core.receive.machine import ReceiverMachine
 from pdtransfer.core.send.machine import SenderMachine
 from pdtransfer.integrations.vllm import connector
 from pdtransfer.memory.stream import Stream
 from pdtransfer.runtime.agent import Agent
+from pdtransfer.runtime.mover import Mover
 
 _ON_THE_WAY = "AllocRequest", "AllocResponse", "CommitRequest", "PullRequest"
+_SIDES = {"kv_producer": "prefiller", "kv_consumer": "decoder", "kv_both": "engine"}
 
 
 class _GpuClock:
@@ -48,7 +55,7 @@ class PDTransferConnector(connector.PDTransferConnector):
 
     @functools.cached_property
     def _side(self) -> str:
-        return "prefiller" if self._kv_transfer_config.is_kv_producer else "decoder"
+        return _SIDES[self._kv_transfer_config.kv_role]
 
     @functools.cached_property
     def _gpu(self) -> _GpuClock | None:
@@ -61,6 +68,8 @@ class PDTransferConnector(connector.PDTransferConnector):
     def build_connector_meta(self, scheduler_output: Any) -> Any:
         orders = super().build_connector_meta(scheduler_output)
         orders.computes = scheduler_output.total_num_scheduled_tokens > 0
+        if orders.loads:
+            mark(f"{self._side}'s scheduler", "orders the load")
         if orders.computes:
             mark(f"{self._side}'s scheduler", "has scheduled the last step")
         return orders
@@ -76,6 +85,8 @@ class PDTransferConnector(connector.PDTransferConnector):
 
     def bind_connector_metadata(self, connector_metadata: Any) -> None:
         self._computes = connector_metadata.computes
+        if connector_metadata.loads:
+            mark(f"{self._side}'s worker", "begins the load")
         self._mark_step("begins the last step", "begins the last step")
         super().bind_connector_metadata(connector_metadata)
 
@@ -101,13 +112,23 @@ def _note_message(who: str, message: object) -> None:
         mark(who, f"gets the last {name}")
 
 
+def _on_its_loop(what: str) -> Callable[..., None]:
+    """A loop's thread has the name of its role."""
+    return lambda *_: mark(threading.current_thread().name.removeprefix("pd-"), what)
+
+
+def _at_its_end(who: str, what: str) -> Callable[[object, Future[Any]], None]:
+    return lambda _, future: future.add_done_callback(saying(who, what))
+
+
 before(SenderMachine, "on_request", lambda _, caller, x, now: _note_message("sender", x))
 before(SenderMachine, "on_reply", lambda _, host, port, x, now: _note_message("sender", x))
 before(ReceiverMachine, "on_request", lambda _, caller, x, now: _note_message("receiver", x))
-after(Stream, "pack", saying("sender", "has launched the last pack"))
-before(Agent, "post", saying("sender", "posts the last write"))
-after(Stream, "unpack", saying("receiver", "has launched the last unpack"))
-before(Receiver, "load", saying("decoder's worker", "begins the load"))
-after(
-    Receiver, "load", lambda _, load: load.add_done_callback(saying("receiver", "has verified all"))
-)
+after(Stream, "pack", _on_its_loop("has launched the last pack"))
+before(Agent, "post", _on_its_loop("posts the last write"))
+before(Mover, "_unpack", _on_its_loop("begins to launch the last unpack"))
+after(Stream, "unpack", _on_its_loop("has launched the last unpack"))
+before(CacheIndex, "lookup", saying("engine's scheduler", "asks the cache"))
+after(CacheIndex, "lookup", _at_its_end("cache client", "has the answer"))
+after(Receiver, "load", _at_its_end("receiver", "has verified all"))
+after(CacheClient, "load", _at_its_end("cache client", "has verified all"))

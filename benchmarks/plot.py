@@ -78,7 +78,8 @@ def draw_timelines(rows: list[dict[str, Any]], path: Path) -> None:
     for number, title in enumerate(titles, 1):
         events = [row for row in rows if row["table"] == title]
         axis, waits = figure.add_subplot(len(titles), 1, number), [x["wait_ms"] for x in events]
-        colours = [OURS if x["who"] in ("proxy", "sender", "receiver") else PEER for x in events]
+        ours = "proxy", "sender", "receiver", "cache client"
+        colours = [OURS if x["who"] in ours else PEER for x in events]
         starts = [x["ms"] - x["wait_ms"] for x in events]
         axis.bar_label(
             axis.barh(range(len(events)), waits, left=starts, color=colours), fmt=" %.2f"

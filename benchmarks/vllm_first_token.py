@@ -65,7 +65,6 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--answers", type=int, default=32, help="that a loaded decoder streams")
     parser.add_argument("--rate", type=float, default=10, help="of its arrivals, each second")
-    parser.add_argument("--ram", type=float, default=12, help="of each cache, in GiB")
     parser.add_argument("--raw", action="store_true", help="a cache without compression too")
     return parser.parse_args()
 

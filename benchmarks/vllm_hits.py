@@ -16,16 +16,19 @@ PLAIN, DECODER = "no connector", "pdtransfer, a decoder"
 CACHE, RAW, OFFLOADING = "pdtransfer", "pdtransfer, raw", "OffloadingConnector"
 
 
+def our_cache(args: argparse.Namespace, **settings: object) -> dict[str, object]:
+    settings |= {"pd_role": "cache", "local_cpu": True, "max_local_cpu_size": args.ram}
+    return {"kv_connector": OURS, "kv_role": "kv_both", "kv_connector_extra_config": settings}
+
+
 def measure(args: argparse.Namespace) -> Iterator[Row]:
-    ours = {"pd_role": "cache", "local_cpu": True, "max_local_cpu_size": args.ram}
     transfers = {
         PLAIN: None,
         DECODER: {"kv_connector": OURS, "kv_role": "kv_consumer"},
-        CACHE: {"kv_connector": OURS, "kv_role": "kv_both", "kv_connector_extra_config": ours},
+        CACHE: our_cache(args),
     }
     if args.raw:
-        settings = {"kv_connector_extra_config": ours | {"pd_compression": "off"}}
-        transfers[RAW] = transfers[CACHE] | settings
+        transfers[RAW] = our_cache(args, pd_compression="off")
     if "offloading" in args.beside:
         theirs = {"kv_connector_extra_config": {"cpu_bytes_to_use": int(args.ram * 2**30)}}
         transfers[OFFLOADING] = {"kv_connector": OFFLOADING, "kv_role": "kv_both"} | theirs
@@ -54,9 +57,7 @@ def _rows(engines: dict[str, Engine], tokens: int, count: int) -> Iterator[Row]:
             prompt = new_prompt(tokens + 1)
             time_it(name, "miss", prompt)
             if name in (CACHE, RAW, OFFLOADING):
-                engines[name].forget_prefixes()
-                # A warm-up may come before the cache is ready. A hybrid's hit ends with a block.
-                with engines[name].loading(0 if turn < WARM_UPS else _whole(engines[name], tokens)):
+                with hit(engines[name], tokens, turn):
                     time_it(name, "hit", prompt)
     plain = statistics.median(times["miss", PLAIN][WARM_UPS:])
     for (what, name), each in sorted(times.items()):
@@ -69,6 +70,9 @@ def _rows(engines: dict[str, Engine], tokens: int, count: int) -> Iterator[Row]:
         yield row | added | {"times_ms": kept}
 
 
-def _whole(engine: Engine, tokens: int) -> int:
+def hit(engine: Engine, tokens: int, turn: int) -> contextlib.AbstractContextManager[None]:
+    """Around a prompt's second request, which must then come from the connector's cache."""
+    engine.forget_prefixes()
+    # A warm-up may come before the cache is ready. A hybrid's hit ends with a block.
     block_size = int(engine.cache_config["block_size"])
-    return tokens // block_size * block_size
+    return engine.loading(0 if turn < WARM_UPS else tokens // block_size * block_size)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from servers import HOST, free_port
-from vllm_rig import OURS, TRANSFERRED, Api, Engine, Params, new_prompt, streamed_params
+from vllm_rig import MARKED, OURS, TRANSFERRED, Api, Engine, Params, new_prompt, streamed_params
 
 PUSH = "NixlPushConnector"
 
@@ -73,7 +73,7 @@ class Pair:
             settings = {"pd_secret": self._id, "pd_buffer_size": args.pool}
             transfer |= {"kv_connector": OURS, "kv_connector_extra_config": settings}
         if self._is_marked:
-            transfer["kv_connector_module_path"] = "benchmarks.marked_connector"
+            transfer |= MARKED
         log = self._logs / f"{self.name}-{side}.log"
         engine = Engine(args, max(args.tokens), transfer, log, cwd=self._cwd)
         self._stack.callback(engine.close)

@@ -27,6 +27,7 @@ from servers import HOST, WAIT_S, Server, free_port
 Params = dict[str, Any]  # a request's kv_transfer_params
 Measure = Callable[[argparse.Namespace, contextlib.ExitStack], Iterable[Row]]
 OURS = "PDTransferConnector"
+MARKED = {"kv_connector_module_path": "benchmarks.marked_connector"}  # to add to our config
 TRANSFERRED = "vllm:external_prefix_cache_hits_total"
 WARM_UPS = 3
 REST_S = 0.02  # after each request, for its engines to go idle
@@ -169,6 +170,7 @@ def new_gpu_parser(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--shape", help="a model with dummy weights: 8b, qwen3.5-4b or tiny")
     parser.add_argument("--repeats", type=int, default=40, help="fewer above 2,048 tokens")
     parser.add_argument("--pool", default="1GiB", help="pd_buffer_size (default: %(default)s)")
+    parser.add_argument("--ram", type=float, default=12, help="of each cache, in GiB")
     parser.add_argument("--logs", type=Path, metavar="FOLDER", help="keep the servers' logs there")
     parser.add_argument("--plot", type=Path, metavar="FILE")
     return parser
