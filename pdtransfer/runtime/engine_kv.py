@@ -84,7 +84,7 @@ class EngineKV:
 
 def snapshot(tokens: Tokens, first: int = 0) -> Tokens:
     """A copy of tokens[first:] that the caller cannot change. Hashing is left for later."""
-    if isinstance(tokens, (list, tuple, range)):
+    if isinstance(tokens, (list, tuple, range, array)):
         return tokens[first:]
     if isinstance(tokens, torch.Tensor):
         tokens = tokens.cpu().numpy()

@@ -1,10 +1,13 @@
 """The three flows, when nothing goes wrong."""
 
+from array import array
+
 import numpy as np
 import pytest
 import torch
 
 from pdtransfer import Cancelled, IncompatiblePeer, KeyExtras, TransferSpec, UsageError
+from pdtransfer.runtime.engine_kv import snapshot
 from tests.core.conftest import loads_right, send
 from tests.kit import (
     BLOCK,
@@ -34,7 +37,17 @@ def test_staged(lab, length):
     assert is_clean(sender, receiver)
 
 
-@pytest.mark.parametrize("form", [tuple, np.array, torch.tensor, lambda x: np.array(x, np.int32)])
+MUTABLE_FORMS = [np.array, torch.tensor, lambda x: np.array(x, np.int32), lambda x: array("i", x)]
+
+
+@pytest.mark.parametrize("form", [list, *MUTABLE_FORMS])
+def test_a_caller_may_change_its_tokens_after_the_call(form):
+    kept = snapshot(tokens := form([1, 2, 3]), 1)
+    tokens[2] = 4
+    assert list(kept) == [2, 3]
+
+
+@pytest.mark.parametrize("form", [tuple, *MUTABLE_FORMS])
 def test_tokens_and_block_ids_in_any_form(lab, form):
     sender, receiver, tokens = lab.sender(), lab.receiver(), prompt(1, 70)
     sender.send(spec_for("r", receiver), form(tokens), form(sender.cache.fill(tokens))).result(

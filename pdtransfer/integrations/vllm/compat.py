@@ -10,6 +10,7 @@ import dataclasses
 import inspect
 import logging
 import re
+from array import array
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -195,6 +196,12 @@ if not hasattr(Request, _SKIPS):  # until 0.33
 def must_compute(request: Request) -> bool:
     """Whether a request may take no KV from elsewhere, as when it wants its prompt's logprobs."""
     return bool(getattr(request, _SKIPS))
+
+
+def token_ids(request: Request, end: int) -> array[int]:
+    """The first `end`. From 0.35 on vLLM keeps them in an array, but hands out lists. Making a
+    long one, hashing it and collecting it as garbage would each delay the request's load."""
+    return array("i", request._all_token_ids)[:end]
 
 
 def drop_last_token(request: Request, vllm: VllmConfig, hash_block_size: int) -> None:

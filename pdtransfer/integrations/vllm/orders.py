@@ -17,7 +17,7 @@ PEERS, CACHE = "peers", "cache"  # the stores
 
 
 class RequestPrompt(NamedTuple):
-    tokens: list[int]
+    tokens: Sequence[int]
     extras: KeyExtras | None
     adapter: int = 0  # vLLM's id of its LoRA adapter
 

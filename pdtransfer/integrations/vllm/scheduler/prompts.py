@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from pdtransfer.integrations.vllm.compat import token_ids
 from pdtransfer.integrations.vllm.identity.weights import adapter_digest
 from pdtransfer.integrations.vllm.orders import RequestPrompt
 from pdtransfer.model.keys import KeyExtras
@@ -35,7 +36,7 @@ def transferred_tokens(request: Request, has_state: bool) -> int:
 
 def prompt_of(request: Request, end: int) -> RequestPrompt:
     adapter = request.lora_request.lora_int_id if request.lora_request else 0
-    return RequestPrompt(request.all_token_ids[:end], extras_of(request), adapter)
+    return RequestPrompt(token_ids(request, end), extras_of(request), adapter)
 
 
 def extras_of(request: Request) -> KeyExtras | None:

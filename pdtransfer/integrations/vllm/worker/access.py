@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
@@ -56,7 +56,7 @@ class Access(ABC):
 
     @abstractmethod
     def extend(
-        self, handle: Handle, order: SaveOrder, tokens: list[int], layers_done: int | None
+        self, handle: Handle, order: SaveOrder, tokens: Sequence[int], layers_done: int | None
     ) -> SendFuture:
         """Pass a step's new tokens, or more of its layers, to a handle from `open`."""
 
@@ -132,7 +132,7 @@ class PeerAccess(Access):
         return self._sender.open(order.target, extras=self._as_loaded(order.fresh).extras)
 
     def extend(
-        self, handle: Handle, order: SaveOrder, tokens: list[int], layers_done: int | None
+        self, handle: Handle, order: SaveOrder, tokens: Sequence[int], layers_done: int | None
     ) -> SendFuture:
         return handle.extend(tokens, self._tensors.tables(order.blocks), layers_done=layers_done)
 
@@ -190,7 +190,7 @@ class CacheAccess(Access):
         return self.client.open(self._current(order.fresh).extras, str(order.target))
 
     def extend(
-        self, handle: Handle, order: SaveOrder, tokens: list[int], layers_done: int | None
+        self, handle: Handle, order: SaveOrder, tokens: Sequence[int], layers_done: int | None
     ) -> SendFuture:
         assert isinstance(handle, CacheTransfer)
         return handle.extend(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from time import monotonic
@@ -37,7 +37,7 @@ class _Saving:
 
     save: _OpenSave
     order: SaveOrder
-    tokens: list[int]  # that the handle has yet to be given
+    tokens: Sequence[int]  # that the handle has yet to be given
 
 
 class Worker:
