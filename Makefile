@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TOOLS := build/tools
 
-.PHONY: demo test lint test-gpu test-releases test-vllm test-lmcache test-mooncake test-deploy soak simulate
+.PHONY: demo test lint test-gpu test-vllm test-lmcache test-mooncake test-deploy soak simulate
 
 demo: $(VENV)/installed
 	$(BIN)/pdtransfer demo
@@ -13,7 +13,7 @@ ASIDE := tests/sim tests/memory tests/cache tests/config tests/test_bench.py tes
 
 test: $(VENV)/installed
 	$(BIN)/pytest -q -p no:cacheprovider $(ASIDE) >$(VENV)/aside.log 2>&1 & \
-	$(BIN)/pytest -q $(addprefix --ignore=,$(ASIDE) tests/gpu tests/releases tests/vllm tests/lmcache tests/mooncake tests/deploy); rest=$$?; \
+	$(BIN)/pytest -q $(addprefix --ignore=,$(ASIDE) tests/gpu tests/vllm tests/lmcache tests/mooncake tests/deploy); rest=$$?; \
 	wait $$!; aside=$$?; cat $(VENV)/aside.log; exit $$((rest || aside))
 
 lint: $(VENV)/installed
@@ -25,9 +25,6 @@ lint: $(VENV)/installed
 # With the Python that has vLLM, pdtransfer and its `test` extra.
 test-gpu:
 	$(PYTHON) -m pytest -v tests/gpu $(ARGS)
-
-test-releases: $(VENV)/installed
-	$(BIN)/pytest -q tests/releases
 
 test-vllm:
 	bash tests/vllm/run.sh -m servers

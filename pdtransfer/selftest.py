@@ -127,7 +127,10 @@ def _mirror(group: KVGroup, device: torch.device) -> PagedKV:
 def _time_a_transfer(
     ours: PDConfig, spec: TransferSpec, welcomes: list[wire.Welcome]
 ) -> tuple[int, float]:
-    """Send random bytes under a salt that no prompt has, from a one-rank mirror of the receiver."""
+    """Send random bytes under a salt that no prompt has, from a one-rank mirror of the receiver.
+
+    The mirror has the receiver's own fingerprint, since the receiver refuses any other.
+    """
     on_gpu = ours.pd_buffer_device != "cpu" and torch.cuda.is_available()
     device, layout = torch.device("cuda" if on_gpu else "cpu"), welcomes[0].layout
     groups = [g for w in welcomes if w.layout.ranks.tp_rank == 0 for g in w.layout.groups]
@@ -145,7 +148,7 @@ def _time_a_transfer(
     tokens = [0] * (chunks * layout.chunk_tokens)
     tables = [[0] if each.state else [0] * len(tokens) for each in kv]
     times = []
-    with Sender(config, kv, layout.model) as sender:
+    with Sender(config, kv, layout.model, fingerprint=dict(layout.fingerprint)) as sender:
         for _ in range(3):  # the first also pays for the connection
             name = f"check-{uuid.uuid4().hex}"
             began = time.monotonic()

@@ -132,8 +132,8 @@ class Sender:
     """Sends one rank's KV to any number of receivers.
 
     `kv` is a PagedKV, or one for each group of layers with its own block table. `total_layers`
-    counts the layers of all pipeline stages. Where both sides have a `fingerprint`, those must
-    agree; otherwise `model` must be the receiver's.
+    counts the layers of all pipeline stages. The `fingerprint` must be the receiver's. Where
+    neither side has one, `model` must be.
     """
 
     def __init__(

@@ -29,12 +29,12 @@ HALF = Layout("m", 2, (KVGroup((0, 1), 1, 2, 4, "bfloat16", 1),), Ranks(1, 2))
 SPACE, TOKENS = KeySpace(LAYOUT), [1, 2, 3, 4, 5]
 KEYS = SPACE.prompt(TOKENS).keys(0, 5)
 ADDRESS = wire.Address("h", 1, 2)
-HELLO = wire.Hello(1, "s", LAYOUT, 2, wire.Process("h", 1, 1))
-WELCOME = wire.Welcome(1, "r", LAYOUT, 4, 0, -1, 1.0)
+HELLO = wire.Hello(wire.VERSION, "s", LAYOUT, 2, wire.Process("h", 1, 1))
+WELCOME = wire.Welcome(wire.VERSION, "r", LAYOUT, 4, 0, -1, 1.0)
 FAULT = wire.Fault("again", "", True)
 MESSAGES = [
     wire.NixlInitRequest(b"", HELLO),
-    wire.NixlInitRequest(b"", wire.Hello(1, "t", HALF)),
+    wire.NixlInitRequest(b"", wire.Hello(wire.VERSION, "t", HALF)),
     wire.AllocRequest(KEYS, 1, [], "", 1, "q", True, 3, "s", "r", 1, 0, 5, True, "o", "p", 1.0),
     wire.AllocRequest(KEYS[:1], 1, [], "", 2, "q", False, 1, "t", "r", 1, 1),
     wire.CommitRequest("s", "r", 1, 1, [0, 1], [0, 1], [[1, 2], [3, 4]], True),

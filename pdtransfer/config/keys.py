@@ -44,6 +44,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "pd_max_prefill_len": values.whole(0),
     "pd_max_waiting_requests": values.whole(1),
     "pd_secret": values.text,
+    "pd_trusted_network": values.boolean,
     "pd_allowed_receivers": values.peers,
     "nixl_backends": values.backends,
     "use_layerwise": values.boolean,
@@ -55,6 +56,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "max_local_disk_size": values.size_gib,
     "pd_cache_address": values.text,
     "pd_cache_remote": store_address.checked,
+    "pd_cache_migrate": values.boolean,
     "pd_model_id": values.text,
     "pd_compression": values.switch,
     # These steer the loader, and are not fields of PDConfig.

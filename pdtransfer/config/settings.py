@@ -41,6 +41,7 @@ class PDConfig:
     pd_max_prefill_len: int = 0
     pd_max_waiting_requests: int = 4096
     pd_secret: str | None = field(default=None, repr=False)
+    pd_trusted_network: bool = False
     pd_allowed_receivers: tuple[str, ...] = ()
     nixl_backends: tuple[str, ...] = ("UCX",)
     use_layerwise: bool = False
@@ -52,6 +53,7 @@ class PDConfig:
     max_local_disk_size: float = 0.0
     pd_cache_address: str | None = None
     pd_cache_remote: str | None = None
+    pd_cache_migrate: bool = False
     pd_compression: Literal["auto", "on", "off"] = "auto"
 
     def __post_init__(self) -> None:

@@ -1,6 +1,6 @@
 """The wire: one msgpack map a message, with its type under `type`. docs/protocol.md explains it.
 
-Fields may be added, with defaults. None may be removed or change its meaning.
+A field may be added with a default. VERSION rises only when a message changes its meaning.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from pdtransfer.errors import PDError, PeerLost, PoolFull, ProtocolError, from_code
 from pdtransfer.model.layout import MAX_LAYERS, Layout, Name, Rank, Size, World
 
-VERSION = 1
+VERSION = 2
 MAX_MESSAGE_BYTES = 8 << 20
 MAX_KEYS = 16_384  # in one message: four million tokens in chunks of 256
 MAX_CHUNKS = 1 << 20  # in one request

@@ -1,6 +1,6 @@
 """A fingerprint: named facts about what an engine computes, such as a digest of its weights.
 
-Where two engines both have one, it decides whether they may pair, and their names do not.
+An engine that has one pairs only with engines that have the same, whatever their names.
 """
 
 from __future__ import annotations
@@ -46,6 +46,12 @@ def compare(sender: Fingerprint, receiver: Fingerprint) -> None:
     """
     if sender == receiver:  # a receiver asks at each transfer
         return
+    if not (sender and receiver):
+        lacking = "receiver" if sender else "sender"
+        raise IncompatiblePeer(
+            f"the {lacking} has no fingerprint, so what it computes is unknown. "
+            "Give both sides a fingerprint, or neither."
+        )
     sent, wanted = dict(sender), dict(receiver)
     names = [name for name in sent | wanted if sent.get(name) != wanted.get(name)]
     if not all(any(name.startswith(DRAFT) for name in side) for side in (sent, wanted)):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
@@ -31,8 +31,7 @@ class KeyExtras:
     """What decides a prompt's KV besides its token ids.
 
     `media` has a (first token, full hash) pair for each image, clip or run of prompt embeddings.
-    `lora_digest` is of the adapter's content. Between engines that both have a fingerprint it
-    takes the place of `lora`, which is only a name.
+    `lora_digest` is of the adapter's content. It takes the place of `lora`, which is only a name.
     """
 
     lora: str | None = None
@@ -66,7 +65,6 @@ class KeySpace:
 
     def __init__(self, layout: Layout, receiver: Layout | None = None) -> None:
         receiver = receiver or layout
-        self.uses_lora_digest = bool(layout.fingerprint and receiver.fingerprint)
         self.chunk_tokens = layout.chunk_tokens
         self.windows = layout.windows
         dtypes = sorted({group.dtype for group in receiver.groups if not group.state})
@@ -83,8 +81,7 @@ class KeySpace:
             raise UsageError(f"extras must be a KeyExtras, not {type(extras).__name__}")
         if extras is None:
             return self.root
-        by_digest = self.uses_lora_digest and extras.lora_digest is not None
-        lora = ["digest", extras.lora_digest] if by_digest else extras.lora
+        lora = extras.lora if extras.lora_digest is None else ["digest", extras.lora_digest]
         if lora is None and extras.salt is None:
             return self.root
         return sha256(self.root + _encode([lora, extras.salt])).digest()
@@ -96,7 +93,6 @@ class Prompt:
     def __init__(self, space: KeySpace, extras: KeyExtras | None) -> None:
         self._space, self._extras = space, extras
         self._data = bytearray()
-        self._by_lora_name: Prompt | None = None
         self._chain = [space.seed(extras)]
         self._media: dict[int, list[tuple[int, str]]] = {}
         for first, digest in sorted(extras.media) if extras else ():
@@ -110,16 +106,11 @@ class Prompt:
 
     def in_space(self, space: KeySpace) -> Prompt:
         """These tokens with another space's keys: this very prompt, if the keys are the same."""
-        return self._rekeyed(space, self._extras)
-
-    def by_lora_name(self) -> Prompt:
-        """These tokens as a sender without a fingerprint keys them."""
-        extras = self._extras
-        if extras is None or extras.lora_digest is None or not self._space.uses_lora_digest:
+        if space.seed(self._extras) == self._chain[0]:
             return self
-        if self._by_lora_name is None:
-            self._by_lora_name = self._rekeyed(self._space, replace(extras, lora_digest=None))
-        return self._by_lora_name
+        other = Prompt(space, self._extras)
+        other._data = self._data
+        return other
 
     def key(self, index: int, tokens: int, total: int = 0) -> str:
         """The key of chunk `index`, when it holds `tokens` tokens of a prompt of `total`.
@@ -163,13 +154,6 @@ class Prompt:
         """The (key, tokens) that chunk `index` could have, for those lengths that fit."""
         room = len(self) - index * self._space.chunk_tokens
         return ((self.key(index, tokens), tokens) for tokens in lengths if tokens <= room)
-
-    def _rekeyed(self, space: KeySpace, extras: KeyExtras | None) -> Prompt:
-        if space.seed(extras) == self._chain[0]:
-            return self
-        other = Prompt(space, extras)
-        other._data = self._data
-        return other
 
     def _prefix_digest(self, index: int, tokens: int) -> bytes:
         """Of all before chunk `index`, and of its first `tokens`."""

@@ -63,8 +63,8 @@ def plan(sender: Layout, receiver: Layout, layer_groups: int = 1) -> Plan:
 
 
 def check_model(sender: Layout, receiver: Layout) -> None:
-    """Fingerprints decide where both sides have one, and names elsewhere."""
-    if sender.fingerprint and receiver.fingerprint:
+    """Fingerprints decide, and names only where neither side has one."""
+    if sender.fingerprint or receiver.fingerprint:
         fingerprint.compare(sender.fingerprint, receiver.fingerprint)
     else:
         _same("model", sender.model, receiver.model, "Serve the same model on both sides.")

@@ -42,7 +42,8 @@ def test_it_reports_the_transport_and_the_speed(lab, tmp_path):
     secrets = [CliRunner().invoke(app, ["keygen"]).stdout for _ in range(2)]
     assert secrets[0] != secrets[1]
     (tmp_path / "secret").write_text(secrets[0])
-    ranks = [lab.receiver(ranks=Ranks(n, 2), pd_secret=secrets[0].strip()) for n in range(2)]
+    shared = {"pd_secret": secrets[0].strip(), "fingerprint": {"weights": "as under vLLM"}}
+    ranks = [lab.receiver(ranks=Ranks(n, 2), **shared) for n in range(2)]
     settings = {"pd_role": "receiver", "chunk_size": CHUNK, "pd_secret_file": tmp_path / "secret"}
     file = tmp_path / "decoder.yaml"
     file.write_text("".join(f"{k}: {v}\n" for k, v in (settings | ports_of(*ranks)).items()))

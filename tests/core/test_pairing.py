@@ -25,10 +25,14 @@ def pairs(sender, receiver, req_id="r", tokens=TOKENS):
         (OLD | {"rope": "yarn"}, OLD, True, False),
         (OLD | {"draft.weights": "a"}, OLD, False, True),
         (OLD | {"draft.weights": "a"}, OLD | {"draft.weights": "b"}, True, False),
-        *[(*sides, same, same) for sides in [(OLD, None), (None, OLD)] for same in (False, True)],
+        (OLD, None, True, False),
+        (None, OLD, True, False),
+        ({"draft.weights": "a"}, None, True, False),
+        (None, None, True, True),
+        (None, None, False, False),
     ],
 )
-def test_fingerprints_decide_where_both_have_one(lab, ours, theirs, same_name, expected):
+def test_fingerprints_decide_unless_neither_side_has_one(lab, ours, theirs, same_name, expected):
     sender = lab.sender(model="a", fingerprint=ours)
     receiver = lab.receiver(model="a" if same_name else "b", fingerprint=theirs)
     assert pairs(sender, receiver) == expected
@@ -58,8 +62,9 @@ def test_one_sender_keys_chunked_prefills_under_each_receivers_name(lab, flow):
     assert not any(future.exception(WAIT_S) for future in sent)
 
 
-def test_an_adapters_digest_takes_the_place_of_its_name(lab):
-    sender, receiver = lab.sender(fingerprint=OLD), lab.receiver(fingerprint=OLD)
+@pytest.mark.parametrize("facts", [OLD, None])
+def test_an_adapters_digest_takes_the_place_of_its_name(lab, facts):
+    sender, receiver = lab.sender(fingerprint=facts), lab.receiver(fingerprint=facts)
     extras = KeyExtras("here", lora_digest="1")
     send(sender, spec_for("r", receiver), TOKENS, extras=extras).result(WAIT_S)
     assert receiver.lookup(TOKENS, extras=KeyExtras("there", lora_digest="1")) == len(TOKENS)

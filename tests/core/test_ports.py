@@ -64,15 +64,16 @@ def test_a_stock_lmcache_sender_is_told_that_both_sides_need_pdtransfer(lab):
 def test_a_plain_req_socket_can_be_the_sender(lab):
     receiver = lab.receiver()
     layout = msgspec.to_builtins(receiver.runtime.layout)
-    hello = {"version": 1, "boot": "me", "layout": layout}
+    hello = {"version": 2, "boot": "me", "layout": layout}
     init = {"type": "NixlInitRequest", "local_meta_bytes": b"", "pdtransfer": hello}
     names = {"sender": "me", "receiver": ask(receiver.init_port, init)["pdtransfer"]["boot"]}
     alloc = {**STOCK_ALLOC, **names, "last_chunk_toks": CHUNK, "req_id": "r", "transfer": 1}
     replies = [ask(receiver.alloc_port, {**alloc, "a_newer_field": 1}) for _ in range(2)]
     assert replies[0] == replies[1]
     assert (replies[0]["already_sent_indexes"], replies[0]["remote_indexes"]) == ([], [0])
-    future = {**init, "pdtransfer": {**hello, "version": 99}}
-    assert "upgrade" in ask(receiver.init_port, future)["error"]["message"]
+    for version in (1, 99):
+        other = {**init, "pdtransfer": {**hello, "version": version}}
+        assert "upgrade" in ask(receiver.init_port, other)["error"]["message"]
 
 
 @pytest.mark.parametrize("key", ["pd_peer_init_port", "pd_peer_alloc_port"])

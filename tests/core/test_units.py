@@ -78,10 +78,10 @@ def test_pages_are_adjacent_where_they_can_be_and_never_given_twice():
 
 def test_renewing_the_oldest_lease_does_not_save_newer_ones():
     limits = Limits(allocation_s=9, lease_s=4, progress_s=99, quarantine_s=2, waiting_requests=99)
-    welcome = wire.Welcome(1, "r", LAYOUT, 11, 0, -1, 1.0)
+    welcome = wire.Welcome(wire.VERSION, "r", LAYOUT, 11, 0, -1, 1.0)
     machine = ReceiverMachine(welcome, b"", ADDRESS, limits, is_gone=lambda process: False)
     for name in map(str, range(11)):
-        machine.on_request(None, wire.NixlInitRequest(b"", wire.Hello(1, name, LAYOUT)), 0)
+        machine.on_request(None, wire.NixlInitRequest(b"", wire.Hello(wire.VERSION, name, LAYOUT)), 0)
         ask = wire.AllocRequest([name], 1, [], "", 4, name, sender=name, receiver="r", transfer=1)
         machine.on_request(None, ask, 0)
     machine.requests.advance(0)
@@ -98,7 +98,7 @@ def test_renewing_the_oldest_lease_does_not_save_newer_ones():
 
 
 def test_requests_that_waited_for_the_handshake_keep_their_order():
-    hello = wire.Hello(1, "s", LAYOUT)
+    hello = wire.Hello(wire.VERSION, "s", LAYOUT)
     machine = SenderMachine(hello, b"", Limits(9, 4, 99, 2, 99), pages=4, batch_chunks=4)
     for name in "ab":
         machine.advance(0)
@@ -106,7 +106,7 @@ def test_requests_that_waited_for_the_handshake_keep_their_order():
         machine.extend_in_place(
             request, Step(4, 1, 1, True, True, None, SendFuture()), [name], [0], 0
         )
-    welcome = wire.Welcome(1, "r", LAYOUT, 4, 0, -1, 1.0)
+    welcome = wire.Welcome(wire.VERSION, "r", LAYOUT, 4, 0, -1, 1.0)
     machine.on_reply("h", 1, wire.NixlInitResponse("r", b"", welcome), 0)
     machine.advance(0)
     sent = [action.message for action in machine.out if isinstance(action, Send)]

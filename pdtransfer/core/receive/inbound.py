@@ -63,7 +63,6 @@ class Inbound:
     started_at: float
     deadline: float
     sender: str = ""  # its engine. Those with several ranks and no engine_id count as one
-    has_fingerprint: bool = False  # its sender has one
     state_chunks: int = 0  # that follow its tokens' chunks
     state: InboundState = InboundState.OPEN
     fault: Fault | None = None  # why it ended without ever being complete

@@ -252,7 +252,6 @@ class ReceiverMachine(Machine):
                 started_at=now,
                 deadline=now + self._limits.progress_s,
                 sender=ask.origin or (session.boot if session.layout.ranks.world == 1 else ""),
-                has_fingerprint=bool(session.layout.fingerprint),
                 state_chunks=self._layout.state_chunks if ask.total_tokens else 0,
             )
             requests.open(inbound)

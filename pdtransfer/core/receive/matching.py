@@ -17,7 +17,7 @@ def agrees(layout: Layout, load: Load, inbound: Inbound, first: int = 0) -> bool
 
     Either prompt may be the longer one. Chunks that the load cannot check are not loaded.
     """
-    prompt = load.prompt if inbound.has_fingerprint else load.prompt.by_lora_name()
+    prompt = load.prompt
     for index in range(first, len(inbound.keys)):
         if inbound.chunk_end(index) > len(prompt):
             return layout.has_prefixes
@@ -28,17 +28,6 @@ def agrees(layout: Layout, load: Load, inbound: Inbound, first: int = 0) -> bool
         if prompt.key(index, tokens, inbound.total_tokens) != inbound.keys[index]:
             return False
     return True
-
-
-def arrived(layout: Layout, ledger: Ledger, prompt: Prompt, start: int) -> Matched:
-    """The readable (index, chunk) pairs from token `start` on, and the token at which they end."""
-    found = [_arrived(layout, ledger, each, start) for each in keyings(prompt)]
-    return max(found, key=lambda each: each[1])
-
-
-def keyings(prompt: Prompt) -> list[Prompt]:
-    """A prompt as each kind of sender keys it: one with a fingerprint, and one without."""
-    return list(dict.fromkeys([prompt, prompt.by_lora_name()]))
 
 
 def runs_of(layout: Layout, chunks: list[tuple[int, Chunk]], start: int, total: int) -> list[Run]:
@@ -58,7 +47,8 @@ def runs_of(layout: Layout, chunks: list[tuple[int, Chunk]], start: int, total: 
     return runs
 
 
-def _arrived(layout: Layout, ledger: Ledger, prompt: Prompt, start: int) -> Matched:
+def arrived(layout: Layout, ledger: Ledger, prompt: Prompt, start: int) -> Matched:
+    """The readable (index, chunk) pairs from token `start` on, and the token at which they end."""
     size = layout.chunk_tokens
     if not layout.has_prefixes:
         return _arrived_whole(layout, ledger, prompt, start)

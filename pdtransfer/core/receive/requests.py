@@ -13,7 +13,7 @@ from pdtransfer.core.limits import Limits
 from pdtransfer.core.messages import AGAIN, SKIP, AllocRequest, AllocResponse, CommitResponse, Fault
 from pdtransfer.core.receive.admission import Admission
 from pdtransfer.core.receive.inbound import Inbound, IncomingLeg, Load
-from pdtransfer.core.receive.matching import agrees, arrived, keyings, runs_of
+from pdtransfer.core.receive.matching import agrees, arrived, runs_of
 from pdtransfer.core.receive.tombstones import Tombstones
 from pdtransfer.core.receive.turnstile import Turnstile
 from pdtransfer.core.states import INBOUND, InboundState
@@ -299,8 +299,8 @@ class Requests:
         # A request may end in a chunk before `start`, which the load itself has no use for.
         end = max(tokens, load.start)
         states = self._layout.state_chunks
-        keys = [x.keys(0, end, tokens) + x.state_keys(end, states) for x in keyings(load.prompt)]
-        for key in [key for each in keys for key in reversed(each)] or [""]:
+        keys = load.prompt.keys(0, end, tokens) + load.prompt.state_keys(end, states)
+        for key in reversed(keys or [""]):
             if self.end_unread(key):
                 break
         self._finish(load, end, now)
