@@ -29,7 +29,7 @@ from pdtransfer.core.actions import (
     Write,
 )
 from pdtransfer.core.base import SendFuture, log
-from pdtransfer.core.messages import CODEC, HOST, SKIP, Process
+from pdtransfer.core.messages import HOST, SKIP, Process
 from pdtransfer.core.pages import Pages
 from pdtransfer.errors import (
     Cancelled,
@@ -187,9 +187,7 @@ class Copies:
             [shard.id.hex()],
             *share.section.reach.in_use(share.keys, missing[0]),
             locate=True,
-            in_spans=True,
             described=shards.described([shard]),
-            codec=CODEC,
         )
         chunks = missing[: reply.count]
         damaged: list[int] = []

@@ -15,7 +15,6 @@ from pdtransfer.cache.resharding import Recipe, Reshard
 from pdtransfer.cache.search import find_recipe, sources_of
 from pdtransfer.cache.tiers import Tiers
 from pdtransfer.core.ledger import Chunk
-from pdtransfer.core.messages import CODEC
 from pdtransfer.core.states import PageState
 
 _MOST_SPAN_BYTES = 1 << 30
@@ -52,8 +51,6 @@ class Fetch:
             return self.pursue(claim, request, hurry, now)  # another claim had brought it
         if claim.ready < len(wanted) and now < claim.deadline:
             return None
-        if request.codec != CODEC and (raw := self._leading_raw(claim)) < claim.ready:
-            claim.ready, claim.beyond = raw, 0
         count = claim.ready // shards
         if request.locate:
             ours = [claim.pinned[name] for name in wanted[: count * shards : shards]]
@@ -63,7 +60,7 @@ class Fetch:
                 answer["sizes"] = [x.page_bytes for x in ours]
             return answer
         longer = (claim.ready + claim.beyond) // shards if claim.ready == len(wanted) else 0
-        if request.in_spans and 0 < count < longer:
+        if 0 < count < longer:
             # Its ranks will load it span by span, and need the room that its pins would take.
             self._room.unpin(claim, list(claim.pinned))
             claim.ready, count = 0, longer
@@ -82,13 +79,10 @@ class Fetch:
     def _is_compressed(self, chunk: Chunk) -> bool:
         return self._tiers.catalog.is_compressed(chunk.key, chunk.page_bytes)
 
-    def _leading_raw(self, claim: Claim) -> int:
-        chunks = (claim.pinned[name] for name in claim.wanted[: claim.ready])
-        return next((n for n, x in enumerate(chunks) if self._is_compressed(x)), claim.ready)
-
     def _bring_all(self, claim: Claim, request: wire.CacheLookup, hurry: bool, now: float) -> bool:
         """Cuts the claim short where it must. True if it has to wait for its first page."""
-        wanted, is_span = claim.wanted, request.locate and request.in_spans
+        wanted = claim.wanted
+        is_span = request.locate
         # So that each of an engine's ranks has room for a span of its own.
         span_bytes = min(self._tiers.arena.nbytes // 4, _MOST_SPAN_BYTES)
         for position in range(claim.ready, len(wanted)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -14,7 +15,6 @@ from pdtransfer.cache.sections import FULL, Reach, sections_of
 from pdtransfer.cache.session import ClientMachine, Operation
 from pdtransfer.cache.shards import Shard, described, keys_of
 from pdtransfer.config import PDConfig
-from pdtransfer.core.messages import CODEC
 from pdtransfer.errors import PDError, UsageError
 from pdtransfer.model.keys import KEY_BYTES, KeyExtras, KeySpace, Tokens
 from pdtransfer.model.layout import Layout
@@ -42,18 +42,23 @@ class _Namespace(NamedTuple):
     sections: dict[Reach, _Shards]
 
 
+def _namespace_of(layouts: Sequence[Layout], model: str) -> _Namespace:
+    sections: dict[Reach, _Shards] = {}
+    for layout in layouts:
+        for section in sections_of(layout, model):
+            of_reach = sections.setdefault(section.reach, _Shards({}, section.space))
+            of_reach.shards[section.shard] = None
+    return _Namespace(model=model, chunk_tokens=layouts[0].chunk_tokens, sections=sections)
+
+
 class _Search:
     """One lookup under one name."""
 
     def __init__(
-        self,
-        machine: ClientMachine,
-        name: _Namespace,
-        tokens: Tokens,
-        extras: KeyExtras | None,
-        is_fallback: bool,
+        self, machine: ClientMachine, name: _Namespace, tokens: Tokens, extras: KeyExtras | None
     ) -> None:
-        self._machine, self._name, self._is_fallback = machine, name, is_fallback
+        self._machine = machine
+        self._name = name
         prompt, self._keys = next(iter(name.sections.values())).space.prompt(tokens, extras), {}
         for reach, section in name.sections.items():
             prompt = prompt.in_space(section.space)
@@ -71,9 +76,7 @@ class _Search:
         ends: Sequence[int] = range(first + 1, self._chunks + 1)  # in chunks
         for reach in sparse if ends else ():
             reply = yield self._request(reach, range(first, self._chunks), survey=True)
-            if reply.count:  # a server that knows no survey has pinned a leading run instead
-                self._machine.finish(reply)
-            held = {first + place for place in (*reply.held, *range(reply.count))}
+            held = {first + place for place in reply.held}
             ends = [n for n in ends if held.issuperset(reach.chunks(start, n * size, size))]
         if FULL in self._name.sections and (ends or not sparse):
             count = yield from self._pin(FULL, range(first, ends[-1] if ends else first))
@@ -100,11 +103,8 @@ class _Search:
             *self._machine.next_id(),
             [shard.id.hex() for shard in shards],
             *reach.in_use(self._keys[reach][: chunks.stop * KEY_BYTES], chunks.start),
-            is_fallback=self._is_fallback,
-            in_spans=True,
             described=described(shards),
             survey=survey,
-            codec=CODEC,
         )
 
 
@@ -112,67 +112,67 @@ class CacheIndex(Connection):
     """Until it has layouts, it can only clear everything and read the server's figures."""
 
     def __init__(self, config: PDConfig, address: str, layouts: Sequence[Layout] = ()) -> None:
-        self.describe(layouts, [layouts[0].model] if layouts else [])
+        self.describe(layouts, layouts[0].model if layouts else "")
         super().__init__(config, address)
         self.loop.start(self.machine)
 
-    def describe(self, layouts: Sequence[Layout], models: Sequence[str]) -> None:
-        """Take the ranks' layouts, and names to use in place of theirs. Each name is tried if
-        those before it miss."""
-        names = []
-        for model in models:
-            sections: dict[Reach, _Shards] = {}
-            for each in [x for layout in layouts for x in sections_of(layout, model)]:
-                sections.setdefault(each.reach, _Shards({}, each.space)).shards[each.shard] = None
-            names.append(_Namespace(model, layouts[0].chunk_tokens, sections))
-        self._names = names
+    def describe(self, layouts: Sequence[Layout], model: str) -> None:
+        """Take the ranks' layouts, and a name to use in place of theirs."""
+        self._layouts = tuple(layouts)
+        self._model = model
+        self._namespace = functools.lru_cache(maxsize=16)(
+            functools.partial(_namespace_of, self._layouts)
+        )
 
     def lookup(
-        self, tokens: Tokens, start: int = 0, extras: KeyExtras | None = None
+        self,
+        tokens: Tokens,
+        start: int = 0,
+        extras: KeyExtras | None = None,
+        model: str | None = None,
     ) -> Future[Hit]:
         """Ends when the hit is in RAM. A server that is away gives a miss, which is `start`.
 
-        `tokens` must not change until then.
+        `tokens` must not change until then. `model` is a name to use in place of the described one.
         """
-        if not (names := self._names):
+        if not self._layouts:
             raise UsageError("a lookup needs the layouts of the engine's ranks")
-        return self.run(self._lookup(names, tokens, int(start), extras))
+        name = self._namespace(model or self._model)
+        return self.run(self._lookup(name, tokens, int(start), extras))
 
-    def clear(self) -> Future[None]:
-        """Drop this model's chunks from every tier, however they are sharded."""
-        return self.run(self._clear())
+    def clear(self, models: Sequence[str] = ()) -> Future[None]:
+        """Drop the chunks of the described name and of `models` from every tier, however they are
+        sharded. An index that has no layouts drops every model's."""
+        names = map(self._namespace, [self._model, *models] if self._layouts else [])
+        sections = [section for name in names for section in name.sections.values()]
+        return self.run(self._clear([shard for section in sections for shard in section.shards]))
+
+    def stored_models(self) -> Future[dict[str, int]]:
+        """Ends with how many chunks the server's RAM and drives hold under each model's name.
+        Entries whose shard has no description count under ""."""
+        return self.run(self._stored_models())
 
     def stats(self) -> Future[wire.CacheStats]:
         return self.run(self._stats())
 
     def _lookup(
-        self, names: list[_Namespace], tokens: Tokens, start: int, extras: KeyExtras | None
+        self, name: _Namespace, tokens: Tokens, start: int, extras: KeyExtras | None
     ) -> Operation[Hit]:
-        """The longest hit under any of the names."""
-        best = Hit(start, lambda: None)
-        for name in names:
-            search = _Search(self.machine, name, tokens, extras, name is not names[0])
-            release = functools.partial(self.loop.call, search.release)
-            try:
-                hit = Hit((yield from search.pin_longest(start)), release, name.model)
-            except PDError:
-                search.release()
-                break
-            if hit.tokens > best.tokens:
-                best.release()
-                best = hit
-            else:
-                search.release()
-            if best.tokens + name.chunk_tokens > len(tokens):
-                break
-        return best
+        search = _Search(self.machine, name, tokens, extras)
+        with contextlib.suppress(PDError):
+            if (found := (yield from search.pin_longest(start))) > start:
+                release = functools.partial(self.loop.call, search.release)
+                return Hit(tokens=found, release=release, model=name.model)
+        search.release()
+        return Hit(tokens=start, release=lambda: None)
 
-    def _clear(self) -> Operation[None]:
-        every = [
-            shard for name in self._names for x in name.sections.values() for shard in x.shards
-        ]
-        ids = [shard.id.hex() for shard in every]
-        yield wire.CacheClear(*self.machine.next_id(), ids or None, described(every))
+    def _clear(self, shards: list[Shard]) -> Operation[None]:
+        ids = [shard.id.hex() for shard in shards]
+        yield wire.CacheClear(*self.machine.next_id(), ids or None, described(shards))
+
+    def _stored_models(self) -> Operation[dict[str, int]]:
+        reply: wire.CacheResponse = yield wire.CacheModelsRequest(*self.machine.next_id())
+        return reply.models
 
     def _stats(self) -> Operation[wire.CacheStats]:
         reply = yield wire.CacheStatsRequest(*self.machine.next_id())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from math import inf
 from typing import Any, NamedTuple
 
 from pdtransfer.cache import claims
@@ -16,11 +17,13 @@ from pdtransfer.cache.remote import RemoteTier
 from pdtransfer.cache.search import Search
 from pdtransfer.cache.tiers import Tiers
 from pdtransfer.core.actions import Caller, Done, Reply
-from pdtransfer.core.base import Machine
+from pdtransfer.core.base import Machine, log
 from pdtransfer.core.limits import Limits
-from pdtransfer.core.messages import SKIP, ErrorResponse, Fault, Message, Process
+from pdtransfer.core.messages import SKIP, VERSION, ErrorResponse, Fault, Message, Process
 from pdtransfer.core.states import CLAIM, ClaimState, PageState
 from pdtransfer.errors import PDError, PoolFull, ProtocolError, TooLarge
+
+_LOG_REFUSALS_EVERY_S = 60.0  # A refused client pings twice a second.
 
 
 class Expose(NamedTuple):
@@ -52,6 +55,7 @@ class CacheMachine(Machine):
         self._clears = Clears(tiers, remote, list(lost_drives))
         self._claims: dict[tuple[str, int], Claim] = {}
         self._waiting: dict[Claim, None] = {}
+        self._refusal_logged_at = -inf
 
     def on_request(self, caller: Caller, message: Message | PDError, now: float) -> None:
         if isinstance(message, (wire.CacheLookup, wire.CacheReserve)):
@@ -63,6 +67,8 @@ class CacheMachine(Machine):
             self._reply(caller, message)
         elif isinstance(message, wire.CacheStatsRequest):
             self._reply(caller, message, stats=self.stats())
+        elif isinstance(message, wire.CacheModelsRequest):
+            self._reply(caller, message, models=self.tiers.chunks_by_model())
         elif isinstance(message, wire.CacheClear):
             self._learn(message.described)
             self._drop(shards := self._clears.widen(message.shards))
@@ -70,6 +76,8 @@ class CacheMachine(Machine):
             self._clears.begin(shards, answer, self._stamp(now), now)
         elif isinstance(message, wire.CacheAttach):
             self.out.append(Expose(functools.partial(self._exposed, caller, message)))
+        elif isinstance(message, wire.OtherVersion):
+            self._refuse(caller, message, now)
         else:
             cause = message if isinstance(message, PDError) else ProtocolError("not a request")
             self.out.append(Reply(caller, ErrorResponse(Fault.of(cause))))
@@ -127,6 +135,16 @@ class CacheMachine(Machine):
 
     def _reply(self, caller: Caller, request: wire.Request, **fields: Any) -> None:
         self.out.append(Reply(caller, CacheResponse(request.number, self._boot, **fields)))
+
+    def _refuse(self, caller: Caller, message: wire.OtherVersion, now: float) -> None:
+        """Tell a client of another version why it is not served. The reply has no boot id, with
+        which the client could map the RAM."""
+        error = wire.mismatch(client=message.version, server=VERSION)
+        if now >= self._refusal_logged_at + _LOG_REFUSALS_EVERY_S:
+            self._refusal_logged_at = now
+            log.warning("cache: a client is refused: %s", error)
+        refusal = CacheResponse(number=message.number, boot="", error=Fault.of(error))
+        self.out.append(Reply(caller, refusal))
 
     def _exposed(
         self, caller: Caller, request: wire.Request, result: tuple[bytes, int] | PDError, now: float

@@ -5,13 +5,14 @@ A slot, in its field names, is a page of the server's RAM.
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, cast
 
 import msgspec
 from msgspec import Meta, Struct, field
 
 from pdtransfer.core import messages as wire
-from pdtransfer.core.messages import Count, Fault, Id, Index, Message, Process
+from pdtransfer.core.messages import VERSION, Count, Fault, Id, Index, Message, Process
+from pdtransfer.errors import IncompatiblePeer
 from pdtransfer.model.keys import KEY_BYTES
 from pdtransfer.model.layout import MAX_LAYERS, MAX_RANKS
 
@@ -30,7 +31,19 @@ Keys = Annotated[bytes, Meta(max_length=MAX_KEYS * KEY_BYTES)]
 Checksums = Annotated[bytes, Meta(max_length=8 * MAX_LAYERS // 4)]  # 8 bytes for each slice
 
 
-class Request(Message):
+class Versioned(Message, kw_only=True):
+    # A plain default would be left off the wire.
+    version: int = field(default_factory=lambda: VERSION)
+
+
+class OtherVersion(Message):
+    """What `decode` returns for a message of another version, whose meaning is unknown here."""
+
+    version: int
+    number: Count
+
+
+class Request(Versioned):
     client: Id
     number: Count
 
@@ -44,19 +57,18 @@ class CacheAttach(Request):
 
 
 class CacheLookup(Request):
-    """Finds the longest run from chunk `first` that all shards hold, and pins it in RAM."""
+    """Finds the longest run from chunk `first` that all shards hold, and pins it in RAM.
+
+    A run that RAM has no room for is not pinned. The client loads it with several lookups.
+    """
 
     shards: Shards
     keys: Keys
     first: Index = 0
     locate: bool = False  # also say where the first shard's chunks are
-    is_fallback: bool = False  # it follows a lookup that has counted the misses already
-    # The client loads in several lookups if it must, so a hit may be longer than what is pinned.
-    in_spans: bool = False
     described: Described = field(default_factory=list)
     # Only say which chunks from `first` on all shards hold, gaps or not, and pin nothing.
     survey: bool = False
-    codec: int = 0  # that the client can unpack. Without it, a hit ends at a compressed chunk
 
 
 class CacheReserve(Request):
@@ -68,7 +80,7 @@ class CacheReserve(Request):
     first: Index = 0
     process: Process | None = None
     described: Described = field(default_factory=list)
-    compressed_bytes: Count = 0  # a smaller size to take instead, if the server knows of such
+    compressed_bytes: Count = 0  # a smaller size to take instead, if the shard is described
 
 
 class CacheFinish(Request):
@@ -91,6 +103,10 @@ class CacheClear(Request):
 
 class CacheStatsRequest(Request):
     pass
+
+
+class CacheModelsRequest(Request):
+    """Asks how many chunks the server holds under each model's name."""
 
 
 class TierStats(Struct):
@@ -116,7 +132,7 @@ class CacheStats(Struct):
     unsent_chunks: int = 0  # in RAM, and still to go to the remote store
 
 
-class CacheResponse(Message):
+class CacheResponse(Versioned):
     number: Count
     boot: Id
     count: Index = 0
@@ -128,8 +144,18 @@ class CacheResponse(Message):
     held: list[int] = field(default_factory=list)  # the answer to a survey
     error: Fault | None = None
     sizes: list[int] = field(default_factory=list)  # of each slot, unless all are the shard's own
+    models: dict[str, int] = field(default_factory=dict)
 
 
+class _Heading(Struct):
+    """The fields that keep their meaning in every version."""
+
+    type: str = ""
+    version: int = 1
+    number: Count = 0
+
+
+_heading_decoder = msgspec.msgpack.Decoder(_Heading)
 _decoder = msgspec.msgpack.Decoder(
     CachePing
     | CacheAttach
@@ -138,10 +164,21 @@ _decoder = msgspec.msgpack.Decoder(
     | CacheFinish
     | CacheClear
     | CacheStatsRequest
+    | CacheModelsRequest
     | CacheResponse
     | wire.ErrorResponse
 )
 
 
 def decode(data: bytes) -> Message:
+    heading = cast(_Heading, wire.decode(data, _heading_decoder))
+    if heading.type.startswith("Cache") and heading.version != VERSION:
+        return OtherVersion(version=heading.version, number=heading.number)
     return wire.decode(data, _decoder)
+
+
+def mismatch(*, client: int, server: int) -> IncompatiblePeer:
+    return IncompatiblePeer(
+        f"the cache server speaks version {server} of the protocol, and its client version "
+        f"{client}: run the same release of pdtransfer on both"
+    )

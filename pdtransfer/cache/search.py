@@ -44,14 +44,14 @@ class Search:
             rest.reverse()  # if the store cannot be asked about all, the longest hits count most
         elif family:
             rest = rest[self._go_on(claim, rest) :]
-        if remote and family and rest and not (claim.has_asked or request.is_fallback):
+        if remote and family and rest and not claim.has_asked:
             keys = [row[0][SHARD_BYTES:] for row in rest[: _MOST_ASKED // len(family.shards) + 1]]
             names = [shard + key for key in keys for shard in family.shards]
             claim.has_asked, found = True, functools.partial(setattr, claim, "in_remote")
             remote.find([name for name in names if name not in tiers], found, now)
             return False
         if request.survey:
-            self.missed += 0 if claim.held or request.is_fallback else len(rows) * len(by_shard)
+            self.missed += 0 if claim.held else len(rows) * len(by_shard)
             return True
         self._count(claim, request, len(rest) * len(by_shard))
         sources = [x for name in claim.recipes for x in sources_of(claim, name)]
@@ -93,7 +93,7 @@ class Search:
     def _count(self, claim: Claim, request: wire.CacheLookup, missed: int) -> None:
         """A chunk that is built from others counts for the farthest tier that it needs."""
         tiers = self._tiers
-        self.missed += 0 if request.is_fallback else missed
+        self.missed += missed
         if request.locate:
             return
         elsewhere = [name for name in claim.wanted if name not in tiers.ram.chunks]

@@ -17,7 +17,7 @@ from pdtransfer.cache import messages as wire
 from pdtransfer.core.actions import Resolve, Send
 from pdtransfer.core.base import Machine, as_failure, log
 from pdtransfer.core.limits import Limits
-from pdtransfer.core.messages import Message
+from pdtransfer.core.messages import VERSION, Message
 from pdtransfer.errors import Closed, DeadlineExceeded, PDError, PeerLost
 
 T = TypeVar("T")
@@ -91,6 +91,9 @@ class ClientMachine(Machine):
     def on_reply(self, host: str, port: int, message: Message | PDError, now: float) -> None:
         if self.is_closed:
             return
+        if isinstance(message, wire.OtherVersion):
+            self._heard_at = now
+            return self._go_down(wire.mismatch(client=VERSION, server=message.version))
         if not isinstance(message, wire.CacheResponse):
             return self._go_down(PeerLost(f"what answers at {host}:{port} is no cache server"))
         if self._down:
@@ -145,8 +148,8 @@ class ClientMachine(Machine):
         return not (self._waiting or self._asked)
 
     def _go_down(self, error: PDError) -> None:
-        if not self._down:
-            log.warning("%s. Until it answers, every lookup is a miss.", error)
+        if type(error) is not type(self._down):
+            log.warning("%s. Meanwhile every lookup is a miss.", error)
         self._down = error
         self._fail_asked(error)
 

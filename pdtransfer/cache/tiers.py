@@ -8,13 +8,16 @@ without the head, leaves first.
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Container, Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 from pdtransfer.cache.catalog import Catalog
 from pdtransfer.cache.drives import REST_S, Drive, File, ReadFile, UpdateFiles
 from pdtransfer.cache.entry import Name
 from pdtransfer.cache.messages import TierStats
+from pdtransfer.cache.shards import SHARD_BYTES
 from pdtransfer.core.eviction import LeastRecentlyUsed
 from pdtransfer.core.ledger import Chunk, Ledger
 from pdtransfer.core.states import PageState
@@ -48,6 +51,16 @@ class Tiers:
 
     def is_unwritten(self, name: Name) -> bool:
         return any(name in drive.unwritten for drive in self.drives)
+
+    def chunks_by_model(self) -> dict[str, int]:
+        """Count this host's chunks. Those of a shard that nobody has described count under ""."""
+        only_in_ram = [x.key for x in self.originals(self.ram.chunks) if not self.drive_of(x.key)]
+        names = chain(only_in_ram, *(drive.files for drive in self.drives))
+        by_model: Counter[str] = Counter()
+        for shard, count in Counter(name[:SHARD_BYTES] for name in names).items():
+            model = self.catalog.shard(shard).model if self.catalog.family(shard) else ""
+            by_model[model] += count
+        return dict(by_model)
 
     def reserve(self, name: Name, nbytes: int, keep: Container[Name] = ()) -> Chunk | None:
         """A page to fill, which costs none of the chunks in `keep`."""

@@ -16,6 +16,7 @@ from pdtransfer.cache.index import CacheIndex
 from pdtransfer.cache.messages import CacheReserve
 from pdtransfer.cache.server import CacheServer
 from pdtransfer.core.arena import Arena
+from pdtransfer.core.messages import VERSION
 from pdtransfer.memory.stream import Stream
 from pdtransfer.runtime import shared_memory
 from tests.cache.conftest import heard
@@ -232,7 +233,7 @@ def test_damaged_ram_fails_the_load_and_is_then_a_miss(site):
 
 def test_nonsense_is_refused_and_the_server_goes_on(site):
     site.serve()
-    names = {"client": "c", "number": 1}
+    names = {"version": VERSION, "client": "c", "number": 1}
     reserve = {"type": "CacheReserve", **names, "shard": "0" * 32, "keys": b"x", "slot_bytes": 4096}
     for bad in (
         b"\xc1",
