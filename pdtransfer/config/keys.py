@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from pdtransfer.config import store_address, values
+from pdtransfer.config import pasted, store_address, values
 from pdtransfer.errors import ConfigError
 
 logger = logging.getLogger("pdtransfer.config")
@@ -54,19 +54,24 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "max_local_cpu_size": values.size_gib,
     "local_disk": values.folders,
     "max_local_disk_size": values.size_gib,
-    "pd_cache_address": values.text,
+    "pd_cache_address": values.name,
     "pd_cache_remote": store_address.checked,
     "pd_cache_migrate": values.boolean,
     "pd_model_id": values.text,
     "pd_compression": values.switch,
     # These steer the loader, and are not fields of PDConfig.
     "enable_pd": values.boolean,
-    "transfer_channel": values.text,
+    "transfer_channel": values.name,
     "pd_bidirectional": values.boolean,
     "pd_secret_file": values.text,
     "remote_config_url": values.text,
     "app_id": values.text,
 }
+
+# To ignore one of these would open a door, or share KV between models. So a slip is an error.
+SAFEGUARDS = ("pd_secret", "pd_secret_file", "pd_allowed_receivers", "pd_model_id")
+# These parsers get a value exactly as it was typed.
+_VERBATIM = (values.text, values.folders)
 
 ALIASES = {"enable_xpyd": "enable_pd"} | {
     f"nixl_{name}": f"pd_{name}"
@@ -104,7 +109,7 @@ class Entry(NamedTuple):
 
 
 def spelling(key: object) -> str:
-    return str(key).strip().lower().replace("-", "_").replace(" ", "_")
+    return pasted.plain(str(key)).strip().lower().replace("-", "_").replace(" ", "_")
 
 
 def is_known(key: str) -> bool:
@@ -116,8 +121,18 @@ def suggestion(key: str, cutoff: float = 0.6) -> str:
     return f"did you mean {close[0]}?" if close else ""
 
 
+def safeguard_like(key: str) -> str | None:
+    """The safeguard that an unknown key is a misspelling of, if any."""
+    for written in (key, f"pd_{key}"):
+        if close := difflib.get_close_matches(written, SAFEGUARDS, 1, cutoff=0.85):
+            return close[0]
+    return None
+
+
 def parse(key: str, value: Any, label: str) -> Any:
     """The value in its normal form, or None for "use the default"."""
+    if PARSERS[key] not in _VERBATIM:
+        value = _plain(value)
     if value is None or (isinstance(value, str) and value.strip().lower() in ("", "none", "null")):
         return None
     if PARSERS[key] is values.seconds and values.is_infinite(value):
@@ -128,6 +143,12 @@ def parse(key: str, value: Any, label: str) -> Any:
     except ValueError as error:
         shown = "this value" if key == "pd_secret" else f"{value!r:.80}"
         raise ConfigError(f"{label}: cannot use {shown}: {error}") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return pasted.plain(value) if isinstance(value, str) else value
 
 
 def resolve(entries: Iterable[Entry]) -> dict[str, Any]:
@@ -143,6 +164,8 @@ def resolve(entries: Iterable[Entry]) -> dict[str, Any]:
             if name.startswith("pd_"):
                 hint = suggestion(name) or "docs/configuration.md lists the keys"
                 raise ConfigError(f"{label} is not a setting; {hint}")
+            if meant := safeguard_like(name):
+                raise ConfigError(f"{label} is not a setting; did you mean {meant}?")
             if hint := suggestion(name, cutoff=0.85):
                 logger.warning("%s is not ours and is ignored; %s", label, hint)
             continue

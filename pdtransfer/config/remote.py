@@ -14,9 +14,21 @@ from pdtransfer.errors import ConfigError
 
 DEADLINE_S = 5.0
 _MAX_REPLY_BYTES = 1 << 20
-# The service is not authenticated, so it has no say in who may connect.
-_LOCAL_ONLY = {"pd_secret", "pd_secret_file", "pd_allowed_receivers", "remote_config_url"}
-_LOCAL_ONLY.add("pd_cache_remote")  # it says where the KV goes
+# The service is not authenticated, so it may set only sizes and timeouts.
+_ALLOWED = {
+    "chunk_size",
+    "max_local_cpu_size",
+    "max_local_disk_size",
+    "pd_buffer_size",
+    "pd_layer_groups",
+    "pd_max_prefill_len",
+    "pd_max_waiting_requests",
+    "pd_allocation_timeout_sec",
+    "pd_lease_sec",
+    "pd_progress_timeout_sec",
+    "pd_quarantine_sec",
+    "pd_shutdown_timeout_sec",
+}
 
 
 def fetch_overrides(url: str, app_id: str | None, local: dict[str, Any]) -> dict[str, Any]:
@@ -45,7 +57,7 @@ def fetch_overrides(url: str, app_id: str | None, local: dict[str, Any]) -> dict
     overrides = {}
     for item in items:
         for key, value in keys.resolve([keys.Entry(item["key"], item.get("value"))]).items():
-            if key in _LOCAL_ONLY:
+            if key not in _ALLOWED:
                 keys.logger.warning("remote_config_url: %s can only be set locally", key)
             elif local.get(key) is None or str(item.get("override")).lower() != "false":
                 overrides[key] = value

@@ -128,7 +128,7 @@ class PDConfig:
         if settings.get("enable_pd") is False and settings.pop("pd_role", None):
             keys.logger.warning("enable_pd is false, so pd_role is ignored and nothing is sent")
         channel = settings.get("transfer_channel", "nixl")
-        if "pd_role" in settings and channel.lower() != "nixl":
+        if "pd_role" in settings and channel != "nixl":
             raise ConfigError(f"transfer_channel: {channel!r} is not supported; write nixl")
         if path := settings.get("pd_secret_file"):
             if "pd_secret" in settings:

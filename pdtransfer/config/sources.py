@@ -5,37 +5,30 @@ from __future__ import annotations
 import codecs
 import os
 import re
-import textwrap
-import unicodedata
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
 
-from pdtransfer.config import keys
+from pdtransfer.config import keys, pasted, values
 from pdtransfer.config.keys import Entry
 from pdtransfer.errors import ConfigError
 
 PREFIXES = ("LMCACHE_", "PDTRANSFER_")  # The later one wins.
 _MAX_FILE_BYTES = 1 << 20
 _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://\S+:\d+")  # what Kubernetes puts in NAME_PORT
-
-# What word processors, chat programs and web pages do to text that is pasted from them.
-_PLAIN = str.maketrans(
-    {"\t": " "}
-    | dict.fromkeys("\u2018\u2019", "'")
-    | dict.fromkeys("\u201c\u201d\u201e", '"')
-    | dict.fromkeys("\u200b\ufeff\x1a", "")
-)
+_YAML_SIGN = re.compile(r"(?mi)^ *pd[_-]secret: +[!#&]\S+ *$")  # a tag, a comment or an anchor
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
     """A small text file, in whichever encoding an editor saved it."""
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with values.expanded(path).open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"{path}: cannot read it: {error.strerror}") from None
+    except ValueError as error:
+        raise ConfigError(f"{path}: {error}") from None
     if len(data) > _MAX_FILE_BYTES:
         raise ConfigError(f"{path}: over 1 MiB, which is too large for a file of settings")
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
@@ -54,19 +47,25 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def read_yaml(path: str | os.PathLike[str]) -> list[Entry]:
-    """The top-level settings of a file. Scalars stay text, since YAML 1.1 would read the port
-    07300 as octal and the secret 1e5 as a number."""
-    text = unicodedata.normalize("NFKC", read_text(path)).translate(_PLAIN)
-    text = textwrap.dedent(re.sub(r"(?m)^ *```\w* *$", "", text))
-    text = re.sub(r"(?m)^([A-Za-z_][\w-]*) *(?:=|:(?=\S))", r"\1: ", text)
+    """The settings of a file. Scalars stay text, since YAML 1.1 would read the port 07300 as
+    octal and the secret 1e5 as a number."""
+    text = pasted.mend(read_text(path))
+    if lost := _YAML_SIGN.search(text):
+        line = text.count("\n", 0, lost.start()) + 1
+        raise ConfigError(f"{path}:{line}: pd_secret begins with one of YAML's signs; quote it")
     entries: list[Entry] = []
+    for document in _documents(text, str(path)):
+        if not isinstance(document, yaml.MappingNode):
+            raise ConfigError(f"{path}: expected lines of `key: value`")
+        entries += _entries(document, str(path), frozenset())
+        _check_unread(document, entries, str(path))
+    return entries
+
+
+def _documents(text: str, path: str) -> list[yaml.Node]:
     try:
-        for document in yaml.compose_all(text, yaml.SafeLoader):
-            if document.tag.endswith(":null"):
-                continue
-            if not isinstance(document, yaml.MappingNode):
-                raise ConfigError(f"{path}: expected lines of `key: value`")
-            entries += _entries(document, str(path))
+        documents = yaml.compose_all(text, yaml.SafeLoader)
+        return [document for document in documents if not document.tag.endswith(":null")]
     except yaml.MarkedYAMLError as error:
         # PyYAML's own message quotes the line, which may hold the secret.
         mark = error.problem_mark
@@ -77,32 +76,61 @@ def read_yaml(path: str | os.PathLike[str]) -> list[Entry]:
         ) from None
     except (yaml.YAMLError, RecursionError):
         raise ConfigError(f"{path}: not a YAML text file of settings") from None
-    return entries
+    except (ValueError, OverflowError):
+        raise ConfigError(
+            f"{path}: a backslash in double quotes begins an escape that is no character; put "
+            "that value in single quotes"
+        ) from None
 
 
-def _entries(mapping: yaml.MappingNode, path: str) -> list[Entry]:
+def _entries(mapping: yaml.MappingNode, path: str, within: frozenset[yaml.Node]) -> list[Entry]:
+    """`within` has the mappings that led to this one, since an alias can lead back to them."""
+    if mapping in within:
+        raise ConfigError(f"{path}:{mapping.start_mark.line + 1}: this mapping contains itself")
+    within |= {mapping}
     own: list[Entry] = []
     merged: dict[str, Entry] = {}
+    extra: list[Entry] = []
     for key, node in mapping.value:
-        origin = f"{path}:{key.start_mark.line + 1}"
         if key.value == "<<":
             for parent in node.value if isinstance(node, yaml.SequenceNode) else [node]:
                 if isinstance(parent, yaml.MappingNode):
-                    merged = {entry.key: entry for entry in _entries(parent, path)} | merged
-            continue
-        if isinstance(node, yaml.MappingNode):
-            _warn_if_nested(key.value, node, origin)
-        own.append(Entry(str(key.value), _value(node), origin))
-    written = {entry.key for entry in own}
-    return own + [entry for entry in merged.values() if entry.key not in written]
+                    inherited = _entries(parent, path, within)
+                    merged = {entry.key: entry for entry in inherited} | merged
+        elif key.value == "extra_config" and isinstance(node, yaml.MappingNode):
+            # This is where LMCache's files keep the keys that LMCache does not know.
+            extra += [x for x in _entries(node, path, within) if x.key.startswith("pd_")]
+        else:
+            own.append(Entry(str(key.value), _value(node), f"{path}:{key.start_mark.line + 1}"))
+    return _with_defaults(extra, _with_defaults(own, list(merged.values())))
 
 
-def _warn_if_nested(parent: str, node: yaml.MappingNode, origin: str) -> None:
-    for key, _ in node.value:
-        if keys.spelling(key.value) in ("pd_role", "nixl_role", "pd_secret", "pd_secret_file"):
-            keys.logger.warning(
-                "%s: %s is indented under %s, where it is not read", origin, key.value, parent
-            )
+def _with_defaults(entries: list[Entry], defaults: list[Entry]) -> list[Entry]:
+    written = {entry.key for entry in entries}
+    return [entry for entry in defaults if entry.key not in written] + entries
+
+
+def _check_unread(document: yaml.Node, entries: list[Entry], path: str) -> None:
+    """Speak up about a setting that is indented where nothing reads it."""
+    read = {keys.spelling(entry.key) for entry in entries}
+    for key in _keys_within(document, set()):
+        name = keys.spelling(key.value)
+        problem = f"{path}:{key.start_mark.line + 1}: {name} is indented where it is not read"
+        if name in keys.SAFEGUARDS and name not in read:
+            raise ConfigError(f"{problem}; begin its line where the other settings begin")
+        if name in ("pd_role", "nixl_role") and name not in read:
+            keys.logger.warning("%s", problem)
+
+
+def _keys_within(node: yaml.Node, seen: set[yaml.Node]) -> Iterator[yaml.ScalarNode]:
+    if node in seen or isinstance(node, yaml.ScalarNode):
+        return
+    seen.add(node)
+    pairs = node.value if isinstance(node, yaml.MappingNode) else [(None, x) for x in node.value]
+    for key, child in pairs:
+        if isinstance(key, yaml.ScalarNode):
+            yield key
+        yield from _keys_within(child, seen)
 
 
 def _value(node: yaml.Node, depth: int = 0) -> Any:
@@ -132,6 +160,10 @@ def read_environment(prefix: str) -> list[Entry]:
             )
         elif keys.is_known(key):
             entries.append(Entry(key, value, f"${variable}"))
+        elif meant := keys.safeguard_like(key):
+            raise ConfigError(
+                f"${variable} is not a setting; did you mean {prefix}{meant.upper()}?"
+            )
         elif key.startswith("pd_"):
             # Not an error: Kubernetes makes such variables from the names of services.
             keys.logger.warning("$%s is not a setting; %s", variable, keys.suggestion(key))

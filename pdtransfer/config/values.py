@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
+from pathlib import Path
 from typing import Any
 
 GIB = 1 << 30
@@ -56,7 +57,14 @@ def _items(value: Any) -> list[str]:
 def text(value: Any) -> str:
     if not isinstance(value, str | int | os.PathLike) or not str(value).strip():
         raise ValueError("write one piece of text")
+    if re.search("[\0\ud800-\udfff]", str(value)):
+        raise ValueError("it holds what is no character; if that is an escape, use single quotes")
     return str(value).strip()
+
+
+def name(value: Any) -> str:
+    """Text in which case means nothing."""
+    return text(value).lower()
 
 
 def boolean(value: Any) -> bool:
@@ -196,18 +204,30 @@ def backends(value: Any) -> tuple[str, ...]:
     return names
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """The path, with a home folder in place of ~ or ~name."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise ValueError(f"{Path(path).parts[0]} is no user's home; write the whole path") from None
+
+
 def folder(value: Any) -> str:
     """A path, bare or after `file:`. As in LMCache, `file://cache/` is relative."""
     path = re.sub(r"^file:(//)?", "", text(value), flags=re.IGNORECASE)
     if not path or "://" in path:
         raise ValueError("write a local folder, as /cache or file:///cache")
-    return os.path.normpath(os.path.expanduser(path))
+    return str(expanded(path))
 
 
 def folders(value: Any) -> str:
     """One for each drive: a list, or paths with commas between them, which is the normal form."""
     if isinstance(value, (list, tuple)):
-        return ",".join(map(folder, value)) if value else folder("")
+        listed = [folder(each) for each in value or [""]]
+        joined = ",".join(listed)
+        if any("," in each for each in listed) and not os.path.isdir(joined):
+            raise ValueError("a comma in a folder's name would be read as two folders; rename it")
+        return joined
     if "://" not in (whole := text(value)).partition(",")[2] and os.path.isdir(folder(whole)):
         return folder(whole)
     return folders([each for each in whole.split(",") if each.strip()])

@@ -44,8 +44,12 @@ EXPECTED = PDConfig(
         CLEAN + "pd_role: receiver\nremote_url: lm://cache:1\nextra_config: {a: [1]}\n",
         "base: &base\n  pd_buffer_size: 1\n  chunk_size: 256\n<<: *base\n" + CLEAN,
         CLEAN.replace("enable_pd", "enable_nixl: True\nenable_xpyd").replace("\npd_", "\nnixl_"),
+        CLEAN.replace(": ", "\uff1a").replace("21474", "\uff12\uff11\uff14\uff17\uff14"),
+        CLEAN.replace(" ", "\u00a0").replace("\n", "\u200b\t\n"),
+        CLEAN.replace("[7300, 7301]", "[\u20187300\u2019,\t\u201c7301\u201d]"),
+        CLEAN.replace("pd_buffer_size", "extra_config:\n  other: 1\n  pd_buffer_size"),
     ],
-    ids=range(20),
+    ids=range(24),
 )
 def test_a_file_as_people_save_it(write, content):
     assert PDConfig.load(write(content)) == EXPECTED
@@ -108,6 +112,13 @@ def test_spellings(write, key, typed, value):
         ("pd_role: sender\ntransfer_channel: mock", "write nixl"),
         ("pd_bidirectional: true", "pd_bidirectional"),
         ("nixl_role: sender\nnixl_peer_port: 5555", "pd_peer_init_port and pd_peer_alloc_port"),
+        ("pd_secret_file: ~nobody-here/secret", "no user's home"),
+        ("local_disk: ~nobody-here/cache", "no user's home"),
+        ("local_disk: ['/a,b', /c]", "read as two folders"),
+        ('pd_model_id: "a\\U99999999"', "single quotes"),
+        ('pd_model_id: "a\\ud800"', "single quotes"),
+        ('local_disk: "/a\\0"', "single quotes"),
+        ("a: &a {<<: *a}\n<<: *a", "contains itself"),
         ("- a\n- b", "key: value"),
         ("a: 1\n  b: 2", ":2: not valid YAML"),
     ],
@@ -115,6 +126,61 @@ def test_spellings(write, key, typed, value):
 def test_mistakes_name_the_file_and_the_fix(write, content, message):
     with pytest.raises(ConfigError, match=f"config.yaml.*{message}"):
         PDConfig.load(write(content))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "/mnt/\u30ad\u30e3\uff08\uff11\uff09",
+        "/mnt/\u0434\u2116",
+        "/mnt/cafe\u0301",
+        "/mnt/it\u2019s \u201chere\u201d",
+        "/mnt/a\u00a0b\u200bc\uff1a d",
+        "/mnt/link/../cache",
+    ],
+    ids=ascii,
+)
+@pytest.mark.parametrize("form", ["{}", "'{}'", '"{}"  # a note', "\u2018{}\u2019"], ids=ascii)
+def test_paths_and_secrets_are_kept_as_typed(write, value, form):
+    typed = form.format(value)
+    for folders in (typed, f"[{typed}\n]", f"\n  - {typed}"):
+        config = PDConfig.load(write(f"local_disk: {folders}\npd_secret: {typed}\n"))
+        assert (config.local_disk, config.pd_secret) == (value, value)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("security:\n  pd_secret: hunter2", ":2: pd_secret is indented"),
+        ("a:\n  - b: {pd_allowed_receivers: [c]}", ":2: pd_allowed_receivers is indented"),
+        ("model:\n  pd_model_id: v2", ":2: pd_model_id is indented"),
+        ("secret: hunter2", "did you mean pd_secret"),
+        ("pdsecret_file: /secret", "did you mean pd_secret_file"),
+        ("allowed_recievers: [a]", "did you mean pd_allowed_receivers"),
+        ("\npd_secret: #hunter2", ":2: .*quote it"),
+        ("pd_secret: !hunter2", "quote it"),
+        ("pd_secret: &hunter2", "quote it"),
+    ],
+)
+def test_a_safeguard_is_never_dropped_over_a_slip(write, content, message):
+    with pytest.raises(ConfigError, match=message) as caught:
+        PDConfig.load(write(content))
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("variable", ["PDTRANSFER_PD_SECRT", "PDTRANSFER_SECRET_FILE"])
+def test_a_misspelled_variable_for_the_secret_is_an_error(monkeypatch, variable):
+    monkeypatch.setenv(variable, "hunter2")
+    with pytest.raises(ConfigError, match=f"{variable} .* did you mean PDTRANSFER_PD_SECRET"):
+        PDConfig.load()
+
+
+@pytest.mark.parametrize(
+    "content", ["extra_config:\n  pd_secret: hunter2", "base: &b\n  pd_secret: hunter2\n<<: *b"]
+)
+def test_a_secret_is_read_where_lmcache_or_a_merge_puts_it(write, caplog, content):
+    assert PDConfig.load(write(content)).pd_secret == "hunter2"
+    assert not caplog.text
 
 
 def test_later_sources_win(write, monkeypatch):

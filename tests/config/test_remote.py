@@ -46,6 +46,26 @@ def test_overrides_arrive_and_nothing_private_leaves(service, write, monkeypatch
     assert "hunter2" not in service.seen and "from-the-environment" not in service.seen
 
 
+def test_the_service_sets_only_sizes_and_timeouts(service, caplog):
+    allowed = {"pd_buffer_size": "4GiB", "pd_allocation_timeout_sec": "5"}
+    refused = {
+        "pd_cache_address": "cache.invalid:7600",
+        "pd_cache_migrate": "true",
+        "pd_model_id": "any",
+        "pd_trusted_network": "true",
+        "nixl_peer_host": "0.0.0.0",
+        "pd_advertised_host": "other.invalid",
+        "pd_proxy_host": "proxy.invalid",
+        "pd_proxy_port": "7500",
+        "pd_role": "both",
+        "local_cpu": "true",
+        "local_disk": "/elsewhere",
+    }
+    service.reply = {"configs": [{"key": k, "value": v} for k, v in (allowed | refused).items()]}
+    assert PDConfig.load(remote_config_url=service.url) == PDConfig(**allowed)
+    assert caplog.text.count("can only be set locally") == len(refused)
+
+
 @pytest.mark.parametrize(
     "reply", ["text", {"configs": [1]}, {"configs": [{"key": "chunk_size", "value": "many"}]}]
 )
