@@ -14,7 +14,7 @@ from pdtransfer.config import PDConfig
 from pdtransfer.core import messages as wire
 from pdtransfer.core.messages import HOST
 from pdtransfer.core.spec import TransferSpec
-from pdtransfer.errors import ConfigError, IncompatiblePeer
+from pdtransfer.errors import ConfigError, IncompatiblePeer, NotAllowed
 from pdtransfer.memory.paged import PagedKV, PagedState
 from pdtransfer.memory.pool import Pool
 from pdtransfer.model.keys import KeyExtras
@@ -72,6 +72,8 @@ def _describe(
     )
     hello = wire.NixlInitRequest(greeting, wire.Hello(wire.VERSION, "check", None))
     reply = probe.ask(address.host, address.init_port, hello, secret, TIMEOUT_S)
+    if isinstance(reply, wire.ErrorResponse) and reply.error.code == NotAllowed.code:
+        raise reply.error.error()
     if not isinstance(reply, wire.NixlInitResponse):
         raise IncompatiblePeer(f"port: what listens at {address} is no receiver")
     if reply.pdtransfer is None:

@@ -10,8 +10,7 @@ import msgspec
 import torch
 import zmq
 
-import pdtransfer  # for the names that earlier releases lack: this file runs under them too
-from pdtransfer import PagedKV, PDConfig, TransferSpec
+from pdtransfer import PagedKV, PagedState, PDConfig, TransferSpec
 
 HOST = "127.0.0.1"
 MODEL = "org/model"
@@ -142,9 +141,7 @@ class State:
         shape = len(layer_ids), *map(sizes.get, names)
         self.memory = torch.full(shape, -1, dtype=dtype, device=device)
         self._cells = self.memory.permute(0, *(1 + names.index(axis) for axis in sizes))
-        self.kv = pdtransfer.PagedState(
-            list(self.memory), dims, name, layer_ids=layer_ids, **options
-        )
+        self.kv = PagedState(list(self.memory), dims, name, layer_ids=layer_ids, **options)
         self._taken = 0
 
     def take(self, tokens):

@@ -3,16 +3,47 @@
 import contextlib
 import ctypes
 import os
+import shutil
 import subprocess
 from typing import NamedTuple
 
+from tests.kit import until
+
 _NEW_NET, _NEW_MOUNTS, _RECURSIVE_SLAVE = 0x40000000, 0x20000, 0x84000
+
+ARE_AVAILABLE = os.geteuid() == 0 and shutil.which("ip") is not None
 
 
 class Host(NamedTuple):
     namespace: str
     device: str
     address: str
+
+    def add_interface(self, name, address):
+        """Add an interface that leads nowhere."""
+        ip = "ip", "-n", self.namespace
+        _run(*ip, "link", "add", name, "type", "veth", "peer", "name", f"{name}-end")
+        _run(*ip, "addr", "add", f"{address}/24", "dev", name)
+        for device in (name, f"{name}-end"):
+            _run(*ip, "link", "set", device, "up")
+        self.await_carrier(name)
+
+    def await_carrier(self, device):
+        """UCX passes over an interface that has none, and the kernel can be late to note it."""
+        command = "ip", "-n", self.namespace, "link", "show", device
+        until(lambda: b"state UP" in subprocess.check_output(command, timeout=30))
+
+    @contextlib.contextmanager
+    def visit(self):
+        """Sockets that this thread opens meanwhile are on this host. Open no NIXL agent, since
+        UCX remembers its first namespace for the whole process."""
+        libc = ctypes.CDLL(None)
+        with open("/proc/thread-self/ns/net") as usual, open(f"/run/netns/{self.namespace}") as own:
+            assert libc.setns(own.fileno(), _NEW_NET) == 0
+            try:
+                yield
+            finally:
+                assert libc.setns(usual.fileno(), _NEW_NET) == 0
 
     def shape(self, *qdisc):
         """Set how this host's outgoing packets are queued. With no argument, leave them be."""
@@ -34,6 +65,8 @@ def two_hosts():
             _run("ip", "-n", namespace, "addr", "add", f"{address}/24", "dev", device)
             _run("ip", "-n", namespace, "link", "set", device, "up")
             _run("ip", "-n", namespace, "link", "set", "lo", "up")
+        for host in hosts:
+            host.await_carrier(host.device)
         yield hosts
 
 

@@ -1,5 +1,6 @@
 """A sender or a receiver in a process of its own, which a test can kill, pause and restart."""
 
+import codecs
 import contextlib
 import functools
 import itertools
@@ -14,7 +15,23 @@ from pathlib import Path
 import torch
 
 from pdtransfer import PDError, Receiver, Sender
-from tests.kit import BLOCK, HOST, MODEL, WAIT_S, Cache, config, free_port, prompt, until
+from pdtransfer.cache.client import CacheClient
+from pdtransfer.cache.index import CacheIndex
+from pdtransfer.cache.server import CacheServer
+from pdtransfer.runtime.agent import available_backends
+from pdtransfer.runtime.engine_kv import EngineKV
+from tests.kit import (
+    BLOCK,
+    CHUNK_BYTES,
+    HOST,
+    MODEL,
+    WAIT_S,
+    Cache,
+    config,
+    free_port,
+    prompt,
+    until,
+)
 from tests.namespaces import enter_namespace
 
 SLOTS, SLOT_BLOCKS = 48, 128
@@ -32,6 +49,14 @@ class Died(Exception):
 def tokens_of(parts):
     """A prompt, from (seed, length) pairs."""
     return [token for seed, length in parts for token in prompt(seed, length)]
+
+
+def become(user):
+    """Make this process that user's. What is loaded lazily comes first, as its files are root's."""
+    available_backends()
+    codecs.lookup("idna")
+    os.setgid(user)
+    os.setuid(user)
 
 
 class _Engine:
@@ -91,16 +116,44 @@ class _Engine:
             resident = int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
         return resident, len(os.listdir("/proc/self/fd"))
 
+    def try_to_listen(self, role, host, **settings):
+        """Start and close another sender, receiver or cache server at that host."""
+        chosen = config(pd_peer_host=host, **settings)
+        if role == "cache":
+            CacheServer(chosen, CHUNK_BYTES, host=host).close()
+        else:
+            {"sender": Sender, "receiver": Receiver}[role](chosen, self.cache.kv, MODEL).close()
+
+    def serve_cache(self):
+        """Run a cache server with this engine's settings, and return its address."""
+        self.cache_server = CacheServer(self.end.runtime.config, 16 * CHUNK_BYTES)
+        return f"{HOST}:{self.cache_server.port}"
+
+    def use_cache(self, address, command, parts=()):
+        """A command of a new client of that cache server, which has this engine's settings."""
+        settings, tokens = self.end.runtime.config, tokens_of(parts)
+        kv = EngineKV(settings, self.cache.kv, MODEL, None, None)
+        if command == "save":
+            self.cache_client = CacheClient(settings, address, kv)
+            return self.cache_client.open().extend(tokens, self.cache.fill(tokens))
+        with contextlib.closing(CacheIndex(settings, address, [kv.layout])) as index:
+            if command == "lookup":
+                return index.lookup(tokens).result(WAIT_S).tokens
+            return index.clear().result(WAIT_S)
+
     def __getattr__(self, name):
         return getattr(self.end, name)
 
 
-def _serve(pipe, environment, namespace, arguments):
-    os.environ.update(environment)
+def _serve(pipe, user, environment, namespace, arguments):
+    os.environ.pop("UCX_NET_DEVICES", None)
+    os.environ.update({name: value for name, value in environment.items() if value is not None})
     logging.getLogger("pdtransfer").setLevel(environment.get("LOG_LEVEL", "WARNING"))
     torch.set_num_threads(1)
     if namespace:
         enter_namespace(namespace)
+    if user is not None:
+        become(user)
     engine, lock = _Engine(*arguments), threading.Lock()
 
     def reply(number, value):
@@ -127,19 +180,23 @@ def _serve(pipe, environment, namespace, arguments):
 class Remote:
     """`remote.begin(name, ...)` gives a Future, and `remote(name, ...)` its result."""
 
-    def __init__(self, role, pages=16, *, environment=(), namespace=None, device="cpu", **settings):
+    def __init__(
+        self, role, pages=16, *, environment=(), namespace=None, user=None, device="cpu", **settings
+    ):
         self.host = settings.get("pd_peer_host", HOST)
         self.init_port, self.alloc_port = free_port(), free_port()
         if role == "receiver":
             settings |= {"pd_peer_init_port": self.init_port, "pd_peer_alloc_port": self.alloc_port}
         environment = {"UCX_NET_DEVICES": "lo", **dict(environment)}
         self._arguments = environment, namespace, (role, pages, device, settings)
+        self.user = user
         self._numbers, self._lock = itertools.count(), threading.Lock()
         self.start()
 
     def start(self):
         pipe, theirs = FORKS.Pipe()
-        self.process = FORKS.Process(target=_serve, args=(theirs, *self._arguments), daemon=True)
+        arguments = theirs, self.user, *self._arguments
+        self.process = FORKS.Process(target=_serve, args=arguments, daemon=True)
         self.process.start()
         theirs.close()
         with self._lock:

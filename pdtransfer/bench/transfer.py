@@ -115,7 +115,7 @@ class Side(Blocks):
             self.sender = Sender(config, self.kv, "bench")
         else:
             self.receiver = Receiver(config, self.kv, "bench")
-            self._sockets = Sockets(config.pd_secret)
+            self._sockets = Sockets(config.pd_secret, config.pd_trusted_network)
             self.proxy = self._sockets.bind(PULL, config.pd_peer_host, 0, "the proxy's port")
 
     def spec(self, flow: str) -> TransferSpec:

@@ -12,7 +12,9 @@ import typer
 
 from pdtransfer.config import PDConfig
 from pdtransfer.config.pair import conflicts
+from pdtransfer.core.messages import Address
 from pdtransfer.errors import ConfigError
+from pdtransfer.runtime.access import Dialling, is_private, open_port_refusal
 
 
 def check(
@@ -36,6 +38,11 @@ def check(
     configs = _load(paths)
     if (as_json and connect) or (model and not connect):
         raise typer.BadParameter("--model needs --connect, which does not go with --json")
+    refusals = _refusals(paths, configs)
+    for refusal in refusals:
+        typer.echo(f"{'warning' if as_json else 'error'}: {refusal}", err=True)
+    if refusals and not as_json:
+        raise typer.Exit(1)
     if as_json:
         shown = [_public(config) for config in configs]
         typer.echo(json.dumps(shown[0] if other is None else shown, indent=2))
@@ -81,6 +88,34 @@ def _load(paths: list[Path]) -> list[PDConfig]:
     return configs
 
 
+def _refusals(paths: list[Path], configs: list[PDConfig]) -> list[str]:
+    """Why engines with these files, which can be read, would not start or would not dial."""
+    found = []
+    for path, config in zip(paths, configs, strict=True):
+        listens = config.pd_role not in (None, "cache") or not config.pd_cache_address
+        if listens and is_private(config) and not _is_loopback(config.pd_peer_host):
+            found.append(f"{path}: {open_port_refusal(config.pd_peer_host, 'pd_peer_host')}")
+    if found or len(configs) == 1:
+        return found
+    for path, ours, theirs in zip(paths, configs, reversed(configs), strict=True):
+        if ours.pd_role == "receiver" or theirs.pd_role == "sender" or ours.pd_allowed_receivers:
+            continue
+        host = theirs.pd_advertised_host or theirs.pd_peer_host
+        if refusal := Dialling(ours).receiver_refusal(Address(host, 0, 0)):
+            found.append(f"{path}: {refusal}")
+    return found
+
+
+def _is_loopback(host: str) -> bool:
+    """A name that is unknown here belongs to another machine, and so to a network."""
+    from pdtransfer.runtime.sockets import is_loopback
+
+    try:
+        return is_loopback(host)
+    except ConfigError:
+        return False
+
+
 def _does_nothing(config: PDConfig) -> bool:
     caches = (
         config.local_cpu or config.local_disk or config.pd_cache_address or config.pd_cache_remote
@@ -106,7 +141,12 @@ def _summary(config: PDConfig) -> str:
     if config.pd_role != "receiver" and config.pd_proxy_port:
         quiet = config.pd_skip_proxy_notification
         parts += [] if quiet else [f"notifies {config.pd_proxy_host}:{config.pd_proxy_port}"]
-    parts.append("secret set" if config.pd_secret else "no secret")
+    if config.pd_secret:
+        parts.append("secret set")
+    else:
+        parts.append(
+            "no secret, on a trusted network" if config.pd_trusted_network else "no secret"
+        )
     return ", ".join(parts)
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Option
 
 from pdtransfer.config import keys
-from pdtransfer.proxy.options import ProxyOptions, read_secret
+from pdtransfer.proxy.options import ProxyOptions, read_secret, read_trusted_network
 
 
 def proxy(
@@ -30,6 +30,9 @@ def proxy(
         int, Option(help="0 is a free port. For LMCache, the prefillers' pd_proxy_port.")
     ] = ProxyOptions.proxy_port,
     secret_file: Annotated[Path | None, Option(help="Holds the engines' pd_secret.")] = None,
+    trusted_network: Annotated[
+        bool, Option("--trusted-network", help="Take reports from other hosts with no secret.")
+    ] = False,
     routing: Annotated[str, Option(help="cache-aware or round-robin.")] = ProxyOptions.routing,
     min_prefill_tokens: Annotated[
         int, Option(min=0, help="A shorter prompt goes straight to a decoder.")
@@ -76,6 +79,7 @@ def proxy(
         proxy_host=proxy_host,
         proxy_port=proxy_port,
         secret=read_secret(secret_file),
+        trusted_network=read_trusted_network(trusted_network),
         api_key=os.environ.get("OPENAI_API_KEY"),
         routing=routing,
         min_prefill_tokens=min_prefill_tokens,

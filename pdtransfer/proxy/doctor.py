@@ -21,6 +21,7 @@ from pdtransfer.proxy.options import ProxyOptions
 from pdtransfer.proxy.reports import Reports
 from pdtransfer.proxy.server import open_session
 from pdtransfer.runtime.proxy_link import ProxyLink
+from pdtransfer.runtime.sockets import resolve
 
 DEADLINE_S = 13.0
 ANSWER_S = 7.0
@@ -51,11 +52,17 @@ class _Totals(NamedTuple):
 
 class Doctor:
     def __init__(
-        self, prefiller: str, decoder: str, secret: str | None, api_key: str | None
+        self,
+        prefiller: str,
+        decoder: str,
+        secret: str | None,
+        api_key: str | None,
+        trusted_network: bool = False,
     ) -> None:
         self._prefiller, self._decoder = (Engine(EngineUrl.parse(x)) for x in (prefiller, decoder))
         self._sides = {"prefiller": self._prefiller, "decoder": self._decoder}
         self._secret = secret
+        self._trusted_network = trusted_network
         for engine in self._sides.values():
             engine.authorization = f"Bearer {api_key}" if api_key else None
 
@@ -81,8 +88,9 @@ class Doctor:
                 say(f"{side} {engine.name}: {_summary(engine.description)}")
         if problem := "\n".join(filter(None, problems)) or self._mismatch():
             raise Diagnosis(problem)
-        prefiller.facing_host = await facing_host(prefiller.address)
-        with contextlib.closing(ProxyLink(prefiller.facing_host, 0, self._secret)) as link:
+        prefiller.facing_host = await _report_host(prefiller.address)
+        link = ProxyLink(prefiller.facing_host, 0, self._secret, self._trusted_network)
+        with contextlib.closing(link):
             reports, self._stage = Reports(), "the canary"
             link.start(reports.hear)
             canary = Canary(self._session, link, reports, ProxyOptions.canary_tolerance)
@@ -212,6 +220,13 @@ class Doctor:
         )
 
 
+async def _report_host(prefiller: EngineUrl) -> str:
+    """A prefiller on this host reports over loopback, whatever address its URL has."""
+    ours = await facing_host(prefiller)
+    theirs = await asyncio.to_thread(resolve, prefiller.host, "--prefiller")
+    return "127.0.0.1" if ours == str(theirs) else ours
+
+
 def _summary(description: Description) -> str:
     ranks = len(description.ping_ports or description.ranks)
     count = f", {ranks} rank{'s' * (ranks > 1)}" if ranks else ""
@@ -223,7 +238,7 @@ def _transport(
 ) -> str:
     """NIXL does not say which transport it chose, but the prefiller's interfaces count bytes."""
     if before is None or after is None:
-        return "unknown, since the prefiller's pdtransfer is too old to say"
+        return "unknown, since the prefiller shows no counters"
     carried = {name: count - before.get(name, count) for name, count in after.items()}
     used = [name for name, count in carried.items() if count >= nbytes / max(4, len(carried))]
     return ", ".join(used) or "shared memory or CUDA IPC, since no network interface carried it"

@@ -8,10 +8,11 @@ from __future__ import annotations
 import argparse
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from pdtransfer.config import values
 from pdtransfer.errors import ConfigError
-from pdtransfer.proxy.options import ProxyOptions, read_secret
+from pdtransfer.proxy.options import ProxyOptions, read_secret, read_trusted_network
 
 
 def _hosts(text: str) -> list[str]:
@@ -33,6 +34,9 @@ def parse(argv: Sequence[str] | None = None) -> ProxyOptions:
     add("--proxy-port", type=int, default=8500, help="the prefillers' pd_proxy_port")
     for flag in ("--model", "--pd-buffer-size", "--chunk-size"):
         add(flag, help="not needed: decoders admit requests themselves")
+    add("--secret-file", type=Path, help="holds the engines' pd_secret")
+    add("--trusted-network", action="store_true", help="take reports from anyone, with no secret")
+    add("--lend-api-key", action="store_true", help="give $OPENAI_API_KEY to clients with no key")
     args = parser.parse_args(argv)
 
     prefillers = _pair("prefiller", args.prefiller_host, args.prefiller_port, args.num_prefillers)
@@ -48,9 +52,10 @@ def parse(argv: Sequence[str] | None = None) -> ProxyOptions:
         port=args.port,
         proxy_host=args.proxy_host,
         proxy_port=args.proxy_port,
-        secret=read_secret(None),
+        secret=read_secret(args.secret_file),
+        trusted_network=read_trusted_network(args.trusted_network),
         api_key=os.environ.get("OPENAI_API_KEY"),
-        lend_api_key=True,
+        lend_api_key=args.lend_api_key,
     )
 
 

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pdtransfer.config import PDConfig
+from pdtransfer.config import PDConfig, sources
 from pdtransfer.errors import ConfigError
 from pdtransfer.proxy.routing import POLICIES
 
-_SECRET_KEYS = ("pd_secret", "pd_secret_file")
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
@@ -25,6 +23,7 @@ class ProxyOptions:
     proxy_host: str = "127.0.0.1"
     proxy_port: int = 0
     secret: str | None = field(default=None, repr=False)
+    trusted_network: bool = False
     api_key: str | None = field(default=None, repr=False)
     lend_api_key: bool = False  # To clients that bring none, as LMCache's proxy does.
     routing: str = "cache-aware"
@@ -65,8 +64,17 @@ def read_secret(path: Path | None) -> str | None:
     """The secret in `path`, or else the one that an engine would take from the environment."""
     if path is not None:
         return PDConfig.from_dict({"pd_secret_file": path}).pd_secret
-    for prefix in ("PDTRANSFER_", "LMCACHE_"):
-        found = {key: os.environ.get(prefix + key.upper()) for key in _SECRET_KEYS}
-        if any(found.values()):
-            return PDConfig.from_dict(found).pd_secret
-    return None
+    return _from_environment("pd_secret", "pd_secret_file").pd_secret
+
+
+def read_trusted_network(flag: bool) -> bool:
+    """The flag, or else what an engine would take from the environment."""
+    return flag or _from_environment("pd_trusted_network").pd_trusted_network
+
+
+def _from_environment(*names: str) -> PDConfig:
+    for prefix in reversed(sources.PREFIXES):
+        entries = sources.read_environment(prefix)
+        if found := {entry.key: entry.value for entry in entries if entry.key in names}:
+            return PDConfig.from_dict(found)
+    return PDConfig()

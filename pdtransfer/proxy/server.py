@@ -91,7 +91,9 @@ class Proxy:
         options, stack = self._options, self._stack
         headers.keep_bytes_that_are_not_utf8()
         tracing = self._open_tracing()
-        link = ProxyLink(options.proxy_host, options.proxy_port, options.secret)
+        link = ProxyLink(
+            options.proxy_host, options.proxy_port, options.secret, options.trusted_network
+        )
         stack.callback(link.close)
         session = await stack.enter_async_context(open_session())
         fleet = Fleet(options, self._discovery, session, link)

@@ -14,6 +14,8 @@ from typing import Any
 
 from pdtransfer.core.messages import HOST
 from pdtransfer.errors import ConfigError, TransferFailed
+from pdtransfer.runtime import interfaces
+from pdtransfer.runtime.sockets import resolve
 
 # With no delay, which is all that NIXL's Python wrapper offers, an idle agent spins a whole core.
 # Under UCX the thread still wakes for each event, so a long delay costs no latency. LIBFABRIC's
@@ -54,8 +56,10 @@ class Agent:
         device: int,
         *,
         name: str | None = None,
-        loopback: bool = False,
+        host: str = "127.0.0.1",
     ) -> None:
+        """UCX's TCP transport listens on loopback and on the interface that has `host`."""
+        defaults = _ucx_defaults(host)
         nixl = self._nixl = _nixl()
         # A new name at each start, because a peer refuses new metadata under a name it knows.
         self.name = name or uuid.uuid4().hex
@@ -73,7 +77,7 @@ class Agent:
             if backend not in have:
                 raise ConfigError(f"nixl_backends: there is no {backend} here, only {sorted(have)}")
         try:
-            with _environment(_ucx_defaults(loopback)):
+            with _environment(defaults):
                 for backend in backends:
                     self._agent.createBackend(backend, {})
             # Taken before the pool is registered, so that it gives no access to any memory.
@@ -185,8 +189,8 @@ class Agent:
         return self._nixl.DRAM_SEG if device == HOST else self._nixl.VRAM_SEG
 
 
-def _ucx_defaults(loopback: bool) -> dict[str, str]:
-    defaults = {"UCX_NET_DEVICES": "lo"} if loopback else {}
+def _ucx_defaults(host: str) -> dict[str, str]:
+    defaults = {}
     # UCX warns of a setting for a transport that is turned off.
     listed = os.environ.get("UCX_TLS", "all")
     names = set(listed.lstrip("^").split(","))
@@ -194,6 +198,12 @@ def _ucx_defaults(loopback: bool) -> dict[str, str]:
         defaults["UCX_CMA_SEG_SIZE"] = "16m"  # or a copy is cut into calls of 512 KiB
     if bool(names & {"all", "tcp"}) != listed.startswith("^"):
         defaults["UCX_TCP_CONN_NB"] = "y"  # or a firewall would block us inside connect()
+        others = interfaces.others_than(resolve(host, "pd_peer_host"))
+        if others and "UCX_NET_DEVICES" not in os.environ:
+            # Naming what to leave out keeps every RDMA device.
+            defaults["UCX_NET_DEVICES"] = "^" + ",".join(others)
+            if "UCX_TLS" not in os.environ:
+                defaults["UCX_WARN_INVALID_CONFIG"] = "n"  # it may not know one, such as a bridge
     return defaults
 
 

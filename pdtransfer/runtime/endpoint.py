@@ -19,11 +19,12 @@ from pdtransfer.memory.pool import Pool
 from pdtransfer.metrics import LIVE
 from pdtransfer.model.fingerprint import Fingerprint
 from pdtransfer.model.layout import Layout
+from pdtransfer.runtime.access import Dialling
 from pdtransfer.runtime.hardware import device_index, open_mover
 from pdtransfer.runtime.loop import Loop, limits_of
 from pdtransfer.runtime.mover import Mover
 from pdtransfer.runtime.process import is_gone
-from pdtransfer.runtime.sockets import advertised, is_loopback
+from pdtransfer.runtime.sockets import advertised, check_peer_host, is_loopback
 from pdtransfer.stats import Stats
 
 RoleMachine = TypeVar("RoleMachine", SenderMachine, ReceiverMachine)
@@ -52,11 +53,14 @@ class Endpoint(Generic[RoleMachine]):
             raise ConfigError(
                 f"pd_role is {config.pd_role}: a {self.role} needs {self.role} or both"
             )
+        check_peer_host(config)
+        self.dialling = Dialling(config)
         self.config, self.layout, self.limits = config, layout, limits_of(config)
         self.host = advertised(config.pd_peer_host, config.pd_advertised_host)
-        size, loopback = layout.page_bytes, is_loopback(config.pd_peer_host)
-        # A sender's host says only where it listens for pulls: it may write to any other.
-        loopback &= self.role == "receiver"
+        size = layout.page_bytes
+        # A sender's host says only where it listens for pulls, and not where it may write.
+        may_leave = self.role == "sender" and self.dialling.writes_to_other_hosts
+        loopback = is_loopback(config.pd_peer_host) and not may_leave
         self.mover = open_mover(config, kv, device, size, config.pages(size), loopback=loopback)
         self.pool = self.mover.pool
         # An engine that gives us no KV tensors reads and writes the pool itself, so that stays raw.
@@ -128,11 +132,16 @@ class Receiving(Endpoint[ReceiverMachine]):
             where = pool.pages, pool.address, device_index(pool)
             terms = limits.heartbeat_s, self.compression
             welcome = wire.Welcome(wire.VERSION, link.name, layout, *where, *terms)
-            self.start(
-                ReceiverMachine(
-                    welcome, link.metadata, self.address, limits, is_gone=is_gone, reuse=reuse
-                )
+            machine = ReceiverMachine(
+                welcome,
+                link.metadata,
+                self.address,
+                limits,
+                is_gone=is_gone,
+                reuse=reuse,
+                source_refusal=self.dialling.source_refusal,
             )
+            self.start(machine)
 
     def watch_staged(self, on_staged: Callable[[bool], None]) -> None:
         with self.loop.machine_lock():

@@ -16,6 +16,7 @@ from pdtransfer.runtime import shared_memory
 from pdtransfer.runtime.agent import Agent
 from pdtransfer.runtime.huge_pages import HugePages
 from pdtransfer.runtime.mover import Mover
+from pdtransfer.runtime.sockets import is_loopback
 
 
 def open_mover(
@@ -27,12 +28,18 @@ def open_mover(
     *,
     loopback: bool = False,
 ) -> Mover:
-    """With `loopback`, NIXL listens on no other interface."""
+    """With `loopback` every peer is on this host, so NIXL listens on no other interface."""
+
+    def tcp_host() -> str:
+        if loopback:
+            return "127.0.0.1"
+        # A host of loopback names no way to the other hosts, so any interface may be the one.
+        return "0.0.0.0" if is_loopback(config.pd_peer_host) else config.pd_peer_host
 
     def open_link() -> tuple[Pool, Agent]:
         pool = Pool(_pool_device(config, device), page_bytes, pages, for_device=device)
         where = pool.address, pool.nbytes, device_index(pool)
-        return pool, Agent(config.nixl_backends, *where, loopback=loopback)
+        return pool, Agent(config.nixl_backends, *where, host=tcp_host())
 
     def map_pool(peer: str) -> Pool | None:
         memory = shared_memory.attach(peer)

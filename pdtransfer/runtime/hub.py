@@ -7,26 +7,29 @@ import select
 import time
 from collections.abc import Callable
 
-from pdtransfer.runtime.sockets import DEALER, PUSH, ROUTER, Socket, Sockets
+from pdtransfer.runtime.sockets import DEALER, PUSH, ROUTER, Frames, Socket, Sockets
 
-Reader = Callable[[Socket, list[bytes]], None]
+Reader = Callable[[Socket, Frames], None]
 _Name = tuple[str, int, bool]  # a host, a port, and whether it answers
 
 _READ_AT_ONCE = 64
 _IDLE_S = 120.0
-_MOST_CONNECTIONS = 768  # a ZeroMQ context holds 1,023 sockets
+_MOST_CONNECTIONS = 768
 _EPOLL_RESOLUTION_S = 0.001
 
 
 class Hub:
-    def __init__(self, secret: str | None) -> None:
+    def __init__(self, secret: str | None, trusted_network: bool = False) -> None:
+        """With neither of the two, each socket that is read has a guard."""
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._sockets, self._epoll = Sockets(secret), select.epoll()
+        self._sockets = Sockets(secret, trusted_network)
+        self._epoll = select.epoll()
         self._epoll.register(self._wakeup, select.EPOLLIN)
         self.fd = self._epoll.fileno()
         self._readers: dict[int, tuple[Socket, Reader]] = {}  # by descriptor
         self._to_read: dict[int, None] = {}
         self._listeners: list[Socket] = []
+        self._doorkeeper: Socket | None = None
         self._connections: dict[_Name, Socket] = {}
         self._used_at: dict[_Name, float] = {}
 
@@ -36,7 +39,11 @@ class Hub:
 
     def listen(self, host: str, port: int, setting: str, reader: Reader) -> int:
         """Bind a ROUTER, and return its port."""
-        listener = self._sockets.bind(ROUTER, host, port, setting)
+        is_guarded = self._sockets.is_private
+        if is_guarded and self._doorkeeper is None:
+            self._doorkeeper = self._sockets.doorkeeper()
+            self._watch(self._doorkeeper, self._number_handshake)
+        listener = self._sockets.bind(ROUTER, host, port, setting, is_guarded=is_guarded)
         self._listeners.append(listener)
         self._watch(listener, reader)
         return listener.port
@@ -47,7 +54,9 @@ class Hub:
         if name not in self._connections:
             if len(self._connections) >= _MOST_CONNECTIONS:
                 self._hang_up(min(self._used_at, key=self._used_at.__getitem__))
-            self._connections[name] = self._sockets.connect(DEALER if reader else PUSH, host, port)
+            kind = DEALER if reader else PUSH
+            is_guarded = self._sockets.is_private and kind == DEALER
+            self._connections[name] = self._sockets.connect(kind, host, port, is_guarded=is_guarded)
             if reader:
                 self._watch(self._connections[name], reader)
         self._used_at[name] = now
@@ -92,6 +101,10 @@ class Hub:
     def hang_up_idle(self, now: float) -> None:
         for name in [name for name, at in self._used_at.items() if now >= at + _IDLE_S]:
             self._hang_up(name)
+        # Connections that bring no message would otherwise pile up their events.
+        for socket, _ in self._readers.values():
+            if socket.guard:
+                socket.guard.follow()
 
     def close(self, linger_s: float) -> None:
         """Only what expects no reply lingers long: a question's answer would come too late."""
@@ -99,6 +112,14 @@ class Hub:
             socket.close(linger_s / 10 if socket.fd in self._readers else linger_s)
         self._sockets.close()
         self._epoll.close()
+
+    def _number_handshake(self, doorkeeper: Socket, request: Frames) -> None:
+        """Let every handshake end, with its number as the user id that its messages carry."""
+        *envelope, version, request_id, domain = request[:5]
+        guard = self._readers[int(domain)][0].guard
+        assert guard is not None
+        number = b"%d" % guard.number_handshake()
+        self.send(doorkeeper, *envelope, version, request_id, b"200", b"", number, b"")
 
     def _watch(self, socket: Socket, reader: Reader) -> None:
         self._readers[socket.fd], self._to_read[socket.fd] = (socket, reader), None

@@ -1,9 +1,58 @@
-"""How many bytes each of this host's network interfaces has sent."""
+"""This host's network interfaces: their addresses, and how many bytes each has sent."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import ipaddress
+import os
+import socket
 from pathlib import Path
+
+IPAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+# Where a sockaddr of each family has its address: an offset and a size.
+_ADDRESS_BYTES: dict[int, tuple[int, int]] = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}
+
+
+class _Entry(ctypes.Structure):
+    """The start of libc's `struct ifaddrs`."""
+
+    _fields_ = (
+        ("next", ctypes.c_void_p),
+        ("name", ctypes.c_char_p),
+        ("flags", ctypes.c_uint),
+        ("sockaddr", ctypes.c_void_p),
+    )
+
+
+def addresses() -> dict[str, set[IPAddress]]:
+    """The IP addresses of each interface that has any."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    first = ctypes.c_void_p()
+    if libc.getifaddrs(ctypes.byref(first)):
+        raise OSError(ctypes.get_errno(), "the network interfaces cannot be listed")
+    found: dict[str, set[IPAddress]] = {}
+    at = first.value
+    while at:
+        entry = _Entry.from_address(at)
+        family = entry.sockaddr and ctypes.c_ushort.from_address(entry.sockaddr).value
+        if family in _ADDRESS_BYTES:
+            offset, size = _ADDRESS_BYTES[family]
+            address = ipaddress.ip_address(ctypes.string_at(entry.sockaddr + offset, size))
+            name = os.fsdecode(entry.name).partition(":")[0]  # eth0:1 is a label of eth0
+            found.setdefault(name, set()).add(address)
+        at = entry.next
+    libc.freeifaddrs(first)
+    return found
+
+
+def others_than(address: IPAddress) -> list[str]:
+    """The interfaces, loopback aside, by which a listener at this address is not meant to be
+    reached. A wildcard, or an address that is only routed here, may be reached by any."""
+    outer = {name: own for name, own in addresses().items() if name != "lo"}
+    others = [name for name, own in outer.items() if address not in own]
+    return others if address.is_loopback or len(others) < len(outer) else []
 
 
 def sent_bytes() -> dict[str, int]:

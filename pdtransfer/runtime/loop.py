@@ -24,16 +24,18 @@ from pdtransfer.core import messages as wire
 from pdtransfer.core.actions import Problem, Push, Reply, Resolve, Send
 from pdtransfer.core.base import Machine, SendFuture, as_failure, log
 from pdtransfer.core.limits import Limits
-from pdtransfer.errors import Closed, PDError, ProtocolError, UsageError
+from pdtransfer.errors import Closed, NotAllowed, PDError, ProtocolError, UsageError
 from pdtransfer.runtime.gil import short_switch_interval
 from pdtransfer.runtime.hub import Hub
 from pdtransfer.runtime.mover import Mover
-from pdtransfer.runtime.sockets import Socket
+from pdtransfer.runtime.sockets import Frames, Socket
 
 AnyFuture = TypeVar("AnyFuture", bound=Future[Any])
 Performers = Mapping[type, Callable[[Any], None]]
 
 _MOST_ENVELOPE_FRAMES = 4
+# A proxy may run as another user. Its pings and cancels give nothing away.
+_FROM_ANY_USER = (wire.StatusRequest, wire.CancelRequest)
 _LOGS_PER_TICK = 20
 # One event soon follows another, and a core that sleeps is slow to wake and comes back cold.
 _AWAKE_S = 0.002
@@ -54,7 +56,7 @@ class Loop:
         self, role: str, config: PDConfig, decode: Callable[[bytes], wire.Message] = wire.decode
     ) -> None:
         self.role, self._decoder, self._shutdown_s = role, decode, config.pd_shutdown_timeout_sec
-        self.hub = Hub(config.pd_secret)
+        self.hub = Hub(config.pd_secret, config.pd_trusted_network)
         self.resources = contextlib.ExitStack()  # released when the loop has stopped
         self.is_stopped = False
         self._lock = threading.RLock()  # guards the machine; never held across a wait or a copy
@@ -238,16 +240,25 @@ class Loop:
             function(*arguments, now)
         return count > 0
 
-    def _read_request(self, socket: Socket, frames: list[bytes]) -> None:
+    def _read_request(self, socket: Socket, frames: Frames) -> None:
         # A peer may be acting on a call that has returned to its caller, but has not run yet.
         self._run_calls(monotonic())
         message = self._decode(frames[-1])
+        envelope = frames[:-1]
         if len(frames) > _MOST_ENVELOPE_FRAMES:
-            frames, message = [*frames[:2], b""], ProtocolError("a message must be one frame")
-        self._machine.on_request((socket, frames[:-1]), message, monotonic())
+            envelope = frames[:2]
+            message = ProtocolError("a message must be one frame")
+        elif not isinstance(message, _FROM_ANY_USER):
+            message = socket.refusal(frames) or message
+        self._machine.on_request((socket, envelope), message, monotonic())
 
-    def _read_reply(self, host: str, port: int, socket: Socket, frames: list[bytes]) -> None:
-        self._machine.on_reply(host, port, self._decode(frames[-1]), monotonic())
+    def _read_reply(self, host: str, port: int, socket: Socket, frames: Frames) -> None:
+        message = socket.refusal(frames) or self._decode(frames[-1])
+        if isinstance(message, wire.ErrorResponse) and message.error.code == NotAllowed.code:
+            message = message.error.error()
+        if isinstance(message, NotAllowed):
+            message = NotAllowed(f"{host}:{port}: {message}")
+        self._machine.on_reply(host, port, message, monotonic())
 
     def _decode(self, data: bytes) -> wire.Message | PDError:
         try:

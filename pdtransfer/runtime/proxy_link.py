@@ -24,10 +24,12 @@ _CANCEL_LINGER_S = 2.0
 
 
 class ProxyLink:
-    def __init__(self, host: str, port: int, secret: str | None = None) -> None:
-        self._sockets = Sockets(secret)
+    def __init__(
+        self, host: str, port: int, secret: str | None = None, trusted_network: bool = False
+    ) -> None:
+        self._sockets = Sockets(secret, trusted_network)
         try:
-            self._pull = self._sockets.bind(PULL, host, port, "the proxy's ZeroMQ port")
+            self._pull = self._sockets.bind(PULL, host, port, "the port for reports")
         except PDError:
             self._sockets.close()
             raise

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import ipaddress
 from collections.abc import Hashable, Sequence
 from time import monotonic
 from typing import Any
@@ -53,7 +51,7 @@ class Sending(Endpoint[SenderMachine]):
                 pages=self.pool.pages,
                 batch_chunks=batch_chunks,
                 packing_chunks=batch_chunks if on_host else None,
-                allowed=functools.partial(_is_allowed, config.pd_allowed_receivers),
+                refusal=self.dialling.receiver_refusal,
                 compression=self.compression,
             )
             self.start(machine)
@@ -62,6 +60,9 @@ class Sending(Endpoint[SenderMachine]):
         reports_failures = spec.report_failures or self.config.pd_notify_failures
         request = Outbound(spec, prompt, list(spec.addresses), self._proxy(spec), reports_failures)
         request.total_tokens = spec.total_tokens or 0
+        if request.proxy and (refusal := self.dialling.proxy_refusal(*request.proxy)):
+            request.proxy = None
+            request.refusal = refusal
         return request
 
     def new_step(self, end_token: int, ends_prompt: bool, layer_groups: int) -> Step:
@@ -130,19 +131,3 @@ def _is_meant(request: Outbound, which: str | TransferSpec) -> bool:
     if isinstance(which, TransferSpec):
         return request.spec.identity == which.identity
     return request.spec.req_id == which
-
-
-def _is_allowed(entries: tuple[str, ...], address: wire.Address) -> bool:
-    """Entries are hosts, networks, or host:port for both ports. Names are never resolved."""
-    host = address.host.strip("[]").lower()
-    bracketed = f"[{host}]" if ":" in host else host
-    listed = {entry.lower() for entry in entries}
-    if listed & {host, bracketed} or {f"{bracketed}:{port}" for port in address[1:]} <= listed:
-        return True
-    for entry in entries:
-        try:
-            if "/" in entry and ipaddress.ip_address(host) in ipaddress.ip_network(entry, False):
-                return True
-        except ValueError:
-            continue
-    return not entries

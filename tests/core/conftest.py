@@ -6,6 +6,7 @@ import pytest
 
 from pdtransfer import Receiver, Sender
 from tests.kit import CHUNK_BYTES, MODEL, Cache, Proxy, config
+from tests.processes import Remote
 
 
 class Lab:
@@ -39,6 +40,20 @@ def lab(monkeypatch):
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     with contextlib.ExitStack() as stack:
         yield Lab(stack)
+
+
+@pytest.fixture
+def remote():
+    """Makes senders and receivers in processes of their own."""
+    with contextlib.ExitStack() as stack:
+
+        def make(role, **options):
+            end = Remote(role, **options)
+            stack.callback(end.kill)
+            end.stats()  # if it could not start, say so here
+            return end
+
+        yield make
 
 
 def send(sender, spec, tokens, **options):

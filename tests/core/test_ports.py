@@ -97,13 +97,6 @@ def test_only_the_configured_address_is_bound(lab):
             socket.create_connection(("127.0.0.2", port))
 
 
-def test_an_open_address_without_a_secret_is_warned_of(lab, caplog):
-    lab.receiver(pd_peer_host="0.0.0.0", pd_advertised_host=HOST, pd_secret=SECRET).close()
-    assert "no secret" not in caplog.text
-    lab.receiver(pd_peer_host="0.0.0.0", pd_advertised_host=HOST).close()
-    assert "no secret" in caplog.text
-
-
 @pytest.mark.parametrize("theirs", [None, "another secret, just as long"])
 def test_a_peer_without_the_secret_gets_no_metadata(lab, theirs):
     receiver = lab.receiver(pd_secret=SECRET)

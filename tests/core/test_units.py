@@ -24,7 +24,7 @@ ADDRESS = wire.Address("h", 1, 2)
 
 
 def test_keys_never_change():
-    """They name what users have on their SSDs, and what older peers ask for."""
+    """They name what users have on their SSDs."""
     prompt = KeySpace(LAYOUT).prompt(range(6), KeyExtras("lora", "salt", [(5, "image")]))
     assert prompt.keys(0, 6) == [
         "84dd6a2a3dcbdcbf71e735ff3b5b2b4a",
@@ -81,7 +81,9 @@ def test_renewing_the_oldest_lease_does_not_save_newer_ones():
     welcome = wire.Welcome(wire.VERSION, "r", LAYOUT, 11, 0, -1, 1.0)
     machine = ReceiverMachine(welcome, b"", ADDRESS, limits, is_gone=lambda process: False)
     for name in map(str, range(11)):
-        machine.on_request(None, wire.NixlInitRequest(b"", wire.Hello(wire.VERSION, name, LAYOUT)), 0)
+        machine.on_request(
+            None, wire.NixlInitRequest(b"", wire.Hello(wire.VERSION, name, LAYOUT)), 0
+        )
         ask = wire.AllocRequest([name], 1, [], "", 4, name, sender=name, receiver="r", transfer=1)
         machine.on_request(None, ask, 0)
     machine.requests.advance(0)

@@ -14,7 +14,7 @@ from pdtransfer.core.limits import Limits
 from pdtransfer.core.messages import STALE, STOCK_PEER, Fault
 from pdtransfer.core.receive.by_key import KeyedReads
 from pdtransfer.core.receive.inbound import Inbound, IncomingLeg, Load, Session
-from pdtransfer.core.receive.pulls import Pulls, Source
+from pdtransfer.core.receive.pulls import Pulls, Source, SourceRefusal
 from pdtransfer.core.receive.requests import Requests, refusal
 from pdtransfer.core.receive.turnstile import too_large
 from pdtransfer.core.states import InboundState
@@ -46,6 +46,7 @@ class ReceiverMachine(Machine):
         *,
         is_gone: Callable[[wire.Process], bool],
         reuse: bool = True,
+        source_refusal: SourceRefusal = lambda host, port: None,
     ) -> None:
         """`is_gone` is true only of a process that is known to have ended."""
         self.welcome, self._metadata, self._limits = welcome, metadata, limits
@@ -54,7 +55,8 @@ class ReceiverMachine(Machine):
         self.out, self.tick_s = [], limits.tick_s
         self.requests = Requests(self._layout, welcome.pages, limits, self.out, reuse)
         self.by_key = KeyedReads(self._layout, self.requests, limits.progress_s, self.out)
-        self._pulls = Pulls(self.requests, self._layout.ranks, address, limits, self.out)
+        ranks = self._layout.ranks
+        self._pulls = Pulls(self.requests, ranks, address, limits, self.out, source_refusal)
         self.status = wire.StatusResponse()  # the engine's, for whoever pings
         self.sessions: dict[str, Session] = {}
         self._closed: PDError | None = None

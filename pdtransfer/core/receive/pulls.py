@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from pdtransfer.errors import PDError, PeerLost
 from pdtransfer.model.layout import Ranks
 
 Source = tuple[str, int]  # a sender rank's host and query port
+SourceRefusal = Callable[[str, int], PDError | None]  # says why a source may not be dialled
 
 # The sender was up a moment ago, when it gave its address, so a short silence means it is gone.
 _PULL_TRIES = 5
@@ -37,13 +39,18 @@ class Pulls:
         address: wire.Address,
         limits: Limits,
         out: list[Any],
+        refusal: SourceRefusal,
     ) -> None:
+        self._refusal = refusal
         self._requests, self._ranks, self._address = requests, ranks, address
         self._limits, self._out = limits, out
         self._pulls: dict[int, _Pull] = {}
         self._next_number = 1
 
     def pull(self, load: Load, sources: list[Source], now: float) -> None:
+        for source in sources:
+            if refusal := self._refusal(*source):
+                return self._requests.abandon(load, refusal, now)
         ranks, number = self._ranks, self._next_number
         self._next_number += 1
         message = wire.PullRequest(
@@ -53,7 +60,8 @@ class Pulls:
         self._send(pull, now)
 
     def cancel(self, req_id: str, sources: list[Source]) -> None:
-        self._out.extend(Send(*source, wire.CancelRequest(req_id)) for source in sources)
+        allowed = [source for source in sources if not self._refusal(*source)]
+        self._out.extend(Send(*source, wire.CancelRequest(req_id)) for source in allowed)
 
     def receive(self, host: str, port: int, message: wire.Message | PDError, now: float) -> None:
         if isinstance(message, PDError):

@@ -32,7 +32,6 @@ from pdtransfer.errors import (
     Cancelled,
     DeadlineExceeded,
     IncompatiblePeer,
-    NotAllowed,
     PDError,
     PeerLost,
     PoolFull,
@@ -58,12 +57,13 @@ class SenderMachine(Machine):
         pages: int,
         batch_chunks: int,
         packing_chunks: int | None = None,
-        allowed: Callable[[Address], bool] = lambda address: True,
+        refusal: Callable[[Address], PDError | None] = lambda address: None,
         compression: wire.Compression | None = None,
     ) -> None:
         assert hello.layout is not None
         self._hello, self._layout, self._limits = hello, hello.layout, limits
-        self._allowed, self._page_bytes = allowed, self._layout.page_bytes
+        self._refusal = refusal  # says why a receiver may not be dialled
+        self._page_bytes = self._layout.page_bytes
         group = self._layout.groups[0]
         self._shape = [1, len(self._layout.layer_ids), self._layout.chunk_tokens, group.cell_bytes]
         self.out, self.tick_s = [], limits.tick_s
@@ -114,8 +114,8 @@ class SenderMachine(Machine):
         self._touched[request] = None
         self._progress(request, now)
         for address in addresses:
-            if not self._allowed(address):
-                self.fail(request, NotAllowed(f"{address} is not in pd_allowed_receivers"), now)
+            if refusal := self._refusal(address):
+                self.fail(request, refusal, now)
 
     def fail(self, request: Outbound, error: PDError, now: float) -> None:
         if request.is_over:
@@ -178,6 +178,8 @@ class SenderMachine(Machine):
         else:
             OUTBOUND.move(request, OutboundState.HELD)
             self._held.add(request, now)
+        if request.refusal:
+            self.fail(request, request.refusal, now)
         if len(self.requests) > self._limits.waiting_requests:
             error = PoolFull("too many requests wait at the sender: pd_max_waiting_requests")
             self.fail(request, error, now)
@@ -516,7 +518,7 @@ class SenderMachine(Machine):
         """A load may be waiting for a request that fails before it has asked for anything."""
         address = leg.request.addresses[leg.rank]
         peer = leg.peer or self.peers.by_address.get(address)
-        if peer and leg.notifies and self._allowed(address) and not self._wrong_rank(leg, peer):
+        if peer and leg.notifies and not self._refusal(address) and not self._wrong_rank(leg, peer):
             if leg.peer is None:
                 self.peers.begin(leg, peer, now)
             self.peers.send(peer, self._alloc_request(leg, peer, [], last=False))

@@ -86,6 +86,7 @@ class Outbound:
     any_freed: bool = False
     deadline: float = 0.0
     error: PDError | None = None
+    refusal: PDError | None = None  # it names a proxy that we may not dial, and fails at its start
 
     @property
     def in_place(self) -> bool:
