@@ -173,7 +173,8 @@ def test_a_side_adds_to_the_common_values():
         assert spec["resources"]["limits"]["nvidia.com/gpu"] == gpus
         assert flag(spec["args"], "--tensor-parallel-size") == str(gpus)
         assert spec["args"][-len(last) :] == last
-    assert {kind for kind, _ in objects} == {"Deployment", "Service", "PodDisruptionBudget"}
+    kinds = {kind for kind, _ in objects}
+    assert kinds == {"Deployment", "Service", "PodDisruptionBudget", "NetworkPolicy"}
 
 
 def test_every_pod_gets_the_secret(objects):
@@ -197,6 +198,7 @@ def test_every_pod_gets_the_secret(objects):
         ({"prefiller.replicas": -1}, "replicas"),
         ({"proxy.drain.timeoutSeconds": 0}, "timeoutSeconds"),
         ({"cache.ram": "lots"}, "ram"),
+        ({"networkPolicy.clients": [{"matchLabels": {"app": "chat"}}]}, "matchLabels"),
         ({"cache.enabled": True, "cache.replicas": 2}, "cache.remote"),
         ({"cache.enabled": True, "cache.disk.size": "1Ti"}, "cache.disk.claimSize"),
         ({"decoder.args": ["--disable_log_stats"]}, "draining reads"),

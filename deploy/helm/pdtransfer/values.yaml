@@ -88,6 +88,16 @@ podDisruptionBudget:
   enabled: true
   maxUnavailable: 1
 
+# Besides the release's own pods, only these may connect. Each list has NetworkPolicy peers, such as
+# {namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: apps}}}.
+networkPolicy:
+  enabled: true
+  clients: [] # To the proxy's HTTP port. With none listed, anyone may.
+  # To every pod's HTTP port. With none listed, monitoring.podMonitor admits the pods labelled
+  # app.kubernetes.io/name: prometheus in the namespace `monitoring`.
+  prometheus: []
+  remoteStore: [] # To the cache servers: the other nodes and clients of cache.remote.
+
 monitoring:
   podMonitor: false # These two need the Prometheus Operator.
   prometheusRule: false

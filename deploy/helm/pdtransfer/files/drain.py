@@ -1,7 +1,7 @@
 """An engine's preStop hook: returns when vLLM is idle, or fails at the deadline.
 
-Kubernetes sends SIGTERM after either. The chart passes this text to `python3 -c`, so that it works
-in the image of any release.
+Kubernetes sends SIGTERM after either. The chart passes this text to `python3 -c`, so the image
+need not hold it.
 """
 
 import argparse
