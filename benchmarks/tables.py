@@ -159,6 +159,7 @@ def vllm(options: Options) -> list[Row]:
             arguments += ["--prefiller-host", near.address, "--decoder-host", far.address]
             arguments += ["--decoder-netns", far.namespace]
             inside = ["ip", "netns", "exec", near.namespace, "env", "HF_HUB_OFFLINE=1"]
+            inside.append("PDTRANSFER_PD_TRUSTED_NETWORK=1")  # the two hosts have only each other
             inside += ["UCX_TLS=tcp", "UCX_NET_DEVICES=all"]
             found["1 Gbit/s"] = run_script(script, arguments, options.vllm_python, inside)
             arguments.append("--compression")

@@ -7,7 +7,7 @@ pd_role: receiver
 pd_buffer_size: 2147483648
 
 # The address to bind, and one port of each kind for each tensor-parallel rank.
-# Set pd_secret_file on both sides before you bind anything but loopback.
+# Anything but loopback needs pd_secret_file on both sides, or pd_trusted_network: true.
 pd_peer_host: "127.0.0.1"
 pd_peer_init_port: [7300]
 pd_peer_alloc_port: [7400]
