@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 from pdtransfer.cache import copies
-from pdtransfer.cache.connection import Connection
+from pdtransfer.cache.connection import Connection, parse_address
 from pdtransfer.cache.copies import CacheLoad, Copies, SavedPrompt, SaveStep
 from pdtransfer.cache.sections import prompts_for, sections_of
 from pdtransfer.config import PDConfig
@@ -16,6 +16,7 @@ from pdtransfer.core.base import SendFuture
 from pdtransfer.errors import UsageError
 from pdtransfer.model.keys import KeyExtras, Tokens
 from pdtransfer.model.sharding import layer_groups_done
+from pdtransfer.runtime.access import names_loopback
 from pdtransfer.runtime.engine_kv import BlockIds, EngineKV, snapshot
 from pdtransfer.runtime.hardware import open_mover
 from pdtransfer.runtime.process import this_process
@@ -37,7 +38,10 @@ class CacheClient(Connection):
         self.engine, self.layout = engine, engine.layout
         page_bytes, on_host = copies.page_bytes(self.layout), engine.device.type == "cpu"
         pages = max(2, min(config.pages(page_bytes), POOL_BYTES // page_bytes))
-        self.mover = open_mover(config, engine.groups, engine.device, page_bytes, pages)
+        loopback = names_loopback(parse_address(address)[0])
+        self.mover = open_mover(
+            config, engine.groups, engine.device, page_bytes, pages, loopback=loopback
+        )
         super().__init__(config, address)
         self.copies = Copies(
             self.machine,

@@ -29,6 +29,7 @@ from pdtransfer.core.ledger import Chunk
 from pdtransfer.core.messages import HOST
 from pdtransfer.errors import ConfigError, NotAllowed
 from pdtransfer.memory.scan import decompress_host, scan_host
+from pdtransfer.runtime.access import is_private
 from pdtransfer.runtime.agent import Agent
 from pdtransfer.runtime.huge_pages import HugePages
 from pdtransfer.runtime.loop import Loop, Performers, limits_of
@@ -99,14 +100,17 @@ class CacheServer:
 
     def _expose(self, action: Expose) -> None:
         """NIXL is started for the first client that needs it, since it opens all of the RAM."""
-        address, loopback = address_of(self._shared.memory), is_loopback(self._host)
+        address = address_of(self._shared.memory)
         try:
-            if loopback and not self._config.pd_secret:
-                raise NotAllowed("with no secret, a cache on loopback serves its own user alone")
+            if is_loopback(self._host) and is_private(self._config):
+                raise NotAllowed(
+                    "with no secret, a cache on loopback serves its own user alone: set "
+                    "pd_secret_file or pd_trusted_network on both sides"
+                )
             if self._agent is None:
                 ram = address, len(self.memory), HOST
                 backends = self._config.nixl_backends
-                self._agent = Agent(backends, *ram, name=self.boot, loopback=loopback)
+                self._agent = Agent(backends, *ram, name=self.boot, host=self._host)
                 self._resources.callback(self._agent.close)
         except Exception as error:
             return self.loop.call(action.done, as_failure(error))

@@ -18,7 +18,14 @@ from pdtransfer.core.actions import Resolve, Send
 from pdtransfer.core.base import Machine, as_failure, log
 from pdtransfer.core.limits import Limits
 from pdtransfer.core.messages import VERSION, Message
-from pdtransfer.errors import Closed, DeadlineExceeded, PDError, PeerLost
+from pdtransfer.errors import (
+    Closed,
+    DeadlineExceeded,
+    IncompatiblePeer,
+    NotAllowed,
+    PDError,
+    PeerLost,
+)
 
 T = TypeVar("T")
 Operation = Generator[Any, Any, T]
@@ -92,8 +99,10 @@ class ClientMachine(Machine):
         if self.is_closed:
             return
         if isinstance(message, wire.OtherVersion):
-            self._heard_at = now
-            return self._go_down(wire.mismatch(client=VERSION, server=message.version))
+            message = wire.mismatch(client=VERSION, server=message.version)
+        if isinstance(message, (IncompatiblePeer, NotAllowed, PeerLost)):
+            self._heard_at = now  # This cause says more than silence would.
+            return self._go_down(message)
         if not isinstance(message, wire.CacheResponse):
             return self._go_down(PeerLost(f"what answers at {host}:{port} is no cache server"))
         if self._down:
