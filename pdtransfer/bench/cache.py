@@ -25,6 +25,7 @@ from pdtransfer.bench.cache_rig import Bench, Host, serving
 from pdtransfer.bench.pair import ChildObject
 from pdtransfer.bench.transfer import Blocks, Setup
 from pdtransfer.cache.disk import Disk
+from pdtransfer.cache.entry import Label
 from pdtransfer.cache.messages import ALIGNMENT
 from pdtransfer.errors import ChecksumError, PDError
 from pdtransfer.memory.paged import PagedKV
@@ -69,11 +70,13 @@ def measure(
 
 
 def start_up(host: ChildObject, folder: Path, entries: int) -> Iterator[Row]:
-    """A start reads only names, sizes and times, so the entries are files with a hole in them."""
+    """A start reads names, sizes, times and the newest header, so the other entries are holes."""
     with tempfile.TemporaryDirectory(dir=folder) as store:
-        Disk(store).close()
+        with contextlib.closing(Disk(store)) as disk:
+            label = Label(name=bytes(32), epoch=(0, 0), description=b"")
+            disk.write(label, memoryview(mmap.mmap(-1, ALIGNMENT)), stamp=1 << 62)
         chunks = os.path.join(store, "chunks")
-        for _ in range(entries):
+        for _ in range(entries - 1):
             with open(f"{chunks}/{'0' * 32}-{os.urandom(16).hex()}", "wb", buffering=0) as file:
                 file.truncate(2 * ALIGNMENT)
         listing_s = timing.seconds(lambda: sum(file.stat().st_size for file in os.scandir(chunks)))

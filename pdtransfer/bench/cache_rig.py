@@ -6,6 +6,7 @@ import contextlib
 import mmap
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from time import monotonic
 
@@ -20,6 +21,18 @@ from pdtransfer.memory.paged import PagedKV
 from pdtransfer.runtime.engine_kv import EngineKV
 
 
+def _config(remote: str | None) -> PDConfig:
+    """Return the defaults. With a remote store, the user's secret or waiver holds too."""
+    if not remote:
+        return PDConfig()
+    users = PDConfig.load()
+    return PDConfig(
+        pd_cache_remote=remote,
+        pd_secret=users.pd_secret,
+        pd_trusted_network=users.pd_trusted_network,
+    )
+
+
 class Host:
     """Runs in a ChildObject, one server after another."""
 
@@ -28,7 +41,7 @@ class Host:
     ) -> tuple[int, float, int]:
         """Returns the port, how long the start took, and the memory that it took."""
         resident, began = self.resident_bytes(), monotonic()
-        self._server = CacheServer(PDConfig(pd_cache_remote=remote), ram_bytes, folder, disk_bytes)
+        self._server = CacheServer(_config(remote), ram_bytes, folder, disk_bytes)
         return self._server.port, monotonic() - began, self.resident_bytes() - resident
 
     def stop(self) -> CacheStats:
@@ -67,7 +80,7 @@ def serving(
     disk_bytes: int = 0,
     remote: str | None = None,
 ) -> Iterator[Bench]:
-    config = PDConfig(chunk_size=chunk_size)
+    config = replace(_config(remote), chunk_size=chunk_size)
     engine = EngineKV(config, kv, "bench", None, None)
     address = f"127.0.0.1:{host('start', ram_bytes, folder, disk_bytes, remote)[0]}"
     with (

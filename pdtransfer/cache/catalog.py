@@ -1,4 +1,4 @@
-"""The shards that a server knows of, by model, and when each model was last cleared.
+"""The shards that a server knows of, by model.
 
 A shard's id is a hash, so its contents are known only once a client, a stored entry or another
 server has described it. Until then it serves only engines that are split alike, on this host.
@@ -6,11 +6,14 @@ server has described it. Until then it serves only engines that are split alike,
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from hashlib import sha256
 from math import inf
 
 from pdtransfer.cache.entry import COMPRESSED_VERSION, VERSION, Epoch, Label, Name
+from pdtransfer.cache.messages import ALIGNMENT
+from pdtransfer.cache.record import ALL, Cleared, Scope
 from pdtransfer.cache.shards import SHARD_BYTES, Shard, compressed_rooms
 from pdtransfer.core.ledger import Chunk
 
@@ -21,21 +24,19 @@ _MOST_SHARDS = 1 << 16
 class Family:
     """All shards of one model."""
 
-    id: str
+    id: Scope
     shards: dict[bytes, Shard] = field(default_factory=dict)
-    cleared: int = 0  # a number that rises with each of the fleet's clears of this model
     synced_at: float = -inf  # what the remote store held then is known here
 
 
 class Catalog:
     def __init__(self) -> None:
-        self.cleared = 0  # the same, for clears of everything
-        self._by_model: dict[str, Family] = {}
+        self._by_id: dict[Scope, Family] = {}
         self._by_shard: dict[bytes, Family] = {}
 
     @property
     def families(self) -> list[Family]:
-        return list(self._by_model.values())
+        return list(self._by_id.values())
 
     def learn(self, description: bytes) -> bytes | None:
         """Returns the shard's id, if it is news."""
@@ -44,8 +45,8 @@ class Catalog:
             return None
         if (shard := Shard.read(description)) is None:
             return None
-        name = sha256(shard.model.encode()).hexdigest()[:32]
-        family = self._by_shard[shard_id] = self._by_model.setdefault(shard.model, Family(name))
+        family_id = sha256(shard.model.encode()).hexdigest()[:32]
+        family = self._by_shard[shard_id] = self._by_id.setdefault(family_id, Family(family_id))
         family.shards[shard_id] = shard
         return shard_id
 
@@ -56,23 +57,42 @@ class Catalog:
     def shard(self, name: Name) -> Shard:
         return self._by_shard[name[:SHARD_BYTES]].shards[name[:SHARD_BYTES]]
 
-    def epoch(self, name: Name) -> Epoch:
+    def scope(self, name: Name) -> Scope:
+        """Return the narrowest scope of a clear that takes a chunk, or a shard."""
         family = self.family(name)
-        return self.cleared, family.cleared if family else 0
+        return family.id if family else name[:SHARD_BYTES].hex()
+
+    def shards_in(self, scopes: Collection[Scope]) -> tuple[bytes, ...]:
+        """Return what the names in these scopes begin with. Every name begins with the empty id."""
+        if ALL in scopes:
+            return (b"",)
+        shards: list[bytes] = []
+        for scope in scopes:
+            family = self._by_id.get(scope)
+            shards += family.shards if family else [bytes.fromhex(scope)]
+        return tuple(shards)
+
+    def epoch(self, name: Name, cleared: Cleared) -> Epoch:
+        return cleared.get(ALL, 0), cleared.get(self.scope(name), 0)
 
     def is_compressed(self, name: Name, page_bytes: int) -> bool:
         """Its size tells. An entry that is compressed has always described its shard."""
         return bool(self.family(name) and compressed_rooms(self.shard(name), page_bytes))
 
-    def label(self, chunk: Chunk) -> Label:
-        name = chunk.key
-        version = COMPRESSED_VERSION if self.is_compressed(name, chunk.page_bytes) else VERSION
-        description = self.shard(name).description if self.family(name) else b""
-        return Label(name, self.epoch(name), description, chunk.checksums or b"", version)
+    def page_bytes(self, name: Name, stored_bytes: int) -> int:
+        """Return the page to read an entry into. A damaged entry may have any size, and a page of
+        an odd size would evict sound chunks, or never be found."""
+        if self.family(name) and not self.is_compressed(name, stored_bytes):
+            return self.shard(name).page_bytes
+        return max(stored_bytes - stored_bytes % ALIGNMENT, ALIGNMENT)
 
-    def recall(self, label: Label) -> None:
-        """From an entry that was stored before this server started."""
-        self.learn(label.description)
-        self.cleared = max(self.cleared, label.epoch[0])
-        if family := self.family(label.name):
-            family.cleared = max(family.cleared, label.epoch[1])
+    def label(self, chunk: Chunk, cleared: Cleared) -> Label:
+        """`cleared` has the clears of the drive or the store that the entry is for."""
+        name = chunk.key
+        return Label(
+            name=name,
+            epoch=self.epoch(name, cleared),
+            description=self.shard(name).description if self.family(name) else b"",
+            checksums=chunk.checksums or b"",
+            version=COMPRESSED_VERSION if self.is_compressed(name, chunk.page_bytes) else VERSION,
+        )

@@ -64,7 +64,7 @@ class Room:
     def is_stored(self, name: Name, now: float) -> bool:
         """Whether it could be brought back if RAM lost it."""
         tiers = self._tiers
-        if tiers.drive_of(name) and not tiers.is_unwritten(name):
+        if tiers.has_readable_file(name) and not tiers.is_unwritten(name):
             return True
         return bool(self._remote and self._remote.holds(name, now))
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from math import inf
 
 from pdtransfer.cache import remote as remote_tier
-from pdtransfer.cache.catalog import Family
 from pdtransfer.cache.drives import Drive
-from pdtransfer.cache.remote import ALL, RemoteTier
+from pdtransfer.cache.record import ALL, Cleared
+from pdtransfer.cache.remote import RemoteTier
 from pdtransfer.cache.tiers import Tiers
 from pdtransfer.errors import ConfigError, PDError, TransferFailed
 
@@ -20,16 +20,16 @@ _PUBLISH_S = 5.0
 class _Clear:
     answer: Callable[[PDError | None], None]
     shards: tuple[bytes, ...]
-    updates: dict[Drive, int]  # by when each will have deleted the files
-    unpublished: dict[Family | None, int]  # None is all
+    updates: dict[Drive, int]  # by when each will have recorded it, and deleted the files
+    unpublished: Cleared
     deadline: float
     holds_from: float
 
 
 class Clears:
-    def __init__(self, tiers: Tiers, remote: RemoteTier | None, lost_drives: list[str]) -> None:
-        """`lost_drives` are folders that could not be opened."""
-        self._tiers, self._remote, self._lost_drives = tiers, remote, lost_drives
+    def __init__(self, tiers: Tiers, remote: RemoteTier | None) -> None:
+        self._tiers = tiers
+        self._remote = remote
         self._waiting: dict[_Clear, None] = {}
 
     def widen(self, shards: list[str] | None) -> tuple[bytes, ...]:
@@ -45,51 +45,53 @@ class Clears:
         time_ns: int,
         now: float,
     ) -> None:
-        """After their chunks have been dropped here."""
-        catalog, unpublished = self._tiers.catalog, dict[Family | None, int]()
-        if self._remote:
-            # The time of day, so that it also outdoes a clear that has not been heard of here.
-            if b"" in shards:
-                unpublished[None] = catalog.cleared = max(catalog.cleared + 1, time_ns)
-            for family in set(filter(None, map(catalog.family, shards))):
-                unpublished[family] = family.cleared = max(family.cleared + 1, time_ns)
-                self._remote.follow(family)
-            self._remote.sync_soon()
-        updates = {}
-        for drive in self._tiers.drives:
+        """Begin a clear, after its chunks have been dropped here."""
+        tiers, epochs = self._tiers, self._tiers.epochs
+        unpublished: Cleared = {}
+        for scope in sorted({tiers.catalog.scope(shard) or ALL for shard in shards}):
+            if self._remote:
+                # The time of day, so that it also outdoes a clear that has not been heard of here.
+                unpublished[scope] = max(epochs.fleet_cleared.get(scope, 0) + 1, time_ns)
+                epochs.hear(scope, unpublished[scope], is_news=True)
+                self._remote.sync_soon()
+            else:
+                epochs.clear(scope, time_ns, tiers.drives)
+        for drive in tiers.drives:
             again = sorted(name for name in drive.undeleted if name.startswith(shards))
             drive.undeleted.difference_update(again)
             drive.to_delete += again
-            updates[drive] = drive.updates + drive.is_updating + bool(drive.to_delete)
-        holds_from = inf if unpublished else now
-        clear = _Clear(answer, shards, updates, unpublished, now + _PUBLISH_S, holds_from)
+        clear = _Clear(
+            answer=answer,
+            shards=shards,
+            updates={drive: drive.updates + drive.is_updating + 1 for drive in tiers.drives},
+            unpublished=unpublished,
+            deadline=now + _PUBLISH_S,
+            holds_from=inf if unpublished else now,
+        )
         self._waiting[clear] = None
 
     def advance(self, now: float) -> None:
         for clear in list(self._waiting):
             self._follow_store(clear, now)
             is_decided = now >= (clear.deadline if clear.unpublished else clear.holds_from)
-            if is_decided and all(x.updates >= count for x, count in clear.updates.items()):
+            if is_decided and all(_is_done(*each) for each in clear.updates.items()):
                 del self._waiting[clear]
                 clear.answer(self._failure(clear))
 
     def _follow_store(self, clear: _Clear, now: float) -> None:
         if (remote := self._remote) is None:
             return
-        for family, number in list(clear.unpublished.items()):
-            if remote.published.get(family.id if family else ALL, 0) >= number:
-                del clear.unpublished[family]
-                remote.purge(family)
+        for scope, number in list(clear.unpublished.items()):
+            if remote.published.get(scope, 0) >= number:
+                del clear.unpublished[scope]
+                remote.purge(scope)
                 clear.holds_from = now + remote_tier.FRESH_S
 
     def _failure(self, clear: _Clear) -> PDError | None:
-        kept = [
-            x.folder for x in clear.updates if any(y.startswith(clear.shards) for y in x.undeleted)
-        ]
         problems = [
-            f"the files in {folder} could not be deleted, and would be served after a restart: "
-            "repair the drive and clear again, or start the server without it"
-            for folder in kept + self._lost_drives
+            f"the files in {drive.folder} could not be deleted: repair the drive and clear again"
+            for drive in clear.updates
+            if drive.is_away or any(name.startswith(clear.shards) for name in drive.undeleted)
         ]
         if clear.unpublished:
             problems.append(
@@ -98,3 +100,8 @@ class Clears:
             )
         kind = TransferFailed if clear.unpublished else ConfigError  # only the first is retryable
         return kind(f"RAM is cleared, but {'; and '.join(problems)}") if problems else None
+
+
+def _is_done(drive: Drive, updates: int) -> bool:
+    is_idle = not (drive.is_updating or drive.has_clear_to_do)
+    return drive.is_away or is_idle or drive.updates >= updates

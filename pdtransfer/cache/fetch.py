@@ -9,9 +9,9 @@ from typing import Any
 from pdtransfer.cache import claims
 from pdtransfer.cache import messages as wire
 from pdtransfer.cache.claims import Claim, Room
-from pdtransfer.cache.entry import Name
+from pdtransfer.cache.entry import Flaw, Name
 from pdtransfer.cache.remote import RemoteTier
-from pdtransfer.cache.resharding import Recipe, Reshard
+from pdtransfer.cache.resharding import Recipe, Reshard, Verify
 from pdtransfer.cache.search import find_recipe, sources_of
 from pdtransfer.cache.tiers import Tiers
 from pdtransfer.core.ledger import Chunk
@@ -67,6 +67,10 @@ class Fetch:
         return {"count": count}
 
     def advance(self) -> None:
+        while self._tiers.to_verify:
+            chunk = self._tiers.to_verify.pop()
+            verified = functools.partial(self._was_verified, chunk)
+            self._tiers.out.append(Verify(self._tiers.catalog.shard(chunk.key), chunk, verified))
         for chunk, (recipe, sources) in list(self._to_build.items()):
             done = functools.partial(self._was_built, chunk, sources)
             if any(each.state is PageState.FORGOTTEN for each in (chunk, *sources)):
@@ -148,7 +152,10 @@ class Fetch:
     def _begin(self, claim: Claim, name: Name, hurry: bool, now: float) -> Chunk | None:
         tiers, remote = self._tiers, self._remote
         if drive := tiers.drive_of(name):
-            if chunk := self._room.take(name, drive.files[name].nbytes, hurry):
+            file = drive.files[name]
+            if file.may_be_cleared and remote and not remote.has_heard_about(name):
+                raise _Lost
+            if chunk := self._room.take(name, tiers.catalog.page_bytes(name, file.nbytes), hurry):
                 tiers.read(drive, chunk)
         elif recipe := claim.recipes.pop(name, None):
             try:  # Without its own recipe, so that no chunk is ever needed to build itself.
@@ -183,17 +190,36 @@ class Fetch:
             self.built += 1
             tiers.resharded.add(chunk.key)
         for source in () if isinstance(result, bytes) else result:
-            self.drop_damaged(source, now)
+            self.drop_damaged(source)
         for each in (chunk, *sources):
             tiers.ram.unpin(each)
 
-    def drop_damaged(self, chunk: Chunk, now: float) -> None:
-        """It may have been stored with the damage, so it goes from every tier."""
-        self._tiers.ram_stats.errors += 1
-        if _is_readable(chunk):
-            self._tiers.drop(chunk.key)
-            if self._remote:
-                self._remote.remove(chunk.key, now)
+    def drop_damaged(self, chunk: Chunk) -> None:
+        """Drop a chunk that failed its checksums from RAM. That proves nothing about its stored
+        entries, so the next one that is read is verified before it is served."""
+        tiers, name = self._tiers, chunk.key
+        tiers.ram_stats.errors += 1
+        if not _is_readable(chunk):
+            return
+        tiers.drop(name)
+        file = tiers.file_of(name)
+        if tiers.catalog.family(name) and (file or self._remote):
+            tiers.doubted.add(name)
+        elif file:
+            file.flaw = Flaw.UNREAD  # Its slices are unknown here, so the next save replaces it.
+
+    def _was_verified(self, chunk: Chunk, flaw: Flaw | None, now: float) -> None:
+        tiers, name = self._tiers, chunk.key
+        if flaw is not Flaw.UNREAD:
+            tiers.doubted.discard(name)
+        if flaw is Flaw.DAMAGED and chunk.state is PageState.FILLING:
+            if drive := tiers.drive_of(name):
+                tiers.disk_stats.errors += 1
+                drive.remove(name)
+            elif self._remote:
+                self._remote.remove(name, now)
+        tiers.end_filling(chunk, None if flaw else chunk.checksums)
+        tiers.ram.unpin(chunk)
 
 
 def _is_readable(chunk: Chunk | None) -> bool:

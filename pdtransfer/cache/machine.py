@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from math import inf
 from typing import Any, NamedTuple
 
@@ -11,8 +11,10 @@ from pdtransfer.cache import claims
 from pdtransfer.cache import messages as wire
 from pdtransfer.cache.claims import Claim, Room, names_of
 from pdtransfer.cache.clears import Clears
+from pdtransfer.cache.drives import Drive, Stock
 from pdtransfer.cache.fetch import Fetch
 from pdtransfer.cache.messages import CacheResponse, CacheStats
+from pdtransfer.cache.recovery import Recovery
 from pdtransfer.cache.remote import RemoteTier
 from pdtransfer.cache.search import Search
 from pdtransfer.cache.tiers import Tiers
@@ -40,22 +42,27 @@ class CacheMachine(Machine):
         limits: Limits,
         day_s: float,
         is_gone: Callable[[Process], bool],
-        *,
-        has_remote: bool = False,
-        lost_drives: Sequence[str] = (),
     ) -> None:
         """`day_s` is the time of day at which `now` was 0."""
         self._boot, self.tiers, self._limits = boot, tiers, limits
         self._day_s, self._is_gone = day_s, is_gone
         self.out, self.tick_s = tiers.out, limits.tick_s
-        self.remote = remote = RemoteTier(tiers, self._drop) if has_remote else None
+        self.remote = remote = RemoteTier(tiers, self._drop) if tiers.epochs.fleet else None
         self._room = Room(tiers, remote)
         self._search = Search(tiers, remote, self._room)
         self._fetch = Fetch(tiers, remote, self._room)
-        self._clears = Clears(tiers, remote, list(lost_drives))
+        self._clears = Clears(tiers, remote)
+        self._recovery = Recovery(tiers, self._drop)
         self._claims: dict[tuple[str, int], Claim] = {}
         self._waiting: dict[Claim, None] = {}
         self._refusal_logged_at = -inf
+
+    def start(self, stocks: Sequence[Stock | None], now: float) -> None:
+        """Take in what each drive holds. One that could not be opened has no stock."""
+        self._recovery.admit(dict(zip(self.tiers.drives, stocks, strict=True)), now)
+        if self.remote:
+            for family in self.tiers.catalog.families:
+                self.remote.follow(family)
 
     def on_request(self, caller: Caller, message: Message | PDError, now: float) -> None:
         if isinstance(message, (wire.CacheLookup, wire.CacheReserve)):
@@ -71,7 +78,8 @@ class CacheMachine(Machine):
             self._reply(caller, message, models=self.tiers.chunks_by_model())
         elif isinstance(message, wire.CacheClear):
             self._learn(message.described)
-            self._drop(shards := self._clears.widen(message.shards))
+            shards = self._clears.widen(message.shards)
+            self._drop(shards, self.tiers.drives)
             answer = functools.partial(self._cleared, caller, message)
             self._clears.begin(shards, answer, self._stamp(now), now)
         elif isinstance(message, wire.CacheAttach):
@@ -91,6 +99,7 @@ class CacheMachine(Machine):
             self._pursue(claim, now)
         self._fetch.advance()
         self._clears.advance(now)
+        self._recovery.advance(now)
         self.tiers.update_files(now)
         if self.remote:
             self.remote.advance(now)
@@ -113,6 +122,7 @@ class CacheMachine(Machine):
 
     def close(self, error: PDError, now: float) -> None:
         """Clients take silence for a miss."""
+        self.tiers.is_closing = True
 
     def is_quiet(self, closing_s: float) -> bool:
         return all(drive.is_quiet for drive in self.tiers.drives) and not self._room.is_writing
@@ -160,14 +170,12 @@ class CacheMachine(Machine):
     # ---- shards and clears
 
     def _learn(self, descriptions: list[bytes]) -> None:
-        for shard in filter(None, map(self.tiers.catalog.learn, descriptions)):
-            if self.tiers.catalog.epoch(shard)[1]:
-                self.tiers.drop_shards((shard,))  # its model was cleared, unknown to be its model
-            if self.remote:
+        for description in descriptions:
+            if self.tiers.catalog.learn(description) and self.remote:
                 self.remote.sync_soon()
 
-    def _drop(self, shards: tuple[bytes, ...]) -> None:
-        self.tiers.drop_shards(shards)
+    def _drop(self, shards: tuple[bytes, ...], drives: Collection[Drive]) -> None:
+        self.tiers.drop_shards(shards, drives)
         if self.remote:
             self.remote.forget()
         for claim in self._waiting:
@@ -235,8 +243,8 @@ class CacheMachine(Machine):
         if not (is_compressed := tiers.catalog.is_compressed(bytes.fromhex(request.shard), size)):
             size = request.slot_bytes
         for name in () if claim.cleared else claim.prefix[request.first + len(claim.pages) :]:
-            is_here = name in tiers or name in tiers.saving or name in tiers.reading
-            if is_here or (self.remote and self.remote.holds(name, now)):
+            is_in_ram = name in tiers.ram.chunks or name in tiers.saving or name in tiers.reading
+            if is_in_ram or self._is_stored(name, now):
                 claim.pages.append(SKIP)
                 continue
             chunk = room.take(name, size, hurry)
@@ -255,6 +263,12 @@ class CacheMachine(Machine):
         del claim.prefix[request.first + len(claim.pages) :]
         return {"slots": claim.pages, "sizes": [size] * len(claim.pages) * is_compressed}
 
+    def _is_stored(self, name: bytes, now: float) -> bool:
+        """Whether a lookup could bring a chunk in. It reads a file, if there is one."""
+        if self.tiers.drive_of(name):
+            return self.tiers.has_readable_file(name)
+        return bool(self.remote and self.remote.holds(name, now))
+
     def _finish(self, message: wire.CacheFinish, now: float) -> None:
         claim = self._claims.get((message.client, message.number))
         # A client that closes before it has had any reply knows no boot id.
@@ -262,7 +276,7 @@ class CacheMachine(Machine):
             return
         tiers = self.tiers
         for name in [claim.wanted[index] for index in message.corrupt if index < claim.ready]:
-            self._fetch.drop_damaged(claim.pinned[name], now)
+            self._fetch.drop_damaged(claim.pinned[name])
         for chunk, checksums in zip(claim.filling, message.checksums, strict=False):
             if chunk.state is PageState.FILLING:
                 tiers.end_filling(chunk, checksums)

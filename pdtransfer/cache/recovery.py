@@ -1,47 +1,74 @@
-"""Opens the drives when a server starts, and finds what they hold."""
+"""Takes in what a drive holds: when the server starts, and when the drive is back. No I/O."""
 
 from __future__ import annotations
 
-import contextlib
+import functools
+from collections.abc import Mapping
+from math import inf
 
-from pdtransfer.cache.disk import Disk, Unusable
-from pdtransfer.cache.drives import File
-from pdtransfer.cache.shards import SHARD_BYTES
-from pdtransfer.cache.tiers import Tiers
-from pdtransfer.core.base import log
-
-
-def open_disks(folders: list[str], resources: contextlib.ExitStack) -> list[Disk]:
-    """Those that work, as long as one does."""
-    disks, failures = [], []
-    for folder in folders:
-        try:
-            disks.append(resources.enter_context(contextlib.closing(Disk(folder))))
-        except Unusable as error:
-            failures.append(error)
-    if failures and not disks:
-        raise failures[0]
-    for failure in failures:
-        log.warning("%s. The other drives go on without it.", failure)
-    return disks
+from pdtransfer.cache.drives import Drive, OpenDrive, Stock
+from pdtransfer.cache.tiers import DropShards, Tiers
 
 
-def recall(tiers: Tiers, disks: list[Disk]) -> None:
-    """Entries are known by their names. Of each shard, only the newest header is read."""
-    scans, labels = [sorted(disk.scan()) for disk in disks], []
-    for disk, found in zip(disks, scans, strict=True):
-        newest = {name[:SHARD_BYTES]: name for _, name, _ in found}
-        labels.append(list(filter(None, map(disk.label_of, newest.values()))))
-        for label in labels[-1]:
-            tiers.catalog.recall(label)
-    for drive, disk, found, ours in zip(tiers.drives, disks, scans, labels, strict=True):
-        # A drive may have been away during a clear, or while its entries were saved to another.
-        cleared = {x.name[:SHARD_BYTES] for x in ours if x.epoch != tiers.catalog.epoch(x.name)}
-        for stamp, name, nbytes in found:
-            if name[:SHARD_BYTES] in cleared or tiers.drive_of(name):
-                drive.to_delete.append(name)
+class Recovery:
+    def __init__(self, tiers: Tiers, on_cleared: DropShards) -> None:
+        self._tiers = tiers
+        self._on_cleared = on_cleared
+
+    def admit(self, stocks: Mapping[Drive, Stock | None], now: float) -> None:
+        """A drive with no stock is away. All records are read first, since any may tell of a clear
+        that another drive has missed."""
+        tiers = self._tiers
+        for drive, stock in stocks.items():
+            drive.is_away = stock is None
+            drive.restock(stock.files if stock else [])
+            if stock:
+                self._recall(drive, stock)
             else:
-                drive.add(File(name, nbytes, stamp))
-        drive.trim()
-        drive.undeleted = {name for name in drive.to_delete if not disk.delete(name)}
-        drive.to_delete.clear()
+                drive.rest(now)
+        for drive in tiers.drives:
+            if not drive.is_away:
+                self._catch_up(drive)
+        for drive in stocks:
+            self._drop_duplicates(drive)
+        tiers.trim()
+
+    def advance(self, now: float) -> None:
+        for drive in self._tiers.drives:
+            if now >= drive.check_at and not drive.is_updating:
+                drive.updating_since = now
+                done = functools.partial(self._was_checked, drive)
+                self._tiers.out.append(OpenDrive(drive.number, done))
+
+    def _was_checked(self, drive: Drive, result: Stock | bool, now: float) -> None:
+        drive.updating_since = inf
+        drive.check_at = inf
+        if isinstance(result, Stock):
+            self.admit({drive: result}, now)
+        elif not result:
+            self.admit({drive: None}, now)
+
+    def _recall(self, drive: Drive, stock: Stock) -> None:
+        tiers = self._tiers
+        for label in stock.labels:
+            tiers.catalog.learn(label.description)
+        tiers.epochs.recall(drive, stock)
+        tiers.disk_stats.errors += len(stock.damaged)
+        drive.to_delete += stock.damaged
+        if tiers.epochs.is_member(stock.record):
+            for file in stock.files:
+                file.may_be_cleared = True
+
+    def _catch_up(self, drive: Drive) -> None:
+        shards = self._tiers.catalog.shards_in(self._tiers.epochs.catch_up(drive))
+        if shards and any(name.startswith(shards) for name in drive.files):
+            self._on_cleared(shards, [drive])
+
+    def _drop_duplicates(self, drive: Drive) -> None:
+        """A chunk that was saved again while its drive was away keeps the file last used."""
+        for other in self._tiers.drives:
+            if other is drive:
+                continue
+            for name in sorted(drive.files.keys() & other.files.keys()):
+                is_newer = drive.files[name].stamp > other.files[name].stamp
+                (other if is_newer and name not in other.unwritten else drive).remove(name)

@@ -19,9 +19,10 @@ from math import inf
 from typing import Any, NamedTuple
 
 from pdtransfer.cache.catalog import Family
-from pdtransfer.cache.entry import HEADER_BYTES, VERSION, Label, Name
+from pdtransfer.cache.entry import HEADER_BYTES, Flaw, Label, Name
 from pdtransfer.cache.messages import TierStats
-from pdtransfer.cache.tiers import Tiers
+from pdtransfer.cache.record import ALL, Cleared, Scope, latest
+from pdtransfer.cache.tiers import DropShards, Tiers
 from pdtransfer.core.actions import Done
 from pdtransfer.core.base import log
 from pdtransfer.core.ledger import Chunk
@@ -32,7 +33,6 @@ ANSWER_S = 2.0  # for any call, besides the time of all bytes under way at the s
 FRESH_S = 1.0  # a lookup goes by no older news of clears, so a clear waits that long
 MOST_AT_ONCE = 64  # chunks in a call
 MOST_SYNCED = 32  # models
-ALL = "all"  # in place of a family's id
 
 _SLOWEST_BYTES_PER_S = 50e6
 _SYNC_EVERY_S = 0.4
@@ -41,7 +41,6 @@ _REST_S = 1.0
 _GET_BYTES, _PUT_BYTES = 256 << 20, 64 << 20
 _MOST_STUCK_CALLS = 32
 _KNOWN_S, _MOST_KNOWN = 30.0, 1 << 18
-_ROOT = f"pdtransfer/{VERSION}"
 
 
 class RemoteCall(NamedTuple):
@@ -59,13 +58,14 @@ class Value(NamedTuple):
     label: Label
     offset: int
     nbytes: int
+    seen_bytes: int  # the size that the store has given for the value, or 0
 
 
 class _Seen(NamedTuple):
     """That the store has a chunk."""
 
     at: float
-    page_bytes: int  # 0 if that is not known
+    value_bytes: int  # 0 if that is not known
 
 
 _NEVER = _Seen(-inf, 0)
@@ -80,16 +80,17 @@ class _Call:
 
 
 class RemoteTier:
-    def __init__(self, tiers: Tiers, on_cleared: Callable[[tuple[bytes, ...]], None]) -> None:
+    def __init__(self, tiers: Tiers, on_cleared: DropShards) -> None:
         """`on_cleared` is told the shards that another host has cleared."""
         self._tiers, self._catalog, self._on_cleared = tiers, tiers.catalog, on_cleared
+        self._epochs = tiers.epochs
         self.stats, self.is_up = TierStats(), True
         self.unsent: dict[Name, None] = {}
-        self.published: dict[str, int] = {}  # the clears that the store is known to hold
+        self.published: Cleared = {}  # the clears that the store is known to hold
         self._known: OrderedDict[Name, _Seen] = OrderedDict()
         self._to_get: dict[Chunk, None] = {}
         self._calls: dict[_Call, None] = {}
-        self._synced = OrderedDict.fromkeys(self._catalog.families[-MOST_SYNCED:])
+        self._synced: OrderedDict[Family, None] = OrderedDict()
         self._sync_at = -inf
 
     @property
@@ -102,8 +103,12 @@ class RemoteTier:
 
     def page_bytes(self, name: Name) -> int:
         """Of a chunk that it holds. With any odd size, a get will find the value damaged."""
-        size, catalog = self._known[name].page_bytes, self._catalog
-        return size if catalog.is_compressed(name, size) else catalog.shard(name).page_bytes
+        return self._catalog.page_bytes(name, self._known[name].value_bytes - HEADER_BYTES)
+
+    def has_heard_about(self, name: Name) -> bool:
+        """Whether the store has said, since this server started, when a chunk was last cleared."""
+        family = self._catalog.family(name)
+        return (family.id if family else ALL) in self.published
 
     def follow(self, family: Family) -> None:
         """The models that were last used are kept in sync."""
@@ -128,7 +133,7 @@ class RemoteTier:
 
         def answered(sizes: list[int | None], now: float) -> None:
             for name, size in zip(names, sizes, strict=True):
-                self._note(name, size is not None, max((size or 0) - HEADER_BYTES, 0), now)
+                self._note(name, size is not None, size or 0, now)
             found({name for name, size in zip(names, sizes, strict=True) if size is not None})
 
         self._call("sizes", (list(map(self._key, names)),), [], answered, now)
@@ -144,6 +149,7 @@ class RemoteTier:
 
     def remove(self, name: Name, now: float) -> None:
         """A put never replaces a value, so a damaged one must go first."""
+        self.stats.errors += 1
         self._known.pop(name, None)
         if self.is_up and self._catalog.family(name):
             self._call("remove", ([self._key(name)],), [], lambda *_: None, now)
@@ -152,10 +158,11 @@ class RemoteTier:
         """Something has been cleared, so keys have changed."""
         self._known.clear()
 
-    def purge(self, family: Family | None) -> None:
+    def purge(self, scope: Scope) -> None:
         """Free the room of what has been cleared. No key leads to it any more."""
-        older = rf"\d+/{family.id}/(?!{family.cleared}/)" if family else ""
-        pattern = f"^{_ROOT}/" + (older or rf"(?!{self._catalog.cleared}/)\d")
+        number = self._epochs.fleet_cleared[scope]
+        older = rf"(?!{number}/)\d" if scope == ALL else rf"\d+/{scope}/(?!{number}/)"
+        pattern = f"^{self._epochs.fleet}/{older}"
         self._tiers.out.append(RemoteCall("purge", (pattern,), lambda *_: None))
 
     def advance(self, now: float) -> None:
@@ -229,33 +236,37 @@ class RemoteTier:
     # ---- chunks
 
     def _key(self, name: Name) -> str:
-        family = self._catalog.family(name)
-        assert family is not None
-        return f"{_ROOT}/{self._catalog.cleared}/{family.id}/{family.cleared}/{name.hex()}"
+        of_all, its_own = self._catalog.epoch(name, self._epochs.fleet_cleared)
+        return f"{self._epochs.fleet}/{of_all}/{self._catalog.scope(name)}/{its_own}/{name.hex()}"
 
-    def _note(self, name: Name, is_there: bool, page_bytes: int, now: float) -> None:
+    def _note(self, name: Name, is_there: bool, value_bytes: int, now: float) -> None:
         before = self._known.pop(name, _NEVER)
         if is_there:
-            self._known[name] = _Seen(now, page_bytes or before.page_bytes)
+            self._known[name] = _Seen(now, value_bytes or before.value_bytes)
             if len(self._known) > _MOST_KNOWN:
                 self._known.popitem(last=False)
 
     def _move(self, method: str, chunks: list[Chunk], done: Any, now: float) -> None:
         values = [
-            Value(self._key(x.key), self._catalog.label(x), x.page * x.page_bytes, x.page_bytes)
-            for x in chunks
+            Value(
+                key=self._key(chunk.key),
+                label=self._catalog.label(chunk, self._epochs.fleet_cleared),
+                offset=chunk.page * chunk.page_bytes,
+                nbytes=chunk.page_bytes,
+                seen_bytes=self._known.get(chunk.key, _NEVER).value_bytes,
+            )
+            for chunk in chunks
         ]
         if values:
             self._call(method, (values,), chunks, functools.partial(done, chunks), now)
 
-    def _got(self, chunks: list[Chunk], results: list[bytes | bool], now: float) -> None:
-        """Each result is a chunk's checksums, or else whether its loss was an error."""
+    def _got(self, chunks: list[Chunk], results: list[bytes | Flaw], now: float) -> None:
         for chunk, result in zip(chunks, results, strict=True):
-            is_whole = isinstance(result, bytes)
-            self.stats.errors += result is True
-            is_there = is_whole and chunk.state is PageState.FILLING
-            self._note(chunk.key, is_there, chunk.page_bytes, now)
-            self._tiers.end_filling(chunk, result if isinstance(result, bytes) else None)
+            checksums = result if isinstance(result, bytes) else None
+            self.stats.errors += checksums is None and result is not Flaw.GONE
+            is_there = checksums is not None and chunk.state is PageState.FILLING
+            self._note(chunk.key, is_there, HEADER_BYTES + chunk.page_bytes, now)
+            self._tiers.end_reading(chunk, checksums)
 
     def _was_put(self, chunks: list[Chunk], results: list[bool | None], now: float) -> None:
         """Each result is whether it was stored, or None if it was there already."""
@@ -264,37 +275,43 @@ class RemoteTier:
         self.stats.errors += results.count(False)
         for chunk, result in zip(chunks, results, strict=True):
             is_there = result is not False and chunk.state is PageState.READABLE
-            self._note(chunk.key, is_there, chunk.page_bytes if result else 0, now)
+            self._note(chunk.key, is_there, HEADER_BYTES + chunk.page_bytes if result else 0, now)
 
     # ---- records
 
     def _sync(self, now: float) -> None:
         families = list(self._synced)
-        clears = {ALL: self._catalog.cleared} | {x.id: x.cleared for x in families}
+        cleared = self._epochs.fleet_cleared
+        scopes = ALL, *(family.id for family in families), *latest(cleared)
+        clears = {scope: cleared.get(scope, 0) for scope in scopes}
         shards = {x.id: [shard.description for shard in x.shards.values()] for x in families}
-        self._sync_at, done = (
-            now + _SYNC_EVERY_S,
-            functools.partial(self._was_synced, families, now),
-        )
-        self._call("sync", (_ROOT, clears, shards), [], done, now)
+        self._sync_at = now + _SYNC_EVERY_S
+        done = functools.partial(self._was_synced, families, now)
+        self._call("sync", (clears, shards), [], done, now)
 
     def _was_synced(self, families: list[Family], began: float, records: Any, now: float) -> None:
         if not self.is_up:
             log.warning("cache: the remote store is back")
         if self._sync_at > -inf:  # or syncs that are slow would leave gets no turn
             self._sync_at = max(self._sync_at, now + _SYNC_EVERY_S / 4)
-        catalog, (self.published, shards), self.is_up = self._catalog, records, True
-        if self.published[ALL] > catalog.cleared:
-            catalog.cleared = self.published[ALL]
-            self._on_cleared((b"",))
+        self.is_up = True
+        clears, shards = records
         for family in families:
-            news = tuple(filter(None, map(catalog.learn, shards[family.id])))
-            if self.published[family.id] > family.cleared:
-                family.cleared = self.published[family.id]
-                self._on_cleared(tuple(family.shards))
-            elif news and family.cleared:
-                self._on_cleared(news)  # we may hold their chunks, and have missed that clear
+            for description in shards[family.id]:
+                self._catalog.learn(description)
             family.synced_at = began
+        for scope, number in clears.items():
+            if number > self._epochs.fleet_cleared.get(scope, 0):
+                self._hear(scope, number)
+        self.published |= clears
+
+    def _hear(self, scope: Scope, number: int) -> None:
+        """Apply another host's clear. One from before this host joined only changes the keys."""
+        is_news = scope in self.published
+        drives = self._epochs.hear(scope, number, is_news=is_news)
+        self.forget()
+        if is_news or drives or number > self._epochs.started:
+            self._on_cleared(self._catalog.shards_in([scope]), drives)
 
 
 def _batch(chunks: Iterable[Chunk], most_bytes: int) -> list[Chunk]:

@@ -11,6 +11,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from pdtransfer.cache.entry import Flaw
 from pdtransfer.cache.shards import SHARD_BYTES, Shard, compressed_rooms
 from pdtransfer.core.actions import Done
 from pdtransfer.core.ledger import Chunk
@@ -36,6 +37,14 @@ class Reshard(NamedTuple):
 
     recipe: Recipe
     sources: Sequence[Chunk]
+    chunk: Chunk
+    done: Done
+
+
+class Verify(NamedTuple):
+    """Check a chunk's page against its checksums. The result is a `Flaw`, or None."""
+
+    shard: Shard
     chunk: Chunk
     done: Done
 
@@ -74,33 +83,41 @@ def reshard(action: Reshard, memory: Memory) -> bytes | list[Chunk]:
     """Carry one out. The sources are verified after the copy, so that the new checksums vouch for
     what was read. The new chunk is raw."""
     recipe, sources, chunk, _ = action
-
-    def raw_address(shard: Shard, chunk: Chunk) -> int:
-        page = memory.ram + chunk.page * chunk.page_bytes
-        if not (rooms := compressed_rooms(shard, chunk.page_bytes)):
-            return page
-        raw = memory.allocate(shard.page_bytes)
-        for x, room in zip(shard.slices, rooms, strict=True):
-            memory.decompress(raw + x.target.offset, x.nbytes, page + room.start, len(room))
-        return raw
-
-    def checksums(shard: Shard, chunk: Chunk, start: int) -> bytes:
-        key, checksum = chunk.key[SHARD_BYTES:].hex(), memory.checksum
-        sums = [keyed(checksum(start + x.target.offset, x.nbytes), key, x) for x in shard.slices]
-        return struct.pack(f"<{len(sums)}Q", *sums)
-
     pairs = list(zip(recipe.sources, sources, strict=True))
     if misfits := [source for shard, source in pairs if not _fits(shard, source.page_bytes)]:
         return misfits
-    target, starts = raw_address(recipe.target, chunk), [raw_address(*pair) for pair in pairs]
+    target = _raw_address(recipe.target, chunk, memory)
+    starts = [_raw_address(shard, source, memory) for shard, source in pairs]
     for source, source_offset, offset, nbytes in recipe.ranges:
         memory.copy(target + offset, starts[source] + source_offset, nbytes)
     damaged = [
         source
         for (shard, source), start in zip(pairs, starts, strict=True)
-        if checksums(shard, source, start) != source.checksums
+        if _checksums(shard, source, start, memory) != source.checksums
     ]
-    return damaged or checksums(recipe.target, chunk, target)
+    return damaged or _checksums(recipe.target, chunk, target, memory)
+
+
+def verify(action: Verify, memory: Memory) -> Flaw | None:
+    shard, chunk, _ = action
+    checksums = _checksums(shard, chunk, _raw_address(shard, chunk, memory), memory)
+    return None if checksums == chunk.checksums else Flaw.DAMAGED
+
+
+def _raw_address(shard: Shard, chunk: Chunk, memory: Memory) -> int:
+    page = memory.ram + chunk.page * chunk.page_bytes
+    if not (rooms := compressed_rooms(shard, chunk.page_bytes)):
+        return page
+    raw = memory.allocate(shard.page_bytes)
+    for x, room in zip(shard.slices, rooms, strict=True):
+        memory.decompress(raw + x.target.offset, x.nbytes, page + room.start, len(room))
+    return raw
+
+
+def _checksums(shard: Shard, chunk: Chunk, start: int, memory: Memory) -> bytes:
+    key = chunk.key[SHARD_BYTES:].hex()
+    sums = [keyed(memory.checksum(start + x.target.offset, x.nbytes), key, x) for x in shard.slices]
+    return struct.pack(f"<{len(sums)}Q", *sums)
 
 
 def _fits(shard: Shard, page_bytes: int) -> bool:

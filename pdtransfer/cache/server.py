@@ -14,12 +14,15 @@ from typing import Any
 import msgspec
 
 from pdtransfer.cache import messages as wire
-from pdtransfer.cache.disk import FOLDER_OVERHEAD_BYTES, folders_in
-from pdtransfer.cache.drives import ReadFile, UpdateFiles
+from pdtransfer.cache.disk import FOLDER_OVERHEAD_BYTES
+from pdtransfer.cache.drive_worker import DriveWorker, open_drives
+from pdtransfer.cache.drives import OpenDrive, ReadFile, UpdateFiles
+from pdtransfer.cache.entry import Flaw
+from pdtransfer.cache.folder import folders_in
 from pdtransfer.cache.machine import CacheMachine, Expose
-from pdtransfer.cache.recovery import open_disks, recall
 from pdtransfer.cache.remote import RemoteCall
-from pdtransfer.cache.resharding import Memory, Reshard, reshard
+from pdtransfer.cache.resharding import Memory, Reshard, Verify, reshard, verify
+from pdtransfer.cache.seal import Seal
 from pdtransfer.cache.store_process import StoreProcess
 from pdtransfer.cache.tiers import Tiers
 from pdtransfer.config import PDConfig
@@ -32,7 +35,7 @@ from pdtransfer.memory.scan import decompress_host, scan_host
 from pdtransfer.runtime.access import is_private
 from pdtransfer.runtime.agent import Agent
 from pdtransfer.runtime.huge_pages import HugePages
-from pdtransfer.runtime.loop import Loop, Performers, limits_of
+from pdtransfer.runtime.loop import Loop, limits_of
 from pdtransfer.runtime.process import is_gone
 from pdtransfer.runtime.shared_memory import SharedMemory, address_of
 from pdtransfer.runtime.sockets import advertised, is_loopback
@@ -57,6 +60,8 @@ class CacheServer:
                 "the SSD tier needs both a folder and a size: --disk and --disk-size, "
                 "or local_disk and max_local_disk_size"
             )
+        remote = StoreAddress.parse(config.pd_cache_remote) if config.pd_cache_remote else None
+        seal = Seal.of(config, remote) if remote else None
         self._config, self._host, self.boot = config, host, uuid.uuid4().hex
         self._agent: Agent | None = None
         self.loop = Loop("cache", config, wire.decode)
@@ -69,20 +74,23 @@ class CacheServer:
             self.memory = memoryview(self._shared.memory)
             self._huge_pages = HugePages(self._shared.memory)
             folders = folders_in(disk) if disk else []
-            self._disks = open_disks(folders, self._resources)
-            share = max(0, disk_bytes // (len(folders) or 1) - FOLDER_OVERHEAD_BYTES)
-            tiers = Tiers(ram_bytes, {each.folder: share for each in self._disks})
-            recall(tiers, self._disks)
-            self.machine = CacheMachine(
-                self.boot,
-                tiers,
-                limits_of(config),
-                time.time() - time.monotonic(),
-                is_gone,
-                has_remote=bool(config.pd_cache_remote),
-                lost_drives=sorted(set(folders) - {each.folder for each in self._disks}),
+            self._drives = list(map(self._new_drive, folders))
+            tiers = Tiers(
+                ram_bytes,
+                folders,
+                disk_bytes,
+                folder_bytes=FOLDER_OVERHEAD_BYTES,
+                fleet=seal.root if seal else None,
+                started=time.time_ns(),
             )
-            self.loop.start(self.machine, performers=self._performers())
+            day_s = time.time() - time.monotonic()
+            self.machine = CacheMachine(self.boot, tiers, limits_of(config), day_s, is_gone)
+            self.machine.start(open_drives(self._drives), time.monotonic())
+            performers = self._performers()
+            if remote and seal:
+                performers[RemoteCall] = self._start_store(remote, seal)
+            self._delete_files(disk_bytes)  # only now, when nothing else can refuse the start
+            self.loop.start(self.machine, performers=performers)
 
     @classmethod
     def embedded(cls, config: PDConfig) -> CacheServer:
@@ -116,22 +124,49 @@ class CacheServer:
             return self.loop.call(action.done, as_failure(error))
         self.loop.call(action.done, (self._agent.metadata, address))
 
-    def _performers(self) -> Performers:
+    def _new_drive(self, folder: str) -> DriveWorker:
+        worker = DriveWorker(folder, self._page, lambda: self.loop.is_stopped)
+        self._resources.callback(worker.close)
+        return worker
+
+    def _delete_files(self, disk_bytes: int) -> None:
+        """Delete what the start has found damaged, cleared, or over the size."""
+        stats = self.machine.stats().disk
+        if stats.evicted_chunks and not stats.chunks:
+            raise ConfigError(
+                f"the SSD tier's size of {disk_bytes} bytes holds none of its stored chunks. They "
+                "were left alone: raise --disk-size or max_local_disk_size."
+            )
+        if stats.evicted_chunks:
+            log.warning(
+                "cache: the SSD tier holds more than its size, so the %d chunks that were used "
+                "longest ago are evicted",
+                stats.evicted_chunks,
+            )
+        for drive, worker in zip(self.machine.tiers.drives, self._drives, strict=True):
+            drive.undeleted.update(worker.delete(drive.to_delete))
+            drive.to_delete.clear()
+
+    def _performers(self) -> dict[type, Callable[[Any], None]]:
         """Each drive has threads of its own, so one that hangs holds up no other."""
-        readers = [self._start_workers(_READERS, self._read) for _ in self._disks]
-        writers = [self._start_workers(1, self._update) for _ in self._disks]
-        performers: dict[type, Callable[[Any], None]] = {
+        readers = [self._start_workers(_READERS, self._use_drive) for _ in self._drives]
+        writers = [self._start_workers(1, self._use_drive) for _ in self._drives]
+        builders = self._start_workers(_READERS, self._use_ram)
+        return {
             Expose: self._expose,
+            OpenDrive: lambda action: writers[action.drive](action),
             ReadFile: lambda action: readers[action.drive](action),
             UpdateFiles: lambda action: writers[action.drive](action),
-            Reshard: self._start_workers(_READERS, self._reshard),
+            Reshard: builders,
+            Verify: builders,
         }
-        if remote := self._config.pd_cache_remote:
-            address, host = StoreAddress.parse(remote), self._config.pd_advertised_host
-            self.store = StoreProcess(address, host, self.boot, self.loop.call)
-            performers[RemoteCall] = self._start_workers(1, self.store.call)
-            self._resources.callback(self.store.close)
-        return performers
+
+    def _start_store(self, address: StoreAddress, seal: Seal) -> Callable[[object], None]:
+        host = self._config.pd_advertised_host
+        self.store = StoreProcess(address, host, seal, self.boot, self.loop.call)
+        call = self._start_workers(1, self.store.call)
+        self._resources.callback(self.store.close)
+        return call
 
     def _start_workers(self, count: int, work: Callable[..., None]) -> Callable[[object], None]:
         """Daemon threads, unlike an executor's, cannot keep a process alive over a hung disk."""
@@ -155,30 +190,16 @@ class CacheServer:
         self._huge_pages.cover(offset, chunk.page_bytes)
         return self.memory[offset : offset + chunk.page_bytes]
 
-    def _read(self, action: ReadFile) -> None:
-        disk = self._disks[action.drive]
-        self.loop.call(action.done, disk.read(action.label, self._page(action.chunk)))
+    def _use_drive(self, action: OpenDrive | ReadFile | UpdateFiles) -> None:
+        worker = self._drives[action.drive]
+        if isinstance(action, ReadFile):
+            self.loop.call(action.done, worker.read(action))
+        elif isinstance(action, UpdateFiles):
+            self.loop.call(action.done, worker.update(action))
+        else:
+            self.loop.call(action.done, worker.check())
 
-    def _update(self, update: UpdateFiles) -> None:
-        disk, written = self._disks[update.drive], 0
-        undeleted = [name for name in update.delete if not disk.delete(name)]
-        if undeleted:
-            log.warning("cache: cannot delete %d files in %s", len(undeleted), disk.folder)
-        try:
-            for file, chunk, label in update.write:
-                if self.loop.is_stopped:
-                    return
-                disk.write(label, self._page(chunk), file.stamp)
-                written += 1
-        except OSError as error:
-            log.warning(
-                "cache: cannot write to %s, so it is left out for now: %s", disk.folder, error
-            )
-        for file in update.stamp:
-            disk.stamp(file.name, file.stamp)
-        self.loop.call(update.done, (written, undeleted))
-
-    def _reshard(self, action: Reshard) -> None:
+    def _use_ram(self, action: Reshard | Verify) -> None:
         buffers: list[mmap.mmap] = []
 
         def allocate(nbytes: int) -> int:
@@ -189,11 +210,13 @@ class CacheServer:
             return scan_host(address, nbytes, 1, [0], [nbytes])[0]
 
         ram = address_of(self._shared.memory)
+        memory = Memory(ram, allocate, ctypes.memmove, decompress_host, checksum)
+        result: object
         try:
-            result = reshard(
-                action, Memory(ram, allocate, ctypes.memmove, decompress_host, checksum)
+            result = (
+                verify(action, memory) if isinstance(action, Verify) else reshard(action, memory)
             )
         except OSError as error:
-            log.warning("cache: no memory to decompress a chunk for another split: %s", error)
-            result = []
+            log.warning("cache: no memory to decompress a chunk: %s", error)
+            result = Flaw.UNREAD if isinstance(action, Verify) else []
         self.loop.call(action.done, result)

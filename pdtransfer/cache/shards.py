@@ -21,6 +21,7 @@ from pdtransfer.model.parts import least_compressed_bytes
 # use_layerwise share it. Like everything in this file, it is part of the SSD format.
 LAYER_GROUPS = 4
 SHARD_BYTES = 16
+RAM_ONLY = "ram-only "  # No drive and no remote store gets a model whose name begins with this.
 _MOST_HEADS = 1 << 16  # over all of a shard's layers
 
 

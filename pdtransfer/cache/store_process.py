@@ -17,6 +17,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 from pdtransfer.cache.remote import RemoteCall
+from pdtransfer.cache.seal import Seal
 from pdtransfer.config.store_address import StoreAddress
 from pdtransfer.core.actions import Done
 from pdtransfer.errors import ConfigError, PDError, PeerLost
@@ -30,11 +31,13 @@ class StoreProcess:
         self,
         address: StoreAddress,
         host: str | None,
+        seal: Seal,
         boot: str,
         deliver: Callable[[Done, object], None],
     ) -> None:
         """Waits for the first start, and raises if no later one could succeed either."""
-        self._settings, self._deliver = (address, host, boot), deliver
+        self._settings = address, host, seal, boot
+        self._deliver = deliver
         self._numbers, self._lock = itertools.count(1), threading.Lock()
         self._pending: dict[int, Done] = {}
         self._pipe: Connection | None = None  # while the child takes calls

@@ -30,6 +30,13 @@ def disk_bytes(chunks):
     return FOLDER_OVERHEAD_BYTES + chunks * (CHUNK_BYTES + DISK_OVERHEAD_BYTES)
 
 
+def save_all(engine, prompts):
+    """Save each prompt, and wait until every tier has it."""
+    for tokens in prompts:
+        engine.save(tokens)
+        engine.settled()
+
+
 def heard(*connections):
     """Wait until the server has read what these have sent, such as the end of a load. Until then
     its pins hold, and a lookup in a small RAM finds no room."""
@@ -139,6 +146,12 @@ class Site:
 
     def files(self):
         return sorted((self.folder / "chunks").iterdir())
+
+    def newest_file(self):
+        return max(self.files(), key=lambda file: file.stat().st_mtime_ns)
+
+    def contents(self):
+        return {file.name: file.read_bytes() for file in self.files() if file.is_file()}
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import resource
 import subprocess
 import sys
 import threading
@@ -13,28 +14,30 @@ from typer.testing import CliRunner
 from pdtransfer import PDError
 from pdtransfer.cache.server import CacheServer
 from pdtransfer.cli import app
-from tests.cache.conftest import disk_bytes
+from tests.cache.conftest import disk_bytes, save_all
 from tests.kit import CHUNK, CHUNK_BYTES, HOST, WAIT_S, config, free_port, prompt, until
 from tests.processes import FORKS
 
 KILLS = 200
 
 
-def serve(folder, port, ready):
-    server = CacheServer(config(), 24 * CHUNK_BYTES, folder, disk_bytes(64), port=port)
+def serve(folder, chunks, port, ready):
+    server = CacheServer(config(), 24 * CHUNK_BYTES, folder, disk_bytes(chunks), port=port)
     ready.send(server.port)
     threading.Event().wait()
 
 
 @contextlib.contextmanager
-def killed_afterwards(site, port=0):
+def killed_afterwards(site, port=0, chunks=64):
     ours, theirs = FORKS.Pipe()
-    process = FORKS.Process(target=serve, args=(str(site.folder), port, theirs), daemon=True)
+    process = FORKS.Process(
+        target=serve, args=(str(site.folder), chunks, port, theirs), daemon=True
+    )
     process.start()
     try:
         assert ours.poll(WAIT_S)
         site.address = f"{HOST}:{ours.recv()}"
-        yield
+        yield process
     finally:
         process.kill()
         process.join(WAIT_S)
@@ -62,6 +65,35 @@ def test_killed_at_random_moments_it_never_returns_a_wrong_chunk(site):
                     break
         assert len(site.files()) <= 64
     assert min(whole, cut_short) > KILLS / 20
+
+
+def test_a_kill_during_writes_loses_no_entry_that_was_written(site):
+    rng = random.Random(0)
+    written = []
+    for life in range(8):
+        with contextlib.ExitStack() as site.stack, killed_afterwards(site, chunks=1000):
+            engine = site.engine(pd_shutdown_timeout_sec=0.05)
+            assert [engine.restore(tokens) for tokens in written] == [2 * CHUNK] * life
+            written.append(prompt(life, 2 * CHUNK))
+            save_all(engine, written[-1:])
+            before = site.contents()
+            engine.save(prompt(f"cut short {life}", rng.randint(1, 20) * CHUNK))
+        assert before.items() <= site.contents().items()
+
+
+def test_with_no_free_descriptor_lookups_miss_and_the_entries_stay(site):
+    prompts = [prompt(n, 12 * CHUNK) for n in range(4)]
+    with killed_afterwards(site) as server:
+        engine = site.engine(pd_shutdown_timeout_sec=0.05)
+        save_all(engine, prompts)
+        before = site.contents()
+        usual = resource.prlimit(server.pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(server.pid, resource.RLIMIT_NOFILE, (3, usual[1]))
+        assert [engine.lookup(tokens) for tokens in prompts[:2]] == [0, 0]
+        save_all(engine, prompts[:1])  # as an engine does with what it had to compute
+        resource.prlimit(server.pid, resource.RLIMIT_NOFILE, usual)
+        assert site.contents() == before
+        assert [engine.restore(tokens) for tokens in prompts[::-1]] == [12 * CHUNK] * 4
 
 
 def test_an_engine_outlives_its_server(site):

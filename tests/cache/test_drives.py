@@ -1,5 +1,6 @@
 """Several drives, and drives that fail."""
 
+import contextlib
 import errno
 import os
 import shutil
@@ -13,7 +14,7 @@ from pdtransfer.cache import drives
 from pdtransfer.cache.disk import Disk
 from pdtransfer.cache.server import CacheServer
 from pdtransfer.cli import app
-from tests.cache.conftest import disk_bytes
+from tests.cache.conftest import disk_bytes, save_all
 from tests.kit import CHUNK, CHUNK_BYTES, WAIT_S, config, prompt, until
 
 PROMPTS = [prompt(n, 4 * CHUNK) for n in range(6)]
@@ -31,12 +32,6 @@ def serve(site, folders, chunks=16):
     return server
 
 
-def save(engine, prompts):
-    for tokens in prompts:
-        engine.save(tokens)
-        engine.settled()
-
-
 def counts(folders):
     return [len(list((folder / "chunks").iterdir())) for folder in folders]
 
@@ -52,7 +47,7 @@ def test_each_listed_drive_is_used(tmp_path, folders, form):
 
 def test_a_store_with_a_comma_in_its_name_is_still_one_folder(site, tmp_path):
     server = site.serve(disk=16)
-    save(site.engine(), PROMPTS[:1])
+    save_all(site.engine(), PROMPTS[:1])
     server.close()
     folder = site.folder.rename(tmp_path / "a, b")
     serve(site, [PDConfig(local_disk=str(folder)).local_disk])
@@ -61,9 +56,9 @@ def test_a_store_with_a_comma_in_its_name_is_still_one_folder(site, tmp_path):
 
 def test_drives_fill_evenly_and_the_oldest_prompt_goes_first(site, folders):
     server, engine = serve(site, folders, chunks=8), site.engine()
-    save(engine, PROMPTS[:2])
+    save_all(engine, PROMPTS[:2])
     assert counts(folders) == [4, 4]
-    save(engine, PROMPTS[2:])
+    save_all(engine, PROMPTS[2:])
     server.close()
     serve(site, folders[::-1], chunks=8)
     assert [site.engine().restore(x) // CHUNK for x in PROMPTS] == [0, 0, 4, 4, 4, 4]
@@ -71,10 +66,10 @@ def test_drives_fill_evenly_and_the_oldest_prompt_goes_first(site, folders):
 
 def test_a_drive_that_dies_costs_only_its_own_entries(site, folders, caplog):
     server, engine = serve(site, folders), site.engine()
-    save(engine, PROMPTS[:4])
+    save_all(engine, PROMPTS[:4])
     shutil.rmtree(folders[0])
     assert [engine.restore(x) // CHUNK for x in PROMPTS[:4]] == [0, 4, 0, 4]
-    save(engine, PROMPTS[4:])
+    save_all(engine, PROMPTS[4:])
     assert counts(folders[1:]) == [16] and f"cannot write to {folders[0]}" in caplog.text
 
     server.close()
@@ -114,7 +109,7 @@ def test_a_clear_that_cannot_delete_says_so_until_it_can(site, monkeypatch):
         raise OSError(errno.EROFS, "Read-only file system")
 
     site.serve(disk=16)
-    save(engine := site.engine(), PROMPTS[:1])
+    save_all(engine := site.engine(), PROMPTS[:1])
     command = ["cache", "clear", "--address", site.address]
     with monkeypatch.context() as patch:
         patch.setattr(os, "unlink", read_only)
@@ -124,3 +119,99 @@ def test_a_clear_that_cannot_delete_says_so_until_it_can(site, monkeypatch):
         assert engine.restore(PROMPTS[0]) == 0
         site.engine(model="other").index.clear().result(WAIT_S)
     assert (CliRunner().invoke(app, command).exit_code, site.files()) == (0, [])
+
+
+def hits(site, prompts):
+    engine = site.engine()
+    return [engine.restore(tokens) // CHUNK for tokens in prompts]
+
+
+def test_an_added_drive_costs_no_entry(site, folders):
+    server = serve(site, folders[:1], chunks=16)
+    save_all(site.engine(), PROMPTS[:4])
+    server.close()
+    listed = ",".join(map(str, folders))
+    server = CacheServer(config(), 4 * CHUNK_BYTES, listed, disk_bytes(16), port=site.port)
+    site.stack.callback(server.close)
+    assert hits(site, PROMPTS[:4]) == [4, 4, 4, 4]
+    save_all(site.engine(), PROMPTS[4:5])
+    assert counts(folders) == [11, 4]  # The second folder now takes room too.
+
+
+@pytest.mark.parametrize("removed", ["its files", "itself"])
+def test_a_folder_that_was_emptied_is_made_anew(site, monkeypatch, removed):
+    monkeypatch.setattr(drives, "REST_S", 0.05)
+    server = site.serve(ram=4, disk=16)
+    engine = site.engine()
+    save_all(engine, PROMPTS[:1])
+    shutil.rmtree(site.folder if removed == "itself" else site.folder / "chunks")
+    save_all(engine, PROMPTS[1:2])
+    until(lambda: (site.folder / "chunks").is_dir() and not server.stats().disk.chunks)
+    save_all(engine, PROMPTS[2:3])
+    server.close()
+    site.serve(disk=16)
+    assert hits(site, PROMPTS[:3]) == [0, 0, 4]
+
+
+@contextlib.contextmanager
+def away(folder):
+    """Make a drive's path a link that leads nowhere, until the drive is back in one step."""
+    aside = folder.rename(folder.with_name("aside"))
+    folder.symlink_to("device")
+    yield
+    aside.rename(folder.with_name("device"))
+
+
+def test_a_drive_that_comes_back_is_used_with_all_its_entries(site, folders, monkeypatch):
+    server = serve(site, folders)
+    save_all(site.engine(), PROMPTS[:2])
+    server.close()
+    with away(folders[0]):
+        monkeypatch.setattr(drives, "REST_S", 0.05)
+        server = serve(site, folders)
+        assert hits(site, PROMPTS[:2]) == [0, 4]
+    until(lambda: server.stats().disk.chunks == 8)
+    assert hits(site, PROMPTS[:2]) == [4, 4]
+
+
+@pytest.mark.parametrize("damaged", [None, "CLEARS", "CLEARS.copy"])
+def test_a_clear_holds_for_a_drive_that_was_away(site, folders, damaged):
+    server = serve(site, folders)
+    save_all(site.engine(), PROMPTS[:1])
+    save_all(site.engine(model="other"), PROMPTS[:2])
+    server.close()
+    with away(folders[0]):
+        server = serve(site, folders)
+        with pytest.raises(PDError, match="could not be deleted"):
+            site.engine().index.clear().result(WAIT_S)
+        server.close()
+    if damaged:
+        (folders[1] / damaged).write_bytes(b"")
+    serve(site, folders)
+    assert hits(site, PROMPTS[:1]) == [0]
+    assert counts(folders) == [4, 4]
+    assert site.engine(model="other").restore(PROMPTS[1]) == 4 * CHUNK
+
+
+def test_a_restart_undoes_no_clear_that_could_not_delete(site, monkeypatch):
+    server = site.serve(disk=16)
+    engine = site.engine()
+    save_all(engine, PROMPTS[:1])
+    with monkeypatch.context() as patch:
+        patch.setattr(Disk, "delete", lambda disk, name: False)
+        assert engine.index.clear().exception(WAIT_S)
+        save_all(engine, PROMPTS[1:2])
+        server.close()
+    site.serve(disk=16)
+    assert hits(site, PROMPTS[:2]) == [0, 4]
+
+
+def test_a_clear_takes_nothing_from_a_drive_that_is_added_later(site, folders):
+    for folder, tokens in zip(folders, PROMPTS, strict=False):
+        server = serve(site, [folder])
+        engine = site.engine()
+        engine.index.clear().result(WAIT_S)
+        save_all(engine, [tokens])
+        server.close()
+    serve(site, folders)
+    assert hits(site, PROMPTS[:2]) == [4, 4]

@@ -17,7 +17,7 @@ KEYS = [bytes([number]) + bytes(15) for number in range(3)]  # trailing zeros ar
 
 def holding(*shards, pages=8):
     """For each shard, a letter for each chunk: in Ram, on the Disk, or still Filling."""
-    tiers = Tiers(pages * SIZE, {"ssd": 64 * SIZE})
+    tiers = Tiers(pages * SIZE, ["ssd"], 64 * SIZE)
     for shard, places in zip(SHARDS, shards, strict=False):
         for key, place in zip(KEYS, places, strict=False):
             name = bytes.fromhex(shard) + key

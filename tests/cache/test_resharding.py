@@ -70,7 +70,7 @@ def test_a_stored_description_and_epoch_are_read(site):
     shutil.copytree(Path(__file__).parent / "store_v1_described", site.folder)
     server = site.serve(disk=16)
     assert site.split(1, 1, dim=2).restore(list(range(1000, 1070))) == 2 * CHUNK
-    assert server.machine.tiers.catalog.cleared == 1_798_000_000_000_000_000
+    assert server.machine.tiers.drives[0].cleared["all"] == 1_798_000_000_000_000_000
 
 
 def test_a_damaged_source_is_a_miss_and_is_dropped(site):

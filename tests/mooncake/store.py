@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import subprocess
+import sys
 from importlib import util
 from pathlib import Path
 
@@ -56,6 +57,28 @@ class Store:
         with contextlib.suppress(requests.ConnectionError):
             page = requests.get(f"{self.url}/metrics", timeout=30).text
             return sum(float(x.split()[1]) for x in page.splitlines() if x.startswith(f"{name} "))
+
+    def listed_keys(self):
+        return requests.get(f"{self.url}/get_all_keys", timeout=30).text.split()
+
+    def restart(self):
+        """Lose every value and record."""
+        count = len(self.nodes)
+        self.close()
+        self.nodes.clear()
+        self.start_master()
+        for _ in range(count):
+            self.start_node()
+        self.has_nodes(count)
+
+    def as_another_client(self, program):
+        """Run statements that have a client of the store as `store`."""
+        start = f"""from mooncake.store import MooncakeDistributedStore
+store = MooncakeDistributedStore()
+store.setup("{HOST}", "P2PHANDSHAKE", 0, 1 << 24, "tcp", "", "{self.address}")
+"""
+        command = [sys.executable, "-c", start + program]
+        subprocess.run(command, check=True, capture_output=True, timeout=60)
 
     def close(self):
         for process in filter(None, (self.master, *self.nodes)):

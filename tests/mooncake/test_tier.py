@@ -92,13 +92,8 @@ def test_a_host_may_lend_its_ram(store, host):
 
 
 def tamper(store, key, change):
-    """As another client of the store."""
-    program = f"""from mooncake.store import MooncakeDistributedStore
-store = MooncakeDistributedStore()
-store.setup("{HOST}", "P2PHANDSHAKE", 0, 1 << 24, "tcp", "", "{store.address}")
-data = store.get({key!r})
-assert data and store.remove({key!r}, True) == 0 == store.put({key!r}, {change})"""
-    subprocess.run([sys.executable, "-c", program], check=True, capture_output=True, timeout=60)
+    store.as_another_client(f"""data = store.get({key!r})
+assert data and store.remove({key!r}, True) == 0 == store.put({key!r}, {change})""")
 
 
 @pytest.mark.parametrize(
@@ -109,9 +104,8 @@ assert data and store.remove({key!r}, True) == 0 == store.put({key!r}, {change})
 def test_a_corrupt_value_is_a_miss_and_is_replaced(store, host, change):
     site = host()
     shared(site.engine())
-    keys = requests.get(f"{store.url}/get_all_keys", timeout=WAIT_S).text.split()
     third = list(site.server.machine.tiers.ram.chunks)[2].hex()
-    tamper(store, next(key for key in keys if key.endswith(third)), change)
+    tamper(store, next(key for key in store.listed_keys() if key.endswith(third)), change)
     there = host().engine()
     assert there.restore(TOKENS) == 2 * CHUNK
     stats = shared(there)
@@ -138,7 +132,7 @@ def test_a_clear_holds_on_every_host(store, host, everything):
     kill(store.master)
     store.start_master()
     store.has_nodes(2)
-    until(lambda: "/cleared/" in requests.get(f"{store.url}/get_all_keys", timeout=WAIT_S).text)
+    until(lambda: any("/cleared/" in key for key in store.listed_keys()))
     away.start()
     assert away.engine().restore(TOKENS) == 0
     until(lambda: not away.files())

@@ -1,6 +1,7 @@
 """Cache servers, their drives, the store that they share, and their clients: first under faults,
 then with none."""
 
+import copy
 import functools
 import zlib
 from collections import Counter
@@ -8,10 +9,11 @@ from collections import Counter
 from pdtransfer.cache import messages as wire
 from pdtransfer.cache import shards
 from pdtransfer.cache.copies import CacheLoad, Copies, SavedPrompt, SaveStep
-from pdtransfer.cache.drives import DISK_OVERHEAD_BYTES, File
-from pdtransfer.cache.entry import HEADER_BYTES
+from pdtransfer.cache.drives import DISK_OVERHEAD_BYTES, File, Stock, Updated
+from pdtransfer.cache.entry import HEADER_BYTES, Flaw
 from pdtransfer.cache.machine import CacheMachine
-from pdtransfer.cache.resharding import Memory, Reshard, reshard
+from pdtransfer.cache.record import Record
+from pdtransfer.cache.resharding import Memory, Reshard, Verify, reshard, verify
 from pdtransfer.cache.sections import prompts_for, sections_of
 from pdtransfer.cache.session import ClientMachine
 from pdtransfer.cache.tiers import Tiers
@@ -52,14 +54,14 @@ class Store:
 
     def get(self, server, values):
         results = []
-        for key, _, offset, nbytes in values:
-            data, checksums = self.values.get(key, (b"", False))
+        for key, _, offset, nbytes, _ in values:
+            data, checksums = self.values.get(key, (b"", None))
             server.pool.write(offset, data.ljust(nbytes)[:nbytes])
-            results.append(len(data) == nbytes and checksums)
+            results.append(checksums if len(data) == nbytes else Flaw.GONE)
         return results
 
     def put(self, server, values):
-        for key, label, offset, nbytes in values:
+        for key, label, offset, nbytes, _ in values:
             self.values[key] = server.pool.memory[offset : offset + nbytes], label.checksums
         return [True] * len(values)
 
@@ -70,33 +72,44 @@ class Store:
     def purge(self, server, pattern):
         """It may never get to run, so nothing must depend on it."""
 
-    def sync(self, server, root, clears, known):
+    def sync(self, server, clears, known):
         self.clears |= {x: max(ours, self.clears.get(x, 0)) for x, ours in clears.items()}
         self.shards |= {x: sorted({*ours, *self.shards.get(x, ())}) for x, ours in known.items()}
         return {x: self.clears[x] for x in clears}, {x: self.shards[x] for x in known}
 
 
+class Disk(dict):
+    """One drive's entries by name, each with its bytes and its label."""
+
+    record = Record()
+
+    def survey(self):
+        return Stock(
+            files=[File(name, len(data)) for name, (data, _) in self.items()],
+            damaged=[],
+            labels=[label for _, label in self.values()],
+            record=copy.deepcopy(self.record),
+            are_copies_alike=True,
+        )
+
+
 class ServerNode(Node):
     def __init__(self, world, port, pages, disk_chunks, drives, store):
-        """`drives`, each a dict of files, outlive it."""
+        """`drives` outlive it."""
         super().__init__(world)
         self.drives, self._store, self.boot = drives, store, f"c{self.pid}"
         page_bytes = world.page_bytes
-        size = disk_chunks * (page_bytes + DISK_OVERHEAD_BYTES)
-        self.tiers = Tiers(pages * page_bytes, dict.fromkeys(map(str, range(len(drives))), size))
-        for drive, files in zip(self.tiers.drives, drives, strict=True):
-            for name, (data, label) in list(files.items()):
-                self.tiers.catalog.recall(label)
-                if self.tiers.drive_of(name):
-                    del files[name]
-                else:
-                    drive.add(File(name, len(data)))
-        self.tiers.trim()
-        rest = LIMITS, 0, world.is_gone
-        self.machine = CacheMachine(self.boot, self.tiers, *rest, has_remote=bool(store))
+        size = len(drives) * disk_chunks * (page_bytes + DISK_OVERHEAD_BYTES)
+        folders = [f"/{number}" for number in range(len(drives))]
+        fleet = "fleet" if store else None
+        started = int(world.now * 1e9)
+        self.tiers = Tiers(pages * page_bytes, folders, size, fleet=fleet, started=started)
+        self.machine = CacheMachine(self.boot, self.tiers, LIMITS, 0, world.is_gone)
+        self.machine.start([None if self._fails() else x.survey() for x in drives], world.now)
         self.pool = Pool(pages, page_bytes, self._is_kept)
         self._cleared = {}  # by clear, the files that it must have deleted before it is answered
         world.ports[port] = world.by_boot[self.boot] = self
+        self.later(0, self.machine.tick)
 
     def is_idle(self):
         return False
@@ -109,6 +122,7 @@ class ServerNode(Node):
 
     def clear(self, now):
         number = self.world.number()
+        self.world.was_cleared = True
         self._cleared[number] = [file for files in self.drives for file in files.values()]
         self.machine.on_request("operator", wire.CacheClear("operator", number), now)
 
@@ -117,33 +131,69 @@ class ServerNode(Node):
             return super().on_Reply(caller, message)
         left = [file for files in self.drives for file in files.values()]
         kept = [x for x in left if any(x is old for old in self._cleared[message.number])]
-        assert not kept, "a clear was answered before its files were gone"
+        assert message.error or not kept, "a clear was answered before its files were gone"
 
     def on_Expose(self, done):
         self.later(0, done, (b"", 0))
+
+    def on_OpenDrive(self, drive, done):
+        def check(now):
+            is_in_place = not (self.tiers.drives[drive].is_away or self._fails())
+            done(is_in_place or (not self._fails() and self.drives[drive].survey()), now)
+
+        self.later(self.world.delay(2), check)
 
     def on_ReadFile(self, drive, chunk, wanted, done):
         def read(now):
             data, label = self.drives[drive].get(chunk.key, (b"", None))
             self.pool.memory[self._span(chunk)] = data.ljust(chunk.page_bytes)[: chunk.page_bytes]
-            is_whole = label and (label.epoch, label.version) == (wanted.epoch, wanted.version)
-            done(label.checksums if is_whole and not self._fails() else None, now)
+            if label is None:
+                return done(Flaw.GONE, now)
+            if any(ours < latest for ours, latest in zip(label.epoch, wanted.epoch, strict=True)):
+                return done(Flaw.CLEARED, now)
+            is_read = label.version == wanted.version and not self._fails()
+            done(label.checksums if is_read else Flaw.UNREAD, now)
 
         self.later(self.world.delay(2), read)
 
-    def on_UpdateFiles(self, drive, delete, write, stamp, done):
+    def on_UpdateFiles(self, drive, delete, record, write, stamp, done):
+        disk = self.drives[drive]
+
         def update(now):
             for name in delete:
-                self.drives[drive].pop(name, None)
+                is_lost = disk.pop(name, None) and not any(name in x for x in self.drives)
+                assert not is_lost or self._may_delete(), "a sound entry was deleted"
+            if record and self._fails():
+                return done(Updated(undeleted=[], is_recorded=False, written=0), now)
+            disk.record = record or disk.record
             count = len(write) // 2 if self._fails() else len(write)
             for file, chunk, label in write[:count]:
-                self.drives[drive][file.name] = self.pool.memory[self._span(chunk)], label
-            done((count, []), now)
+                disk[file.name] = self.pool.memory[self._span(chunk)], label
+            done(Updated(undeleted=[], is_recorded=bool(record), written=count), now)
 
         self.later(self.world.delay(2), update)
 
+    def _may_delete(self):
+        has_evicted = self.tiers.disk_stats.evicted_chunks
+        return has_evicted or self.world.was_cleared or self.world.has_damage
+
     def on_Reshard(self, *fields):
-        action, ram, more = Reshard(*fields), self.pool.memory, bytearray()
+        def build(now):
+            action = Reshard(*fields)
+            result = reshard(action, self._memory())
+            assert isinstance(result, bytes) or self.world.has_damage, "a wrong byte was readable"
+            action.done(result, now)
+
+        self.later(self.world.delay(2), build)
+
+    def on_Verify(self, *fields):
+        action = Verify(*fields)
+        self.later(
+            self.world.delay(2), lambda now: action.done(verify(action, self._memory()), now)
+        )
+
+    def _memory(self):
+        ram, more = self.pool.memory, bytearray()
 
         def read(address, nbytes):
             memory, start = (ram, address) if address < len(ram) else (more, address - len(ram))
@@ -153,20 +203,14 @@ class ServerNode(Node):
             more.extend(bytes(nbytes))
             return len(ram) + len(more) - nbytes
 
-        def copy(target, source, nbytes):
+        def move(target, source, nbytes):
             self.pool.write(target, read(source, nbytes))
 
         def expand(target, nbytes, source, room):
             start = target - len(ram)
             more[start : start + nbytes] = decompress(read(source, room), nbytes, TILE_CELL.size)
 
-        def build(now):
-            memory = Memory(0, allocate, copy, expand, lambda *span: zlib.crc32(read(*span)))
-            result = reshard(action, memory)
-            assert isinstance(result, bytes) or self.world.has_damage, "a wrong byte was readable"
-            action.done(result, now)
-
-        self.later(self.world.delay(2), build)
+        return Memory(0, allocate, move, expand, lambda *span: zlib.crc32(read(*span)))
 
     def on_RemoteCall(self, method, arguments, done):
         def call(now):
@@ -272,14 +316,15 @@ def simulate_cache(seed):
     """Returns counts that show what was exercised. Raises if an invariant broke."""
     world, seen = World(seed), Counter()
     world.decode, world.repeats = wire.decode, 0  # nothing is sent twice on this wire
+    world.was_cleared = False
     rng, store = world.rng, world.rng.choice((None, Store()))
     whole, *halves = layouts_of(rng.choice((CELL, CELL, TILE_CELL)).size)
     world.page_bytes = shards.Shard.of(whole).page_bytes
     pages, disk_chunks, ports = rng.randint(3, 6), rng.choice((0, 4, 12)), (1, 2) if store else (1,)
-    drives = {port: [{} for _ in range(rng.randint(1, 2))] for port in ports}
+    drives = {port: [Disk() for _ in range(rng.randint(1, 2))] for port in ports}
 
     def new_server(port):
-        ServerNode(world, port, pages, disk_chunks, drives[port], store)
+        ServerNode(world, port, pages, disk_chunks, drives[port] if disk_chunks else [], store)
 
     for port in ports:
         new_server(port)
@@ -323,14 +368,13 @@ def simulate_cache(seed):
     world.run(FAULTS_S + LONGEST_PAUSE_S)
     world.faulty = False
     come_to_rest()
-    world.run(
-        LIMITS.allocation_s + 2
-    )  # for late messages, and for the clients to find the server again
+    # This leaves time for late messages, and for the clients to find the server again.
+    world.run(LIMITS.allocation_s + 2)
     come_to_rest()
     for server in world.ports.values():
         stats = server.machine.stats()
         seen.update({"files written": stats.disk.stored_chunks, "built": stats.resharded_chunks})
-        labels = map(server.tiers.catalog.label, server.tiers.ram.chunks.values())
+        labels = [server.tiers.catalog.label(x, {}) for x in server.tiers.ram.chunks.values()]
         seen["compressed entries"] += sum(label.version > 1 for label in labels)
     # Where another tier has room for it, the last prompt may be longer than RAM.
     count = 4 if store or disk_chunks == 12 else 1

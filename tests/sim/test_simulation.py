@@ -10,6 +10,7 @@ from pdtransfer.cache.copies import Copies
 from pdtransfer.cache.fetch import Fetch
 from pdtransfer.cache.machine import CacheMachine
 from pdtransfer.cache.remote import RemoteTier
+from pdtransfer.cache.tiers import Tiers
 from pdtransfer.core.eviction import Ring
 from pdtransfer.core.receive.admission import Admission
 from pdtransfer.core.receive.machine import ReceiverMachine
@@ -21,7 +22,7 @@ from pdtransfer.runtime.mover import Mover
 from tests.sim import simulate, simulate_cache, simulate_fleet
 
 SEEDS = range(600)
-OF_THE_CACHE = CacheMachine, Copies, Fetch, RemoteTier
+OF_THE_CACHE = CacheMachine, Copies, Fetch, RemoteTier, Tiers
 
 
 def test_the_invariants_hold():
@@ -104,6 +105,9 @@ BUGS = {
     "a chunk that did not fit its page is stored": (
         Copies, "len(fitting) < len(batch.chunks)", "checksums.extend([bytes(16)] * (\n"
         "len(batch.chunks) - len(fitting)))", "was readable",
+    ),
+    "a read that fails deletes its file": (
+        Tiers, "in (Flaw.DAMAGED, Flaw.CLEARED)", "is not None", "a sound entry",
     ),
 }  # fmt: skip
 
