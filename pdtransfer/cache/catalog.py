@@ -33,6 +33,7 @@ class Catalog:
     def __init__(self) -> None:
         self._by_id: dict[Scope, Family] = {}
         self._by_shard: dict[bytes, Family] = {}
+        self._ram_only: set[Scope] = set()
 
     @property
     def families(self) -> list[Family]:
@@ -48,7 +49,15 @@ class Catalog:
         family_id = sha256(shard.model.encode()).hexdigest()[:32]
         family = self._by_shard[shard_id] = self._by_id.setdefault(family_id, Family(family_id))
         family.shards[shard_id] = shard
+        if shard.is_ram_only:
+            self.keep_in_ram(shard_id)
         return shard_id
+
+    def keep_in_ram(self, shard: bytes) -> None:
+        self._ram_only.add(self.scope(shard))
+
+    def is_ram_only(self, scope: Scope) -> bool:
+        return scope in self._ram_only
 
     def family(self, name: Name) -> Family | None:
         """`name` is a chunk's, or a shard's id."""

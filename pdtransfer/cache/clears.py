@@ -48,22 +48,25 @@ class Clears:
         """Begin a clear, after its chunks have been dropped here."""
         tiers, epochs = self._tiers, self._tiers.epochs
         unpublished: Cleared = {}
-        for scope in sorted({tiers.catalog.scope(shard) or ALL for shard in shards}):
+        scopes = {tiers.catalog.scope(shard) if shard else ALL for shard in shards}
+        stored = sorted(scope for scope in scopes if not tiers.catalog.is_ram_only(scope))
+        drives = tiers.drives if stored else []
+        for scope in stored:
             if self._remote:
                 # The time of day, so that it also outdoes a clear that has not been heard of here.
                 unpublished[scope] = max(epochs.fleet_cleared.get(scope, 0) + 1, time_ns)
                 epochs.hear(scope, unpublished[scope], is_news=True)
                 self._remote.sync_soon()
             else:
-                epochs.clear(scope, time_ns, tiers.drives)
-        for drive in tiers.drives:
+                epochs.clear(scope, time_ns, drives)
+        for drive in drives:
             again = sorted(name for name in drive.undeleted if name.startswith(shards))
             drive.undeleted.difference_update(again)
             drive.to_delete += again
         clear = _Clear(
             answer=answer,
             shards=shards,
-            updates={drive: drive.updates + drive.is_updating + 1 for drive in tiers.drives},
+            updates={drive: drive.updates + drive.is_updating + 1 for drive in drives},
             unpublished=unpublished,
             deadline=now + _PUBLISH_S,
             holds_from=inf if unpublished else now,

@@ -222,7 +222,13 @@ class Copies:
         keys = share.section.reach.in_use(share.keys, first)
         smaller = share.section.compressed_bytes if self._compresses and not saved.stays_raw else 0
         reply = yield wire.CacheReserve(
-            *names, shard.page_bytes, *keys, self._process, described, smaller
+            *names,
+            shard.page_bytes,
+            *keys,
+            self._process,
+            described,
+            smaller,
+            is_ram_only=shard.is_ram_only,
         )
         pages = {index: page for index, page in enumerate(reply.slots, first) if page != SKIP}
         chunks, remote_pages = list(pages), list(pages.values())

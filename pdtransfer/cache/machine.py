@@ -200,6 +200,8 @@ class CacheMachine(Machine):
         self._claims[request.client, request.number], self._waiting[claim] = claim, None
         if isinstance(request, wire.CacheReserve):
             claim.prefix = names_of(request.shard, request.keys)
+            if request.is_ram_only:
+                self.tiers.catalog.keep_in_ram(bytes.fromhex(request.shard))
             if self.remote and (family := self.tiers.catalog.family(bytes.fromhex(request.shard))):
                 self.remote.follow(family)
             self._room.pin(claim, claim.prefix)  # so that a long prompt does not evict its head

@@ -81,6 +81,7 @@ class CacheReserve(Request):
     process: Process | None = None
     described: Described = field(default_factory=list)
     compressed_bytes: Count = 0  # a smaller size to take instead, if the shard is described
+    is_ram_only: bool = False  # A shard that is too large to describe could not tell.
 
 
 class CacheFinish(Request):

@@ -112,6 +112,8 @@ class RemoteTier:
 
     def follow(self, family: Family) -> None:
         """The models that were last used are kept in sync."""
+        if self._catalog.is_ram_only(family.id):
+            return
         self._synced[family] = None
         self._synced.move_to_end(family)
         if len(self._synced) > MOST_SYNCED:

@@ -27,7 +27,8 @@ class Search:
         tiers, first = self._tiers, request.first
         families = [self._catalog.family(bytes.fromhex(shard)) for shard in request.shards]
         family = families[0] if len(set(families)) == 1 else None
-        remote = self._remote if family and self._remote and self._remote.is_up else None
+        is_shared = family is not None and not self._catalog.is_ram_only(family.id)
+        remote = self._remote if is_shared and self._remote and self._remote.is_up else None
         if remote and family and not remote.is_fresh(family, claim.arrived):
             return False
         if remote and claim.has_asked and claim.in_remote is None:

@@ -77,6 +77,10 @@ class Shard(Struct, array_like=True, frozen=True, cache_hash=True, dict=True):
             return None
         return shard if is_sound else None
 
+    @property
+    def is_ram_only(self) -> bool:
+        return self.model.startswith(RAM_ONLY)
+
     @functools.cached_property
     def description(self) -> bytes:
         return msgspec.msgpack.encode(self)

@@ -91,7 +91,7 @@ class Tiers:
 
     def chunks_by_model(self) -> dict[str, int]:
         """Count this host's chunks. Those of a shard that nobody has described count under ""."""
-        only_in_ram = [x.key for x in self.originals(self.ram.chunks) if not self.drive_of(x.key)]
+        only_in_ram = [x for x in self.ram.chunks if not (x in self.resharded or self.drive_of(x))]
         names = chain(only_in_ram, *(drive.files for drive in self.drives))
         by_model: Counter[str] = Counter()
         for shard, count in Counter(name[:SHARD_BYTES] for name in names).items():
@@ -155,8 +155,13 @@ class Tiers:
                 drive.remove(name)
 
     def originals(self, names: Iterable[Name]) -> list[Chunk]:
-        """Those of them in RAM that are worth storing."""
-        return [x for x in map(self.ram.chunks.get, names) if x and x.key not in self.resharded]
+        """Those of them in RAM that are worth storing, and may be stored."""
+        catalog = self.catalog
+        return [
+            chunk
+            for chunk in filter(None, map(self.ram.chunks.get, names))
+            if not (chunk.key in self.resharded or catalog.is_ram_only(catalog.scope(chunk.key)))
+        ]
 
     def _evicted(self, chunk: Chunk) -> None:
         self.ram_stats.evicted_chunks += 1

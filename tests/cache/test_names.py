@@ -3,6 +3,9 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
+from pdtransfer.cache.shards import RAM_ONLY
 from tests.kit import CHUNK, MODEL, WAIT_S, prompt
 
 TOKENS = prompt(1, 4 * CHUNK)
@@ -37,3 +40,15 @@ def test_each_stored_chunk_counts_once_under_its_models_name(site):
     engine.settled()
     assert site.split(2, 1).restore(TOKENS[:CHUNK]) == CHUNK
     assert engine.index.stored_models().result(WAIT_S) == {"": 2, "other": 7, MODEL: 4}
+
+
+@pytest.mark.parametrize("name", ["dummy", "n" * 2000], ids=["described", "too long to describe"])
+def test_a_ram_only_model_hits_and_leaves_nothing_on_a_drive(site, name):
+    server = site.serve(disk=16)
+    engine = site.engine()
+    engine.save(TOKENS, model=RAM_ONLY + name)
+    stats = server.stats()
+    assert (stats.unwritten_chunks, stats.disk.chunks) == (0, 0)
+    assert engine.restore(TOKENS, model=RAM_ONLY + name) == 4 * CHUNK
+    server.close()
+    assert site.files() == []

@@ -13,6 +13,7 @@ import requests
 from typer.testing import CliRunner
 
 from pdtransfer import PDError
+from pdtransfer.cache.shards import RAM_ONLY
 from pdtransfer.cli import app
 from tests.kit import CHUNK, HOST, WAIT_S, Compressible, Hybrid, free_port, prompt, until
 from tests.mooncake.store import kill, needs_root
@@ -77,6 +78,17 @@ def test_a_hit_longer_than_ram_comes_from_the_store(host):
     assert host(ram=4).engine().restore(tokens) == 40 * CHUNK
     halves = host(ram=4).split(2, 1)
     assert halves.restore(tokens) == 40 * CHUNK
+
+
+def test_a_ram_only_model_leaves_nothing_in_the_store(store, host):
+    site = host()
+    engine = site.engine(model=RAM_ONLY + "dummy")
+    shared(engine)
+    assert site.split(2, 1, model=RAM_ONLY + "dummy").restore(TOKENS) == 4 * CHUNK
+    engine.index.clear().result(WAIT_S)
+    assert site.engine().restore(TOKENS) == 0  # This lookup waits for a sync.
+    until(store.listed_keys)
+    assert len(store.listed_keys()) == 1  # the shards of the model that may be stored
 
 
 def test_a_host_may_lend_its_ram(store, host):
