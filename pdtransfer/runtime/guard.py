@@ -19,6 +19,7 @@ from zmq.utils.monitor import parse_monitor_message
 from pdtransfer.errors import PDError, PeerLost
 from pdtransfer.runtime.access import other_user_refusal
 
+_STATE, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 _EVENTS = zmq.EVENT_ACCEPTED | zmq.EVENT_CONNECTED | zmq.EVENT_DISCONNECTED
 
 
@@ -56,7 +57,7 @@ class Guard:
 
     def follow(self) -> None:
         """Take in what the monitor has reported."""
-        while int(self.events.get(zmq.EVENTS)) & zmq.POLLIN:
+        while int(self.events.get(_STATE)) & _POLLIN:
             event = parse_monitor_message(self.events.recv_multipart())
             if event["event"] == zmq.EVENT_DISCONNECTED:
                 self._opened_after.pop(event["value"], None)

@@ -62,10 +62,12 @@ class Socket:
     def receive(self, limit: int) -> list[Frames]:
         messages: list[Frames] = []
         while len(messages) < limit and self.readable():
-            parts = self.raw.recv_multipart(_NOWAIT, copy=False)
-            frames = Frames([part.bytes for part in parts])
+            first = self.raw.recv(_NOWAIT, copy=False)  # only so does it say where it came from
+            frames = Frames([first.bytes])
+            if first.more:
+                frames += self.raw.recv_multipart(_NOWAIT)
             if self.guard:
-                frames.origin = self.guard.origin(parts[-1])
+                frames.origin = self.guard.origin(first)
             messages.append(frames)
         return messages
 
