@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TOOLS := build/tools
 
-.PHONY: demo test lint test-gpu test-vllm test-lmcache test-mooncake test-deploy soak simulate
+.PHONY: demo test lint test-gpu test-vllm test-vllm-long test-lmcache test-mooncake test-deploy soak simulate
 
 demo: $(VENV)/installed
 	$(BIN)/pdtransfer demo
@@ -27,8 +27,12 @@ test-gpu:
 	$(PYTHON) -m pytest -v tests/gpu $(ARGS)
 
 test-vllm:
-	bash tests/vllm/run.sh -m servers
-	$(MAKE) --jobs=3 --output-sync $(addprefix test-vllm-,cpu 0.34.0 0.35.0)
+	bash tests/vllm/run.sh -m 'servers and not long'
+	$(MAKE) --jobs=2 --output-sync $(addprefix test-vllm-,cpu 0.36.0)
+
+test-vllm-long:
+	bash tests/vllm/run.sh -m long $(ARGS)
+	$(MAKE) --jobs=2 --output-sync $(addprefix test-vllm-,0.34.0 0.35.0)
 
 # The tests that start no server: on the CPU build, or on an official wheel.
 test-vllm-cpu:

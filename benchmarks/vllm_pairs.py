@@ -117,5 +117,6 @@ class Pair:
         waiting = {"do_remote_prefill": True, "remote_request_id": name, "tp_size": 1}
         waiting |= {"remote_engine_id": f"producer{self._id}", "remote_host": HOST}
         waiting |= {"remote_port": self.prefiller.nixl_port}
-        sending = {"do_remote_decode": True, "do_remote_prefill": False}
+        waiting |= {"transfer_id": name}
+        sending = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": name}
         return self._at_once(prompt, name, sending, waiting)

@@ -47,6 +47,14 @@ class Pool:
         pool._adopt_host(memory[: pool.nbytes], for_device)
         return pool
 
+    @classmethod
+    def of(cls, memory: torch.Tensor) -> Pool:
+        """Make one page of a contiguous tensor of bytes, on its own device."""
+        pool = cls.__new__(cls)
+        pool._set_size(resolve(memory.device), memory.numel(), 1)
+        pool._adopt(memory, None if pool.on_host else memory.data_ptr())
+        return pool
+
     def in_pages_of(self, page_bytes: int) -> Pool:
         """The same memory, as the whole pages of another size that it holds."""
         if page_bytes not in self._views:

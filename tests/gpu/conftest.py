@@ -9,11 +9,10 @@ import sys
 from functools import cache
 
 import pytest
-import requests
 
 from tests.gpu.models import SHAPES, make_adapter, make_model
 from tests.vllm import servers
-from tests.vllm.servers import REQUEST_S, Server, cache_server
+from tests.vllm.servers import Server, cache_server
 
 SCARCE_BYTES = 150 << 20  # 19,200 tokens: twice the longest prompt, but no room for a crowd
 
@@ -31,10 +30,6 @@ class GpuServer(Server):
 
     def kv(self, request_id, *tokens):
         return self.rpc("prompt_kv", request_id, *map(str, tokens))
-
-    def call(self, route, **fields):
-        response = requests.post(f"{self.url}/{route}", json=fields, timeout=REQUEST_S)
-        assert response.ok, response.text
 
 
 class Fleet:

@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -66,6 +67,24 @@ def tiny_model(smol_model, tmp_path_factory):
     }
     save_file(weights, folder / "model.safetensors")
     return folder
+
+
+@pytest.fixture
+def copy(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "copy")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_notes(tmp_path_factory):
+    """The notes of digests go here, and not among the user's. The hub's cache stays where it is."""
+    from huggingface_hub import constants
+
+    folders = {
+        "XDG_CACHE_HOME": str(tmp_path_factory.mktemp("notes")),
+        "HF_HOME": constants.HF_HOME,
+    }
+    with mock.patch.dict(os.environ, folders):
+        yield
 
 
 @pytest.fixture

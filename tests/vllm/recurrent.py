@@ -10,7 +10,7 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from tests.vllm import versions
 
 INPUTS = 3  # that a convolution keeps
-ALIGNMENT = 256 if versions.HAS_MANAGERS else 1
+ALIGNMENT = 256 if versions.ALIGNS_STATES else 1
 
 
 class Recurrent(NamedTuple):

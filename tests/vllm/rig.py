@@ -19,6 +19,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_utils as utils
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import KVConnectorOutput
@@ -29,6 +30,7 @@ from vllm.v1.worker.utils import allocate_kv_cache
 from pdtransfer.integrations.vllm import connector, hooks
 from pdtransfer.integrations.vllm.identity.loaded import Loaded
 from pdtransfer.integrations.vllm.orders import CACHE
+from pdtransfer.integrations.vllm.settings import read_config
 from tests.kit import WAIT_S, prompt, true_kv, until
 from tests.vllm import versions
 from tests.vllm.servers import fresh_id
@@ -72,35 +74,54 @@ def vllm_config(model, role="kv_both", settings=None, policy="recompute", **argu
 
 
 class Worker:
-    """As much of vLLM's worker as the connector watches. `version` decides the KV's bytes."""
+    """As much of vLLM's worker as the connector watches.
 
-    def __init__(self):
-        self.version, self._adapters = 0, set()
+    Of its model's two weights, the first is `version`, which decides the KV's bytes.
+    """
+
+    device = torch.device("cpu")
+
+    def __init__(self, vllm):
+        self.vllm_config, self._adapters = vllm, set()
+        self._model = torch.nn.Module()
+        self._model.weight = torch.nn.Parameter(torch.zeros(2), requires_grad=False)
         manager = SimpleNamespace(list_adapters=lambda: self._adapters)
         manager._load_adapter = lambda lora: self._adapters.add(lora.lora_int_id)
         self.model_runner = SimpleNamespace(lora_manager=manager)
 
-    def load_model(self):
-        pass
+    @property
+    def version(self):
+        return int(self._model.weight[0])
+
+    def get_model(self):
+        return self._model
+
+    def get_draft_model(self):
+        return None
 
     def add_lora(self, lora):
         self.model_runner.lora_manager._load_adapter(lora)
 
-    def reload_weights(self, weights_iterator=None):
-        self.version += 1
+    def change(self, by=1, which=0):
+        """A worker extension's method would do so, unknown to vLLM."""
+        self._model.weight[which] += by
 
-    def start_weight_update(self):
-        self.version += 1
+    def reload_weights(self, weights_iterator=None, weights_path=None):
+        self.vllm_config.model_config.model = weights_path or self.vllm_config.model_config.model
+        self.change()
 
-    def finish_weight_update(self):
+    def _nothing(self, *arguments, **options):
         pass
+
+    load_model = compile_or_warm_up_model = sleep = wake_up = _nothing
+    start_weight_update = start_draft_weight_update = finish_weight_update = _nothing
 
 
 class Engine:
     """`specs` has each layer's KV as one rank holds it. The model has two KV heads.
 
     `recurrent` describes the layers that have a state. `context` is the number of ranks and the
-    interleave of decode context parallelism.
+    interleave of decode context parallelism. `configure` sets what vLLM would refuse on a CPU.
     """
 
     def __init__(
@@ -117,6 +138,9 @@ class Engine:
         draft=None,
         kv_dtype="auto",
         recurrent=None,
+        configure=lambda vllm: None,
+        version=0,
+        has_plugin=True,
         context=(1, 1),
         **arguments,
     ):
@@ -130,9 +154,10 @@ class Engine:
         parallel.decode_context_parallel_size, parallel.cp_kv_cache_interleave_size = context
         if recurrent and vllm.cache_config.enable_prefix_caching:
             vllm.cache_config.mamba_cache_mode = "align"
+        configure(vllm)
         share = len(specs) // pp
         stages = [dict(list(specs.items())[i * share : (i + 1) * share]) for i in range(pp)]
-        caches = versions.plan_caches(vllm, stages)
+        planned, caches = versions.plan_caches(vllm, stages)
         self.ranks = []
         for stage, cache in enumerate(caches):
             for tp_rank in range(tp):
@@ -148,12 +173,14 @@ class Engine:
                         draft_model_config=vllm_config(draft).model_config,
                         **dict.fromkeys(["draft_load_config", "method", "kv_cache_dtype"]),
                     )
-                watched, loaded = Worker(), Loaded()
+                watched = Worker(own)
+                loaded = Loaded(watched, [read_config(vllm.kv_transfer_config)])
                 hooks.watch_worker(watched, loaded)
                 watched.load_model()
+                watched.change(version)
                 worker = connector.PDTransferConnector(own, KVConnectorRole.WORKER, cache)
                 with (
-                    mock.patch.object(hooks, "loaded", loaded),
+                    mock.patch.object(hooks, "loaded", loaded if has_plugin else None),
                     mock.patch.multiple(
                         connector,
                         get_tp_group=_group(tp_rank, tp),
@@ -172,12 +199,16 @@ class Engine:
                         first_head=tp_rank * total_heads // tp,
                     )
                 )
-        cache = utils.generate_scheduler_kv_cache_config(caches)
-        block, hashed = utils.resolve_kv_cache_block_sizes(cache, vllm)
+        self._call_workers("compile_or_warm_up_model")
+        block, hashed = utils.resolve_kv_cache_block_sizes(planned, vllm)
         utils.init_none_hash(sha256)
         self._hasher = utils.get_request_block_hasher(hashed, sha256)
         grammars = StructuredOutputManager(vllm)
-        self.scheduler = versions.scheduler(vllm, cache, grammars, block, hashed)
+        self.scheduler = versions.scheduler(vllm, planned, grammars, block, hashed)
+        self.core = EngineCore.__new__(EngineCore)  # Its calls to the workers come here.
+        self.core.scheduler = self.scheduler
+        self.core.model_executor = SimpleNamespace(collective_rpc=self._call_workers)
+        self.core.reset_mm_cache = self.core.reset_encoder_cache = lambda: None
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self._aggregator = KVOutputAggregator(len(self.ranks))
         self.computed, self.replies, self.stats = {}, {}, {}
@@ -221,8 +252,10 @@ class Engine:
         return len(names)
 
     def rpc(self, method, *arguments):
-        for rank in self.ranks:
-            getattr(rank.worker, method)(*arguments)
+        self.core.collective_rpc(method, args=arguments)
+
+    def _call_workers(self, method, timeout=None, args=(), kwargs=None):
+        return [getattr(rank.worker, method)(*args) for rank in self.ranks]
 
     def total(self, counter):
         return sum(stats[counter] for stats in self.stats.values())

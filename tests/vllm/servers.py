@@ -75,6 +75,11 @@ class Process:
             pause.wait(0.2)
         pytest.fail(f"{self._command[:3]} is not up:\n{self.log.read_text()[-8000:]}")
 
+    def refusal(self):
+        """Wait for it to fail at its start, and return its log."""
+        assert self._process.wait(START_S)
+        return self.log.read_text()
+
     def signal(self, number):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, number)
@@ -121,7 +126,10 @@ class Process:
 
 
 class Server(Process):
-    """It plays either side. `nixl_at` is NixlConnector's place beside ours in MultiConnector."""
+    """It plays either side, or with a `role` of None has no connector.
+
+    `nixl_at` is NixlConnector's place beside ours in MultiConnector.
+    """
 
     may_recover = False  # vLLM answers so only once its engine has died
     flags = "--enforce-eager", "--dtype", "float32", "--block-size", BLOCK, "--max-num-seqs", 8
@@ -158,7 +166,9 @@ class Server(Process):
             environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(free_port())
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
         command += ["--served-model-name", "m", "--host", HOST, "--port", port, *self.flags]
-        command += ["--kv-transfer-config", json.dumps(transfer), *flags]
+        if role:
+            command += ["--kv-transfer-config", json.dumps(transfer)]
+        command += flags
         super().__init__(command, port, log, environment, cwd)
 
     def alone(self, prompt, **fields):
@@ -175,6 +185,10 @@ class Server(Process):
         response = requests.post(f"{self.url}/collective_rpc", json=body, timeout=REQUEST_S)
         assert response.ok, response.text
         return response.json()["results"][0] if response.content else None
+
+    def call(self, route, **fields):
+        response = requests.post(f"{self.url}/{route}", json=fields, timeout=REQUEST_S)
+        assert response.ok, response.text
 
     @contextlib.contextmanager
     def stopped(self, title="Worker"):
@@ -238,10 +252,10 @@ def proxy(prefiller, decoder, log, *flags):
     return proxy_of(log, "--prefiller", prefiller.url, "--decoder", decoder.url, *flags)
 
 
-def proxy_of(log, *flags, cwd=None):
+def proxy_of(log, *flags):
     port = free_port()
     command = [sys.executable, "-m", "pdtransfer", "proxy", "--port", port, *flags]
-    return Process(command, port, log, cwd=cwd)
+    return Process(command, port, log)
 
 
 def doctor(prefiller, decoder):

@@ -4,7 +4,6 @@ import threading
 from unittest import mock
 
 import pytest
-from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
 from pdtransfer import ConfigError, PDConfig
@@ -12,6 +11,7 @@ from pdtransfer.integrations.vllm.scheduler import cache_store
 from pdtransfer.integrations.vllm.settings import gpu_bytes, load_config
 from pdtransfer.memory.stream import Stream
 from tests.kit import WAIT_S, prompt, until
+from tests.vllm.files import adapter
 from tests.vllm.flows import waiting_for
 from tests.vllm.rig import (
     CHUNK,
@@ -273,17 +273,12 @@ def test_an_abort_lets_go_of_the_hit(engine, site, loading):
     site.holds(6)
 
 
-def test_nothing_crosses_a_salt_an_adapter_a_dtype_or_an_override(engine, site):
+def test_nothing_crosses_a_salt_an_adapter_a_dtype_or_an_override(engine, site, tmp_path):
     one = engine(settings=site.settings())
-    for fields in [{}, {"cache_salt": "a"}, {"lora_request": LoRARequest("a", 1, "/a")}]:
+    for fields in [{}, {"cache_salt": "a"}, adapter(tmp_path, 1.0)]:
         assert [computed(one, **fields), computed(one, **fields)] == [200, TAIL]
     for options in [{"kv_dtype": "fp8"}, {"hf_overrides": {"sliding_window": 64}}]:
         assert computed(engine(settings=site.settings(), **options)) == 200
-
-
-def test_a_miss_is_counted_once_though_two_names_are_tried(engine, site):
-    computed(engine(settings=site.settings()))
-    assert site.server.stats().missed_chunks == 6
 
 
 def reset(engine):

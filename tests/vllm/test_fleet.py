@@ -1,4 +1,4 @@
-"""Real servers that differ: in their weights, their folders, their ranks or their release."""
+"""Real servers that differ: in their weights, their folders or their ranks."""
 
 import shutil
 
@@ -6,10 +6,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.kit import prompt, until
-from tests.releases.build import RELEASES, built
 from tests.vllm import servers
 from tests.vllm.flows import FLOWS, held
-from tests.vllm.servers import CHUNK, Server, assert_same, cache_server, fresh_id
+from tests.vllm.servers import CHUNK, Server, assert_same, fresh_id
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.servers]
 
@@ -62,40 +61,6 @@ def test_weights_decide_who_pairs_and_paths_do_not(tiny_model, tmp_path):
             until(copy.reset, "a reset of the prefix cache")
             servers.routing(proxy, new)
             check_transfer(held, copy, new, tokens())
-
-
-@pytest.mark.parametrize("commit", RELEASES)
-def test_a_release_pairs_with_todays_code_and_its_store_is_read(tiny_model, tmp_path, commit):
-    flags = "--no-enable-prefix-caching", "--disable-hybrid-kv-cache-manager"
-    release, stored = built(commit), tokens()
-    with cache_server(tmp_path / "store", tmp_path / "cache.log", cwd=release) as cache:
-        options = {"pd_cache_address": cache.address}
-        with (
-            Server(tiny_model, tmp_path / "old.log", *flags, cwd=release, **options) as old,
-            Server(tiny_model, tmp_path / "new.log", *flags, **options) as new,
-        ):
-            cache.ready(), old.ready(), new.ready()
-            assert [", weights " in each.log.read_text() for each in (old, new)] == [False, True]
-            for flow in FLOWS:
-                check_transfer(flow, old, new, tokens())
-                check_transfer(flow, new, old, tokens())
-
-            expected = old.complete(stored)
-            until(lambda: old.is_clean() and not cache.metric("pdtransfer_cache_unwritten_chunks"))
-            cache.kill()
-            cache.cwd = None  # today's server, on the release's files
-            cache.start()
-            cache.ready()
-
-            def from_disk():
-                return cache.metric("pdtransfer_cache_hit_chunks_total", tier="disk")
-
-            servers.reconnected(new)
-            until(new.is_clean)
-            read, computed = from_disk(), new.computed()
-            assert_same(new.complete(stored), expected)
-            assert from_disk() == read + LENGTH // CHUNK
-            assert until(lambda: new.computed() - computed) == LENGTH % CHUNK
 
 
 def test_data_parallel_ranks_behind_one_url_use_the_streamed_flow(tiny_model, tmp_path):

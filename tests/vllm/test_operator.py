@@ -68,7 +68,7 @@ def test_a_firewalled_data_path_is_found_before_traffic(pair, tmp_path):
             # Behind another router, the sender's own verdict ends the decoder's wait.
             ids = tokens()
             params = hold(prefiller, ids)
-            assert decoder.post(ids, params).status_code == 500
+            assert_same(decoder.complete(ids, params), decoder.alone(ids))
             until(lambda: re.search(f"{params['pd_req_id']}.*is down", prefiller.log.read_text()))
         check_transfers(proxy, decoder)
 

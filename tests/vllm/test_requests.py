@@ -4,15 +4,17 @@ from unittest import mock
 
 import pytest
 import torch
+from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
-from vllm.v1.request import RequestStatus
+from vllm.v1.request import Request, RequestStatus
 
-from pdtransfer.integrations.vllm.scheduler.prompts import extras_of
+from pdtransfer.integrations.vllm.scheduler.prompts import extras_of, identify, transferred_tokens
 from pdtransfer.integrations.vllm.staged_flag import flag_writer
 from pdtransfer.model.keys import KeySpace
 from pdtransfer.model.layout import KVGroup, Layout
 from tests.kit import HOST, Proxy, prompt, until
+from tests.vllm.files import adapter
 from tests.vllm.flows import waiting_for
 from tests.vllm.rig import (
     CHUNK,
@@ -155,13 +157,12 @@ def test_a_load_that_nobody_sends_ends_in_a_recompute(engine):
     assert decode(decoder, decoder, TOKENS, waiting_for("r")) == len(TOKENS)
 
 
-def test_the_fail_policy_is_warned_of_and_obeyed(engine, caplog):
+def test_a_failed_transfer_is_computed_under_vllms_default_policy_too(engine):
     decoder = engine(policy="fail", settings={"pd_progress_timeout_sec": 0.2})
-    assert "kv_load_failure_policy" in caplog.text
     request = decoder.add(TOKENS, waiting_for("r"))
-    run(request, decoder)
-    assert request.status == RequestStatus.FINISHED_ERROR
     settle(decoder)
+    assert request.status == RequestStatus.FINISHED_LENGTH_CAPPED
+    assert decoder.computed[request.request_id] == len(TOKENS)
 
 
 def test_a_shorter_prompt_under_the_same_id_is_not_taken_for_the_whole(engine):
@@ -234,25 +235,26 @@ def test_a_lookup_takes_the_least_over_the_ranks(engine, proxy):
     assert decode(prefiller, decoder, TOKENS, None) == len(TOKENS) - 2 * CHUNK
 
 
-@pytest.mark.parametrize(
-    "fields", [{"cache_salt": "a"}, {"lora_request": LoRARequest("a", 1, "/adapters/a")}]
-)
-def test_kv_loads_only_under_its_own_salt_and_adapter(engine, fields):
+def test_kv_loads_only_under_its_own_salt_and_adapter(engine, tmp_path):
     prefiller, decoder = engine(), engine()
-    assert decode(prefiller, decoder, TOKENS, hold(prefiller, TOKENS, **fields)) == len(TOKENS)
-    assert transfer(prefiller, decoder, TOKENS, **fields) == 1
+    for fields in ({"cache_salt": "a"}, adapter(tmp_path, 1.0)):
+        assert decode(prefiller, decoder, TOKENS, hold(prefiller, TOKENS, **fields)) == len(TOKENS)
+        assert transfer(prefiller, decoder, TOKENS, **fields) == 1
 
 
-def test_keys_cover_all_that_decides_the_kv():
-    def image(identifier, offset=3, length=4):
-        place = PlaceholderRange(offset=offset, length=length)
-        return {"mm_features": [MultiModalFeatureSpec(None, "image", identifier, place)]}
+def image(name, offset=3, length=4, processor="p"):
+    """Return a request's fields, as the API process gives them for an image that it has hashed."""
+    place = PlaceholderRange(offset=offset, length=length)
+    return {
+        "mm_features": [MultiModalFeatureSpec(None, "image", name, place, mm_hash=name)],
+        "trace_headers": processor and {"pdtransfer-media": processor},
+    }
 
+
+def test_keys_cover_all_that_decides_the_kv(tmp_path):
     def key(**fields):
-        absent = dict.fromkeys(
-            ["prompt_embeds", "prompt_is_token_ids", "lora_request", "cache_salt"]
-        )
-        request = mock.Mock(**absent | {"mm_features": []} | fields)
+        request = Request("r", TOKENS, SamplingParams(), None, **fields)
+        assert identify(request) is None
         space = KeySpace(Layout("m", CHUNK, (KVGroup((0,), 1, 1, 2, "float16", 16),)))
         return space.prompt(TOKENS, extras_of(request)).key(1, CHUNK)
 
@@ -261,13 +263,14 @@ def test_keys_cover_all_that_decides_the_kv():
         {},
         {"cache_salt": "a"},
         {"cache_salt": "b"},
-        {"lora_request": LoRARequest("a", 1, "/adapters/a")},
-        {"lora_request": LoRARequest("b", 1, "/adapters/a")},
-        {"lora_request": LoRARequest("a", 1, "/adapters/b")},
+        adapter(tmp_path / "a", 1.0),
+        adapter(tmp_path / "b", 2.0),
+        {"lora_request": LoRARequest("a", 1, str(tmp_path / "a"), is_3d_lora_weight=True)},
         image("0" * 64),
         image("0" * 63 + "1"),
         image("0" * 64, offset=4),
         image("0" * 64, length=5),
+        image("0" * 64, processor="another"),
         {"prompt_embeds": embeds},
         {"prompt_embeds": embeds + 1},
         {"prompt_embeds": embeds, "prompt_is_token_ids": [True] * 200},
@@ -275,6 +278,24 @@ def test_keys_cover_all_that_decides_the_kv():
     keys = [key(**fields) for fields in variants]
     assert len(set(keys)) == len(variants)
     assert keys == [key(**fields) for fields in variants]
+
+
+@pytest.mark.parametrize("fields", [image("a uuid", processor=None), {"resumable": True}])
+def test_a_request_that_cannot_be_identified_has_nothing_to_share(fields):
+    request = Request("r", TOKENS, SamplingParams(), None, **fields)
+    assert identify(request) and transferred_tokens(request, has_state=False) == 0
+
+
+@pytest.mark.parametrize("unknown_to", ["prefiller", "decoder", "both"])
+def test_nobody_waits_for_a_request_that_cannot_be_identified(engine, proxy, tmp_path, unknown_to):
+    prefiller, decoder = engine(), engine()
+    known = adapter(tmp_path, 1.0)
+    unknown = {"lora_request": LoRARequest("policy", 1, "/on/another/host")}
+    spec = decoder.spec("s", flow="streamed", proxy_host=HOST, proxy_port=proxy.port)
+    prefiller.add(TOKENS, {"disagg_spec": spec}, **known if unknown_to == "decoder" else unknown)
+    fields = known if unknown_to == "prefiller" else unknown
+    assert decode(prefiller, decoder, TOKENS, waiting_for("s"), **fields) == len(TOKENS)
+    assert proxy.next()["req_id"] == "s"
 
 
 def test_an_engine_whose_sender_has_died_stops_too(engine, monkeypatch):

@@ -4,9 +4,11 @@ import contextlib
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from vllm.v1.request import RequestStatus
 
 from tests.kit import HOST, Proxy, prompt, until
+from tests.vllm.files import edit
 from tests.vllm.flows import waiting_for
 from tests.vllm.rig import (
     CHUNK,
@@ -28,16 +30,24 @@ CACHING = {"enable_prefix_caching": True}
 
 
 def change_unseen(*engines):
-    """New weights by a way that vLLM does not offer, such as a worker extension."""
+    """New weights by a way that passes none of vLLM's calls, such as a trainer's own writes."""
     for engine in engines:
         for rank in engine.ranks:
-            rank.worker.version += 1
+            rank.worker.change()
 
 
-def push(*engines):
+def push(*engines, by=1, version=None):
     for engine in engines:
         engine.rpc("start_weight_update")
+        engine.rpc("change", by)
         engine.rpc("finish_weight_update")
+        if version:
+            engine.core.set_weight_version(version)
+        settle(engine)
+
+
+def halves(engine, **options):
+    return engine(dict.fromkeys(NAMES, full(heads=1)), tp=2, **options)
 
 
 def stage(prefiller, decoder, tokens=TOKENS):
@@ -90,7 +100,125 @@ def test_engines_pair_again_once_both_have_had_an_update(engine, first, caplog):
         assert transfer(*engines, prompt(seed + 1, 200)) == 200
         push(engines[1 - first])
         assert transfer(*engines, prompt(seed, 200)) == 1
-    assert "weight updates is" in caplog.text
+    assert "weights is checksum" in caplog.text
+
+
+def test_unlike_updates_do_not_pair(engine):
+    prefiller, decoder = engine(), engine()
+    push(prefiller, by=1)
+    push(decoder, by=2)
+    assert transfer(prefiller, decoder, TOKENS) == 200
+    push(prefiller, by=1)
+    assert transfer(prefiller, decoder, TOKENS) == 1
+
+
+def test_a_weight_version_pairs_any_split_until_the_next_update(engine, site):
+    engines = engine(settings=site.settings()), halves(engine)
+    push(*engines, version="1")
+    assert transfer(*engines, TOKENS) == 1
+    push(engines[0])
+    assert transfer(*engines, prompt(1, 200)) == 200
+    push(engines[1])
+    assert transfer(*engines, prompt(2, 200)) == 200
+    for each, version in zip(engines, "23", strict=True):
+        each.core.set_weight_version(version)
+    assert transfer(*engines, prompt(3, 200)) == 200
+    engines[1].core.set_weight_version("2")
+    assert transfer(*engines, prompt(4, 200)) == 1
+
+    other_job = engine(settings=site.settings())
+    push(other_job, by=7, version="1")
+    assert computed(other_job) == 200
+
+
+def test_a_version_does_not_pass_to_an_update_that_follows_it_at_once(engine):
+    prefiller, decoder = engine(), engine()
+    push(prefiller, version="1")
+    decoder.rpc("change")
+    decoder.core.set_weight_version("1")
+    decoder.rpc("change")
+    assert transfer(prefiller, decoder, TOKENS) == 200
+
+
+def test_an_update_that_no_checksum_covers_pairs_only_by_its_version(engine, site):
+    def balance_experts(vllm):
+        vllm.parallel_config.enable_eplb = True
+
+    engines = [engine(settings=site.settings(), configure=balance_experts) for _ in range(2)]
+    push(*engines, by=0)
+    assert transfer(*engines, TOKENS) == 200
+    site.holds(0)
+    push(*engines, version="2")
+    assert transfer(*engines, TOKENS) == 1
+
+
+@pytest.mark.parametrize("how", ["a worker extension", "direct writes and a reset"])
+def test_weights_that_change_by_other_means_get_no_old_kv(engine, site, how):
+    changed, unchanged = (engine(settings=site.settings(), **CACHING) for _ in range(2))
+    assert computed(changed) == 200
+    if how == "a worker extension":
+        changed.rpc("change")
+    else:
+        change_unseen(changed)
+        assert changed.scheduler.reset_prefix_cache()
+    assert computed(changed) == 200
+    assert transfer(changed, unchanged, prompt(1, 200)) == 200
+    assert computed(unchanged) == TAIL
+
+
+def test_new_weights_on_one_rank_keep_every_rank_from_saving(engine, site):
+    one = halves(engine, settings=site.settings(), max_num_batched_tokens=CHUNK)
+    request = one.add(TOKENS)
+    step_until(lambda: request.num_computed_tokens, one)
+    site.holds(2)
+    one.ranks[1].worker.change(which=1)  # The rig's bytes stay, or it would fault the KV in use.
+    one.rpc("change", 0)
+    settle(one)
+    site.holds(2)
+
+
+def test_a_call_that_changes_no_weight_costs_no_kv(engine, site):
+    one = engine(settings=site.settings(), max_num_batched_tokens=CHUNK, **CACHING)
+    request = one.add(TOKENS)
+    step_until(lambda: request.num_computed_tokens, one)
+    one.rpc("change", 0)
+    settle(one)
+    site.holds(6)
+    assert computed(one) == TAIL and not one.cache["loaded_tokens"]
+
+
+@pytest.mark.parametrize("sleeps", [False, True], ids=["pause", "sleep"])
+def test_an_engine_that_rests_deletes_nothing_and_keeps_its_cache(engine, site, sleeps):
+    def rest(by):
+        one.core._reset_caches()
+        if sleeps:
+            one.rpc("sleep")
+            settle(one)
+        one.rpc("change", by)
+        one.rpc("wake_up")
+
+    one, other = (engine(settings=site.settings(), **CACHING) for _ in range(2))
+    assert computed(one) == 200
+    rest(by=0)
+    assert computed(one) == TAIL
+    rest(by=1)
+    assert [computed(one), computed(other)] == [200, TAIL]
+
+
+def test_reloaded_weights_are_known_by_their_new_files(engine, site, copy):
+    one = engine(settings=site.settings())
+    assert computed(one) == 200
+    one.rpc("reload_weights", None, str(edit(copy)))
+    assert computed(one) == 200
+    assert computed(halves(engine, model=copy, version=1, settings=site.settings())) == TAIL
+
+
+def test_a_reload_of_some_tensors_is_not_known_by_its_files(engine, copy):
+    save_file({"model.norm.weight": torch.ones(128)}, copy / "model.safetensors")
+    engines = engine(version=1), engine(version=2)
+    for each in engines:
+        each.rpc("reload_weights", None, str(copy))
+    assert transfer(*engines, TOKENS) == 200
 
 
 def test_half_replaced_weights_pair_with_nobodys(engine):
@@ -119,8 +247,7 @@ def test_the_cache_serves_nothing_from_before_an_update(engine, site, tp):
     assert computed(one) == 200
     push(one)
     assert [computed(one), computed(one), computed(unchanged)] == [200, TAIL, TAIL]
-    change_unseen(other_job)
-    push(other_job)
+    push(other_job, by=2)
     assert computed(other_job) == 200
 
 
@@ -131,10 +258,12 @@ def test_an_update_under_a_running_request_empties_the_prefix_cache_and_ends_its
     request = one.add(TOKENS, max_tokens=80)
     step_until(lambda: request.num_output_tokens > 5, one)
     site.holds(6)
-    one.rpc("finish_weight_update")  # the rig's bytes stay, or it would fault the old KV in use
+    one.rpc("change", 1, 1)  # The rig's bytes stay, or it would fault the old KV in use.
     settle(one)
     site.holds(6)
     assert computed(one) == 200
+    # What the request computed from its old KV is not in vLLM's prefix cache either.
+    assert computed(one, list(request.all_token_ids)) == 280 - 192
 
 
 def test_a_hit_that_was_found_before_an_update_is_not_loaded(engine, site):
@@ -145,7 +274,6 @@ def test_a_hit_that_was_found_before_an_update_is_not_loaded(engine, site):
         one.step()
     until(lambda: site.server.stats().pinned_chunks)
     push(one)
-    settle(one)
     assert one.computed[request.request_id] == 200
 
 
@@ -156,7 +284,7 @@ def test_a_hit_that_is_loading_during_an_update_is_computed_again(engine, site, 
     with stalled(one):
         request = one.add(TOKENS)
         step_until(lambda: request.status == RequestStatus.WAITING_FOR_REMOTE_KVS, one)
-        push(one)
+        one.rpc("reload_weights", [])
     settle(one)
     assert one.computed[request.request_id] == 200
 

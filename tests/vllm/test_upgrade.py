@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.kit import prompt, until
-from tests.releases.build import RELEASES, built
 from tests.vllm import servers
 from tests.vllm.servers import Server, assert_same, fresh_id
 
@@ -42,9 +41,9 @@ def moves_kv(prefiller, decoder):
     until(lambda: decoder.loaded() > loaded + 1000, "loads")
 
 
-@pytest.mark.parametrize("commit", RELEASES)
-def test_each_engine_and_the_proxy_are_replaced_and_no_request_fails(tiny_model, tmp_path, commit):
-    release, listing = built(commit), tmp_path / "engines.yaml"
+@pytest.mark.long
+def test_each_engine_and_the_proxy_are_replaced_and_no_request_fails(tiny_model, tmp_path):
+    listing = tmp_path / "engines.yaml"
 
     def list_engines(prefillers, decoders):
         sides = {"prefillers": prefillers, "decoders": decoders}
@@ -52,25 +51,23 @@ def test_each_engine_and_the_proxy_are_replaced_and_no_request_fails(tiny_model,
         (tmp_path / "new").write_text(text)
         (tmp_path / "new").replace(listing)
 
-    def start_proxy(name, cwd=None):
+    def start_proxy(name):
         flags = "--engines", listing, "--health-interval", 0.5
-        return stack.enter_context(servers.proxy_of(tmp_path / name, *flags, cwd=cwd))
+        return stack.enter_context(servers.proxy_of(tmp_path / name, *flags))
 
     with contextlib.ExitStack() as stack:
         old, new = (
             [
-                stack.enter_context(
-                    Server(tiny_model, tmp_path / f"{age}{role}", role=role, cwd=cwd)
-                )
+                stack.enter_context(Server(tiny_model, tmp_path / f"{age}{role}", role=role))
                 for role in ("kv_producer", "kv_consumer")
             ]
-            for age, cwd in (("old", release), ("new", None))
+            for age in ("old", "new")
         )
         for server in old + new:
             server.ready()
         running = [[old[0]], [old[1]]]
         list_engines(*running)
-        first = servers.routing(start_proxy("first", release))
+        first = servers.routing(start_proxy("first"))
         expected = [old[1].alone(ids) for ids in PROMPTS]
         with contextlib.closing(Clients(first, expected)) as clients:
             moves_kv(*old)

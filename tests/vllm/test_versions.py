@@ -11,7 +11,7 @@ from pdtransfer.integrations.vllm.connector import PDTransferConnector
 from tests.kit import prompt
 from tests.vllm.flows import waiting_for
 
-SENTENCE = "PDTransferConnector supports vLLM 0.32 to 0.35, and vLLM"
+SENTENCE = "PDTransferConnector supports vLLM 0.32 to 0.36, and vLLM"
 
 
 def test_a_name_that_has_moved_stops_the_connector_and_not_the_plugin():

@@ -8,12 +8,14 @@ from unittest import mock
 import torch
 import vllm as package
 from vllm.v1 import kv_cache_interface as kv
+from vllm.v1.core import kv_cache_utils as utils
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 
 VERSION = package.__version_tuple__[:2]
 HAS_MANAGERS = hasattr(kv, "ManagerConfig")  # from 0.35
+ALIGNS_STATES = "state_alignment" in kv.MambaSpec.__dataclass_fields__  # in 0.35 alone
 _PLANNING = "vllm.v1.core.kv_cache_planning"  # from 0.33
 
 
@@ -33,7 +35,9 @@ def attention(kind, block=16, policy=None, heads=2, width=8, dtype=torch.bfloat1
 def state(block, caches_prefixes, drafts, alignment, **fields):
     policy = {"num_speculative_blocks": drafts}
     if HAS_MANAGERS:
-        policy["enable_prefix_caching"], fields["state_alignment"] = caches_prefixes, alignment
+        policy["enable_prefix_caching"] = caches_prefixes
+        if ALIGNS_STATES:
+            fields["state_alignment"] = alignment
     elif "mamba_cache_mode" in kv.MambaSpec.__dataclass_fields__:
         policy["mamba_cache_mode"] = "align" if caches_prefixes else "none"
     else:
@@ -57,16 +61,20 @@ def sliding_window_of(layer):
 
 
 def plan_caches(vllm, stages):
+    """Return the scheduler's cache config, and each stage's."""
     memory = [1 << 30] * len(stages)
     if not HAS_MANAGERS:
         managers.register_all_kvcache_specs(vllm)
-    if not find_spec(_PLANNING):
-        return import_module("vllm.v1.core.kv_cache_utils").get_kv_cache_configs(
-            vllm, stages, memory
-        )
-    planning = import_module(_PLANNING)
-    groups = planning.get_global_kv_cache_groups(vllm, stages)
-    return planning.get_kv_cache_configs(vllm, stages, memory, groups)
+    if find_spec(_PLANNING):
+        planning = import_module(_PLANNING)
+        groups = planning.get_global_kv_cache_groups(vllm, stages)
+        if VERSION >= (0, 36):
+            with mock.patch.object(vllm.parallel_config, "pipeline_parallel_size", len(stages)):
+                return planning.plan_kv_cache(vllm, stages, memory, groups)
+        caches = planning.get_kv_cache_configs(vllm, stages, memory, groups)
+    else:
+        caches = utils.get_kv_cache_configs(vllm, stages, memory)
+    return utils.generate_scheduler_kv_cache_config(caches), caches
 
 
 def scheduler(*arguments):

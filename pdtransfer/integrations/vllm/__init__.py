@@ -7,6 +7,7 @@ import os
 from importlib import import_module
 
 from pdtransfer.config import keys
+from pdtransfer.errors import ConfigError
 from pdtransfer.integrations.vllm import hooks
 
 
@@ -16,7 +17,8 @@ def register() -> None:
     name = hooks.CONNECTOR
     with contextlib.suppress(ValueError):  # vLLM may load its plugins twice in one process
         KVConnectorFactory.register_connector(name, f"{__name__}.connector", name)
-    with contextlib.suppress(ImportError):  # in a vLLM that old, only the connector should fail
+    # In a vLLM that does not fit, only an engine that uses the connector should fail, and it does.
+    with contextlib.suppress(ImportError, ConfigError):
         hooks.install()
     if keys.parse("enable_pd", os.environ.get("PDTRANSFER_LMCACHE"), "$PDTRANSFER_LMCACHE"):
         import_module("pdtransfer.integrations.lmcache").register()

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import inspect
 import logging
+import os
 import re
 from array import array
 from collections.abc import Iterator, Mapping
@@ -20,7 +21,7 @@ from pdtransfer.errors import ConfigError
 
 log = logging.getLogger("pdtransfer.vllm")
 
-_OLDEST, _NEWEST = (0, 32), (0, 35)
+_OLDEST, _NEWEST = (0, 32), (0, 36)
 _SUPPORTED = "vLLM {}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
 _VERSION = tuple(map(int, re.findall(r"\d+", vllm.__version__)[:2]))
 _IS_SUPPORTED = _OLDEST <= _VERSION <= _NEWEST
@@ -59,6 +60,7 @@ with starting():
     )
     from vllm.distributed.parallel_state import get_pp_group, get_tp_group
     from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP
     from vllm.platforms import current_platform
     from vllm.sampling_params import SamplingParams
     from vllm.v1 import kv_cache_interface as specs
@@ -178,12 +180,20 @@ def unknown_kind(group: CacheGroup, layer: str) -> str | None:
     else:
         known = [specs.FullAttentionSpec, specs.SlidingWindowSpec, specs.SlidingWindowMLASpec]
     known += [MLAAttentionSpec, MambaSpec]
-    return next((x.__name__ for x in kinds if x not in known), None)
+    # FlashInfer's subclass, from 0.36, only describes its page. It cannot be imported without it.
+    unknown = [x.__name__ for x in kinds if x not in known and x.__name__ != "NVFP4AttentionSpec"]
+    return unknown[0] if unknown else None
 
 
 def marked_draft_layers(layers: Mapping[str, object]) -> set[str]:
     """The layers that vLLM says are a draft model's. It says so from 0.35 on."""
     return {name for name, layer in layers.items() if getattr(layer, "is_draft_layer", False)}
+
+
+def apply_model_rules(vllm: VllmConfig) -> None:
+    """Change a config as vLLM does for the model's architecture."""
+    if rules := MODELS_CONFIG_MAP.get(vllm.model_config.architecture):
+        rules.verify_and_update_config(vllm)
 
 
 # ---- requests and steps
@@ -217,6 +227,12 @@ def drop_last_token(request: Request, vllm: VllmConfig, hash_block_size: int) ->
         del request.block_hashes[request.num_prompt_tokens // hash_block_size :]
 
 
+def keep_out_of_prefix_cache(request: Request) -> None:
+    """Give a request hashes that no other has, from which those of its later blocks follow."""
+    request.cache_salt = os.urandom(16).hex()
+    request.block_hashes[:] = [os.urandom(len(each)) for each in request.block_hashes]
+
+
 def end_after_prefill(request: Request) -> None:
     request.max_tokens = 1
     if request.sampling_params and request.sampling_params.min_tokens:
@@ -240,18 +256,20 @@ def forbid_cascade_attention(output: SchedulerOutput) -> None:
 _USED_OF_A_REQUEST = f"""request_id status all_token_ids output_token_ids num_tokens is_finished
     num_prompt_tokens num_output_tokens num_computed_tokens num_preemptions kv_transfer_params
     mm_features prompt_embeds prompt_is_token_ids lora_request cache_salt arrival_time
-    prompt_token_ids _all_token_ids block_hashes max_tokens sampling_params {_SKIPS}"""
+    prompt_token_ids _all_token_ids block_hashes max_tokens sampling_params resumable
+    trace_headers {_SKIPS}"""
 _USED = {
     SchedulerOutput: "num_scheduled_tokens preempted_req_ids kv_connector_block_state",
     KVConnectorOutput: "finished_recving kv_connector_worker_meta",
-    KVConnectorTransferResults: "finished_recving failed_recving",
+    KVConnectorTransferResults: "finished_recving",
     KVCacheManager: "free evict_blocks reset_prefix_cache",
     KVCacheBlocks: "get_block_ids",
     BlockPool: "touch free_blocks",
     RequestStatus: "FINISHED_ABORTED FINISHED_ERROR PREEMPTED WAITING_FOR_REMOTE_KVS",
     CacheHitSource: "HOST P2P",
 }
-_NEWER_HOOKS = {"may_load_async", "supports_transfer_polling"}  # from 0.34, and from 0.35
+# vLLM calls these from 0.34, 0.35 and 0.36 on.
+_NEWER_HOOKS = {"may_load_async", "supports_transfer_polling", "has_unordered_loads"}
 
 
 def check_interface(connector: type) -> None:

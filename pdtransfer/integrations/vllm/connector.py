@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from pdtransfer.errors import ConfigError
 from pdtransfer.integrations.vllm import compat, hooks, support
 from pdtransfer.integrations.vllm.compat import (
     CacheHitSource,
@@ -18,8 +19,8 @@ from pdtransfer.integrations.vllm.compat import (
     get_pp_group,
     get_tp_group,
 )
-from pdtransfer.integrations.vllm.identity.facts import fingerprint
-from pdtransfer.integrations.vllm.identity.loaded import Loaded
+from pdtransfer.integrations.vllm.identity.migration import earlier_fingerprints
+from pdtransfer.integrations.vllm.identity.rank import RankIdentity
 from pdtransfer.integrations.vllm.metrics import Exporter, Snapshots
 from pdtransfer.integrations.vllm.orders import CACHE, Blocks, Greeting, Orders, WorkerReport
 from pdtransfer.integrations.vllm.scheduler.planner import Planner
@@ -51,9 +52,11 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
         support.check(vllm_config, kv_cache_config)
         self._vllm, self._kv_cache = vllm_config, kv_cache_config
         self._config = load_config(vllm_config)
+        support.check_transfer(vllm_config.kv_transfer_config, self._config)
         if uses_cache(self._config):
             support.check_cacheable(vllm_config, kv_cache_config)
         self._owes_greeting = False
+        self._question = 0
 
     # ---- the scheduler
 
@@ -125,6 +128,11 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
     def supports_transfer_polling(self) -> bool:
         return True
 
+    @property
+    def has_unordered_loads(self) -> bool:
+        """Each of our loads waits for an event on the engine's stream."""
+        return False
+
     @compat.starting()
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         config, tp, pp = self._config, get_tp_group(), get_pp_group()
@@ -133,36 +141,28 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
             self._vllm, self._kv_cache, kv_caches, ranks, current_platform.is_cuda()
         )
         if hooks.loaded is None:
-            log.warning(
-                "pdtransfer's plugin did not run in this worker, so vLLM has left no memory for "
-                "the pools, and weight updates go unseen: install pdtransfer, and list it in "
-                "VLLM_PLUGINS if that is set"
+            hooks.install()  # If vLLM lacks something that the plugin needs, this names it.
+            raise ConfigError(
+                "pdtransfer's plugin did not run in this worker, so a change of weights would go "
+                "unseen: install pdtransfer with pip, and list it in VLLM_PLUGINS if that is set"
             )
-        self._tensors, self._loaded = tensors, hooks.loaded or Loaded()
-        self._facts_of_reload: dict[int, dict[str, str]] = {}
-        self._identify()
+        self._tensors = tensors
+        self._loaded = hooks.loaded
+        self._identity = RankIdentity(self._vllm, tensors, self._loaded)
+        self._earlier_fingerprints = []
+        if config.pd_cache_migrate and uses_cache(config):
+            model_id = config.pd_model_id
+            self._earlier_fingerprints = earlier_fingerprints(self._vllm, model_id, tensors.traits)
         self._loaded.make_room()
         # Who turns prefix caching off wants no KV reused, so the pool keeps none either.
         reuse = self._vllm.cache_config.enable_prefix_caching
         peers = PeerAccess(config, tensors, self._loaded, self._identity.facts, reuse)
         self.worker = Worker(peers, tensors)
         self._loaded.listeners.append(self._weights_changed)
-        weights = self._identity.facts["weights"]
-        log.info(
-            "rank %d of %r, weights %s, listens at %s",
-            *(ranks.rank, tensors.model, weights, peers.ports),
-        )
-
-    def _identify(self) -> None:
-        """The weights' files are read at the start, and again only when vLLM has reloaded them."""
-        reloads, tensors = self._loaded.reloads, self._tensors
-        if reloads not in self._facts_of_reload:
-            facts = fingerprint(self._vllm, self._config.pd_model_id, tensors.traits)
-            self._facts_of_reload = {reloads: facts}
-        self._identity = self._loaded.identity(tensors.model, self._facts_of_reload[reloads])
+        log.info("rank %d of %r listens at %s", ranks.rank, tensors.model, peers.ports)
 
     def _weights_changed(self) -> None:
-        self._identify()
+        self._identity.renew()
         self.worker.reset(self._identity.facts)
         self._owes_greeting = True
 
@@ -172,9 +172,14 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
     def bind_connector_metadata(self, connector_metadata: Orders) -> None:
         super().bind_connector_metadata(connector_metadata)
         if address := connector_metadata.cache_address:
-            ours = self._config, self._tensors, self._loaded, self._identity.facts
-            self.worker.accesses[CACHE] = CacheAccess(*ours, address)
-        self._owes_greeting |= connector_metadata.greet
+            access = CacheAccess(self._config, self._tensors, self._loaded, self._identity, address)
+            self.worker.accesses[CACHE] = access
+        if connector_metadata.question:
+            self._question = connector_metadata.question
+            self._owes_greeting = True
+            self._loaded.verify()
+        if connector_metadata.naming and self._identity.take(connector_metadata.naming):
+            self.worker.reset(self._identity.facts)
         self.worker.begin_step(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
@@ -200,10 +205,18 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
     def build_connector_worker_meta(self) -> WorkerReport | None:
         report = self.worker.report()
         if self._owes_greeting:
-            ranks, cache = self._tensors.ranks, self.worker.accesses.get(CACHE)
-            layout = cache.client.layout if isinstance(cache, CacheAccess) else None
-            ports, self._owes_greeting = self.worker.peers.ports, False
-            report.greetings = [Greeting(ranks.rank, ranks.world, ports, self._identity, layout)]
+            self._owes_greeting = False
+            cache = self.worker.accesses.get(CACHE)
+            greeting = Greeting(
+                rank=self._tensors.ranks.rank,
+                world=self._tensors.ranks.world,
+                question=self._question,
+                ports=self.worker.peers.ports,
+                identity=self._identity.own,
+                layout=cache.client.layout if isinstance(cache, CacheAccess) else None,
+                earlier_fingerprints=self._earlier_fingerprints,
+            )
+            report.greetings = [greeting]
         return None if report == WorkerReport() else report
 
     # ---- either

@@ -1,15 +1,20 @@
 """The events that vLLM tells no connector of. Here alone, its own methods are wrapped to see them.
 
+- The API process names a request's media: only a hash of its content may be a key.
 - A worker starts: our pools must take their GPU memory before vLLM sizes its cache from the rest.
-- A worker's weights or LoRA adapters change: KV from before must not be served.
-- The prefix cache is reset without `reset_connector`.
+- A worker's weights or LoRA adapters change, or may have: KV from before must not be served.
+- The prefix cache is reset without `reset_connector`, or with it only because the engine pauses.
+
+A vLLM that lacks one of these methods is refused, since the event would go unseen.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
+
+from pdtransfer.errors import ConfigError
 
 if TYPE_CHECKING:
     from vllm.config import KVTransferConfig
@@ -17,26 +22,31 @@ if TYPE_CHECKING:
     from pdtransfer.integrations.vllm.identity.loaded import Loaded
 
 CONNECTOR = "PDTransferConnector"
+_WATCHERS = "pd_watchers"  # It is an attribute of the scheduler's KV cache manager.
 
 # What this process's worker has loaded. Like vLLM's own connector, there is one for a process.
 loaded: Loaded | None = None
 
 
+class EngineWatcher(Protocol):
+    is_pausing: bool
+
+    def will_reset_prefix_cache(self) -> None: ...
+    def has_reset_prefix_cache(self) -> None: ...
+    def has_called_workers(self) -> None: ...
+    def has_woken(self) -> None: ...
+    def has_weight_version(self, version: str) -> None: ...
+
+
 @functools.cache
 def install() -> None:
-    """From now on, watch each worker of this process whose engine uses our connector."""
+    """From now on, watch each part of this process that belongs to an engine with our connector."""
+    from vllm.renderers.base import BaseRenderer
+    from vllm.v1.engine.input_processor import InputProcessor
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-    def started(wrapper: Any) -> None:
-        global loaded
-        if settings := our_settings(wrapper.vllm_config.kv_transfer_config):
-            from pdtransfer.integrations.vllm.identity.loaded import Loaded  # it imports much
-
-            loaded = Loaded()
-            loaded.reserve(wrapper.worker.device, settings)
-            watch_worker(wrapper.worker, loaded)
-
-    _wrap(WorkerWrapperBase, "init_device", after=lambda _, wrapper: started(wrapper))
+    _watch_media(BaseRenderer, InputProcessor)
+    _wrap(WorkerWrapperBase, "init_device", after=lambda _, wrapper: _worker_started(wrapper))
 
 
 def our_settings(transfer: KVTransferConfig | None) -> list[KVTransferConfig]:
@@ -50,43 +60,180 @@ def our_settings(transfer: KVTransferConfig | None) -> list[KVTransferConfig]:
     return [ours for each in inner for ours in our_settings(type(transfer)(**each))]
 
 
-def watch_worker(worker: Any, loaded: Loaded) -> None:
-    def reloaded(_: object, weights_iterator: object = None, *args: Any, **kwargs: Any) -> None:
-        loaded.end_update(from_files=weights_iterator is None)
+# ---- the API process
 
-    def watch_adapters(*args: Any, **kwargs: Any) -> None:
+
+def _watch_media(renderer_class: Any, input_processor_class: Any) -> None:
+    from pdtransfer.integrations.vllm.identity import media
+
+    name_media = _method(renderer_class, "_process_mm_uuids")
+
+    def name_by_content(renderer: Any, data: Any, items: Any, uuids: Any, counter: str) -> Any:
+        """With its own caches off, vLLM would save the hashing and count the items instead."""
+        named = name_media(renderer, data, items, uuids, counter)
+        return uuids if our_settings(renderer.config.kv_transfer_config) else named
+
+    def rendered(
+        result: Any, renderer: Any, prompt: Any, mm_data: Any, mm_uuids: Any, *_: Any, **__: Any
+    ) -> None:
+        if our_settings(renderer.config.kv_transfer_config):
+            media.note_hashed(result, mm_data, mm_uuids or {})
+
+    def processed(
+        request: Any, processor: Any, request_id: str, prompt: Any, *_: Any, **__: Any
+    ) -> None:
+        if request.mm_features and our_settings(processor.vllm_config.kv_transfer_config):
+            media.pass_on(request, prompt, processor.model_config)
+
+    renderer_class._process_mm_uuids = name_by_content
+    _wrap(renderer_class, "_process_multimodal", after=rendered)
+    _wrap(input_processor_class, "process_inputs", after=processed)
+
+
+# ---- a worker
+
+
+def _worker_started(wrapper: Any) -> None:
+    global loaded
+    transfer = wrapper.vllm_config.kv_transfer_config
+    if not (settings := our_settings(transfer)):
+        return
+    # These import much, which the plugin should not.
+    from pdtransfer.integrations.vllm import support
+    from pdtransfer.integrations.vllm.identity.loaded import Loaded
+    from pdtransfer.integrations.vllm.settings import read_config
+
+    configs = [read_config(each) for each in settings]
+    for config in configs:  # Inside MultiConnector, ours never sees the outer settings.
+        support.check_transfer(transfer, config)
+    if wrapper.worker.device.type == "cpu":
+        _watch_packing()
+    loaded = Loaded(wrapper.worker, configs)
+    watch_worker(wrapper.worker, loaded)
+
+
+@functools.cache
+def _watch_packing() -> None:
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+
+    from pdtransfer.integrations.vllm.identity.parameters import note_before_packing
+
+    def will_pack(method: Any, layer: Any) -> None:
+        note_before_packing(layer)
+
+    _wrap(UnquantizedLinearMethod, "process_weights_after_loading", before=will_pack)
+
+
+def watch_worker(worker: Any, loaded: Loaded) -> None:
+    def has_loaded(*_: Any, **__: Any) -> None:
+        loaded.has_loaded()
         if manager := getattr(worker.model_runner, "lora_manager", None):
             loaded.adapter_ids = manager.list_adapters
-            _wrap(manager, "_load_adapter", after=lambda _, lora: loaded.adapter_loaded(lora))
+            _wrap(
+                manager,
+                "_load_adapter",
+                before=loaded.will_load_adapter,
+                after=lambda _, lora: loaded.has_loaded_adapter(lora),
+            )
 
-    _wrap(worker, "load_model", after=watch_adapters)
-    _wrap(worker, "reset_weights", before=loaded.begin_update)
-    _wrap(worker, "reload_weights", before=loaded.begin_update, after=reloaded)
+    def will_reload(
+        weights_iterator: object = None, weights_path: str | None = None, *_: Any, **__: Any
+    ) -> None:
+        loaded.begin_update()
+        loaded.will_load(weights_path)
+
+    def has_reloaded(_: object, weights_iterator: object = None, *__: Any, **___: Any) -> None:
+        loaded.end_update(from_files=weights_iterator is None)
+
+    _wrap(worker, "load_model", before=lambda *_, **__: loaded.will_load(), after=has_loaded)
+    _wrap(worker, "compile_or_warm_up_model", after=lambda _: loaded.has_warmed_up())
+    _wrap(worker, "reload_weights", before=will_reload, after=has_reloaded)
     _wrap(worker, "start_weight_update", after=lambda _: loaded.begin_update())
-    _wrap(worker, "start_draft_weight_update", after=lambda _: loaded.begin_update(draft=True))
+    _wrap(worker, "start_draft_weight_update", after=lambda _: loaded.begin_update())
     _wrap(worker, "finish_weight_update", after=lambda _: loaded.end_update(from_files=False))
+    _wrap(worker, "sleep", before=lambda *_, **__: loaded.will_sleep())
+    _wrap(worker, "wake_up", after=lambda _, tags=None: loaded.has_woken(tags))
 
 
-def watch_prefix_cache(manager: Any, before: Callable[[], None], done: Callable[[], None]) -> None:
-    """`done` is called only if the reset succeeds, which takes all blocks to be free."""
-    _wrap(manager, "reset_prefix_cache", before, lambda success: done() if success else None)
+# ---- the scheduler's process
+
+
+def watch_engine(manager: Any, watcher: EngineWatcher) -> None:
+    """`manager` is the KV cache manager, by which an engine core finds its own watchers."""
+    from vllm.v1.engine.core import EngineCore
+
+    def has_reset(success: bool) -> None:
+        if success:  # It takes all blocks to be free.
+            watcher.has_reset_prefix_cache()
+
+    _watch_cores(EngineCore)
+    setattr(manager, _WATCHERS, [*getattr(manager, _WATCHERS, ()), watcher])
+    _wrap(manager, "reset_prefix_cache", before=watcher.will_reset_prefix_cache, after=has_reset)
+
+
+@functools.cache
+def _watch_cores(core_class: Any) -> None:
+    def watchers(core: Any) -> list[EngineWatcher]:
+        """While an engine starts, it calls its workers before it has a scheduler."""
+        manager = getattr(getattr(core, "scheduler", None), "kv_cache_manager", None)
+        return getattr(manager, _WATCHERS, [])
+
+    def will_call_workers(core: Any, *_: Any, **__: Any) -> None:
+        for watcher in watchers(core):  # A call that fails may have changed weights too.
+            watcher.has_called_workers()
+
+    def has_called_workers(_: object, core: Any, *__: Any, **___: Any) -> None:
+        will_call_workers(core)  # The quiet that the scheduler waits for begins only now.
+
+    def wakes(core: Any, *_: Any, **__: Any) -> None:
+        for watcher in watchers(core):
+            watcher.has_woken()
+
+    def is_versioned(_: object, core: Any, weight_version: str) -> None:
+        for watcher in watchers(core):
+            watcher.has_weight_version(weight_version)
+
+    reset_caches = _method(core_class, "_reset_caches")
+
+    @functools.wraps(reset_caches)
+    def reset_for_a_pause(core: Any, *args: Any, **kwargs: Any) -> None:
+        for watcher in watchers(core):
+            watcher.is_pausing = True
+        try:
+            reset_caches(core, *args, **kwargs)
+        finally:
+            for watcher in watchers(core):
+                watcher.is_pausing = False
+
+    core_class._reset_caches = reset_for_a_pause
+    _wrap(core_class, "collective_rpc", before=will_call_workers, after=has_called_workers)
+    _wrap(core_class, "wake_up", before=wakes)
+    _wrap(core_class, "set_weight_version", after=is_versioned)
+
+
+def _method(owner: Any, name: str) -> Any:
+    if not hasattr(owner, name):
+        kind = owner if isinstance(owner, type) else type(owner)
+        raise ConfigError(
+            f"{CONNECTOR} must watch vLLM's {kind.__name__}.{name}, which is missing, or it could "
+            "serve wrong KV: install a vLLM that it supports, or a newer pdtransfer."
+        )
+    return getattr(owner, name)
 
 
 def _wrap(
     owner: Any,
     name: str,
-    before: Callable[[], None] | None = None,
+    before: Callable[..., None] | None = None,
     after: Callable[..., None] | None = None,
 ) -> None:
-    """`after` gets the method's result, and then its arguments."""
-    method = getattr(owner, name, None)
-    if method is None:  # another platform's worker may not offer it
-        return
+    """`before` gets the method's arguments, and `after` its result and then those."""
+    method = _method(owner, name)
 
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if before:
-            before()
+            before(*args, **kwargs)
         result = method(*args, **kwargs)
         if after:
             after(result, *args, **kwargs)

@@ -14,6 +14,8 @@ from pdtransfer.model.layout import Layout
 Blocks = tuple[list[int], ...]  # the scheduler's block ids, for each of vLLM's KV cache groups
 
 PEERS, CACHE = "peers", "cache"  # the stores
+TARGET = ""  # It begins the facts of the model itself, as DRAFT begins those of its draft.
+DUMMY = "dummy"  # It is the origin of vLLM's dummy weights.
 
 
 class RequestPrompt(NamedTuple):
@@ -29,14 +31,20 @@ class AwaitedTransfer(NamedTuple):
     sources: tuple[tuple[str, int], ...] = ()
 
 
+class StoredAs(NamedTuple):
+    """What names a prompt's chunks in the cache, besides its tokens."""
+
+    model: str
+    extras: KeyExtras | None
+
+
 class LoadOrder(NamedTuple):
     store: str
-    source: AwaitedTransfer | str | None  # a transfer; the cache's name for the model; or the pool
+    source: AwaitedTransfer | StoredAs | None  # None is whatever lies in the pool.
     prompt: RequestPrompt
     start: int
     blocks: Blocks
     by_layer_blocks: Sequence[int] = ()  # of a load by layer: the blocks that are wrong if it fails
-    hides_failure: bool = False  # from vLLM, which would fail the request
 
 
 class SaveOrder(NamedTuple):
@@ -55,6 +63,13 @@ class SaveOrder(NamedTuple):
     state_at: int = 0
 
 
+class Naming(NamedTuple):
+    """The facts that name the whole engine's weights, as of each rank's generation."""
+
+    facts: dict[str, str]
+    generations: list[int]
+
+
 @dataclass
 class Orders(KVConnectorMetadata):
     """Strings are vLLM's request ids, and numbers are those of saves."""
@@ -68,11 +83,13 @@ class Orders(KVConnectorMetadata):
     lookups: dict[str, RequestPrompt] = field(default_factory=dict)
     declines: list[tuple[RequestPrompt, AwaitedTransfer | None]] = field(default_factory=list)
     releases: list[AwaitedTransfer] = field(default_factory=list)
-    # The first step's. vLLM's own handshake has room for only one of MultiConnector's connectors.
-    greet: bool = False
+    # The ranks answer a question with a greeting. vLLM's own handshake comes only once, and has
+    # room for only one of MultiConnector's connectors.
+    question: int = 0
+    naming: Naming | None = None
+    # These two come with the first step.
     cache_address: str | None = None
     staged_flag: str | None = None  # its name
-    generation: int = 0  # of the workers' weights, as far as the scheduler has heard
     reset: bool = False
     has_work: bool = False  # a request is unfinished
 
@@ -85,24 +102,38 @@ class Ports:
     receiver: tuple[str, int, int] | None
 
 
+class Weights(NamedTuple):
+    """What a rank knows of its share of one model's weights."""
+
+    origin: str | None  # It is None once they are no longer those that were loaded.
+    checksum: str | None  # It is None where it could not cover them.
+    began_as: str | None  # This is the origin of those that were last loaded.
+    changes: int
+    is_whole: bool  # They are not whole while asleep or half replaced.
+
+    def unknown(self) -> Weights:
+        return self._replace(origin=None, checksum=None, is_whole=False)
+
+
 class Identity(NamedTuple):
     """What a rank computes."""
 
     name: str
-    facts: dict[str, str]  # its fingerprint
-    generation: int  # how often its weights or an adapter have changed
-    has_new_weights: bool  # they are not those that the engine started with
-    names_its_weights: bool  # False after an update that we could only count
+    facts: dict[str, str]  # This is its fingerprint, as far as it can tell by itself.
+    weights: dict[str, Weights]  # It has TARGET's, and any DRAFT's.
+    generation: int  # It rises whenever its weights or an adapter change.
 
 
 class Greeting(NamedTuple):
-    """A rank sends one in the first step, and again whenever its identity changes."""
+    """A rank sends one when it is asked, and whenever its identity changes."""
 
     rank: int
     world: int
+    question: int  # This is the latest that it has been asked.
     ports: Ports
     identity: Identity
     layout: Layout | None  # of its chunks in the cache
+    earlier_fingerprints: Sequence[str]  # Only pd_cache_migrate needs them.
 
 
 @dataclass

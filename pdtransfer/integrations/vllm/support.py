@@ -2,21 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import dataclasses
+import os
 from typing import TYPE_CHECKING
 
+from pdtransfer.config import PDConfig
 from pdtransfer.errors import ConfigError
 from pdtransfer.integrations.vllm import compat
+from pdtransfer.integrations.vllm.settings import sides
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import KVTransferConfig, VllmConfig
     from vllm.v1.kv_cache_interface import KVCacheConfig
 
 _WITHOUT = "Serve it without this connector."
 
 
 def check(vllm: VllmConfig, cache: KVCacheConfig) -> None:
-    if problem := _cache_problem(cache) or _engine_problem(vllm):
+    if problem := _model_problem(vllm) or _cache_problem(cache) or _engine_problem(vllm):
         raise ConfigError(f"PDTransferConnector cannot serve {problem}")
+
+
+def check_transfer(transfer: KVTransferConfig, config: PDConfig) -> None:
+    if getattr(transfer, "enable_kv_checksum", False) and any(sides(config)):
+        raise ConfigError(
+            "PDTransferConnector cannot serve enable_kv_checksum, under which vLLM fails each "
+            "transfer that it has no sums of its own for. Leave it out: pdtransfer verifies a "
+            "checksum of every chunk."
+        )
 
 
 def check_cacheable(vllm: VllmConfig, cache: KVCacheConfig) -> None:
@@ -26,6 +41,77 @@ def check_cacheable(vllm: VllmConfig, cache: KVCacheConfig) -> None:
             "the cache needs a recurrent layer's state at the ends of blocks, which vLLM keeps "
             "only with prefix caching: pass --enable-prefix-caching, or turn the cache off"
         )
+    if reason := why_no_prefixes(vllm):
+        raise ConfigError(f"the cache cannot serve this engine, since {reason}: turn the cache off")
+
+
+def why_no_prefixes(vllm: VllmConfig) -> str | None:
+    """Say why an engine can go on only from a whole prompt's KV, and not from a part of it."""
+    if vllm.cache_config.enable_prefix_caching:
+        return None
+    prefills_in_parts = vllm.scheduler_config.enable_chunked_prefill
+    if vllm.model_config.use_mla and compat.current_platform.is_cpu() and not prefills_in_parts:
+        return "this CPU's kernel for latent attention cannot prefill after a prefix"
+    is_invariant = os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0"
+    layers = vllm.compilation_config.static_forward_context.values()
+    backends = {x.attn_backend.get_name() for x in layers if hasattr(x, "attn_backend")}
+    if is_invariant and backends & {"FLASHINFER", "TRITON_MLA"}:
+        return "its attention is not batch invariant after a prefix"
+    return None
+
+
+def _model_problem(vllm: VllmConfig) -> str | None:
+    """Name what makes a prefix's KV depend on later tokens, or not enough to go on from."""
+    model = vllm.model_config
+    if model.pooler_config and not model.is_prefix_caching_supported:
+        return (
+            "a pooling model that needs the hidden state of every token, as with mean pooling, "
+            f"since KV does not bring those. {_WITHOUT}"
+        )
+    if vllm.aux_output_config.enable_return_routed_experts:
+        return (
+            "--enable-return-routed-experts, since KV does not bring its tokens' experts. "
+            "Leave that flag out."
+        )
+    if model.is_diffusion:
+        return f"a diffusion model, whose tokens attend to later ones. {_WITHOUT}"
+    layers = vllm.compilation_config.static_forward_context.values()
+    has_prefix_lm = any(type(x).__name__ == "PrefillPrefixLMAttention" for x in layers)
+    if has_prefix_lm or _forbids_prefix_caching(vllm):
+        return (
+            f"{model.architecture}, for which vLLM turns its own prefix cache off, since its KV "
+            f"does not follow from a prefix alone. {_WITHOUT}"
+        )
+    if _rescales_rope(vllm):
+        return (
+            "dynamic RoPE on the Transformers back end, which rescales it by the longest sequence "
+            "so far. Lower --max-model-len to the model's max_position_embeddings."
+        )
+    return None
+
+
+def _forbids_prefix_caching(vllm: VllmConfig) -> bool:
+    """Ask vLLM's own rules for the model, on a copy, since the user may have turned it off too."""
+    if vllm.cache_config.enable_prefix_caching:
+        return False
+    trial = copy.copy(vllm)
+    for field in dataclasses.fields(vllm):
+        setattr(trial, field.name, copy.copy(getattr(vllm, field.name)))
+    trial.model_config = copy.deepcopy(vllm.model_config)
+    trial.attention_config = copy.deepcopy(vllm.attention_config)
+    trial.cache_config.enable_prefix_caching = True
+    with contextlib.suppress(ValueError, AssertionError):  # A rule may refuse the trial's flags.
+        compat.apply_model_rules(trial)
+    return not trial.cache_config.enable_prefix_caching
+
+
+def _rescales_rope(vllm: VllmConfig) -> bool:
+    model = vllm.model_config
+    config = model.hf_config.get_text_config()
+    is_dynamic = "'dynamic'" in repr(getattr(config, "rope_parameters", None))
+    if not (is_dynamic and model.using_transformers_backend()):
+        return False
+    return bool(model.max_model_len > getattr(config, "max_position_embeddings", 0))
 
 
 def _cache_problem(cache: KVCacheConfig) -> str | None:

@@ -1,5 +1,7 @@
-"""The model's name. It seeds chunk keys, and decides a pairing with an engine that has no
-fingerprint, so its recipe must never change."""
+"""The model's plain name, which the log and `pdtransfer check --connect` show.
+
+It decides no pairing. The first release named stored chunks by it, so its recipe must stay.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +19,7 @@ _SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/[0-9a-f]+")
 
 
 def model_name(vllm: VllmConfig, traits: Sequence[str]) -> str:
-    """It is readable, because a refused handshake shows both sides'. The served name is not in
-    it: two different models can be served under one."""
+    """The served name is not in it, since two different models can be served under one."""
     model = vllm.model_config
     overrides = model.hf_overrides if isinstance(model.hf_overrides, dict) else None
     text = json.dumps(overrides, sort_keys=True, default=str)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from math import inf
@@ -19,10 +20,11 @@ from pdtransfer.config import PDConfig
 from pdtransfer.errors import ConfigError, PDError
 from pdtransfer.integrations.vllm.compat import CacheHitSource, must_compute
 from pdtransfer.integrations.vllm.groups import groups_of
-from pdtransfer.integrations.vllm.identity.cache_names import CacheNames
+from pdtransfer.integrations.vllm.identity import migration
 from pdtransfer.integrations.vllm.metrics import CacheFigures
-from pdtransfer.integrations.vllm.orders import CACHE, Blocks, Greeting, LoadOrder, Orders
-from pdtransfer.integrations.vllm.scheduler.prompts import prompt_of
+from pdtransfer.integrations.vllm.orders import CACHE, Blocks, LoadOrder, Orders, StoredAs
+from pdtransfer.integrations.vllm.scheduler.identifier import Named
+from pdtransfer.integrations.vllm.scheduler.prompts import is_identified, prompt_of
 from pdtransfer.integrations.vllm.scheduler.store import NextSave, Store
 
 if TYPE_CHECKING:
@@ -45,6 +47,7 @@ LOOKUP_WAIT_S = 0.003
 class _Lookup:
     hit: Future[Hit]
     start: int
+    places: list[StoredAs]
     renew_at: float = inf  # its pin is a lease, which begins with the answer
 
 
@@ -65,7 +68,9 @@ class CacheStore(Store):
         has_one_request: Callable[[], bool],
     ) -> None:
         self._has_one_request = has_one_request
-        self._names, self._open = CacheNames(vllm), contextlib.ExitStack()
+        self._migration = migration.Migration(vllm) if config.pd_cache_migrate else None
+        self._owes_mention = self._migration is None  # It is of chunks that earlier releases left.
+        self._open = contextlib.ExitStack()
         if config.pd_cache_address:
             host, port = parse_address(config.pd_cache_address)
         else:
@@ -76,7 +81,7 @@ class CacheStore(Store):
         self._model = ""  # the name to save under, once the workers have greeted
         self._chunk, self._lease_s = config.chunk_size, config.pd_lease_sec
         self._block_size = groups_of(vllm, cache)[0].block_tokens
-        self._recomputes = vllm.kv_transfer_config.kv_load_failure_policy == "recompute"
+        self.may_save = False
         self._by_layer = config.use_layerwise
         self._load_whole_if(_why_not_by_layer(vllm, cache))
         # By default vLLM runs only steps as short as a decode as whole CUDA graphs.
@@ -85,6 +90,7 @@ class CacheStore(Store):
         self._lookups: dict[str, _Lookup] = {}
         self._hits: dict[str, Hit] = {}  # those that are loading
         self._tried: dict[str, int] = {}  # at which of its preemptions
+        self._renamed: dict[str, int] = {}  # These loaded so many tokens under another name.
         self._is_stale = False  # it may hold KV from before a reset, so it is not used
         self._clearing: Future[None] | None = None
         self._stats: Future[CacheStats] | None = None
@@ -99,22 +105,26 @@ class CacheStore(Store):
         is_clearing = self._is_stale and monotonic() >= self._clear_at
         return is_clearing or self._has_news or self._was_saving or bool(self._stats)
 
-    def connect(self, ranks: Sequence[Greeting]) -> None:
-        layouts = [each.layout for each in ranks if each.layout]
-        models = self._names.of([each.identity for each in ranks])
-        self._index.describe(layouts, models)
-        self._model, self._has_news, self._clear_at = models[0], True, 0.0
+    def connect(self, named: Named) -> None:
+        layouts = [each.layout for each in named.ranks if each.layout]
+        self._model = named.cache_name
+        self._index.describe(layouts, self._model)
+        if self._migration:
+            self._migration.connect(self._model, named.ranks)
+        self._has_news = True
+        self._clear_at = 0.0
         self._chunk = layouts[0].chunk_tokens  # the workers fit it to their blocks
         self._forget_lookups()
         if any(layout.total_layers is None for layout in layouts):
             self._load_whole_if("the model has a draft's or an indexer's KV")
 
     def add(self, request: Request) -> bool:
-        return True
+        return is_identified(request)
 
     def finished(self, request: Request, orders: Orders) -> None:
         self._forget(request.request_id)
         self._tried.pop(request.request_id, None)
+        self._renamed.pop(request.request_id, None)
 
     def step(self, is_saving: bool) -> None:
         """Note the end of saves, and go on with a reset that was not complete."""
@@ -122,7 +132,7 @@ class CacheStore(Store):
         self._was_saving = is_saving
         if self._clearing is None:
             if self._is_stale and not is_saving and monotonic() >= self._clear_at:
-                self._clearing = _asked(self._index.clear)
+                self._clearing = self._clear()
         elif self._clearing.done():
             self._is_stale, self._clearing = _is_owed(self._clearing.exception()), None
             self._clear_at = monotonic() + _CLEAR_EVERY_S
@@ -130,9 +140,7 @@ class CacheStore(Store):
     def clear(self, is_saving: bool) -> bool:
         """Whether the chunks are gone. A save under way may yet add some, which `step` drops."""
         self._forget_lookups()
-        error = (
-            _asked(self._index.clear).exception() if self._model else "the engine is still starting"
-        )
+        error = self._clear().exception() if self._model else "the engine is still starting"
         if error:
             log.warning("the cache was not cleared in full: %s", error)
         self._is_stale, self._has_news = is_saving or _is_owed(error), True
@@ -147,17 +155,32 @@ class CacheStore(Store):
             return None
         server = None if self._stats.exception() else self._stats.result()
         self._stats, self._stats_at = None, monotonic() + _STATS_EVERY_S
+        if server and self._owes_mention:
+            self._owes_mention = False
+            _asked(self._index.stored_models).add_done_callback(self._mention)
         return CacheFigures(self._loaded_tokens, self._failed_loads, server)
 
     def close(self) -> None:
         self._open.close()
+
+    def _clear(self) -> Future[None]:
+        """Chunks under an earlier name go too, or the migration would bring them back."""
+        return _asked(lambda: self._index.clear(self._migration.names if self._migration else ()))
+
+    def _mention(self, stored: Future[dict[str, int]]) -> None:
+        if stored.exception():
+            self._owes_mention = True
+        else:
+            migration.mention_earlier_chunks(stored.result())
 
     # ---- loading
 
     def may_load(self, request: Request) -> bool:
         tried = self._tried.get(request.request_id) == request.num_preemptions
         short = request.num_tokens <= self._chunk
-        return not (tried or short or must_compute(request) or self._is_stale)
+        if tried or short or must_compute(request) or self._is_stale:
+            return False
+        return is_identified(request)
 
     def offer(self, request: Request, computed: int, orders: Orders) -> int | None:
         name, chunk = request.request_id, self._chunk
@@ -168,11 +191,9 @@ class CacheStore(Store):
         if lookup and not lookup.hit.done():
             return None
         if lookup is None or computed // chunk < lookup.start // chunk or now > lookup.renew_at:
-            tokens, extras, _ = prompt_of(request, end)
-            hit = _asked(lambda: self._index.lookup(tokens, computed, extras))
             self._forget(name)
-            lookup = self._lookups[name] = _Lookup(hit, computed)
-            if not (self._has_one_request() and wait([hit], LOOKUP_WAIT_S).done):
+            lookup = self._lookups[name] = self._look_up(request, computed, end)
+            if not (self._has_one_request() and wait([lookup.hit], LOOKUP_WAIT_S).done):
                 return None
         lookup.renew_at = min(lookup.renew_at, now + self._lease_s / 2)
         found = 0 if lookup.hit.exception() else lookup.hit.result().tokens
@@ -184,12 +205,17 @@ class CacheStore(Store):
 
     def load(self, request: Request, tokens: int, blocks: Blocks, by_layer: bool) -> LoadOrder:
         name = request.request_id
-        hit = self._hits[name] = self._lookups.pop(name).hit.result()
-        self._tried[name], start = request.num_preemptions, hit.tokens - tokens
-        by_layer_blocks = blocks[0][start // self._block_size :] if by_layer else []
-        prompt = prompt_of(request, hit.tokens)
+        lookup = self._lookups.pop(name)
+        hit = self._hits[name] = lookup.hit.result()
+        self._tried[name] = request.num_preemptions
+        start = hit.tokens - tokens
         return LoadOrder(
-            CACHE, hit.model, prompt, start, blocks, by_layer_blocks, not self._recomputes
+            store=CACHE,
+            source=next(place for place in lookup.places if place.model == hit.model),
+            prompt=prompt_of(request, hit.tokens),
+            start=start,
+            blocks=blocks,
+            by_layer_blocks=blocks[0][start // self._block_size :] if by_layer else [],
         )
 
     def decline(self, request: Request, orders: Orders) -> None:
@@ -200,6 +226,20 @@ class CacheStore(Store):
         hit.release()
         self._loaded_tokens += hit.tokens - order.start if is_whole else 0
         self._failed_loads += not is_whole
+        if is_whole and hit.model != self._model and name in self._tried:
+            self._renamed[name] = hit.tokens
+
+    def _look_up(self, request: Request, start: int, end: int) -> _Lookup:
+        tokens, extras, _ = prompt_of(request, end)
+        places = [StoredAs(self._model, extras)]
+        if self._migration:
+            places += self._migration.places(request, extras)
+        hits = [
+            _asked(functools.partial(self._index.lookup, tokens, start, place.extras, place.model))
+            for place in places
+        ]
+        hit = migration.longest(hits) if self._migration else hits[0]
+        return _Lookup(hit=hit, start=start, places=places)
 
     def _forget(self, name: str) -> None:
         if lookup := self._lookups.pop(name, None):
@@ -219,7 +259,9 @@ class CacheStore(Store):
     def next_save(self, request: Request, computed: int) -> NextSave | None:
         """Each chunk leaves in the step that fills it."""
         end = computed - computed % self._chunk
-        return NextSave(self._model, end, None) if end and not self._is_stale else None
+        if not end or not self.may_save or self._is_stale:
+            return None
+        return NextSave(self._model, end, None, self._renamed.pop(request.request_id, 0))
 
     def saves_again(self, request: Request) -> bool:
         return True

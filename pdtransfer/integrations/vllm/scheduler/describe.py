@@ -18,23 +18,26 @@ if TYPE_CHECKING:
 
 class Describer:
     def __init__(self, vllm: VllmConfig, config: PDConfig, has_state: bool) -> None:
-        self._config, self._boot = config, uuid.uuid4().hex
+        self._config = config
+        self._boot = uuid.uuid4().hex
+        self._connections = 0
         self._features = ["batch", *["responses_by_rank"] * compat.RESPONSES_BY_RANK]
         self._features += ["stops_short"] * has_state
         has_own_url = vllm.parallel_config.data_parallel_external_lb
         self._shares_url = is_data_parallel(vllm) and not has_own_url
 
+    def renew(self) -> None:
+        """The engine computes other KV now, so a proxy must try its pairs again."""
+        self._connections += 1
+
     def describe(self, ranks: Sequence[Greeting], params: Mapping[str, Any]) -> dict[str, Any]:
         role = self._config.pd_role
         if role == "cache":
             return {}
-        if self._shares_url and not params.get("pd_by_rank"):
-            # This proxy could not choose the rank that decodes, so it must send no KV here.
-            return {} if role == "receiver" else {"pd_engine": {"role": "sender"}}
         ports = [each.ports for each in ranks]
         engine: dict[str, Any] = {
             "role": role,
-            "boot": f"{self._boot}.{ranks[0].identity.generation}",
+            "boot": f"{self._boot}.{self._connections}",
             "ping_ports": [
                 [x.receiver[0], x.receiver[2]] if x.receiver else x.sender for x in ports
             ],

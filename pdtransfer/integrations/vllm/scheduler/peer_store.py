@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from pdtransfer.config import PDConfig
 from pdtransfer.core.spec import TransferSpec
 from pdtransfer.errors import UsageError
-from pdtransfer.integrations.vllm import compat
+from pdtransfer.integrations.vllm import compat, support
 from pdtransfer.integrations.vllm.compat import CacheHitSource, must_compute
 from pdtransfer.integrations.vllm.orders import (
     PEERS,
@@ -25,13 +25,14 @@ from pdtransfer.integrations.vllm.orders import (
     Orders,
 )
 from pdtransfer.integrations.vllm.scheduler.describe import Describer
+from pdtransfer.integrations.vllm.scheduler.identifier import Named
 from pdtransfer.integrations.vllm.scheduler.params import (
     CallPlace,
     params_of,
     read_awaited,
     read_target,
 )
-from pdtransfer.integrations.vllm.scheduler.prompts import extras_of, prompt_of, transferred_tokens
+from pdtransfer.integrations.vllm.scheduler.prompts import prompt_of, transferred_tokens
 from pdtransfer.integrations.vllm.scheduler.store import NextSave, Store
 from pdtransfer.integrations.vllm.settings import sides
 from pdtransfer.integrations.vllm.staged_flag import StagedFlag
@@ -84,6 +85,7 @@ class PeerStore(Store):
         self._sends, self._receives = sides(config)
         self.staged_flag = StagedFlag() if self._receives else None
         self._prefix_caching = vllm.cache_config.enable_prefix_caching
+        self._needs_whole_prompts = bool(support.why_no_prefixes(vllm))
         self._describer = Describer(vllm, config, self._has_state)
         # Another connector, such as NixlConnector, answers do_remote_decode and do_remote_prefill.
         self.cedes_held_flow = False
@@ -94,14 +96,10 @@ class PeerStore(Store):
         self._wanted: dict[str, _Wanted] = {}
         # Transfer ids, each with the request that took it. A second load would wait in vain.
         self._taken: OrderedDict[str, str] = OrderedDict()
-        if self._receives and transfer.kv_load_failure_policy == "fail":
-            log.warning(
-                "kv_load_failure_policy is 'fail', so a failed transfer fails its request. Add "
-                '"kv_load_failure_policy": "recompute" to --kv-transfer-config to compute it here.'
-            )
 
-    def connect(self, ranks: Sequence[Greeting]) -> None:
-        self._ranks = ranks
+    def connect(self, named: Named) -> None:
+        self._ranks = named.ranks
+        self._describer.renew()
         self.forget_lookups()
         if self.staged_flag:
             self.staged_flag.stop_sharing()
@@ -173,6 +171,8 @@ class PeerStore(Store):
                 orders.lookups[request.request_id] = prompt_of(request, end)
             if wanted.state is _Knowledge.ASKED:
                 return None
+            if self._needs_whole_prompts and wanted.end < request.num_prompt_tokens - 1:
+                return 0
         elif (taker := self._taken.get(wanted.awaited.req_id)) is not None:
             # Another sample of this prompt is about to put it into the prefix cache.
             sibling = self._wanted.get(taker)
@@ -275,7 +275,6 @@ class PeerStore(Store):
         if "ret_first_tok" in params_of(request) and spec.flow == "staged":
             # LMCache's proxy adds the first token to the decoder's prompt, which begins with that.
             return replace(spec, total_tokens=request.num_prompt_tokens)
-        extras_of(request)  # while the prompt's embeddings are whole
         compat.drop_last_token(request, self._vllm, self._hash_block_size)
         self._cut.add(request.request_id)
         return spec

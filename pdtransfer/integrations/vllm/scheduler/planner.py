@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pdtransfer.config import PDConfig
-from pdtransfer.integrations.vllm import hooks
+from pdtransfer.integrations.vllm import compat, hooks
 from pdtransfer.integrations.vllm.compat import CacheHitSource, RequestStatus
 from pdtransfer.integrations.vllm.groups import for_workers, groups_of
-from pdtransfer.integrations.vllm.identity.weights import adapter_digest
 from pdtransfer.integrations.vllm.orders import Blocks, Greeting, LoadOrder, Orders, WorkerReport
 from pdtransfer.integrations.vllm.scheduler.cache_store import CacheStore
+from pdtransfer.integrations.vllm.scheduler.identifier import Identifier, Named
 from pdtransfer.integrations.vllm.scheduler.peer_store import PeerStore
 from pdtransfer.integrations.vllm.scheduler.pins import Pins
+from pdtransfer.integrations.vllm.scheduler.prompts import extras_of, identify
 from pdtransfer.integrations.vllm.scheduler.saves import Saves
 from pdtransfer.integrations.vllm.scheduler.store import Store
 from pdtransfer.integrations.vllm.settings import uses_cache
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.outputs import KVConnectorOutput
     from vllm.v1.request import Request
+
+log = logging.getLogger("pdtransfer.vllm")
 
 _UNSERVED = (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR)
 
@@ -50,35 +54,36 @@ class Planner:
         self.cache = CacheStore(vllm, kv, config, self._has_one) if uses_cache(config) else None
         # Of two equal offers the first is taken.
         self._stores: list[Store] = [self.peers, self.cache] if self.cache else [self.peers]
-        self._orders = Orders(greet=True, cache_address=self.cache.address if self.cache else None)
+        self._orders = Orders(cache_address=self.cache.address if self.cache else None)
         if self.peers.staged_flag:
             self._orders.staged_flag = self.peers.staged_flag.name
         self._offer: _Offer | None = None  # the latest, which vLLM takes or leaves at once
         self._loading: dict[str, _Loading] = {}
         self._failed: set[str] = set()  # on one rank, while others may still be loading
         self._unverified: dict[str, int] = {}  # this step's loads by layer, with their first token
-        self._greetings: dict[int, Greeting] = {}  # each rank's latest
-        self._generation = 0  # of the ranks' weights
+        self._identifier = Identifier()
+        self._named: Named | None = None
+        self._is_awaited = False  # A request waits for the ranks to be identified.
         self._adapters: dict[tuple[str, str], str | None] = {}  # digests, by name and path
-        self._is_ready = False  # every rank has greeted
         self._admits_none = False  # in the next step
         self._busy_ranks = 0
-        self._unfinished: set[str] = set()
-        hooks.watch_prefix_cache(manager, self._unpin_for_reset, self._reset_pools)
+        self._unfinished: dict[str, Request] = {}
+        self.is_pausing = False
+        hooks.watch_engine(manager, self)
 
     @property
     def is_busy(self) -> bool:
         """Whether an engine that has no requests must still take steps."""
-        waits = self._busy_ranks > 0 or not self._is_ready or self._orders.reset
+        has_orders = self._orders.reset or self._orders.naming is not None
+        waits = self._busy_ranks > 0 or not self._identifier.is_sure or has_orders
         return waits or self._saves.is_busy() or bool(self.cache and self.cache.is_busy)
 
     def add(self, request: Request) -> None:
-        self._unfinished.add(request.request_id)
-        if lora := request.lora_request:
-            name, digest = (lora.lora_name, lora.lora_path), adapter_digest(lora)
-            if digest and self._adapters.setdefault(name, digest) != digest:
-                self._adapters[name] = digest
-                self._evict_prefix_cache()
+        self._unfinished[request.request_id] = request
+        if unknown := identify(request):
+            log.info("request %r shares no KV, since %s", request.request_id, unknown)
+        if request.lora_request:
+            self._note_adapter(request)
         for store in self._stores:
             if store.add(request):
                 self._saves.add(request, store)
@@ -91,7 +96,8 @@ class Planner:
         self._offer = None
         # vLLM's prefix cache offers blocks as soon as their load by layer is scheduled.
         is_unverified = any(computed > start for start in self._unverified.values())
-        if not self._is_ready or self._admits_none or is_unverified:
+        self._is_awaited = not self._identifier.is_sure
+        if self._is_awaited or self._admits_none or is_unverified:
             return None, False
         offers: dict[Store, int] = {}
         is_known = True
@@ -128,11 +134,17 @@ class Planner:
 
     def step(self, output: SchedulerOutput) -> Orders:
         orders, self._orders = self._orders, Orders()
+        is_urgent = self._is_awaited or bool(output.num_scheduled_tokens)
+        orders.question = self._identifier.question(is_urgent=is_urgent)
+        if self.cache:
+            # Were the weights new on one rank alone, the others would save under the old name.
+            self.cache.may_save = self._identifier.is_sure
         self._saves.step(output, self._unverified, orders)
         if self.cache:
             self.cache.step(self._saves.is_busy(self.cache))
         self.pins.step(output)
-        orders.generation, self._admits_none = self._generation, False
+        self._admits_none = False
+        self._is_awaited = False
         orders.has_work = bool(self._unfinished)
         return orders
 
@@ -151,7 +163,7 @@ class Planner:
 
     def finished(self, request: Request, blocks: Blocks) -> dict[str, Any] | None:
         """Returns the kv_transfer_params of its reply. Its saves keep their blocks by pins."""
-        self._unfinished.discard(request.request_id)
+        self._unfinished.pop(request.request_id, None)
         served = request.status not in _UNSERVED
         reply = self.peers.reply(request) if served else None
         for store in self._stores:
@@ -160,15 +172,50 @@ class Planner:
         return reply or None
 
     def reset(self) -> bool:
-        """vLLM's reset of its connector, which empties the cache as well as the pools."""
-        self._reset_pools()
-        if self.cache is None:
+        """vLLM resets its connector. That empties the cache too, unless it is only a part of a
+        pause or a sleep, after which the chunks serve again if the weights are still the same."""
+        self.has_reset_prefix_cache()
+        if self.cache is None or self.is_pausing:
             return True
         self._saves.stop_begun(self.cache)
         return self.cache.clear(self._saves.is_busy(self.cache))
 
+    # ---- what hooks.py sees
+
+    def will_reset_prefix_cache(self) -> None:
+        self.pins.release_preempted()
+        self._admits_none = True
+
+    def has_reset_prefix_cache(self) -> None:
+        """vLLM asks for this reset after any change of weights, however it was made."""
+        self._orders.reset = True
+        self._admits_none = True
+        self.peers.forget_lookups()
+        self._identifier.doubt()
+
+    def has_called_workers(self) -> None:
+        self._identifier.doubt(may_go_on=True)
+
+    def has_woken(self) -> None:
+        self._identifier.doubt()
+
+    def has_weight_version(self, version: str) -> None:
+        self._identifier.take_version(version)
+
+    # ---- private
+
     def _has_one(self) -> bool:
         return len(self._unfinished) == 1
+
+    def _note_adapter(self, request: Request) -> None:
+        """vLLM's prefix cache goes by an adapter's name and path, whatever the files hold now."""
+        name = request.lora_request.lora_name, request.lora_request.lora_path
+        extras = extras_of(request)
+        digest = extras.lora_digest if extras else None
+        earlier = self._adapters.setdefault(name, digest)
+        if digest and digest != earlier:
+            self._adapters[name] = digest
+            self._evict_prefix_cache()
 
     def _load_ended(self, name: str) -> None:
         store, request, order = self._loading.pop(name)
@@ -180,31 +227,27 @@ class Planner:
         if order.by_layer_blocks:
             # vLLM leaves them in its prefix cache, and counts on this request to mend them.
             self._manager.evict_blocks(set(order.by_layer_blocks))
-        elif order.hides_failure and request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+        elif request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
             # What vLLM would do under the recompute policy. It has no hook to do so for one load.
             request.num_computed_tokens = 0
             self._manager.free(request)
 
     def _greet(self, greetings: list[Greeting]) -> None:
-        self._greetings |= {each.rank: each for each in greetings}
-        ranks = [self._greetings[rank] for rank in sorted(self._greetings)]
-        generations = {each.identity.generation for each in ranks}
-        if len(ranks) < ranks[0].world or len(generations) > 1:
+        named = self._identifier.hear(greetings)
+        if named is None or (self._named and named.naming == self._named.naming):
             return
-        if self._is_ready:
+        if self._named and named.naming.generations != self._named.naming.generations:
             self._evict_prefix_cache()
-        self._is_ready, self._generation, self._saves.ranks = True, generations.pop(), len(ranks)
+            for request in self._unfinished.values():
+                if request.num_computed_tokens:
+                    compat.keep_out_of_prefix_cache(request)
+        log.info("the engine's weights are known as %s", named.naming.facts)
+        self._named = named
+        self._orders.naming = named.naming
+        self._saves.ranks = len(named.ranks)
         for store in self._stores:
-            store.connect(ranks)
+            store.connect(named)
             self._saves.stop_begun(store)
-
-    def _reset_pools(self) -> None:
-        self._orders.reset = self._admits_none = True
-        self.peers.forget_lookups()
-
-    def _unpin_for_reset(self) -> None:
-        self.pins.release_preempted()
-        self._admits_none = True
 
     def _evict_prefix_cache(self) -> None:
         """vLLM's hashes do not see new weights, and a stale hit would be sent on and saved."""

@@ -104,7 +104,11 @@ class Saves:
             return
         tables, states = output.kv_connector_block_state, {}
         if self._states and save.store.saves_each_step_alone:
-            states = self._offered_states(tables.boundary_state_offloads.get(name, ()), step.end)
+            offers = list(tables.boundary_state_offloads.get(name, ()))
+            if step.loaded_state_at and step.loaded_state_at == request.num_computed_tokens:
+                loaded = for_workers(self._groups, tables.get_block_ids(name), step.loaded_state_at)
+                offers += [(x, loaded[x][0], step.loaded_state_at) for x in self._states]
+            states = self._offered_states(offers, step.end)
         if step.end <= save.tokens and not states:
             return
         blocks = for_workers(self._groups, tables.get_block_ids(name), step.end)
@@ -143,7 +147,9 @@ class Saves:
         self, save: _Save, step: NextSave, blocks: Blocks, is_computed: bool, state_at: int
     ) -> SaveOrder:
         """Pins the blocks that it will read."""
-        request, store, (target, end, total) = save.request, save.store, step
+        request = save.request
+        store = save.store
+        target, end, total, _ = step
         if save.tokens < 0:
             fresh = prompt_of(request, end)
         else:
@@ -190,8 +196,9 @@ class Saves:
 
 
 def _first_kept(group: Group, ids: list[int], began_at: int) -> int:
-    """The first token from which a group's blocks hold KV. A load brings only a window's worth."""
+    """The first token from which a group's blocks hold KV. A load brings only the blocks of
+    one window."""
     if not group.window:
         return 0
     freed = next((at + 1 for at in reversed(range(len(ids))) if ids[at] == NULL_BLOCK), 0)
-    return max(freed * group.block_tokens, began_at - group.window)
+    return max(freed, (began_at - group.window) // group.block_tokens) * group.block_tokens

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from pdtransfer.core.spec import TransferSpec
 from pdtransfer.integrations.vllm.compat import CacheHitSource
-from pdtransfer.integrations.vllm.orders import Blocks, Greeting, LoadOrder, Orders
+from pdtransfer.integrations.vllm.orders import Blocks, LoadOrder, Orders
+from pdtransfer.integrations.vllm.scheduler.identifier import Named
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
@@ -18,6 +18,7 @@ class NextSave(NamedTuple):
     target: TransferSpec | str
     end: int  # in tokens
     total: int | None  # at which the save will end, if it is not for every step
+    loaded_state_at: int = 0  # The request has loaded a state there, which is to be saved too.
 
 
 class Store(ABC):
@@ -30,7 +31,7 @@ class Store(ABC):
     saves_each_step_alone: bool
 
     @abstractmethod
-    def connect(self, ranks: Sequence[Greeting]) -> None:
+    def connect(self, named: Named) -> None:
         """At the start, and whenever the weights have changed."""
 
     @abstractmethod

@@ -15,6 +15,7 @@ from pdtransfer.core.base import SendFuture
 from pdtransfer.core.spec import TransferSpec
 from pdtransfer.errors import Cancelled, PDError
 from pdtransfer.integrations.vllm.identity.loaded import Loaded
+from pdtransfer.integrations.vllm.identity.rank import RankIdentity
 from pdtransfer.integrations.vllm.orders import (
     AwaitedTransfer,
     LoadOrder,
@@ -22,6 +23,7 @@ from pdtransfer.integrations.vllm.orders import (
     Ports,
     RequestPrompt,
     SaveOrder,
+    StoredAs,
     WorkerReport,
 )
 from pdtransfer.integrations.vllm.settings import sides
@@ -41,10 +43,6 @@ class Access(ABC):
     """`load`, `open` and `extend` may raise a PDError."""
 
     layer_groups: int  # a step is saved in so many pieces, each as soon as it is computed
-
-    @abstractmethod
-    def begin_step(self, orders: Orders) -> None:
-        """Before any of the step's loads and saves."""
 
     @abstractmethod
     def load(self, order: LoadOrder) -> Future[int]:
@@ -122,7 +120,7 @@ class PeerAccess(Access):
                 report.found[name] = [0]
 
     def load(self, order: LoadOrder) -> Future[int]:
-        assert not isinstance(order.source, str)
+        assert not isinstance(order.source, StoredAs)
         return self._load(
             order.prompt, order.source, order.start, self._tensors.tables(order.blocks)
         )
@@ -160,31 +158,29 @@ class CacheAccess(Access):
         config: PDConfig,
         tensors: KVTensors,
         loaded: Loaded,
-        facts: Mapping[str, str],
+        identity: RankIdentity,
         address: str,
     ) -> None:
         config = replace(config, chunk_size=tensors.cached_chunk_size(config.chunk_size))
         engine = EngineKV(
-            config, tensors.cached_groups, tensors.model, tensors.ranks, tensors.total_layers, facts
+            config, tensors.cached_groups, tensors.model, tensors.ranks, tensors.total_layers
         )
-        self.client, self._tensors, self._loaded = (
-            CacheClient(config, address, engine),
-            tensors,
-            loaded,
-        )
+        self.client = CacheClient(config, address, engine)
         self.layer_groups = self.client.copies.layer_groups if config.use_layerwise else 1
-        self._generation = 0  # of the weights that the scheduler's names are for
-
-    def begin_step(self, orders: Orders) -> None:
-        self._generation = orders.generation
+        self._tensors = tensors
+        self._loaded = loaded
+        self._identity = identity
 
     def load(self, order: LoadOrder) -> Future[int]:
-        (tokens, extras, _), tables = (
-            self._current(order.prompt),
+        assert isinstance(order.source, StoredAs)
+        return self.client.load(
+            self._current(order.prompt).tokens,
             self._tensors.tables(order.blocks),
+            order.start,
+            order.source.extras,
+            order.source.model,
+            by_layer=bool(order.by_layer_blocks),
         )
-        model, by_layer = str(order.source), bool(order.by_layer_blocks)
-        return self.client.load(tokens, tables, order.start, extras, model, by_layer=by_layer)
 
     def open(self, order: SaveOrder) -> Handle:
         return self.client.open(self._current(order.fresh).extras, str(order.target))
@@ -206,7 +202,6 @@ class CacheAccess(Access):
 
     def _current(self, prompt: RequestPrompt) -> RequestPrompt:
         """The scheduler hears of a change a step late, and may have named what is gone."""
-        loaded = self._loaded
-        if self._generation != loaded.generation or loaded.as_loaded(prompt) is not prompt:
+        if not self._identity.is_named or self._loaded.as_loaded(prompt) is not prompt:
             raise Cancelled("its weights or its adapter's files have changed")
         return prompt

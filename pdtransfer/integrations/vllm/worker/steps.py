@@ -78,8 +78,7 @@ class Worker:
         """Before the forward pass, so that loads run beside it."""
         if orders.reset:
             self.reset()
-        for store in self.accesses.values():
-            store.begin_step(orders)
+        self.peers.begin_step(orders)
         for name, order in orders.loads.items():
             self._load(name, order)
         self.peers.tend_pool(orders, self._report)
@@ -125,6 +124,8 @@ class Worker:
         self._saving = []
 
     def results(self, any_finished: bool) -> KVConnectorTransferResults:
+        """vLLM hears only that a load has ended. Told of a failure, it would by default fail the
+        request, and otherwise take no more KV for it, so the planner has it computed."""
         results = KVConnectorTransferResults()
         for name, order, future in self._loading_by_layer:
             error: object = future.exception()
@@ -141,8 +142,6 @@ class Worker:
                 log.warning("request %r: its load from the %s failed: %s", name, order.store, error)
                 self._report.failed_loads.add(name)
                 self._invalid_blocks.update(order.by_layer_blocks)
-                if not (order.by_layer_blocks or order.hides_failure):
-                    results.failed_recving.add(name)
         self._has_news |= any_finished
         return results
 

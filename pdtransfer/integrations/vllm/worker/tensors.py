@@ -198,7 +198,10 @@ class KVTensors:
 
     def _traits(self) -> dict[str, list[str]]:
         """What decides the order of bytes within a page."""
-        order, backends, parallel = set(), set(), self._vllm.parallel_config
+        order = set()
+        backends = set()
+        packed_orders = set()
+        parallel = self._vllm.parallel_config
         if (ranks := parallel.decode_context_parallel_size) > 1:
             interleave = parallel.cp_kv_cache_interleave_size
             order |= {f"tp={self.ranks.tp_size}", f"dcp={ranks}", f"interleave={interleave}"}
@@ -206,12 +209,19 @@ class KVTensors:
             for name in names:
                 if kind.shape[1] != self._spec(name).num_kv_heads:
                     order.add(f"tp={self.ranks.tp_size}")  # K and V lie along the head axis
+                    # Values and scales then fill a page in the order of memory, not of its axes.
+                    _, head_stride, token_stride, _ = self._tensors[name].stride()
+                    packed_orders.add("by head" if head_stride > token_stride else "by token")
                 if isa := getattr(self._built[name], "isa", None):
                     order.add(f"isa={isa}")  # each of the CPU's kernels orders a page its own way
                 backend = getattr(self._built[name], "attn_backend", None)
                 if kind.opaque and backend and not self._layers[name].is_draft:
                     backends.add(backend.get_name())
-        return {"page order": sorted(order), "attention backend": sorted(backends)}
+        return {
+            "page order": sorted(order),
+            "attention backend": sorted(backends),
+            "packed pages": sorted(packed_orders),
+        }
 
 
 def _total_heads(spec: AttentionSpec, heads: int, model: ModelConfig, tp_size: int) -> int:

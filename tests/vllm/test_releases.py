@@ -1,0 +1,100 @@
+"""Earlier releases, built from git: today's engines refuse them, and find what they stored."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.kit import prompt, until
+from tests.vllm.flows import held, streamed
+from tests.vllm.servers import CHUNK, Server, assert_same, cache_server, fresh_id
+
+pytestmark = [pytest.mark.timeout(1200), pytest.mark.servers, pytest.mark.long]
+
+ROOT = Path(__file__).parents[2]
+LENGTH = 4 * CHUNK + 9
+
+
+def built(commit):
+    """Python takes a release in place of today's code when it runs a module in this folder."""
+    folder = ROOT / "build" / "releases" / commit
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            source, target = Path(scratch, "source.tar"), Path(scratch, "target")
+            git = subprocess.run(["git", "archive", "-o", source, commit], cwd=ROOT, check=False)
+            assert not git.returncode, f"no commit {commit} here: run git fetch --unshallow"
+            install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target"]
+            environment = os.environ | {"PDTRANSFER_SKIP_CUDA": "1"}
+            subprocess.run([*install, target, source], env=environment, check=True, timeout=600)
+            target.rename(folder)
+    return folder
+
+
+def tokens():
+    return [token % 49_000 for token in prompt(fresh_id(), LENGTH)]
+
+
+def make_adapter(folder):
+    folder.mkdir()
+    config = '{"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}'
+    (folder / "adapter_config.json").write_text(config)
+    name = "base_model.model.model.layers.1.self_attn.v_proj.lora_{}.weight"
+    halves = {name.format("A"): torch.randn(8, 128), name.format("B"): torch.randn(128, 8)}
+    save_file(halves, folder / "adapter_model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("commit", ["0b8625e", "42ef89d"])
+def test_a_release_is_refused_and_its_store_is_migrated(tiny_model, tmp_path, commit):
+    flags = ["--no-enable-prefix-caching", "--disable-hybrid-kv-cache-manager", "--enable-lora"]
+    flags += ["--dtype", "bfloat16", "--lora-modules", f"tuned={make_adapter(tmp_path / 'lora')}"]
+    release, store = built(commit), tmp_path / "store"
+    asked = [(tokens(), fields) for fields in ({}, {"cache_salt": "a"}, {"model": "tuned"})]
+    chunks = len(asked) * (LENGTH // CHUNK)
+
+    def engine(name, **options):
+        # This setting gives entries of version 2, which the first release did not have.
+        settings = {"pd_compression": "on"} if commit == "42ef89d" else {}
+        settings["pd_cache_address"] = cache.address
+        return Server(tiny_model, tmp_path / name, *flags, **settings, **options)
+
+    def stored():
+        until(lambda: not cache.metric("pdtransfer_cache_unwritten_chunks"))
+        return cache.metric("pdtransfer_cache_chunks", tier="disk")
+
+    def check_hits(server):
+        for (ids, fields), answer in zip(asked, expected, strict=True):
+            assert_same(server.complete(ids, **fields), answer, tolerance=0.05)
+        until(server.is_clean)
+        assert server.metric("pdtransfer_cache_loaded_tokens_total") == chunks * CHUNK
+
+    with cache_server(store, tmp_path / "cache.log", cwd=release) as cache:
+        with engine("old", cwd=release) as old, engine("new") as new:
+            cache.ready(), old.ready(), new.ready()
+            expected = [old.complete(ids, **fields) for ids, fields in asked]
+            until(lambda: stored() == chunks)
+            cache.kill()
+            for flow in (held, streamed):
+                for prefiller, decoder in [(old, new), (new, old)]:
+                    ids = tokens()
+                    assert_same(flow(prefiller, decoder, ids), decoder.alone(ids))
+                    assert decoder.loaded() == 0
+                    prefiller.says("upgrade the older one")
+        files = {file: file.read_bytes() for file in (store / "chunks").iterdir()}
+        cache.cwd = None  # Today's server starts on the release's files.
+        cache.start()
+        cache.ready()
+        with engine("unset") as unset, engine("set", pd_cache_migrate=True) as migrating:
+            unset.ready().says(f"holds {chunks} chunks from a release before 0.3.0")
+            assert stored() == chunks
+            check_hits(migrating.ready())
+            until(lambda: stored() == 2 * chunks)
+            check_hits(unset)
+            assert unset.log.read_text().count("from a release before") == 1
+        assert all(file.read_bytes() == content for file, content in files.items())
