@@ -97,7 +97,7 @@ class Engine(Api):
         cwd: Path | None = None,
     ) -> None:
         port, self.nixl_port = free_port(), free_port()
-        failing = {"kv_load_failure_policy": "fail"}  # so that no recompute is timed as a transfer
+        failing = {"kv_load_failure_policy": "fail"}  # A peer's recompute is then no transfer.
         command = ["ip", "netns", "exec", namespace] if namespace else []
         command += [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", args.model]
         command += ["--served-model-name", "m", "--host", host, "--port", str(port)]

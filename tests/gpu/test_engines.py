@@ -211,16 +211,38 @@ def test_what_an_engine_saves_while_it_preempts_is_right(engines):
 
 
 @pytest.mark.engines("cached-prefiller")
-def test_nothing_from_before_a_sleep_is_served_after_it(engines):
+def test_an_engine_that_wakes_keeps_its_cache_only_with_the_same_weights(engines):
     (engine,), ids = engines, tokens(1000)
     assert taken(engine, ids) == 0
-    forget_prefixes(engine)
-    assert taken(engine, ids) == 3 * CHUNK
+    until(engine.is_clean)
     engine.call("sleep?level=1")
     engine.call("wake_up")
-    assert taken(engine, ids) == 0
-    forget_prefixes(engine)
     assert taken(engine, ids) == 3 * CHUNK
+
+    def sleep_and_reload(*changes):
+        until(engine.is_clean)
+        engine.call("sleep?level=2")
+        engine.call("wake_up?tags=weights")
+        engine.rpc("reload_weights")
+        for change in changes:
+            engine.rpc("scale_norm", change)
+        engine.call("wake_up?tags=kv_cache")
+
+    sleep_and_reload("2")
+    assert taken(engine, ids) == 0
+    sleep_and_reload()
+    assert taken(engine, ids) == 3 * CHUNK
+
+
+@pytest.mark.parametrize("kind", [*map(pair, ["mla", "draft", "hybrid"])])
+def test_a_change_that_vllm_never_hears_of_parts_a_pair_until_both_have_it(engines, kind):
+    (prefiller, decoder), name = engines, fresh_id()
+    for factor in ("2", "0.5"):
+        decoder.rpc("scale_norm", factor)
+        held(*engines, tokens(1000), request_id=name + factor)
+        assert decoder.kv(name + factor)["taken"] == 0
+        prefiller.rpc("scale_norm", factor)
+        check_transfer(held, *engines, tokens(1000))
 
 
 @pytest.mark.engines("window-prefiller", "window-decoder")

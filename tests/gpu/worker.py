@@ -4,10 +4,11 @@ import torch
 from vllm.v1.worker.gpu_worker import Worker
 
 from pdtransfer.integrations.vllm import compat
+from tests.vllm.trainer import Trainer
 from tests.vllm.watching import LAYERS, STATES, Watching
 
 
-class WatchedWorker(Watching, Worker):
+class WatchedWorker(Watching, Trainer, Worker):
     def engine_facts(self):
         config, (free, total) = self.vllm_config, torch.cuda.mem_get_info()
         return {

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import uuid
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from pdtransfer.integrations.vllm.identity.facts import draft_of
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
 
     from pdtransfer.config import PDConfig
+
+log = logging.getLogger("pdtransfer.vllm")
 
 
 class Loaded:
@@ -70,10 +74,12 @@ class Loaded:
         """Warming up may repack weights, so their first checksum follows it."""
         if self._has_started:
             return
+        began = monotonic()
         for part, model in self._models.items():
             model.has_started(self._checksum(part))
         self._has_started = True
         self._changed()
+        log.info("identifying the weights held up the start by %.3f s", monotonic() - began)
 
     def begin_update(self) -> None:
         """Weights that are half replaced match nobody's, and stay so if the update fails."""
