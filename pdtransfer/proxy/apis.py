@@ -12,6 +12,17 @@ _OUTPUT_FIELDS = frozenset(
 )
 
 
+@dataclass(frozen=True, kw_only=True)
+class UsageFields:
+    """Where an answer's `usage` counts the tokens that were read from a cache, and written."""
+
+    details: str | None = None  # This object in `usage` holds the counts.
+    read: str = "cached_tokens"
+    written: str | None = None
+    read_by_turn: str | None = None
+    neither: str | None = None  # This count leaves out the tokens that were read or written.
+
+
 @dataclass(frozen=True)
 class Api:
     name: str
@@ -24,12 +35,26 @@ class Api:
     needs: str | None = None
     ranks_need: str | None = None
     names_events: bool = False  # its stream has `event:` lines
+    event_holder: str | None = None  # In an event, this field may hold what an answer has on top.
+    usage: UsageFields = UsageFields(
+        details="prompt_tokens_details", written="created_cache_tokens"
+    )
 
 
 COMPLETIONS = Api("completions", ("prompt",))
 CHAT = Api("chat", ("tools", "messages"))
 BATCH = replace(CHAT, name="batch", needs="batch")
-MESSAGES = Api("messages", ("tools", "system", "messages"), names_events=True)
+MESSAGES = Api(
+    "messages",
+    ("tools", "system", "messages"),
+    names_events=True,
+    event_holder="message",
+    usage=UsageFields(
+        read="cache_read_input_tokens",
+        written="cache_creation_input_tokens",
+        neither="input_tokens",
+    ),
+)
 RESPONSES = Api(
     "responses",
     ("tools", "instructions", "input"),
@@ -38,8 +63,16 @@ RESPONSES = Api(
     prefill_fields={"store": False, "background": False},
     ranks_need="responses_by_rank",
     names_events=True,
+    event_holder="response",
+    usage=UsageFields(
+        details="input_tokens_details",
+        written="cache_write_tokens",
+        read_by_turn="cached_tokens_per_turn",
+    ),
 )
-COHERE = Api("cohere", ("tools", "documents", "messages"))
+COHERE = Api(
+    "cohere", ("tools", "documents", "messages"), event_holder="delta", usage=UsageFields()
+)
 TOKENS = Api("tokens", ("token_ids",), sampling_field="sampling_params")
 
 GENERATING = {

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import re
 
 from aiohttp import web
 
@@ -12,9 +11,8 @@ from pdtransfer.proxy.engine import Engine, EngineFailed
 from pdtransfer.proxy.fleet import Fleet
 from pdtransfer.proxy.forwarded import Forwarded
 from pdtransfer.proxy.headers import end_to_end
+from pdtransfer.proxy.json_fields import Node
 from pdtransfer.proxy.relay import error_response
-
-_NO_SUCCESS = re.compile(rb'\{"success": ?false')  # how a reset fails, with status 200
 
 
 async def broadcast(fleet: Fleet, forwarded: Forwarded, body: bytes | None) -> web.Response:
@@ -37,8 +35,11 @@ async def broadcast(fleet: Fleet, forwarded: Forwarded, body: bytes | None) -> w
         return error_response(503, "no engine is known yet; retry shortly")
     answers = dict(zip(servers, await asyncio.gather(*map(guarded, servers.values())), strict=True))
     bodies = {url: x.body if isinstance(x.body, bytes) else b"" for url, x in answers.items()}
+    # A reset that fails has status 200, and says so in its body.
     failed = [
-        url for url, x in answers.items() if x.status >= 300 or _NO_SUCCESS.match(bodies[url])
+        url
+        for url, answer in answers.items()
+        if answer.status >= 300 or Node(bodies[url])["success"].value is False
     ]
     if len({(x.status, url in failed) for url, x in answers.items()}) == 1:
         return next(iter(answers.values()))

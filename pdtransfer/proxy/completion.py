@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-import re
 from typing import Any
 
 from pdtransfer.errors import UsageError
-from pdtransfer.proxy import apis, prompts
+from pdtransfer.proxy import apis, forms, prompts
 from pdtransfer.proxy.json_fields import Fields, join, small, split
 
 # A client's own would aim a prefiller at any address, or read another request's KV.
@@ -16,7 +15,6 @@ PARAMS = "kv_transfer_params"
 # vLLM also takes them from these objects, and from those objects' own.
 _HOLDERS: dict[str, Any] = {"vllm_xargs": {}, "sampling_params": {"extra_args": {}}}
 _MOST_HOLDER_BYTES = 1 << 20
-_IN_A_FORM = re.compile(rb"kv(?:_|%5[fF]|\\u005[fF])transfer")
 
 
 class Body:
@@ -95,11 +93,12 @@ class Completion:
         return {name: x for name, x in fields.items() if name not in self.api.dropped_fields}
 
 
-def read(path: str, data: bytes) -> tuple[Body | None, Completion | None]:
+def read(path: str, data: bytes, content_type: str = "") -> tuple[Body | None, Completion | None]:
     """What a POST's body holds. With no Body it is passed on as it is."""
     if path in apis.UPLOADS:
-        if _IN_A_FORM.search(data):
-            raise UsageError(f"a form may not hold {PARAMS}")
+        for value in forms.values_of("vllm_xargs", content_type, data):
+            if _strip({"vllm_xargs": value.strip()}, _HOLDERS):
+                raise UsageError(f"a form's vllm_xargs may not hold {PARAMS}")
         return None, None
     api = apis.GENERATING.get(path)
     if not (api or data):

@@ -88,7 +88,7 @@ class Handler:
         try:
             if request.method == "POST":
                 data = await _read(request)
-                body, generating = await self._parse(request.path, data)
+                body, generating = await self._parse(request, data)
         except web.HTTPRequestEntityTooLarge:
             return self._too_large()
         except asyncio.TimeoutError:
@@ -106,12 +106,13 @@ class Handler:
         return await exchanges[0].run()
 
     async def _parse(
-        self, path: str, data: bytes
+        self, request: web.Request, data: bytes
     ) -> tuple[completion.Body | None, completion.Completion | None]:
+        content_type = request.headers.get("Content-Type", "")
+        read = functools.partial(completion.read, request.path, data, content_type)
         if len(data) < json_fields.LARGE_BYTES:
-            return completion.read(path, data)
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._parser, completion.read, path, data)
+            return read()
+        return await asyncio.get_running_loop().run_in_executor(self._parser, read)
 
     def _record(
         self, forwarded: Forwarded, name: str, status: int, ended: float, span: Any, *_: object

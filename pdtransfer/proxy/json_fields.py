@@ -1,4 +1,4 @@
-"""Edits the top level of a JSON object, and leaves each value as the bytes that it came as.
+"""Reads and edits JSON field by field, and leaves each other value as the bytes that it came as.
 
 Decoding a body whole would take up to thirty times its size in memory, and seconds.
 """
@@ -24,40 +24,60 @@ _KEY = re.compile(rb'\s*[{,]\s*("(?:[^"\\]|\\.){0,1024}")\s*:\s*')
 # Engines use Python's parser, which takes these too. Each stand-in is as long as what it replaces.
 _STAND_INS = ((b"NaN", b"0.0"), (b"Infinity", b"1.000000"), (b"\\ud", b"\\u0"), (b"\\uD", b"\\u0"))
 _PAUSE_S = 0.05
+_MOST_SETTING_BYTES = 512
 
 
 class _Key:
     """No two are equal, so a key that is repeated keeps each of its values."""
 
 
+class Node:
+    """A value at its place in a JSON text. It is false if there is none.
+
+    `Node(text)["usage"]["cached_tokens"]` splits only the objects on the way to that field, so
+    nothing that lies elsewhere can pass for it.
+    """
+
+    def __init__(self, text: bytes, start: int = 0, end: int | None = None) -> None:
+        self._text = text
+        self.start = start
+        self.end = len(text) if end is None else end
+        self._members: dict[str, slice] | None = None
+
+    def __bool__(self) -> bool:
+        return self.start < self.end
+
+    def __getitem__(self, name: str) -> Node:
+        if self._members is None:
+            try:
+                self._members = _members(self._text[self.start : self.end]) if self else {}
+            except UsageError:
+                self._members = {}
+        if (span := self._members.get(name)) is None:
+            return Node(b"")
+        return Node(self._text, self.start + span.start, self.start + span.stop)
+
+    @property
+    def value(self) -> Any:
+        """It is None if the value is absent, and True if it is too long to be a setting."""
+        return _decoded(memoryview(self._text)[self.start : self.end]) if self else None
+
+
+def edited(text: bytes, changes: Mapping[Node, Any]) -> bytes:
+    """Give these nodes of `text` new values, and keep every other byte."""
+    pieces: list[bytes] = []
+    end = 0
+    for node in sorted(changes, key=lambda node: node.start):
+        pieces += [text[end : node.start], msgspec.json.encode(changes[node])]
+        end = node.end
+    return b"".join([*pieces, text[end:]])
+
+
 def split(data: bytes) -> Fields:
     """Of a repeated key the last counts, as it does for an engine."""
-    count = 0
-
-    def new_key(kind: type, name: str) -> _Key:
-        nonlocal count
-        if (count := count + 1) > MOST_FIELDS:
-            raise UsageError(f"over {MOST_FIELDS} fields")
-        return _Key()
-
-    strict = data
-    for loose, stand_in in _STAND_INS:
-        if loose in strict:
-            strict = strict.replace(loose, stand_in)
-            _let_others_run(data)
-    try:
-        values = msgspec.json.decode(strict, type=dict[_Key, msgspec.Raw], dec_hook=new_key)
-        _let_others_run(data)
-        fields: Fields = {}
-        view, end = memoryview(data), 0
-        for value in values.values():
-            if (key := _KEY.match(data, end)) is None:
-                raise UsageError("a field's name is too long")
-            end = key.end() + len(value)
-            fields[json.loads(key[1])] = view[key.end() : end]
-    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
-        raise UsageError(f"the body must be a JSON object: {error}") from None
-    return fields
+    view = memoryview(data)
+    pause_s = _PAUSE_S if len(data) >= LARGE_BYTES else 0.0
+    return {name: view[span] for name, span in _members(data, pause_s).items()}
 
 
 def join(fields: Mapping[str, bytes | memoryview], **changes: Any) -> bytes:
@@ -72,15 +92,46 @@ def join(fields: Mapping[str, bytes | memoryview], **changes: Any) -> bytes:
 
 def small(fields: Fields, name: str) -> Any:
     """A field's value, None if it is absent, or True if it is too long to be a setting."""
-    if (value := fields.get(name)) is None:
-        return None
+    return None if (value := fields.get(name)) is None else _decoded(value)
+
+
+def _decoded(value: bytes | memoryview) -> Any:
     try:
-        return json.loads(bytes(value)) if len(value) <= 512 else True
+        return json.loads(bytes(value)) if len(value) <= _MOST_SETTING_BYTES else True
     except (ValueError, RecursionError):
         return True
 
 
-def _let_others_run(data: bytes) -> None:
-    """Each pass over a large body keeps the GIL, so the event loop gets a turn between them."""
-    if len(data) >= LARGE_BYTES:
-        time.sleep(_PAUSE_S)
+def _members(data: bytes, pause_s: float = 0.0) -> dict[str, slice]:
+    """Return where each value of an object lies.
+
+    Each pass over the text keeps the GIL, so a thread pauses between them for the event loop.
+    """
+    count = 0
+
+    def new_key(kind: type, name: str) -> _Key:
+        nonlocal count
+        if (count := count + 1) > MOST_FIELDS:
+            raise UsageError(f"over {MOST_FIELDS} fields")
+        return _Key()
+
+    strict = data
+    for loose, stand_in in _STAND_INS:
+        if loose in strict:
+            strict = strict.replace(loose, stand_in)
+            if pause_s:
+                time.sleep(pause_s)
+    try:
+        values = msgspec.json.decode(strict, type=dict[_Key, msgspec.Raw], dec_hook=new_key)
+        if pause_s:
+            time.sleep(pause_s)
+        members: dict[str, slice] = {}
+        end = 0
+        for value in values.values():
+            if (key := _KEY.match(data, end)) is None:
+                raise UsageError("a field's name is too long")
+            end = key.end() + len(value)
+            members[json.loads(key[1])] = slice(key.end(), end)
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+        raise UsageError(f"the body must be a JSON object: {error}") from None
+    return members

@@ -5,24 +5,23 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
-import re
 from enum import Enum, auto
 from time import monotonic
 from typing import Any
 
 from pdtransfer.proxy import usage
-from pdtransfer.proxy.completion import Completion
+from pdtransfer.proxy.completion import PARAMS, Completion
 from pdtransfer.proxy.context import ATTEMPTS, Context
 from pdtransfer.proxy.description import excerpt
 from pdtransfer.proxy.engine import Engine, EngineFailed
 from pdtransfer.proxy.forwarded import Forwarded
+from pdtransfer.proxy.json_fields import Node
 from pdtransfer.proxy.reports import Arrival, disagg_spec
 from pdtransfer.proxy.routing import Assignment
 
 logger = logging.getLogger(__name__)
 
 _LINGER_S = 2.0  # A fast decoder can finish before the prefiller's own reply arrives.
-_QUEUE_TIME = re.compile(rb'"pd_queue_ms": ?(\d{1,12}(?:\.\d+)?)')
 # Failures that say something of the pair. Those of the first kind will not pass by themselves.
 _LASTING, _OF_THE_PAIR = ("incompatible", "not_allowed"), ("peer_lost", "transfer", "protocol")
 
@@ -58,15 +57,17 @@ class Prefill:
         self.task.add_done_callback(context.prefills.discard)
         self.task.add_done_callback(lambda _: first.finish())  # Even if it never got to run.
 
-    async def corrected(self, answer: bytes) -> bytes:
+    async def corrected(self, answer: bytes, *, is_stream: bool) -> bytes:
         """With the prefiller's use of its cache, unless the decoder did the work."""
+        if not (hits := usage.hits_in(self._completion.api, answer, is_stream=is_stream)):
+            return answer
         try:
             await asyncio.wait_for(self._answered.wait(), _LINGER_S)
         except asyncio.TimeoutError:
             return answer
         if self._dropped or self._cache_use is None:
             return answer
-        return usage.as_the_prefillers(self._completion.api, answer, self._cache_use)
+        return usage.as_the_prefillers(answer, hits, self._cache_use)
 
     def served(self) -> None:
         """The decoder has accepted the request, so a prefiller that refused it is at fault."""
@@ -161,9 +162,10 @@ class Prefill:
                 return _Verdict.RETRY
             return _Verdict.GIVE_UP if status < 500 else after_start
         self._timeline.prefilled = prefiller.answered_at = monotonic()
-        self._cache_use = usage.cache_use(self._completion.api, reply)
-        if queued := _QUEUE_TIME.search(reply):
-            self._timeline.engine_queue_s = float(queued[1]) / 1e3
+        answer = Node(reply)
+        self._cache_use = usage.Counts(self._completion.api, answer["usage"]).use
+        if type(queue_ms := answer[PARAMS]["pd_queue_ms"].value) in (int, float):
+            self._timeline.engine_queue_s = queue_ms / 1e3
         self._answered.set()
         return await self._await_transfer(prefiller, arrival)
 

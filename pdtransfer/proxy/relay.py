@@ -5,7 +5,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import re
 from collections.abc import Callable, Iterator
 from time import monotonic
 
@@ -14,22 +13,13 @@ import msgspec
 from aiohttp import web
 from multidict import CIMultiDict
 
-from pdtransfer.proxy import usage
+from pdtransfer.proxy import events, usage
 from pdtransfer.proxy.description import excerpt
 from pdtransfer.proxy.engine import Engine
 from pdtransfer.proxy.forwarded import Forwarded
 from pdtransfer.proxy.headers import REQUEST_ID, end_to_end
+from pdtransfer.proxy.json_fields import Node
 from pdtransfer.proxy.prefill import Prefill
-
-# An engine that breaks after its status line has gone out says so in an event.
-_SERVER_ERROR = re.compile(
-    rb'^(?:data: ?\{"error": ?\{.*"code": ?5\d\d\b|event: ?(?:error|response\.failed)\b)', re.M
-)
-# Events that open a stream, and that an engine sends even if the transfer has failed.
-_OPENING = re.compile(
-    rb'"delta": ?\{"role": ?"assistant", ?"content": ?""'
-    rb'|"type": ?"(?:response\.created|response\.in_progress|message[_-]start)"'
-)
 
 
 class ClientLeft(Exception):
@@ -53,7 +43,8 @@ class Relay:
     def __init__(self, forwarded: Forwarded) -> None:
         self._request, self._timeline = forwarded.request, forwarded.timeline
         self.names_events = False
-        self.on_answer: Callable[[bytes, Engine], None] = lambda start, decoder: None
+        # It is given the answer, or the first event of its stream.
+        self.on_answer: Callable[[Node, Engine], None] = lambda start, decoder: None
         self.stream: web.StreamResponse | None = None  # Set once there is no going back.
         self.failure: int | None = None  # The last answer's status, if it is worth a retry.
         self.complaint = ""  # And its text.
@@ -69,8 +60,9 @@ class Relay:
                 return await self._relay_events(upstream, headers, decoder, prefill)
             body = await upstream.read()
         if status == 200:
-            self._answered(body, decoder, prefill)
-            body = await _corrected(body, prefill)
+            self._answered(Node(body), decoder, prefill)
+            if prefill and usage.MARK in body:
+                body = await prefill.corrected(body, is_stream=False)
         elif self.failure:
             self.complaint = excerpt(body)
         return web.Response(status=status, body=body, headers=headers)
@@ -107,21 +99,24 @@ class Relay:
                 if not (data := lines + newline):
                     continue
             if self.stream is None:
-                if _SERVER_ERROR.search(data) and not _has_output(data, until_error=True):
+                start = events.start_of(data)
+                if start is events.Start.SERVER_ERROR:
                     self.failure, self.complaint = 500, excerpt(data)
                     return web.Response(body=data + held + await upstream.read(), headers=headers)
-                if prefill and not prefill.has_arrived and not _has_output(data):
+                if prefill and not prefill.has_arrived and start is events.Start.OPENING:
                     held = data + held
                     continue
                 self._timeline.is_stream = True
-                self._answered(data, decoder, prefill)
+                self._answered(next(events.payloads(data), Node(b"")), decoder, prefill)
             decoder.answered_at = monotonic()
-            await self._write(await _corrected(data, prefill), headers)
+            if prefill and usage.MARK in data:
+                data = await prefill.corrected(data, is_stream=True)
+            await self._write(data, headers)
         await self._write(held, headers)
         assert self.stream is not None
         return self.stream
 
-    def _answered(self, start: bytes, decoder: Engine, prefill: Prefill | None) -> None:
+    def _answered(self, start: Node, decoder: Engine, prefill: Prefill | None) -> None:
         self._timeline.answered = monotonic()
         self.on_answer(start, decoder)
         if prefill:
@@ -137,17 +132,6 @@ class Relay:
                 await self.stream.write(data)
         except ConnectionError:
             raise ClientLeft from None
-
-
-def _has_output(events: bytes, until_error: bool = False) -> bool:
-    if until_error and (error := _SERVER_ERROR.search(events)):
-        events = events[: error.start()]
-    return any(x.startswith(b"data:") and not _OPENING.search(x) for x in events.split(b"\n"))
-
-
-async def _corrected(data: bytes, prefill: Prefill | None) -> bytes:
-    has_counts = prefill is not None and b'"cache' in data and usage.MARK.search(data)
-    return await prefill.corrected(data) if prefill and has_counts else data
 
 
 @contextlib.contextmanager

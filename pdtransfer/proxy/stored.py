@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import re
 from collections import OrderedDict
 from collections.abc import Mapping
 from urllib.parse import quote
@@ -14,10 +13,10 @@ from yarl import URL
 
 from pdtransfer.proxy.engine import Engine
 from pdtransfer.proxy.fleet import Fleet
+from pdtransfer.proxy.json_fields import Node
 
 _REMEMBERED = 1 << 16
 _SEARCH_S = 3.0
-_ID = re.compile(rb'"id": ?"([^"\\]{1,256})"')
 
 
 class StoredResponses:
@@ -25,10 +24,11 @@ class StoredResponses:
         self._fleet = fleet
         self._urls: OrderedDict[str, str] = OrderedDict()
 
-    def note(self, answer: bytes, decoder: Engine) -> None:
-        """`answer` is a response, or the start of its stream."""
-        if found := _ID.search(answer):
-            self._remember(found[1].decode(errors="replace"), decoder.url)
+    def note(self, answer: Node, decoder: Engine) -> None:
+        """`answer` is a response, or the first event of its stream."""
+        response = answer["response"] or answer
+        if isinstance(response_id := response["id"].value, str):
+            self._remember(response_id, decoder.url)
 
     async def holders(self, response_id: str, headers: Mapping[str, str]) -> list[Engine]:
         """The ranks of the server that has it, or none. Another proxy may have relayed it, so

@@ -1,30 +1,17 @@
 """A decoder counts transferred tokens as cached, which would bill every prompt as a cache hit.
 
-The counts are edited in place, so that every other byte stays the engine's. Quotes inside a JSON
-string are escaped, so generated text cannot match.
+Only the counts in an answer's own `usage` are edited, so every other byte stays the engine's.
 """
 
 from __future__ import annotations
 
-import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pdtransfer.proxy import apis
+from pdtransfer.proxy import events
+from pdtransfer.proxy.apis import Api
+from pdtransfer.proxy.json_fields import Node, edited
 
-MARK = re.compile(rb'"(?:cached_tokens|cache_read_input_tokens)"')
-
-_OBJECTS = {
-    apis.MESSAGES.name: re.compile(rb'"usage": ?\{[^{}]*\}'),
-    apis.COHERE.name: re.compile(rb'"usage": ?\{(?:[^{}]|\{[^{}]*\})*\}'),
-}
-_DETAILS = re.compile(rb'"(?:prompt|input)_tokens_details": ?\{[^{}]*')
-_READ = re.compile(
-    rb'("(?:cached_tokens|cache_read_input_tokens)": ?|"cached_tokens_per_turn": ?\[)(\d+)'
-)
-_WRITTEN = re.compile(
-    rb'("(?:created_cache_tokens|cache_write_tokens|cache_creation_input_tokens)": ?)(\d+)'
-)
-_NEITHER = re.compile(rb'("input_tokens": ?)(\d+)')  # Anthropic's leaves out both of those
+MARK = b'"cache'  # The name of each API's count of cache hits begins so.
 
 
 class CacheUse(NamedTuple):
@@ -32,23 +19,53 @@ class CacheUse(NamedTuple):
     written: int
 
 
-def cache_use(api: apis.Api, reply: bytes) -> CacheUse:
-    found = _OBJECTS.get(api.name, _DETAILS).findall(reply)
-    return _counts(found[-1] if found else b"")
+class Counts:
+    """One `usage` object's counts of cached tokens."""
+
+    def __init__(self, api: Api, usage: Node) -> None:
+        self._names = api.usage
+        self._holder = usage[api.usage.details] if api.usage.details else usage
+        self.use = CacheUse(
+            read=self._number(api.usage.read), written=self._number(api.usage.written)
+        )
+
+    def changes(self, theirs: CacheUse) -> dict[Node, Any]:
+        """Return the edits that put the prefiller's counts in place of larger ones."""
+        if self.use.read <= theirs.read:
+            return {}
+        names = self._names
+        numbers = {names.read: theirs.read}
+        if names.written and self._has_number(names.written):
+            numbers[names.written] = theirs.written
+        if names.neither and self._has_number(names.neither):
+            moved = sum(self.use) - sum(numbers.values())
+            numbers[names.neither] = max(0, self._number(names.neither) + moved)
+        changes: dict[Node, Any] = {}
+        for name, number in numbers.items():
+            node = self._holder[name]
+            changes[node] = type(node.value)(number)  # Cohere's counts are floats.
+        if names.read_by_turn:
+            turns = self._holder[names.read_by_turn]
+            if isinstance(turns.value, list) and turns.value:
+                changes[turns] = [theirs.read, *turns.value[1:]]
+        return changes
+
+    def _has_number(self, name: str) -> bool:
+        value = self._holder[name].value
+        return type(value) is int or (type(value) is float and value.is_integer())
+
+    def _number(self, name: str | None) -> int:
+        return int(self._holder[name].value) if name and self._has_number(name) else 0
 
 
-def as_the_prefillers(api: apis.Api, reply: bytes, theirs: CacheUse) -> bytes:
-    def corrected(match: re.Match[bytes]) -> bytes:
-        text, ours = match[0], _counts(match[0])
-        if ours.read <= theirs.read:
-            return text
-        text = _READ.sub(lambda x: x[1] + b"%d" % theirs.read, text)
-        text = _WRITTEN.sub(lambda x: x[1] + b"%d" % theirs.written, text)
-        moved = sum(ours) - sum(_counts(text)) if api is apis.MESSAGES else 0
-        return _NEITHER.sub(lambda x: x[1] + b"%d" % max(0, int(x[2]) + moved), text)
-
-    return _OBJECTS.get(api.name, _DETAILS).sub(corrected, reply)
+def hits_in(api: Api, data: bytes, *, is_stream: bool) -> list[Counts]:
+    """Return the counts that show a hit, in an answer or in whole lines of its stream."""
+    answers = list(events.payloads(data)) if is_stream else [Node(data)]
+    if is_stream and api.event_holder:
+        answers += [event[api.event_holder] for event in answers]
+    found = [Counts(api, answer["usage"]) for answer in answers]
+    return [counts for counts in found if counts.use.read]
 
 
-def _counts(text: bytes) -> CacheUse:
-    return CacheUse(*(int(x[2]) if (x := each.search(text)) else 0 for each in (_READ, _WRITTEN)))
+def as_the_prefillers(data: bytes, hits: list[Counts], theirs: CacheUse) -> bytes:
+    return edited(data, {node: x for counts in hits for node, x in counts.changes(theirs).items()})

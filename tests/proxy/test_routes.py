@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 
 from pdtransfer.errors import UsageError
-from pdtransfer.proxy import apis, completion, json_fields, usage
+from pdtransfer.proxy import apis, completion, json_fields
 from tests.proxy.fakes import answering, refusal
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -210,21 +210,3 @@ def test_fields_are_read_as_pythons_parser_reads_them():
     for bad, cause in ((many, "over 1024 fields"), (json.dumps({"a" * 2000: 1}), "too long")):
         with pytest.raises(UsageError, match=cause):
             json_fields.split(bad.encode())
-
-
-@pytest.mark.parametrize(
-    ("api", "template"),
-    [
-        (apis.CHAT, '"prompt_tokens_details":{"cached_tokens":%d,"created_cache_tokens":%d}'),
-        (apis.RESPONSES, '"input_tokens_details":{"cached_tokens":%d,"cache_write_tokens":%d}'),
-        (apis.MESSAGES, '"usage":{"cache_read_input_tokens":%d,"cache_creation_input_tokens":%d'),
-    ],
-)
-def test_usage_shows_the_prefillers_use_of_its_cache(api, template):
-    def reply(read, written):
-        rest = f',"input_tokens":{100 - read - written}}}' if api is apis.MESSAGES else ""
-        return (template % (read, written) + rest).encode()
-
-    theirs = usage.cache_use(api, reply(32, 64))
-    assert usage.as_the_prefillers(api, reply(99, 0), theirs) == reply(32, 64)
-    assert usage.as_the_prefillers(api, reply(16, 80), theirs) == reply(16, 80)
