@@ -46,7 +46,8 @@ class Clears:
         now: float,
     ) -> None:
         """Begin a clear, after its chunks have been dropped here."""
-        tiers, epochs = self._tiers, self._tiers.epochs
+        tiers = self._tiers
+        epochs = tiers.epochs
         unpublished: Cleared = {}
         scopes = {tiers.catalog.scope(shard) if shard else ALL for shard in shards}
         stored = sorted(scope for scope in scopes if not tiers.catalog.is_ram_only(scope))

@@ -186,7 +186,8 @@ def _file_name(name: Name) -> str:
 
 def _move(call: Callable[..., int], fd: int, header: memoryview, payload: memoryview) -> None:
     """Read or write all of both buffers, which one call may not."""
-    done, total = 0, HEADER_BYTES + len(payload)
+    done = 0
+    total = HEADER_BYTES + len(payload)
     while done < total:
         is_in_header = done < HEADER_BYTES
         rest = [header[done:], payload] if is_in_header else [payload[done - HEADER_BYTES :]]

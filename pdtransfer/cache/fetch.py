@@ -197,7 +197,8 @@ class Fetch:
     def drop_damaged(self, chunk: Chunk) -> None:
         """Drop a chunk that failed its checksums from RAM. That proves nothing about its stored
         entries, so the next one that is read is verified before it is served."""
-        tiers, name = self._tiers, chunk.key
+        tiers = self._tiers
+        name = chunk.key
         tiers.ram_stats.errors += 1
         if not _is_readable(chunk):
             return
@@ -209,7 +210,8 @@ class Fetch:
             file.flaw = Flaw.UNREAD  # Its slices are unknown here, so the next save replaces it.
 
     def _was_verified(self, chunk: Chunk, flaw: Flaw | None, now: float) -> None:
-        tiers, name = self._tiers, chunk.key
+        tiers = self._tiers
+        name = chunk.key
         if flaw is not Flaw.UNREAD:
             tiers.doubted.discard(name)
         if flaw is Flaw.DAMAGED and chunk.state is PageState.FILLING:

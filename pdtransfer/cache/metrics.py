@@ -16,7 +16,7 @@ _BY_TIER = {
     "hit_chunks": (CounterMetricFamily, "Chunks that lookups found there."),
     "stored_chunks": (CounterMetricFamily, "Chunks saved to it."),
     "evicted_chunks": (CounterMetricFamily, "Chunks that left it to make room."),
-    "errors": (CounterMetricFamily, "Damaged chunks, and failed writes and calls."),
+    "errors": (CounterMetricFamily, "Damaged chunks, and failed reads, writes and calls."),
 }
 _OVERALL = {
     "missed_chunks": (CounterMetricFamily, "Chunks that lookups did not find."),

@@ -36,6 +36,7 @@ from pdtransfer.errors import ConfigError, PDError, PeerLost
 from pdtransfer.runtime.shared_memory import address_of, attach
 
 _SETUP_S = 10
+_HASHERS = 8  # Each computes a MAC at about 1.5 GB/s.
 _THREADED_BYTES = 1 << 20  # a smaller chunk is hashed sooner than it is handed to a thread
 _RECORD_BYTES = 64 << 10
 _BUFFER_STEP_BYTES = 1 << 20
@@ -81,7 +82,7 @@ class Store:
         self._address = address_of(memory) if self._is_buffered else self._register(memory)
         self._buffers: list[mmap.mmap] = []
         self._taking_buffer = threading.Lock()
-        self._hashers = ThreadPoolExecutor(4)
+        self._hashers = ThreadPoolExecutor(_HASHERS)
 
     def close(self) -> None:
         self._store.close()

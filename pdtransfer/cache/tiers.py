@@ -52,7 +52,8 @@ class Tiers:
         `folder_bytes` for itself. `Epochs` explains the last two."""
         self._folder_bytes = folder_bytes
         self._order = LeastRecentlyUsed(ram_bytes)
-        self.arena, self.catalog = self._order.arena, Catalog()
+        self.arena = self._order.arena
+        self.catalog = Catalog()
         self.ram = Ledger(self._order, on_evict=self._evicted)
         self.ram_stats = TierStats(capacity_bytes=ram_bytes)
         self.disk_stats = TierStats(capacity_bytes=max(disk_bytes - folder_bytes, 0))
@@ -208,7 +209,8 @@ class Tiers:
 
     def update_files(self, now: float) -> None:
         for drive in [x for x in self.drives if not (x.is_updating or x.is_quiet)]:
-            write, stamp = [], []
+            write = []
+            stamp = []
             for file in drive.next_writes():
                 self.ram.pin(chunk := self.ram.chunks[file.name])
                 write.append((file, chunk, self.catalog.label(chunk, drive.cleared)))

@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 
 app = typer.Typer(no_args_is_help=True, help="The RAM and SSD cache that a host's engines share.")
 
-Config = Annotated[Path | None, typer.Option(help="A YAML file, for the secret and the defaults.")]
+Config = Annotated[
+    Path | None,
+    typer.Option(help="A YAML file, for the secret or pd_trusted_network, and the defaults."),
+]
 Address = Annotated[
     str | None, typer.Option(help="host:port. By default pd_cache_address, or 127.0.0.1:7600.")
 ]

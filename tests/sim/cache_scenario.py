@@ -193,7 +193,8 @@ class ServerNode(Node):
         )
 
     def _memory(self):
-        ram, more = self.pool.memory, bytearray()
+        ram = self.pool.memory
+        more = bytearray()
 
         def read(address, nbytes):
             memory, start = (ram, address) if address < len(ram) else (more, address - len(ram))
