@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 from collections.abc import Coroutine
+from dataclasses import dataclass
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,6 +27,18 @@ class EngineFailed(Exception):
     def __init__(self, cause: str, detail: str) -> None:
         super().__init__(_QUERY.sub("", detail))
         self.cause = cause
+
+
+@dataclass(eq=False)
+class Complaint:
+    """A client's request has failed at an engine, which may be the request's own fault.
+
+    It counts against the engine once another has served that request, or once a probe has failed.
+    """
+
+    engine: Engine
+    reason: str  # /health shows it to anyone, so it holds nothing that the engine said.
+    is_upheld: bool = False
 
 
 class _Call(NamedTuple):

@@ -11,15 +11,14 @@ from aiohttp import web
 from pdtransfer.proxy import apis
 from pdtransfer.proxy.completion import Body, Completion
 from pdtransfer.proxy.context import ATTEMPTS, Context
-from pdtransfer.proxy.engine import Engine, EngineFailed
+from pdtransfer.proxy.engine import Complaint, Engine, EngineFailed
 from pdtransfer.proxy.forwarded import Forwarded
 from pdtransfer.proxy.headers import RANK
+from pdtransfer.proxy.json_fields import Node
 from pdtransfer.proxy.prefill import Prefill
 from pdtransfer.proxy.relay import Relay
 
 logger = logging.getLogger(__name__)
-
-_VERDICT_S = 0.5  # A decoder's error can overtake the report of the transfer that caused it.
 
 
 class Exchange:
@@ -36,10 +35,9 @@ class Exchange:
         self._context, self._forwarded, self._relay = context, forwarded, relay
         self._body, self._completion, self._timeline = body, completion, forwarded.timeline
         self.prefill: Prefill | None = None  # the latest attempt's
+        self._complaints: list[Complaint] = []
         if completion:
             relay.names_events = completion.api.names_events
-            if completion.api is apis.RESPONSES:
-                relay.on_answer = context.stored.note
 
     @property
     def _seconds_left(self) -> float:
@@ -54,36 +52,27 @@ class Exchange:
         refused: list[Engine] = []
         broken: list[Engine] = []
         answer: web.StreamResponse | None = None
-        again: Engine | None = None  # one to try once more, with no transfer
         for _ in range(ATTEMPTS):
-            assignment = None if again else fleet.pick_decoder(blocks, refused + broken, among)
-            if assignment is None and broken and not again:
+            assignment = fleet.pick_decoder(blocks, refused + broken, among)
+            if assignment is None and broken:
                 # Perhaps only the connection broke, as when an idle one is closed under us.
                 await fleet.settle([decoder for decoder in broken if not decoder.frozen])
                 assignment = fleet.pick_decoder(blocks, refused, among)
-            if assignment:
-                assignment.finish()  # A decoder's load is counted in requests, not in blocks.
-            if (decoder := assignment.worker if assignment else again) is None:
+            if assignment is None:
                 break
+            assignment.finish()  # A decoder's load is counted in requests, not in blocks.
+            decoder = assignment.worker
             try:
-                answer, again = await self._attempt(decoder, may_transfer=not again), None
+                answer = await self._attempt(decoder)
             except EngineFailed as failure:
                 if (last_word := await self._broke(decoder, failure)) is not None:
                     return last_word
                 broken.append(decoder)
-                again = None
                 continue
             if relay.failure is None:
                 decoder.breaker.succeeded()
                 return answer
-            if relay.failure == 500 and self.prefill and self.prefill.streamed:
-                # Under vLLM's default policy, a transfer that fails takes its request with it.
-                others = any(
-                    x.ready for x in among or fleet.decoders if x not in (decoder, *refused)
-                )
-                again = decoder if self.prefill.has_failed or not others else None
-            if not (again and self.prefill and self.prefill.has_failed):
-                self._refused(decoder)
+            self._refused(decoder, relay.failure)
             refused.append(decoder)
         if answer is not None:
             return answer
@@ -102,20 +91,16 @@ class Exchange:
             return [decoder for decoder in decoders if str(decoder.dp_rank) == rank] or among
         return among
 
-    async def _attempt(self, decoder: Engine, may_transfer: bool) -> web.StreamResponse:
-        if may_transfer:  # or the time of the transfer that failed stays on record
-            self._timeline.begin_attempt(decoder.name)
+    async def _attempt(self, decoder: Engine) -> web.StreamResponse:
+        self._timeline.begin_attempt(decoder.name)
         self._timeline.answered = None
         decoder.requests += 1
         self.prefill = prefill = None
         try:
-            self.prefill = prefill = self._start_prefill(decoder) if may_transfer else None
+            self.prefill = prefill = self._start_prefill(decoder)
             if prefill is not None and not prefill.streamed:
                 await asyncio.wait([prefill.task], timeout=self._seconds_left)
-            answer = await decoder.call(self._decode(decoder, prefill), self._seconds_left)
-            if prefill is not None and self._relay.failure == 500:
-                await asyncio.wait([prefill.task], timeout=_VERDICT_S)
-            return answer
+            return await decoder.call(self._decode(decoder, prefill), self._seconds_left)
         finally:
             decoder.requests -= 1
             if prefill is not None:
@@ -150,7 +135,16 @@ class Exchange:
             is_unnamed = completion and completion.api is apis.RESPONSES and decoder.role
             body = body.encode({"pd_request_id": self._timeline.safe_id} if is_unnamed else None)
         async with self._forwarded.to(decoder, body) as upstream:
-            return await self._relay.run(upstream, decoder, prefill)
+            return await self._relay.run(upstream, decoder, prefill, self._served)
+
+    def _served(self, start: Node, decoder: Engine) -> None:
+        """A decoder has accepted the request, so the engines that failed it were at fault."""
+        for complaint in self._complaints:
+            self._context.fleet.uphold(complaint)
+        if self.prefill:
+            self.prefill.served()
+        if self._completion and self._completion.api is apis.RESPONSES:
+            self._context.stored.note(start, decoder)
 
     async def _broke(self, decoder: Engine, failure: EngineFailed) -> web.StreamResponse | None:
         """Returns the client's answer, if it is too late for another attempt."""
@@ -160,16 +154,16 @@ class Exchange:
             limit = context.options.request_timeout
             return await relay.fail(504, f"the request took over {limit:g} seconds")
         context.fleet.suspect(decoder)
-        context.fleet.failed(decoder, str(failure))
+        self._complaints.append(context.fleet.complain(decoder, failure.cause))
         if relay.stream is not None:
+            context.fleet.uphold(self._complaints[-1])  # The decoder had accepted the request.
             return await relay.fail(502, "the engine failed in mid-answer; retry")
         return None
 
-    def _refused(self, decoder: Engine) -> None:
-        detail = f"it answers {self._relay.failure}: {self._relay.complaint}"
-        self._count(decoder, "status", detail)
-        if self._relay.failure != 429:
-            self._context.fleet.failed(decoder, detail)
+    def _refused(self, decoder: Engine, status: int) -> None:
+        self._count(decoder, "status", f"it answers {status}: {self._relay.failure_text}")
+        if status != 429:
+            self._complaints.append(self._context.fleet.complain(decoder, status))
 
     def _count(self, decoder: Engine, cause: str, detail: str) -> None:
         self._context.metrics.failed(decoder.name, "decode", cause)

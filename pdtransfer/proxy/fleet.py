@@ -12,7 +12,7 @@ import aiohttp
 from pdtransfer.proxy.address import EngineUrl
 from pdtransfer.proxy.canary import Canary
 from pdtransfer.proxy.discovery import Discovery, Sides
-from pdtransfer.proxy.engine import Engine
+from pdtransfer.proxy.engine import Complaint, Engine
 from pdtransfer.proxy.metrics import Metrics
 from pdtransfer.proxy.monitor import Monitor
 from pdtransfer.proxy.options import ProxyOptions
@@ -178,7 +178,20 @@ class Fleet:
         if monitor := self._monitors.get(engine):
             monitor.doubt()
 
+    def complain(self, engine: Engine, how: int | str) -> Complaint:
+        """A client's request has failed there, with this status or cause."""
+        complaint = Complaint(engine, f"requests fail there ({how})")
+        if monitor := self._monitors.get(engine):
+            monitor.investigate(complaint)
+        return complaint
+
+    def uphold(self, complaint: Complaint) -> None:
+        if not complaint.is_upheld:
+            complaint.is_upheld = True
+            self.failed(complaint.engine, complaint.reason)
+
     def failed(self, engine: Engine, reason: str, *, at_once: bool = False) -> None:
+        """/health shows `reason` to anyone, so it must hold nothing of a client's request."""
         if engine.breaker.failed(reason, monotonic(), at_once=at_once):
             logger.error("%s is taken out until a probe passes: %s", engine.name, reason)
 

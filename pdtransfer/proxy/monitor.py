@@ -13,7 +13,7 @@ import aiohttp
 from pdtransfer.proxy import watchdog
 from pdtransfer.proxy.address import WILDCARDS, facing_host
 from pdtransfer.proxy.description import Description, Refused, describe
-from pdtransfer.proxy.engine import Engine, EngineFailed
+from pdtransfer.proxy.engine import Complaint, Engine, EngineFailed
 
 if TYPE_CHECKING:
     from pdtransfer.proxy.fleet import Fleet
@@ -32,6 +32,7 @@ class Monitor:
         self._stale = True
         self._silences = 0
         self._state = ""
+        self._complaints: list[Complaint] = []  # They await the end of a probe.
         self._checking: asyncio.Task[None] | None = None
         self._asking: asyncio.Task[None] | None = None
         self._watching: asyncio.Task[None] | None = None
@@ -63,6 +64,11 @@ class Monitor:
     def doubt(self) -> None:
         """Ask again at the next check: the engine may have restarted unseen, on other ports."""
         self._stale = True
+
+    def investigate(self, complaint: Complaint) -> None:
+        """Probe the engine now. The complaint is upheld if the probe fails too."""
+        self._complaints.append(complaint)
+        self.ask()
 
     async def settle(self) -> None:
         await asyncio.wait([self.check()])
@@ -133,8 +139,10 @@ class Monitor:
     # ---- who it is
 
     async def _ask(self, authorization: str | None) -> None:
-        """This is also the probe of an open breaker."""
-        engine, fleet, has_passed = self._engine, self._fleet, True
+        """This is also the probe of an open breaker, and of a complaint."""
+        engine = self._engine
+        fleet = self._fleet
+        has_passed = True
         try:
             if fleet.may_ask(engine):
                 await engine.call(self._introduce(authorization), _DESCRIBE_TIMEOUT_S)
@@ -142,8 +150,12 @@ class Monitor:
                 self._say(logging.INFO, "up", "healthy")
         except (EngineFailed, Refused) as failure:
             has_passed = False
+            if not _is_only_busy(failure):
+                for complaint in self._complaints:
+                    fleet.uphold(complaint)
             if not engine.breaker.reason:
                 self._say(logging.WARNING, "up, but has not told its ports", str(failure))
+        self._complaints.clear()
         if has_passed:
             engine.frozen = False
         if engine.breaker.wants_probe(monotonic()):
@@ -216,3 +228,7 @@ class Monitor:
         if key != self._state:
             self._state = key
             logger.log(level, "%s is %s: %s", self._engine.name, state, detail)
+
+
+def _is_only_busy(failure: EngineFailed | Refused) -> bool:
+    return failure.status == 429 if isinstance(failure, Refused) else failure.cause == "timeout"

@@ -13,7 +13,7 @@ from pdtransfer.proxy import usage
 from pdtransfer.proxy.completion import PARAMS, Completion
 from pdtransfer.proxy.context import ATTEMPTS, Context
 from pdtransfer.proxy.description import excerpt
-from pdtransfer.proxy.engine import Engine, EngineFailed
+from pdtransfer.proxy.engine import Complaint, Engine, EngineFailed
 from pdtransfer.proxy.forwarded import Forwarded
 from pdtransfer.proxy.json_fields import Node
 from pdtransfer.proxy.reports import Arrival, disagg_spec
@@ -51,6 +51,7 @@ class Prefill:
         self._dropped = self._is_served = False
         # Answers that may be the request's fault. They count once the decoder has served it.
         self._refusals: list[tuple[Engine, int, str]] = []
+        self._complaints: list[Complaint] = []
         self._timeline.prefiller, self._timeline.outcome = first.worker.name, "pending"
         self.task = asyncio.create_task(self._run(first))
         context.prefills.add(self.task)
@@ -75,8 +76,8 @@ class Prefill:
         while self._refusals:
             prefiller, status, text = self._refusals.pop(0)
             self._failed("prefill", prefiller, "status", f"it answered {status}: {text}")
-            if status >= 500:
-                self._context.fleet.failed(prefiller, f"it answers {status}: {text}")
+        for complaint in self._complaints:
+            self._context.fleet.uphold(complaint)
 
     def end(self) -> None:
         """The decoder's call is over. Free whatever either engine still holds for it."""
@@ -152,12 +153,14 @@ class Prefill:
             if arrival.complete:
                 return _Verdict.ARRIVED
             self._failed("prefill", prefiller, failure.cause, str(failure))
-            fleet.failed(prefiller, str(failure))
+            self._complaints.append(fleet.complain(prefiller, failure.cause))
             return _Verdict.RETRY if failure.cause == "unreachable" else after_start
         finally:
             assignment.finish()
         if status != 200 and not arrival.complete:
             self._refusals.append((prefiller, status, excerpt(reply)))
+            if status >= 500:
+                self._complaints.append(fleet.complain(prefiller, status))
             if status in (429, 503):
                 return _Verdict.RETRY
             return _Verdict.GIVE_UP if status < 500 else after_start
@@ -186,7 +189,8 @@ class Prefill:
                 return _Verdict.ARRIVED
             self._failed("transfer", prefiller, report.code, report.message)
             if report.code in _LASTING + _OF_THE_PAIR:
-                context.fleet.pairing.failed(pair, report.message, at_once=report.code in _LASTING)
+                reason = f"transfers fail ({report.code})"  # The message may name the request.
+                context.fleet.pairing.failed(pair, reason, at_once=report.code in _LASTING)
         context.fleet.doubt(self._decoder)
         return _Verdict.GIVE_UP
 

@@ -21,6 +21,9 @@ from pdtransfer.proxy.headers import REQUEST_ID, end_to_end
 from pdtransfer.proxy.json_fields import Node
 from pdtransfer.proxy.prefill import Prefill
 
+# It is told that a decoder has accepted the request, with its answer or that answer's first event.
+OnAnswer = Callable[[Node, Engine], None]
+
 
 class ClientLeft(Exception):
     """Apart from the engine's connection errors, which aiohttp gives the same types."""
@@ -43,28 +46,31 @@ class Relay:
     def __init__(self, forwarded: Forwarded) -> None:
         self._request, self._timeline = forwarded.request, forwarded.timeline
         self.names_events = False
-        # It is given the answer, or the first event of its stream.
-        self.on_answer: Callable[[Node, Engine], None] = lambda start, decoder: None
         self.stream: web.StreamResponse | None = None  # Set once there is no going back.
         self.failure: int | None = None  # The last answer's status, if it is worth a retry.
-        self.complaint = ""  # And its text.
+        self.failure_text = ""  # And its text.
 
     async def run(
-        self, upstream: aiohttp.ClientResponse, decoder: Engine, prefill: Prefill | None
+        self,
+        upstream: aiohttp.ClientResponse,
+        decoder: Engine,
+        prefill: Prefill | None,
+        on_answer: OnAnswer,
     ) -> web.StreamResponse:
         """Return a response that is yet to be sent, or a stream that has been."""
         status, headers = upstream.status, end_to_end(upstream.headers)
         self.failure = status if status >= 500 or status == 429 else None
         with _failing_when_closed(upstream):
             if status == 200 and upstream.content_type == "text/event-stream":
-                return await self._relay_events(upstream, headers, decoder, prefill)
+                return await self._relay_events(upstream, headers, decoder, prefill, on_answer)
             body = await upstream.read()
         if status == 200:
-            self._answered(Node(body), decoder, prefill)
+            self._timeline.answered = monotonic()
+            on_answer(Node(body), decoder)
             if prefill and usage.MARK in body:
                 body = await prefill.corrected(body, is_stream=False)
         elif self.failure:
-            self.complaint = excerpt(body)
+            self.failure_text = excerpt(body)
         return web.Response(status=status, body=body, headers=headers)
 
     def stamp(self, response: web.StreamResponse) -> None:
@@ -91,6 +97,7 @@ class Relay:
         headers: CIMultiDict[str],
         decoder: Engine,
         prefill: Prefill | None,
+        on_answer: OnAnswer,
     ) -> web.StreamResponse:
         read, held = upstream.content.readany, b""
         while data := await read():
@@ -101,13 +108,15 @@ class Relay:
             if self.stream is None:
                 start = events.start_of(data)
                 if start is events.Start.SERVER_ERROR:
-                    self.failure, self.complaint = 500, excerpt(data)
+                    self.failure = 500
+                    self.failure_text = excerpt(data)
                     return web.Response(body=data + held + await upstream.read(), headers=headers)
                 if prefill and not prefill.has_arrived and start is events.Start.OPENING:
                     held = data + held
                     continue
                 self._timeline.is_stream = True
-                self._answered(next(events.payloads(data), Node(b"")), decoder, prefill)
+                self._timeline.answered = monotonic()
+                on_answer(next(events.payloads(data), Node(b"")), decoder)
             decoder.answered_at = monotonic()
             if prefill and usage.MARK in data:
                 data = await prefill.corrected(data, is_stream=True)
@@ -115,12 +124,6 @@ class Relay:
         await self._write(held, headers)
         assert self.stream is not None
         return self.stream
-
-    def _answered(self, start: Node, decoder: Engine, prefill: Prefill | None) -> None:
-        self._timeline.answered = monotonic()
-        self.on_answer(start, decoder)
-        if prefill:
-            prefill.served()
 
     async def _write(self, data: bytes, headers: CIMultiDict[str]) -> None:
         try:

@@ -26,6 +26,7 @@ class FakeEngine:
         self.head = 0  # What it adds to its logprobs, but not to its KV. With None it refuses them.
         self.status = StatusResponse()  # None is a worker that is stopped
         self.hangs = False  # even over a description
+        self.is_broken = False  # It answers every completion with 500, the proxy's own too.
         self.pings, self.dp_size, self.stored = 0, 0, set()
         self.rig, self.role, self.ours, self.api_key = rig, role, ours, api_key
         self.requests, self.headers, self.cancels = [], [], []
@@ -80,8 +81,8 @@ class FakeEngine:
     def address(self):
         if self.ours or self.role == "sender":
             return self.url
-        init = ",".join(str(rank + 1) for rank in range(len(self.alloc_ports)))
-        return f"{self.url}?init_port={init}&alloc_port={','.join(map(str, self.alloc_ports))}"
+        ports = ",".join(map(str, self.alloc_ports))
+        return f"{self.url}?init_port={ports}&alloc_port={ports}"
 
     async def kill(self):
         await self._site.stop()
@@ -109,6 +110,8 @@ class FakeEngine:
     async def _complete(self, request):
         if self.api_key and request.headers.get("Authorization") != f"Bearer {self.api_key}":
             return refusal(401)
+        if self.is_broken:
+            return refusal(500)
         body = await request.json()
         params = body.get("kv_transfer_params") or {}
         if self.head is None and "logprobs" in body:

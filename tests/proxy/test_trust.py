@@ -9,9 +9,10 @@ from pdtransfer.core.messages import ProxyFailure, ProxyNotif, StatusResponse
 from pdtransfer.proxy import breaker, canary, watchdog
 from pdtransfer.proxy.canary import distance_of
 from pdtransfer.proxy.options import ProxyOptions
-from tests.proxy.fakes import answering, event, forever
+from tests.proxy.fakes import answering, disconnect, event, forever
 
 TOLERANCE = ProxyOptions.canary_tolerance
+PRIVATE = "https://files.example/photo.png?signature=123"
 
 
 @pytest.fixture
@@ -148,32 +149,65 @@ async def test_an_incompatible_prefiller_loses_its_requests_after_the_first(rig)
     assert (len(wrong.requests), len(right.requests)) == (1, 11)
 
 
-@pytest.mark.parametrize("stream", [False, True])
-async def test_a_transfer_that_fails_its_request_is_tried_again_with_none(rig, stream):
-    prefiller, decoder, spare = await rig.engines("sender", "receiver", "receiver")
-    await rig.proxy(prefiller, decoder, spare, routing="round-robin")
+async def test_a_transfer_that_fails_costs_one_call_to_the_decoder(rig):
+    prefiller, decoder = await rig.engines("sender", "receiver")
+    await rig.proxy(prefiller, decoder)
     prefiller.report = lambda req_id, rank: ProxyFailure(req_id, rank, "full", "no room", True)
+    answer = await rig.ask(stream=True)
+    assert answer.status == 200 and len(decoder.requests) == 1
+    assert "outcome;desc=failed" in answer.headers["Server-Timing"]
+    assert 'failures_total{cause="status"' not in await rig.metrics()
 
-    async def as_under_the_fail_policy(request):
-        if "kv_transfer_params" not in await request.json():
-            return None
-        if not stream:
-            return await answering(500)(request)
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
-        await response.write(event({"choices": [{"delta": {"role": "assistant", "content": ""}}]}))
-        await rig.until(lambda: decoder.cancels)
-        await response.write(event({"error": {"message": "failed", "code": 500}}))
-        return response
 
-    decoder.fault = as_under_the_fail_policy
-    answer = await rig.ask(stream=stream)
-    assert answer.status == 200 and "error" not in await answer.text()
-    assert (len(decoder.requests), spare.requests) == (2, [])
-    assert (
-        f'{prefiller.url} to {decoder.url}", outcome;desc=failed' in answer.headers["Server-Timing"]
-    )
-    assert 'failures_total{cause="status",stage="decode"}' not in await rig.metrics()
+@pytest.mark.parametrize("ours", [True, False], ids=["streamed", "staged"])
+@pytest.mark.parametrize("way", ["status", "event", "disconnect"])
+async def test_one_clients_bad_requests_open_no_breaker(rig, ours, way):
+    engines = await rig.engines(*["sender", "receiver"] * 3, ours=ours)
+    await rig.proxy(*engines)
+    await rig.check_health()
+
+    async def fault(request):
+        error = {"error": {"message": f"cannot fetch {PRIVATE}", "code": 500}}
+        if way == "disconnect":
+            await disconnect(request)
+        if way == "event" and (await request.json())["stream"]:
+            return web.Response(body=event(error), content_type="text/event-stream")
+        return web.json_response(error, status=500)
+
+    for engine in engines:
+        engine.fault = fault
+    await asyncio.gather(*(rig.ask(prompt=f"{n} {PRIVATE}", stream=True) for n in range(12)))
+    assert await rig.health() == {"prefillers": 3, "decoders": 3}
+    await rig.check_health()
+    assert await rig.health() == {"prefillers": 3, "decoders": 3}
+
+
+async def test_no_clients_text_is_shown_to_others(rig, caplog):
+    *broken, prefiller, decoder = await rig.engines("sender", "receiver", "sender", "receiver")
+    await rig.proxy(*broken, prefiller, decoder, routing="round-robin")
+
+    async def quote(_):
+        return web.json_response({"error": {"message": PRIVATE}}, status=500)
+
+    for engine in broken:
+        engine.fault = quote
+    prefiller.report = lambda req_id, rank: ProxyFailure(req_id, rank, "transfer", PRIVATE, True)
+    await use_each_pair(rig)
+    health = await rig.health()
+    assert len(health["problems"]) == 3
+    assert PRIVATE in caplog.text and PRIVATE not in str(health) + await rig.metrics()
+
+
+async def test_a_broken_decoder_is_taken_out_before_another_has_answered(rig):
+    broken, slow = await rig.engines("receiver", "receiver")
+    await rig.proxy(broken, slow)
+    broken.is_broken = True
+    slow.fault = forever
+    asking = [asyncio.ensure_future(rig.ask()) for _ in range(2 * breaker.FAILURES_TO_OPEN)]
+    await rig.eventually(lambda: rig.context.fleet.engines[broken.url].breaker.reason)
+    assert (await rig.health())["problems"] == [f"{broken.url}: requests fail there (500)"]
+    for each in asking:
+        each.cancel()
 
 
 @pytest.mark.parametrize("stopped", ["worker", "scheduler"])
