@@ -37,6 +37,10 @@ from pdtransfer.core.messages import ProxyNotif, encode
 
 CHOICE = {"index": 0, "text": " word", "finish_reason": None}
 EVENT = f"data: {json.dumps({'id': 'cmpl-' + '0' * 32, 'choices': [CHOICE]})}\n\n".encode()
+CANARY_REPLY = {
+    "choices": [CHOICE | {"logprobs": {"top_logprobs": [{" word": 0.0}]}}],
+    "kv_transfer_params": {"pd_loaded_tokens": 1},
+}
 
 
 class Engines:
@@ -49,7 +53,7 @@ class Engines:
 
     async def serve(self, ports: list[int]) -> None:
         app = web.Application()
-        app.router.add_post("/v1/completions", self._complete)
+        app.router.add_post("/v1/completions", self.complete)
         app.router.add_get("/{any:.*}", self._models)
         runner = web.AppRunner(app, access_log=None)
         await runner.setup()
@@ -60,7 +64,7 @@ class Engines:
     async def _models(self, _: web.Request) -> web.Response:
         return web.json_response({"data": [{"id": "m"}]})
 
-    async def _complete(self, request: web.Request) -> web.StreamResponse:
+    async def complete(self, request: web.Request) -> web.StreamResponse:
         body = await request.json()
         params = body.get("kv_transfer_params") or {}
         if params.get("pd_describe"):
@@ -70,6 +74,8 @@ class Engines:
             return web.json_response({"kv_transfer_params": {"pd_engine": engine}})
         if spec := params.get("disagg_spec"):
             self._notify(spec)
+        if "logprobs" in body:
+            return web.json_response(CANARY_REPLY)
         if not body.get("stream"):
             reply = {"choices": [CHOICE], "kv_transfer_params": {"do_remote_prefill": True}}
             return web.json_response(reply)
@@ -158,6 +164,16 @@ async def wait_until_serving(session: aiohttp.ClientSession, url: str) -> None:
     sys.exit(f"{url} did not start")
 
 
+async def wait_until_paired(session: aiohttp.ClientSession, url: str) -> None:
+    """Until its canary has passed, our proxy calls no prefiller."""
+    for _ in range(600):
+        async with session.get(f"{url}/health") as response:
+            if (await response.json())["prefillers"]:
+                return
+        await asyncio.sleep(0.1)
+    sys.exit(f"{url} did not pair its engines")
+
+
 async def crowd(
     session: aiohttp.ClientSession, url: str, pid: int | None, args: argparse.Namespace
 ) -> dict[str, Any]:
@@ -195,6 +211,7 @@ async def measure(
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
         for url, _ in targets.values():
             await wait_until_serving(session, url)
+        await wait_until_paired(session, targets["pdtransfer"][0])
         times: dict[str, list[float]] = {name: [] for name in targets}
         for number in range(args.requests):  # In turns, so that noise falls on all alike.
             for name, (url, _) in targets.items():

@@ -21,7 +21,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from aiohttp import web
-from proxy import on_core
+from proxy import Engines, on_core
 from rich.console import Console
 from rich.table import Table
 from servers import HOST, free_port
@@ -44,13 +44,14 @@ SHAPES = {
 
 
 def run_engines(ports: list[int]) -> None:
-    async def answer(request: web.Request) -> web.Response:
+    engines = Engines()
+
+    async def answer(request: web.Request) -> web.StreamResponse:
+        if request.method == "POST" and "X-Request-Id" not in request.headers:
+            return await engines.complete(request)  # It is one of the proxy's own requests.
         async for _ in request.content.iter_any():
             pass
-        port = [request.url.port]
-        engine = {"role": "both", "receiver_host": HOST, "receiver_init_port": port}
-        params = {"pd_engine": engine | {"receiver_alloc_port": port}}
-        return web.json_response({"kv_transfer_params": params})
+        return web.json_response({})
 
     app = web.Application()
     app.router.add_route("*", "/{any:.*}", answer)

@@ -17,6 +17,7 @@ from pdtransfer.errors import PDError, UsageError
 from pdtransfer.proxy.relay import error_response
 
 _DEFAULT_MAX_TOKENS = 64
+_MOST_LOGPROBS = 20
 
 
 class DemoApi:
@@ -38,6 +39,7 @@ class DemoApi:
 
     async def _models(self, _: web.Request) -> web.Response:
         model = {"id": self._name, "object": "model", "created": 0, "owned_by": "pdtransfer"}
+        model["max_model_len"] = self._model.max_tokens
         return web.json_response({"object": "list", "data": [model]})
 
     async def _last(self, _: web.Request) -> web.Response:
@@ -64,9 +66,14 @@ class DemoApi:
             pieces = [choice async for choice in choices]
         text = "".join(piece["text"] for piece in pieces)
         choice = _shaped(pieces[-1] | {"text": text, "token_ids": answer}, chat, "message")
+        if request.logprobs:
+            choice["logprobs"] = {"top_logprobs": request.top_logprobs}
         reply = head | {"choices": [choice], "usage": _usage(request, answer)}
-        if (body.get("kv_transfer_params") or {}).get("pd_describe"):
+        params = body.get("kv_transfer_params") or {}
+        if params.get("pd_describe"):
             reply["kv_transfer_params"] = {"pd_engine": self._describe()}
+        elif params.get("pd_count_loaded"):
+            reply["kv_transfer_params"] = {"pd_loaded_tokens": request.record["loaded_tokens"]}
         return web.json_response(reply)
 
     async def _stream(
@@ -122,9 +129,15 @@ class DemoApi:
         }
 
     def _parse(self, body: dict[str, Any], chat: bool) -> Request:
-        for key in ("stop", "tools", "logprobs", "echo"):
+        for key in ("stop", "tools", "echo"):
             if body.get(key):
                 raise UsageError(f"the demo engine has no `{key}`; leave it out")
+        logprobs = body.get("logprobs") or 0
+        if logprobs and (chat or body.get("stream") or logprobs not in range(_MOST_LOGPROBS + 1)):
+            raise UsageError(
+                f"the demo engine gives up to {_MOST_LOGPROBS} `logprobs`, and only for a "
+                "completion that is not streamed"
+            )
         if body.get("n") not in (None, 1):
             raise UsageError("the demo engine gives one answer; leave `n` out")
         prompt = (
@@ -143,7 +156,7 @@ class DemoApi:
         params = body.get("kv_transfer_params") or {}
         spec = params.get("disagg_spec")
         spec = spec and TransferSpec.from_dict(spec | {"total_tokens": len(prompt)})
-        return Request(prompt, limit, spec, params.get("pd_req_id"))
+        return Request(prompt, limit, spec, load_id=params.get("pd_req_id"), logprobs=int(logprobs))
 
     def _tokens(self, prompt: Any) -> list[int]:
         tokens = self._model.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt

@@ -31,6 +31,8 @@ class Request:
     max_tokens: int
     spec: TransferSpec | None = None  # Send the prompt's KV there.
     load_id: str | None = None  # Wait for the prompt's KV under this id.
+    logprobs: int = 0  # Note so many of the likeliest tokens for each one of the answer.
+    top_logprobs: list[dict[str, float]] = field(default_factory=list)
     abandoned: bool = False
     # Times are of the monotonic clock, which the processes of one host share.
     record: dict[str, float] = field(default_factory=dict)
@@ -117,7 +119,7 @@ class Engine:
         record.update(started_at=time.monotonic(), computed_tokens=len(tokens) - done)
         while done < len(tokens) and not request.abandoned:
             end = min(done + _STEP_TOKENS, len(tokens))
-            token = await self.run(self.model.step, tokens[:end], done, blocks)
+            logits = await self.run(self.model.step, tokens[:end], done, blocks)
             done = end
             if done == len(request.prompt):
                 record["first_token_at"] = time.monotonic()
@@ -128,6 +130,9 @@ class Engine:
                 sent = self.sender.send(request.spec, tokens[:done], blocks, is_last_prefill=last)
                 readers.append(sent.blocks_free)
             if done == len(tokens):
+                token = int(logits.argmax())
+                if request.logprobs:
+                    request.top_logprobs.append(self.model.likeliest(logits, request.logprobs))
                 emit(token)
                 generated = len(tokens) - len(request.prompt) + 1
                 if generated < request.max_tokens and token not in self.model.end_tokens:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
-import os
 import signal
 import sys
 import time
@@ -21,6 +20,8 @@ from pdtransfer.errors import PeerLost, UsageError
 
 _MAX_TOKENS = 40
 _REQUEST_TIMEOUT_S = 600.0
+_CANARY_TIMEOUT_S = 120.0
+_POLL_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,8 @@ class Demo:
             async with session.get(f"{engine.url}/demo/last") as response:
                 return await response.json()
 
-        # The first request pays for the handshake. Random text shares no chunk with the prompt.
-        await _stream(session, proxy.url, _chat(os.urandom(4).hex(), 2), lambda _: None)
+        # The canary pays for the handshake, and shares no chunk with the prompt.
+        await asyncio.wait_for(_until_paired(session, proxy.url), _CANARY_TIMEOUT_S)
         before = await last(decoder)
 
         body = _chat(self.prompt, _MAX_TOKENS)
@@ -119,6 +120,14 @@ class Demo:
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.wait([c.ended for c in children], return_when=asyncio.FIRST_COMPLETED)
             raise next(child for child in children if child.ended.done()).failure()
+
+
+async def _until_paired(session: aiohttp.ClientSession, proxy_url: str) -> None:
+    while True:
+        async with session.get(f"{proxy_url}/health") as response:
+            if (await response.json())["prefillers"]:
+                return
+        await asyncio.sleep(_POLL_S)
 
 
 def _chat(prompt: str, max_tokens: int) -> dict[str, Any]:

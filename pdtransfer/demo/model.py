@@ -62,18 +62,18 @@ class PagedModel:
         return heads, dim, len(cache.layers)
 
     @torch.no_grad()
-    def _forward(self, tokens: Sequence[int], cache: Any) -> int:
+    def _forward(self, tokens: Sequence[int], cache: Any) -> torch.Tensor:
         ids = torch.tensor([tokens], device=self.device)
         output = self._model(ids, use_cache=True, logits_to_keep=1, **{self._cache_argument: cache})
-        return int(output.logits[0, -1].argmax())
+        return output.logits[0, -1]
 
     def poison(self, blocks: Sequence[int]) -> None:
         """So that KV left by an earlier request cannot pass for a transfer."""
         self._kv[:, :, list(blocks)] = torch.nan
         self._synchronize()
 
-    def step(self, tokens: Sequence[int], start: int, blocks: Sequence[int]) -> int:
-        """Compute `tokens[start:]` over the KV in `blocks`, and return the next token."""
+    def step(self, tokens: Sequence[int], start: int, blocks: Sequence[int]) -> torch.Tensor:
+        """Compute `tokens[start:]` over the KV in `blocks`, and return the next token's logits."""
         positions = torch.arange(len(tokens), device=self.device)
         table = torch.tensor(blocks, device=self.device)
         slots = table[positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
@@ -83,19 +83,25 @@ class PagedModel:
             for index, layer in enumerate(layers):
                 keys, values = layer.index_select(1, slots[:start]).transpose(1, 2)
                 cache.update(keys[None], values[None], index)
-        token = self._forward(tokens[start:], cache)
+        logits = self._forward(tokens[start:], cache)
         for layer, computed in zip(layers, cache.layers, strict=True):
             new = torch.cat([computed.keys[:, :, start:], computed.values[:, :, start:]])
             layer.index_copy_(1, slots[start:], new.transpose(1, 2))
         self._synchronize()
-        return token
+        return logits
+
+    def likeliest(self, logits: torch.Tensor, count: int) -> dict[str, float]:
+        """Return so many of the likeliest tokens, each with its logprob."""
+        top = logits.log_softmax(0).topk(count)
+        names = self.tokenizer.convert_ids_to_tokens(top.indices.tolist())
+        return dict(zip(names, top.values.tolist(), strict=True))
 
     def reference(self, prompt: Sequence[int], max_tokens: int) -> list[int]:
         """The answer from transformers' own cache, with no blocks and no transfer."""
         cache = DynamicCache()
-        answer = [self._forward(prompt, cache)]
+        answer = [int(self._forward(prompt, cache).argmax())]
         while len(answer) < max_tokens and answer[-1] not in self.end_tokens:
-            answer.append(self._forward(answer[-1:], cache))
+            answer.append(int(self._forward(answer[-1:], cache).argmax()))
         return answer
 
     def _synchronize(self) -> None:

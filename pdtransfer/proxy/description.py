@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import aiohttp
@@ -12,7 +12,7 @@ import msgspec
 
 from pdtransfer.proxy.address import WILDCARDS, EngineUrl, Rank
 
-TOP_LOGPROBS = 5
+NEEDS_KEY = (401, 403)
 
 
 class Refused(Exception):
@@ -26,7 +26,6 @@ class Description:
     """Two are equal if they are of one run of one engine, with the same weights."""
 
     model: str | None = None
-    has_logprobs: bool = False
     role: str | None = None  # set if it runs our connector
     ranks: tuple[Rank, ...] = ()  # where it receives
     ping_ports: tuple[tuple[str, int], ...] = ()  # one for each rank
@@ -38,9 +37,14 @@ class Description:
     link_bytes: Mapping[str, int] | None = field(default=None, compare=False)
 
 
+class _Card(msgspec.Struct):
+    id: str
+    max_model_len: int | None = None
+
+
 class _Said(msgspec.Struct):
     role: str
-    receiver_host: list[str] | str = []
+    receiver_host: list[str] = []
     receiver_init_port: list[int] = []
     receiver_alloc_port: list[int] = []
     ping_ports: list[tuple[str, int]] = []
@@ -51,61 +55,68 @@ class _Said(msgspec.Struct):
     link_bytes: dict[str, int] | None = None
 
 
+async def read_card(
+    session: aiohttp.ClientSession, address: EngineUrl, headers: Mapping[str, str]
+) -> Description:
+    """Return what /v1/models says. It costs the engine no step."""
+    url = f"{address.url}/v1/models"
+    async with session.get(url, headers=headers, allow_redirects=False) as response:
+        reply = await response.read()
+    if response.status in NEEDS_KEY:
+        raise Refused(response.status, reply)
+    try:
+        card = msgspec.convert(msgspec.json.decode(reply)["data"][0], _Card)
+    except (msgspec.MsgspecError, ValueError, LookupError, TypeError):
+        return Description()
+    return Description(model=card.id, max_tokens=card.max_model_len or 0)
+
+
 async def describe(
     session: aiohttp.ClientSession, address: EngineUrl, headers: Mapping[str, str], **params: Any
 ) -> Description:
     """It costs the engine a one-token completion, so it also shows that the engine computes."""
-    card: dict[str, Any] = {}
-    async with session.get(f"{address.url}/v1/models", headers=headers) as response:
-        with contextlib.suppress(ValueError, LookupError, TypeError):
-            card = dict(msgspec.json.decode(await response.read())["data"][0])
-    params |= {"pd_describe": True, "pd_by_rank": True}
+    card = await read_card(session, address, headers)
+    params |= {"pd_describe": True}
     body = {"prompt": "ports", "max_tokens": 1, "kv_transfer_params": params}
-    body |= {"model": card["id"]} if "id" in card else {}
-    try:
-        reply = await complete(session, address, headers, body | {"logprobs": TOP_LOGPROBS})
-    except Refused as refusal:
-        if refusal.status != 400:
-            raise
-        reply = await complete(session, address, headers, body)
-    known = card.get("id"), bool(top_logprobs(reply))
+    body |= {"model": card.model} if card.model else {}
+    reply = await complete(session, address, headers, body)
     try:
         said = msgspec.convert(reply["kv_transfer_params"]["pd_engine"], _Said)
-        hosts = said.receiver_host
-        hosts = [hosts] * len(said.receiver_init_port) if isinstance(hosts, str) else hosts
-        ports = list(zip(hosts, said.receiver_init_port, said.receiver_alloc_port, strict=True))
+        ports = list(
+            zip(said.receiver_host, said.receiver_init_port, said.receiver_alloc_port, strict=True)
+        )
     except (msgspec.MsgspecError, ValueError, LookupError, TypeError):
-        return Description(*known)
+        return card
 
     def reachable(host: str) -> str:
         return address.host if host in WILDCARDS else host
 
-    return Description(
-        *known,
-        said.role,
-        tuple(Rank(reachable(host), init, alloc) for host, init, alloc in ports),
-        tuple((reachable(host), port) for host, port in said.ping_ports),
-        said.features,
-        said.boot,
-        said.is_data_parallel,
-        said.has_secret,
-        card.get("max_model_len") or 0,
-        said.link_bytes,
+    return replace(
+        card,
+        role=said.role,
+        ranks=tuple(Rank(reachable(host), init, alloc) for host, init, alloc in ports),
+        ping_ports=tuple((reachable(host), port) for host, port in said.ping_ports),
+        features=said.features,
+        boot=said.boot,
+        is_data_parallel=said.is_data_parallel,
+        has_secret=said.has_secret,
+        link_bytes=said.link_bytes,
     )
 
 
 async def complete(
     session: aiohttp.ClientSession, address: EngineUrl, headers: Mapping[str, str], body: object
 ) -> Any:
-    """A request of our own. Returns the decoded reply, or None if that is not JSON."""
+    """Make a request of our own, and return the decoded reply."""
     url = f"{address.url}/v1/completions"
     async with session.post(url, json=body, headers=headers, allow_redirects=False) as response:
         reply = await response.read()
     if response.status != 200:
         raise Refused(response.status, reply)
-    with contextlib.suppress(ValueError):
+    try:
         return msgspec.json.decode(reply)
-    return None
+    except (msgspec.MsgspecError, ValueError):
+        raise Refused(response.status, b"no valid JSON: " + reply) from None
 
 
 def top_logprobs(reply: Any) -> list[dict[str, float]]:

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import random
 from collections.abc import Callable, Mapping
+from time import monotonic
 from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -13,8 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from pdtransfer.errors import PDError
 from pdtransfer.proxy import watchdog
 from pdtransfer.proxy.address import EngineUrl, facing_host
-from pdtransfer.proxy.canary import Canary, CanaryFailed, NothingArrived
-from pdtransfer.proxy.description import Description, Refused, describe
+from pdtransfer.proxy.canary import Canary, CanaryFailed, MayLackLogprobs, NothingArrived
+from pdtransfer.proxy.description import NEEDS_KEY, Description, Refused, describe
 from pdtransfer.proxy.engine import Engine, EngineFailed
 from pdtransfer.proxy.fleet import wrong_role
 from pdtransfer.proxy.options import ProxyOptions
@@ -25,6 +26,7 @@ from pdtransfer.runtime.sockets import resolve
 
 DEADLINE_S = 13.0
 ANSWER_S = 7.0
+TOKENS_S = 60.0  # So much more is allowed for a canary that compares tokens.
 SLOW_BYTES_PER_S = 1.25e9  # 10 Gbit/s: below it, moving an 8B model's KV rivals computing it
 SLOW_WARNING = (
     "warning: that is under 10 Gbit/s. If the link is faster, UCX has fallen back to a slow "
@@ -68,20 +70,27 @@ class Doctor:
 
     async def examine(self, say: Callable[[str], None]) -> None:
         """Says each finding, and raises a Diagnosis at the first thing that is wrong."""
+        began = monotonic()
+        self._allowed_s = DEADLINE_S
+        self._stage = "the engines' first answers"
         async with open_session() as self._session:
-            self._stage = "the engines' first answers"
+            task = asyncio.create_task(self._examine(say))
             try:
-                await asyncio.wait_for(self._examine(say), DEADLINE_S)
-            except asyncio.TimeoutError:
-                if self._stage:
-                    raise Diagnosis(
-                        f"no verdict in {DEADLINE_S:g} s, waiting for {self._stage}. An engine is "
-                        "overloaded, or a worker has stopped: see their logs."
-                    ) from None
-                say("speed: not measured, since the prefiller took too long over a longer prompt")
+                while (left_s := began + self._allowed_s - monotonic()) > 0:
+                    if (await asyncio.wait([task], timeout=left_s))[0]:
+                        return task.result()
+            finally:
+                task.cancel()
+                await asyncio.wait([task])
+        if self._stage:
+            raise Diagnosis(
+                f"no verdict in {self._allowed_s:g} s, waiting for {self._stage}. An engine is "
+                "overloaded, or a worker has stopped: see their logs."
+            )
+        say("speed: not measured, since the prefiller took too long over a longer prompt")
 
     async def _examine(self, say: Callable[[str], None]) -> None:
-        prefiller, decoder = self._prefiller, self._decoder
+        prefiller = self._prefiller
         problems = await asyncio.gather(*map(self._meet, self._sides))
         for side, engine in self._sides.items():
             if engine.role:
@@ -96,17 +105,21 @@ class Doctor:
             canary = Canary(self._session, link, reports, ProxyOptions.canary_tolerance)
             before = await self._sent()
             try:
-                distance = await canary.try_pair(prefiller, decoder)
+                agreement = await self._try_pair(canary)
             except NothingArrived:
                 raise Diagnosis(await self._where_it_stopped(link, before)) from None
             except CanaryFailed as failure:
                 raise Diagnosis(str(failure)) from None
-            if distance is None:
-                say("canary: not compared, since the decoder gives no logprobs")
-            else:
-                say(f"canary: passed; the logprobs agree within {distance:.2g}")
+            say(f"canary: passed; {agreement}")
             self._stage = ""
             await self._measure(canary, say)
+
+    async def _try_pair(self, canary: Canary) -> str:
+        try:
+            return await canary.compare_logprobs(self._prefiller, self._decoder)
+        except MayLackLogprobs:
+            self._allowed_s += TOKENS_S
+            return await canary.compare_tokens(self._prefiller, self._decoder)
 
     async def _meet(self, side: str) -> str | None:
         """Returns what is wrong with one engine by itself."""
@@ -129,7 +142,7 @@ class Doctor:
                 "the engine is asleep or overloaded. If it is not busy, restart it."
             )
         except Refused as refusal:
-            fix = "Set OPENAI_API_KEY." if refusal.status in (401, 403) else "See its log."
+            fix = "Set OPENAI_API_KEY." if refusal.status in NEEDS_KEY else "See its log."
             return f"{who} refuses a one-token completion: {refusal}. {fix}"
         if not engine.role:
             return f"{who} does not run PDTransferConnector. Name it in --kv-transfer-config."

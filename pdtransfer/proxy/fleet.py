@@ -39,7 +39,7 @@ class Fleet:
         self.options, self._discovery, self.session, self.link = options, discovery, session, link
         self.reports, self.metrics = Reports(), Metrics()
         canary = Canary(session, link, self.reports, options.canary_tolerance)
-        self.pairing = Pairing(canary, self.metrics)
+        self.pairing = Pairing(canary, self.metrics, self.doubt)
         self.prefillers: list[Engine] = []
         self.decoders: list[Engine] = []
         self.engines: dict[str, Engine] = {}  # by URL, with a suffix from data-parallel rank 1 on

@@ -12,7 +12,7 @@ import aiohttp
 
 from pdtransfer.proxy import watchdog
 from pdtransfer.proxy.address import WILDCARDS, facing_host
-from pdtransfer.proxy.description import Description, Refused, describe
+from pdtransfer.proxy.description import NEEDS_KEY, Description, Refused, describe, read_card
 from pdtransfer.proxy.engine import Complaint, Engine, EngineFailed
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ class Monitor:
     def __init__(self, engine: Engine, fleet: Fleet) -> None:
         self._engine, self._fleet, self._options = engine, fleet, fleet.options
         self._stale = True
+        self._has_only_card = False  # It was not asked for more, since it might run LMCache.
         self._silences = 0
         self._state = ""
         self._complaints: list[Complaint] = []  # They await the end of a probe.
@@ -58,7 +59,8 @@ class Monitor:
 
     def ask_if_due(self) -> None:
         engine = self._engine
-        if engine.healthy and (self._stale or engine.breaker.wants_probe(monotonic())):
+        is_stale = self._stale or (self._has_only_card and self._fleet.may_ask(engine))
+        if engine.healthy and (is_stale or engine.breaker.wants_probe(monotonic())):
             self.ask()
 
     def doubt(self) -> None:
@@ -144,10 +146,7 @@ class Monitor:
         fleet = self._fleet
         has_passed = True
         try:
-            if fleet.may_ask(engine):
-                await engine.call(self._introduce(authorization), _DESCRIBE_TIMEOUT_S)
-            elif not engine.role:
-                self._say(logging.INFO, "up", "healthy")
+            await engine.call(self._introduce(authorization), _DESCRIBE_TIMEOUT_S)
         except (EngineFailed, Refused) as failure:
             has_passed = False
             if not _is_only_busy(failure):
@@ -169,21 +168,25 @@ class Monitor:
 
     def _describe(self, **headers: str) -> Coroutine[Any, Any, Description]:
         engine = self._engine
-        return describe(self._fleet.session, engine.address, engine.own_headers | headers)
+        ask = read_card if self._has_only_card else describe
+        return ask(self._fleet.session, engine.address, engine.own_headers | headers)
 
     async def _introduce(self, authorization: str | None) -> None:
         engine = self._engine
         key = {"Authorization": authorization} if authorization else {}
+        self._has_only_card = not self._fleet.may_ask(engine)
         try:
             description = await self._describe(**key)
         except Refused as refusal:
             if refusal.status >= 500 or refusal.status == 429:
                 raise
-            self._stale, engine.locked = False, refusal.status in (401, 403)
+            engine.locked = refusal.status in NEEDS_KEY
+            self._stale = not engine.locked  # Any other refusal may pass, so it is asked again.
             if engine.locked:
                 return self._say(logging.WARNING, "up, but needs an API key", "set OPENAI_API_KEY")
-            description = Description()
-        engine.authorization, engine.locked = authorization or engine.authorization, False
+            return self._say(logging.WARNING, "up, but has not told its ports", str(refusal))
+        engine.authorization = authorization or engine.authorization
+        engine.locked = False
         if description.is_data_parallel and not (engine.dp_rank and engine.introduced):
             if not engine.dp_rank:
                 engine.dp_rank = 0
@@ -215,6 +218,8 @@ class Monitor:
             self._say(logging.INFO, "up", f"role {engine.role}, for the streamed flow")
         elif engine.ranks:
             self._say(logging.INFO, "up", "for the staged flow")
+        elif self._has_only_card:
+            self._say(logging.INFO, "up", "healthy")
         else:
             self._say(
                 logging.WARNING,

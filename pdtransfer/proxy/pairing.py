@@ -1,7 +1,7 @@
 """Which prefiller may send to which decoder.
 
-A canary that passes makes its two engines kin, and kin of kin are kin. So a fleet needs about one
-canary for each engine, not one for each pair. Each pair also has a breaker.
+Only kin do. A canary that passes makes its two engines kin, and kin of kin are kin. So a fleet
+needs about one canary for each engine, not one for each pair. Each pair also has a breaker.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 
 from pdtransfer.proxy.breaker import Breaker
@@ -25,8 +25,11 @@ _PARTNERS_TO_TRY = 3  # after so many have failed, an engine waits for others to
 
 
 class Pairing:
-    def __init__(self, canary: Canary, metrics: Metrics) -> None:
-        self._canary, self._metrics = canary, metrics
+    def __init__(self, canary: Canary, metrics: Metrics, doubt: Callable[[Engine], None]) -> None:
+        """`doubt` has an engine asked again who it is."""
+        self._canary = canary
+        self._metrics = metrics
+        self._doubt = doubt
         self.breakers: dict[Pair, Breaker] = {}
         self.running: dict[Pair, asyncio.Task[None]] = {}
         self._families: dict[Engine, object] = {}
@@ -37,7 +40,7 @@ class Pairing:
         pair = prefiller, decoder
         if not _fits(*pair) or (pair in self.breakers and self.breakers[pair].reason):
             return False
-        return not _can_be_tried(*pair) or self._family(prefiller) is self._family(decoder)
+        return self._family(prefiller) is self._family(decoder)
 
     def is_on_trial(self, engine: Engine) -> bool:
         """Its first canary is under way."""
@@ -66,44 +69,50 @@ class Pairing:
         self._sides, now = (prefillers, decoders), monotonic()
         busy = {engine for pair in self.running for engine in pair}
         joining = {(self._family(x), self._family(y)) for x, y in self.running}
-        pairs = [(x, y) for x in prefillers if x.ready for y in decoders if y.ready and _fits(x, y)]
+        senders = [x for x in prefillers if x.ready and not x.locked]
+        receivers = [x for x in decoders if x.ready and not x.locked]
+        pairs = [(x, y) for x in senders for y in receivers if _fits(x, y)]
         # Those that have failed least are likeliest to pass.
         for pair in sorted(pairs, key=lambda pair: sum(self._failed_partners[x] for x in pair)):
             breaker, families = self.breakers.get(pair), tuple(map(self._family, pair))
             if breaker and breaker.reason:
                 is_due = breaker.wants_probe(now)
-                if is_due and not _can_be_tried(*pair):
-                    breaker.probe_passed()  # the next request is its probe
             else:
                 has_tries = min(self._failed_partners[x] for x in pair) < _PARTNERS_TO_TRY
                 is_due = has_tries and families[0] is not families[1] and families not in joining
-            if is_due and _can_be_tried(*pair) and busy.isdisjoint(pair):
+            if is_due and busy.isdisjoint(pair):
                 busy.update(pair)
                 joining.add((families[0], families[1]))
                 self.running[pair] = asyncio.create_task(self._try(pair))
 
     async def _try(self, pair: Pair) -> None:
         try:
-            distance = await self._canary.try_pair(*pair)
+            agreement = await self._canary.try_pair(*pair)
         except CanaryFailed as failure:
             self._metrics.canaries.labels("failed").inc()
             self._failed_partners.update(pair)
-            if (breaker := self.breakers.get(pair)) and breaker.reason:
-                breaker.postpone(monotonic())
-            self.failed(pair, f"its canary failed: {failure}", at_once=True)
+            self._canary_failed(pair, f"its canary failed: {failure}")
         else:
             names = pair[0].name, pair[1].name
-            if distance is None:
-                logger.info("%s sends KV to %s untried: there are no logprobs to compare", *names)
-            else:
-                self._metrics.canaries.labels("passed").inc()
-                logger.info("%s sends KV to %s: its canary passed, within %.2g", *names, distance)
+            self._metrics.canaries.labels("passed").inc()
+            logger.info("%s sends KV to %s: its canary passed; %s", *names, agreement)
             if pair in self.breakers:
                 self.breakers[pair].probe_passed()
             kept, merged = map(self._family, pair)
             self._families = {x: kept if y is merged else y for x, y in self._families.items()}
         del self.running[pair]
         self.review(*self._sides)
+
+    def _canary_failed(self, pair: Pair, reason: str) -> None:
+        for engine in pair:
+            self._doubt(engine)  # It may have other ports by now, or another API key.
+        breaker = self.breakers.get(pair)
+        if breaker is None or not breaker.reason:
+            return self.failed(pair, reason, at_once=True)
+        breaker.postpone(monotonic())
+        if reason != breaker.reason:
+            breaker.reason = reason
+            logger.error("%s still sends no KV to %s: %s", pair[0].name, pair[1].name, reason)
 
     def _family(self, engine: Engine) -> object:
         return self._families.setdefault(engine, object())
@@ -113,7 +122,3 @@ def _fits(prefiller: Engine, decoder: Engine) -> bool:
     # Our connector and LMCache name chunks differently, so the two never pair.
     roles = ("sender", "both") if decoder.role else (None,)
     return prefiller is not decoder and prefiller.role in roles and bool(decoder.ranks)
-
-
-def _can_be_tried(prefiller: Engine, decoder: Engine) -> bool:
-    return bool(decoder.role and decoder.description.has_logprobs)

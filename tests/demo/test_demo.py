@@ -25,16 +25,20 @@ def test_paged_steps_give_the_tokens_of_generate(tiny_model):
     expected = model._model.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)
 
     blocks = model.free_blocks[:7]
+
+    def step(tokens, start):
+        return int(model.step(tokens, start, blocks).argmax())
+
     model.poison(blocks)
-    model.step(prompt[:41], 0, blocks)
-    tokens = [*prompt, model.step(prompt, 41, blocks)]
+    step(prompt[:41], 0)
+    tokens = [*prompt, step(prompt, 41)]
     while len(tokens) < 108:
-        tokens.append(model.step(tokens, len(tokens) - 1, blocks))
+        tokens.append(step(tokens, len(tokens) - 1))
     assert tokens == expected[0].tolist() == prompt + model.reference(prompt, 8)
 
     # The comparison has teeth: the same blocks in another order give another answer.
-    model.step(prompt[::-1], 0, blocks)
-    assert [model.step(tokens[:n], n - 1, blocks) for n in range(100, 108)] != tokens[100:]
+    step(prompt[::-1], 0)
+    assert [step(tokens[:n], n - 1) for n in range(100, 108)] != tokens[100:]
 
 
 @pytest.mark.timeout(600)

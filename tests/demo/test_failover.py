@@ -66,6 +66,8 @@ def test_killing_either_kind_fails_no_request_that_had_not_begun(engines, tiny_m
         options = ProxyOptions(prefillers=urls[:2], decoders=urls[2:], port=0, health_interval=0.2)
         async with Proxy(options) as proxy, aiohttp.ClientSession() as session:
             await proxy.context.fleet.settle(proxy.context.fleet.engines.values())
+            while proxy.context.fleet.pairing.running:
+                await proxy.context.fleet.await_canaries()
             base, queue = f"http://127.0.0.1:{proxy.port}", enumerate(prompts)
             url = f"{base}/v1/completions"
             await asyncio.gather(*(client(session, url, queue) for _ in range(CLIENTS)))

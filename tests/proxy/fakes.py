@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import json
+import random
 
 import aiohttp
 import msgspec
@@ -20,10 +21,13 @@ from pdtransfer.proxy.server import Proxy
 class FakeEngine:
     """Its answer is a digest of the request, so any edit by the proxy changes the answer."""
 
-    def __init__(self, rig, role, ranks=1, ours=True, api_key=None, weights=None):
-        """With `weights` it gives logprobs, and so can be tried with a canary."""
+    def __init__(self, rig, role, ranks=1, ours=True, api_key=None, weights=1):
+        """Its `weights` decide its answers to a canary."""
         self.weights, self.canaries, self.seen = weights, [], []
         self.head = 0  # What it adds to its logprobs, but not to its KV. With None it refuses them.
+        self.slips = 0  # It chooses another token than its weights do at one place in so many.
+        self.max_model_len = None
+        self.fails_loads = False  # It computes the prompt, though the KV has arrived.
         self.status = StatusResponse()  # None is a worker that is stopped
         self.hangs = False  # even over a description
         self.is_broken = False  # It answers every completion with 500, the proxy's own too.
@@ -95,8 +99,14 @@ class FakeEngine:
             await forever()
         return web.Response(status=self.health)
 
-    async def _models(self, _):
-        return web.json_response({"object": "list", "data": [{"id": "m"}]})
+    async def _models(self, request):
+        if not self._lets_in(request):
+            return refusal(401)
+        card = {"id": "m", "max_model_len": self.max_model_len}
+        return web.json_response({"object": "list", "data": [card]})
+
+    def _lets_in(self, request):
+        return not self.api_key or request.headers.get("Authorization") == f"Bearer {self.api_key}"
 
     async def _anything(self, request):
         self.seen.append((request.method, request.raw_path, await request.read()))
@@ -108,7 +118,7 @@ class FakeEngine:
         return web.json_response({"path": request.raw_path, "port": self.port})
 
     async def _complete(self, request):
-        if self.api_key and request.headers.get("Authorization") != f"Bearer {self.api_key}":
+        if not self._lets_in(request):
             return refusal(401)
         if self.is_broken:
             return refusal(500)
@@ -142,12 +152,32 @@ class FakeEngine:
             raise
 
     async def _canary(self, body, params):
-        weights = self.rig.sent_weights.get(params.get("pd_req_id"), self.weights)
+        prompt = body["prompt"]
+        if self.max_model_len and len(prompt) + body["max_tokens"] > self.max_model_len:
+            return refusal(400)
+        # LMCache's decoder is given no id, and finds the KV by what the request holds.
+        name = params.get("pd_req_id") if self.ours else body["cache_salt"]
+        loaded = None if self.fails_loads else self.rig.sent_weights.get(name)
         if spec := params.get("disagg_spec"):
             self.canaries.append(spec["receiver_alloc_port"][0])
-            self.rig.sent_weights[spec["req_id"]] = self.weights
+            self.rig.sent_weights[spec["req_id"] if self.ours else name] = self.weights
             await self._prefill(body | {"stream": False}, spec)
-        return web.json_response(self._logprobs(weights))
+        else:
+            assert self.ours or self.role != "sender", "LMCache's prefiller needs a disagg_spec"
+        reply = self._logprobs(weights := loaded or self.weights)
+        places = [f"{prompt} {place}" for place in range(body["max_tokens"])]
+        reply["choices"][0]["text"] = "".join(self._token(weights, place) for place in places)
+        if params.get("pd_count_loaded"):
+            reply["kv_transfer_params"] = {"pd_loaded_tokens": len(prompt) if loaded else 0}
+        return web.json_response(reply)
+
+    def _token(self, weights, place):
+        is_slip = self.slips and random.Random(place).randrange(self.slips) == 0
+        return (
+            " ???"
+            if is_slip
+            else f" {random.Random(f'{weights:.0f} {place}').randrange(900) + 100}"
+        )
 
     def _describe(self, request):
         self.describes += 1
@@ -169,7 +199,7 @@ class FakeEngine:
 
     def _logprobs(self, weights):
         rows = None
-        if weights and self.head is not None:
+        if self.head is not None:
             rows = [{token: -rank - weights - self.head for rank, token in enumerate("abcde")}]
         return {"choices": [{"logprobs": rows and {"top_logprobs": rows}}]}
 

@@ -61,8 +61,8 @@ async def test_the_streamed_contract(rig):
 
 async def test_staged_waits_for_every_rank(rig):
     prefiller, decoder = await rig.engines("sender", "receiver", ranks=2, ours=False)
-    prefiller.report = lambda _, rank: None if rank else True
     await rig.proxy(prefiller, decoder)
+    prefiller.report = lambda _, rank: None if rank else True
     asking = asyncio.ensure_future(rig.ask())
     await rig.until(lambda: prefiller.requests)
     await rig.ask(prompt_logprobs=1)  # A later request goes straight through, and overtakes it.

@@ -1,17 +1,14 @@
-"""Canaries, breakers and the watchdog: which engines and pairs get requests."""
+"""Breakers and the watchdog: which engines and pairs get requests."""
 
 import asyncio
 
 import pytest
 from aiohttp import web
 
-from pdtransfer.core.messages import ProxyFailure, ProxyNotif, StatusResponse
-from pdtransfer.proxy import breaker, canary, watchdog
-from pdtransfer.proxy.canary import distance_of
-from pdtransfer.proxy.options import ProxyOptions
+from pdtransfer.core.messages import ProxyFailure, StatusResponse
+from pdtransfer.proxy import breaker, watchdog
 from tests.proxy.fakes import answering, disconnect, event, forever
 
-TOLERANCE = ProxyOptions.canary_tolerance
 PRIVATE = "https://files.example/photo.png?signature=123"
 
 
@@ -24,77 +21,6 @@ def quick(monkeypatch):
 async def use_each_pair(rig, count=12):
     for number in range(count):
         assert (await rig.ask(prompt=str(number))).status == 200
-
-
-def receivers_of(prefiller):
-    specs = [body["kv_transfer_params"]["disagg_spec"] for body in prefiller.requests]
-    return {spec["receiver_alloc_port"][0] for spec in specs}
-
-
-async def test_canaries_are_in_proportion_to_the_engines(rig):
-    engines = await rig.engines(*["sender", "receiver"] * 8, weights=1)
-    await rig.proxy(*engines)
-    await rig.check_health()
-    assert await rig.health() == {"prefillers": 8, "decoders": 8}
-    fleet = rig.context.fleet
-    assert all(fleet.pairing.allows(x, y) for x in fleet.prefillers for y in fleet.decoders)
-    before = sum(len(engine.canaries) for engine in engines)
-    assert 15 <= before <= 24
-    for health in (500, 200):  # a restart
-        engines[1].health = health
-        await rig.check_health()
-    assert sum(len(engine.canaries) for engine in engines) == before + 1
-
-
-async def test_engines_send_only_to_those_with_their_weights(rig, caplog):
-    groups = [await rig.engines("sender", "receiver", weights=x) for x in (1, 1.05, 2)]
-    await rig.proxy(*(engine for group in groups for engine in group))
-    await rig.check_health()
-    await use_each_pair(rig, 30)
-    ports = [decoder.alloc_ports[0] for _, decoder in groups]
-    assert receivers_of(groups[0][0]) | receivers_of(groups[1][0]) == set(ports[:2])
-    assert receivers_of(groups[2][0]) == {ports[2]}
-    assert "its canary failed: the models differ" in caplog.text
-    assert "pair_breaker_open{" in await rig.metrics()
-
-
-@pytest.mark.parametrize(("tolerance", "paired"), [(TOLERANCE, 0), (2, 1)])
-async def test_a_difference_that_only_the_prefillers_own_token_shows(rig, tolerance, paired):
-    prefiller, decoder = await rig.engines("sender", "receiver", weights=1)
-    prefiller.head = 1
-    await rig.proxy(prefiller, decoder, canary_tolerance=tolerance)
-    assert (await rig.health())["prefillers"] == paired
-
-
-async def test_a_prefiller_that_gives_no_logprobs_is_tried_all_the_same(rig):
-    prefiller, decoder = await rig.engines("sender", "receiver", weights=1)
-    prefiller.head = None
-    await rig.proxy(prefiller, decoder)
-    assert (await rig.health())["prefillers"] == 1 == len(prefiller.canaries)
-
-
-def test_rounding_is_close_and_other_tokens_are_not():
-    ours = [{"a": -1.0, "b": -1.01, "c": -5.0}, {"x": -0.1}]
-    assert distance_of(ours, [{"a": -1.02, "b": -1.0, "d": -5.01}, {"y": -3.0}]) < TOLERANCE / 10
-    for other in ([{"d": -1.0, "e": -1.01, "f": -5.0}], [{"c": -0.5, "d": -2.0, "e": -6.0}], []):
-        assert distance_of(ours, other) > TOLERANCE
-
-
-async def test_a_blocked_pair_is_found_before_traffic_and_used_once_it_works(
-    rig, quick, monkeypatch, caplog
-):
-    monkeypatch.setattr(canary, "ARRIVAL_S", 0.2)
-    prefiller, decoder = await rig.engines("sender", "receiver", weights=1)
-    prefiller.report = lambda *_: None
-    await rig.proxy(prefiller, decoder)
-    await use_each_pair(rig, 2)
-    assert prefiller.requests == [] and "the data path is blocked" in caplog.text
-    assert "data path" in (await rig.health())["problems"][0]
-    prefiller.report = ProxyNotif
-    while not (await rig.health())["prefillers"]:
-        await rig.context.fleet.refresh()
-    await rig.ask()
-    assert len(prefiller.requests) == 1
 
 
 async def test_swapped_roles_are_named_and_clients_are_still_served(rig, caplog):
