@@ -57,7 +57,8 @@ class Connector:
 
 
 class Engine:
-    def __init__(self, path, *, register=True, rank=0, world=1, mla=False, **changes):
+    def __init__(self, path, *, register=True, rank=0, world=1, mla=False, weights=None, **changes):
+        """With `weights` it is identified as one of vLLM's workers is."""
         os.environ["LMCACHE_CONFIG_FILE"] = path
         if register:
             ours.register()
@@ -70,6 +71,7 @@ class Engine:
         metadata = lm("metadata").LMCacheMetadata(
             facts["model"], world, world, rank, rank, facts["dtype"], shape, mla, chunk_size=CHUNK
         )
+        metadata.engine_id = facts.get("engine_id")
         self.connector = Connector(metadata)
         self.connector.load_stream = None  # for MLA's broadcast, which has no GPU here
         self.engine = lm("cache_engine").LMCacheEngineBuilder.get_or_create(
@@ -77,11 +79,28 @@ class Engine:
         )
         # LMCache 0.4.5 broadcasts MLA's chunks to the other ranks by way of a GPU.
         self.engine._broadcast_or_receive_memory_objs = self._broadcast
+        if weights:
+            self._identify()
         self.engine.post_init()
+        if weights:
+            self.take_weights(weights)
         backends = self.engine.storage_manager.storage_backends
         self.backend = backends.get("PDBackend") or backends["pdtransfer"]
 
-    def store(self, req_id, tokens, address, *, start=0, end=None):
+    def _identify(self):
+        from pdtransfer.integrations.lmcache.keys import Identity
+
+        self._adapters = {}
+        self._identity = Identity(self._adapters.get, reuse=True)
+        self._identity.attach(self.engine)
+
+    def take_weights(self, name, is_known=True):
+        self._identity.renew({"weights": name}, is_known=is_known)
+
+    def load_adapter(self, number, digest):
+        self._adapters[number] = digest
+
+    def store(self, req_id, tokens, address, *, start=0, end=None, **options):
         """As vLLM's connector calls it, for the prefill step from `start` to `end`."""
         end = len(tokens) if end is None else end
         spec = address and SimpleNamespace(
@@ -91,7 +110,7 @@ class Engine:
             **address,
         )
         mask = torch.arange(end) >= start
-        self.engine.store(tokens[:end], mask=mask, prompt=tokens, transfer_spec=spec)
+        self.engine.store(tokens[:end], mask=mask, prompt=tokens, transfer_spec=spec, **options)
 
     def lookup(self, tokens, **options):
         return self.engine.lookup(tokens, **options)
@@ -99,10 +118,10 @@ class Engine:
     def lookup_unpin(self, lookup_id):
         self.engine.lookup_unpin(lookup_id)
 
-    def retrieve(self, tokens, start=0):
+    def retrieve(self, tokens, start=0, **options):
         """How many tokens were loaded. Every byte of them is checked."""
         mask = torch.arange(len(tokens)) >= start
-        loaded = int(self.engine.retrieve(tokens, mask=mask, prompt=tokens).sum())
+        loaded = int(self.engine.retrieve(tokens, mask=mask, prompt=tokens, **options).sum())
         assert not self.connector.wrong, "wrong KV was handed over"
         return loaded
 
@@ -116,9 +135,13 @@ class Engine:
     def cancel(self, req_id):
         self.engine.storage_manager.cancel_request(req_id)
 
-    def on_keys(self, method, tokens, *arguments):
+    def on_keys(self, method, tokens, *arguments, **options):
         """Call a method of the backend with each of a prompt's keys."""
-        return [getattr(self.backend, method)(key, *arguments) for key in self._keys(tokens)]
+        keys = self._keys(tokens, **options)
+        return [getattr(self.backend, method)(key, *arguments) for key in keys]
+
+    def tag_of(self, tokens, **options):
+        return self._keys(tokens, **options)[0].tags[-1][1]
 
     def on_backend(self, method):
         return getattr(self.backend, method)()
@@ -177,8 +200,8 @@ class Engine:
         for _, chunk, _, _ in chunks:
             assert chunk.raw_tensor.nbytes == chunk.metadata.get_size()  # what other ranks expect
 
-    def _keys(self, tokens):
-        return [key for _, _, key in self.engine.token_database.process_tokens(tokens)]
+    def _keys(self, tokens, **options):
+        return [key for _, _, key in self.engine.token_database.process_tokens(tokens, **options)]
 
 
 def _keep_on_loopback():
@@ -203,7 +226,7 @@ def serve(pipe, log_path):
                 engine, result = Engine(*arguments, **options), None
             else:
                 result = getattr(engine, method)(*arguments, **options)
-        except PDError as error:
+        except (PDError, SystemExit) as error:
             pipe.send((None, error))
         except Exception:
             pipe.send((None, RuntimeError(traceback.format_exc())))

@@ -9,7 +9,7 @@ import torch
 
 from pdtransfer.errors import ConfigError, IncompatiblePeer
 from tests.kit import CHUNK, WAIT_S, prompt
-from tests.lmcache.workers import new_address
+from tests.lmcache.workers import PLUGIN, new_address
 
 TOKENS = prompt(0, 2 * CHUNK)
 
@@ -65,3 +65,22 @@ def test_an_lmcache_that_we_do_not_know(tmp_path):
         timeout=WAIT_S,
     )
     assert "ConfigError: this LMCache's interface is not one that we know" in done.stderr
+
+
+@pytest.mark.parametrize("route", [{}, PLUGIN], ids=["register", "plugin"])
+def test_vllm_is_stopped_where_its_requests_would_not_be_identified(cluster, route):
+    with pytest.raises(SystemExit, match="PDTRANSFER_LMCACHE=1"):
+        cluster.receiver(engine={"engine_id": "vllm", "register": not route}, **route)
+
+
+def test_an_engine_of_ones_own_keeps_no_chunk_once_it_is_read(cluster):
+    sender, receiver = cluster.sender(), cluster.receiver()
+    for req_id in ("a", "b"):
+        cluster.send(sender, req_id, TOKENS, receiver)
+    assert [receiver.retrieve(TOKENS) for _ in range(3)] == [len(TOKENS), len(TOKENS), 0]
+
+
+def test_an_engine_of_ones_own_is_known_by_its_pd_model_id(cluster):
+    sender, receiver = cluster.sender(pd_model_id="tuned"), cluster.receiver(pd_model_id="base")
+    error, _ = sender.put("r", TOKENS, receiver.address)
+    assert isinstance(error, IncompatiblePeer) and "tuned" in str(error)

@@ -143,8 +143,7 @@ def test_callbacks_pins_and_removal(cluster):
     assert receiver.on_keys("remove", tokens) == [False] * 3  # the request counts on them
     assert receiver.on_keys("contains", tokens[:CHUNK], True) == [True]
     assert receiver.retrieve(tokens) == len(tokens)
-    assert receiver.on_keys("remove", tokens) == [False, True, True]
+    assert receiver.on_keys("contains", tokens) == [True, False, False]
     assert receiver.on_keys("unpin", tokens) == [True, False, False]
-    assert receiver.on_backend("clear") == CHUNK
     assert receiver.lookup(tokens) == 0
     assert is_clean(receiver) and cluster.proxy.is_silent()

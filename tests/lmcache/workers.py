@@ -98,8 +98,8 @@ class Cluster:
         assert message["type"] == "ProxyNotif"
         return message["req_id"]
 
-    def send(self, sender, req_id, tokens, receiver):
-        sender.store(req_id, tokens, receiver.address)
+    def send(self, sender, req_id, tokens, receiver, **options):
+        sender.store(req_id, tokens, receiver.address, **options)
         assert self.notified() == req_id
 
     def close(self):

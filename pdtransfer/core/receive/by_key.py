@@ -51,6 +51,10 @@ class KeyedReads:
         self._out.append(Unpack(None, runs, (), done) if chunks else Resolve(verified, 0))
         return chunks
 
+    def end_empty(self) -> None:
+        """End a request that brought no chunks, which no read would end."""
+        self._requests.end_unread("")
+
     def give_back(self, chunk: Chunk) -> None:
         """It takes no lock, since the garbage collector may call it on any thread at any time."""
         self._returned.append(chunk)
@@ -77,6 +81,7 @@ class KeyedReads:
                 del self._pins[key]
 
     def _leading(self, keys: Sequence[str]) -> list[Chunk]:
+        self.collect()  # A ledger without reuse forgets those chunks now.
         known = self._ledger.chunks
         return [known[key] for key in takewhile(known.__contains__, keys)]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib import import_module, util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -15,6 +16,8 @@ def register() -> None:
     from pdtransfer.integrations.lmcache import backend, compat
 
     compat.replace_stock_backends(backend.PDBackend)
+    if util.find_spec("vllm"):
+        import_module(f"{__name__}.under_vllm").install()
 
 
 def __getattr__(name: str) -> Any:

@@ -13,13 +13,19 @@ from weakref import WeakValueDictionary
 import torch
 
 from pdtransfer.core.base import log
-from pdtransfer.errors import PDError, UsageError
+from pdtransfer.errors import ConfigError, PDError, UsageError
 from pdtransfer.integrations.lmcache import compat
 from pdtransfer.integrations.lmcache.allocator import ChunkAllocator
 from pdtransfer.integrations.lmcache.inbox import Inbox
+from pdtransfer.integrations.lmcache.keys import Identity, is_shared
 from pdtransfer.integrations.lmcache.objects import ChunkObject, Form
 from pdtransfer.integrations.lmcache.outbox import Outbox
-from pdtransfer.integrations.lmcache.settings import describe, engine_device, read_config
+from pdtransfer.integrations.lmcache.settings import (
+    describe,
+    engine_device,
+    fingerprint_of,
+    read_config,
+)
 from pdtransfer.memory.stream import Stream
 from pdtransfer.stats import Stats
 
@@ -38,15 +44,36 @@ class PDBackend(compat.Backend):
         local_cpu_backend: Any = None,
         loop: Any = None,
     ) -> None:
-        settings = read_config(config, as_plugin=loop is not None)
+        try:
+            self._start(config, metadata, dst_device, local_cpu_backend, as_plugin=loop is not None)
+        except PDError as error:
+            if not compat.is_under_vllm(metadata):
+                raise
+            # LMCache would log any Exception, and let the engine serve as if it were sound.
+            log.critical("pdtransfer cannot be LMCache's PD backend: %s", error)
+            raise SystemExit(f"pdtransfer cannot be LMCache's PD backend: {error}") from error
+
+    def _start(
+        self, config: Any, metadata: Any, dst_device: str | None, local: Any, *, as_plugin: bool
+    ) -> None:
+        settings = read_config(config, as_plugin=as_plugin)
+        identity = Identity.of(metadata)
+        if identity is None and compat.is_under_vllm(metadata) and metadata.role != "scheduler":
+            raise ConfigError(
+                "LMCache's keys hold no cache_salt, LoRA adapter or digest of the weights, so one "
+                "request could get another's KV. Set PDTRANSFER_LMCACHE=1 in each of vLLM's "
+                "processes, which adds them, and list pdtransfer in VLLM_PLUGINS if that is set"
+            )
         device = engine_device(settings)
         super().__init__(dst_device or str(device))
         self.pd_config = SimpleNamespace(role=settings.pd_role)  # LMCache's manager reads this
-        self._metadata, self._device, self._local = metadata, device, local_cpu_backend
+        self._metadata = metadata
+        self._device = device
+        self._local = local
         formats = compat.MemoryFormat
         self._format = formats.KV_MLA_FMT if metadata.use_mla else formats.KV_2LTD
         # LMCache keeps what a plugin hands over in its CPU cache, which must not tie up our pages.
-        self._hands_over_copies = local_cpu_backend is not None and config.local_cpu
+        self._hands_over_copies = local is not None and config.local_cpu
         self._remove_drops_reference = compat.remove_drops_reference(config)
         self._handed_over: WeakValueDictionary[tuple[int, str], ChunkObject] = WeakValueDictionary()
         self._puts: dict[Future[None], Sequence[Key]] = {}
@@ -56,17 +83,26 @@ class PDBackend(compat.Backend):
         alone = compat.first_rank_only(config, metadata)
         if metadata.role != "scheduler" and (metadata.is_first_rank() or not alone):
             layout = describe(settings, metadata, alone=alone)
+            # Keys that we have not made may not tell one tenant's chunks from another's.
+            reuse = identity is not None and identity.reuse
             try:
                 if settings.pd_role != "sender":
-                    self.inbox = Inbox(settings, layout, device, self._form)
+                    self.inbox = Inbox(settings, layout, device, self._form, reuse=reuse)
                 if settings.pd_role != "receiver":
                     self.outbox = Outbox(settings, layout, device, alone=alone)
             except BaseException:
                 self.close()
                 raise
+        if identity:
+            identity.listeners.append(functools.partial(self._take_fingerprint, identity))
         staging = self.outbox.staging if self.outbox else None
         self._allocator = ChunkAllocator(staging, self._format)
         log.info("pdtransfer is LMCache's PD backend, as %s", settings.pd_role)
+
+    def _take_fingerprint(self, identity: Identity) -> None:
+        for end in (self.outbox, self.inbox):
+            if end:
+                end.runtime.reset(fingerprint_of(end.runtime.layout, identity))
 
     def __str__(self) -> str:
         return "PDBackend"
@@ -120,6 +156,10 @@ class PDBackend(compat.Backend):
         self._follow_packing()
         if transfer_spec is None:
             return None
+        if not all(map(is_shared, keys)):
+            # The request is sent all the same, with no chunks, since a proxy waits to hear of it.
+            keys = []
+            memory_objs = []
         future: Future[None]
         try:
             if self.outbox is None:
@@ -173,7 +213,12 @@ class PDBackend(compat.Backend):
         return self.batched_contains([key], pin) == 1
 
     def batched_contains(self, keys: Sequence[Key], pin: bool = False) -> int:
-        return self.inbox.count([key.to_string() for key in keys], pin) if self.inbox else 0
+        if self.inbox is None:
+            return 0
+        if keys and not is_shared(keys[0]):
+            self.inbox.end_empty()  # This request's prefiller has sent no chunks either.
+            return 0
+        return self.inbox.count([key.to_string() for key in keys], pin)
 
     def pin(self, key: Key) -> bool:
         return self.contains(key, pin=True)

@@ -39,6 +39,7 @@ TensorMemoryObj: Any = _find("lmcache.v1.memory_management", "TensorMemoryObj")
 _Builder = _find(f"{_ROOT}.cache_engine", "LMCacheEngineBuilder")
 # An engine without this counts references by other rules than `remove_drops_reference` has.
 _find(f"{_ROOT}.cache_engine", "LMCacheEngine", "_is_sync_pd_backend")
+_find(f"{_ROOT}.token_database", "TokenDatabase", "_make_key_by_hash")  # keys.py wraps it.
 
 
 def replace_stock_backends(ours: Any) -> None:
@@ -50,6 +51,21 @@ def replace_stock_backends(ours: Any) -> None:
         _find(module, name)
     for module, name in modules.items():
         setattr(import_module(module), name, ours)
+
+
+def manager_class() -> Any:
+    """LMCache's connector for vLLM makes one of these, in the scheduler and in each worker."""
+    return _find(f"{_ROOT}.manager", "LMCacheManager")
+
+
+def vllms_config() -> Any:
+    """Return the config that LMCache's connector for vLLM uses in this process."""
+    module = f"{_ROOT.removesuffix('.v1')}.integration.vllm.utils"
+    return _find(module, "lmcache_get_or_create_config")()
+
+
+def is_under_vllm(metadata: Any) -> bool:
+    return bool(metadata.engine_id)  # No other engine's adapter sets it.
 
 
 def remove_drops_reference(config: Any) -> bool:

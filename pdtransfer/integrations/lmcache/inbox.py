@@ -20,10 +20,17 @@ from pdtransfer.runtime.endpoint import Receiving
 
 class Inbox:
     def __init__(
-        self, config: PDConfig, layout: Layout, device: torch.device, form: Callable[[int], Form]
+        self,
+        config: PDConfig,
+        layout: Layout,
+        device: torch.device,
+        form: Callable[[int], Form],
+        *,
+        reuse: bool,
     ) -> None:
-        """`form` says what a chunk of so many tokens looks like."""
-        self.runtime = Receiving(config, layout, device)
+        """`form` says what a chunk of so many tokens looks like. Without `reuse`, a chunk is
+        forgotten once the requests that brought it have read it."""
+        self.runtime = Receiving(config, layout, device, reuse=reuse)
         self._loop, self._by_key = self.runtime.loop, self.runtime.machine.by_key
         self._form, self._token_bytes = form, layout.token_bytes
         self._views, self._wrapping = Views(self.runtime.pool), threading.Lock()
@@ -32,6 +39,10 @@ class Inbox:
         """How many leading keys are readable."""
         with self._loop.machine_lock() as now:
             return self._by_key.count(keys, pin, now)
+
+    def end_empty(self) -> None:
+        with self._loop.machine_lock():
+            self._by_key.end_empty()
 
     def unpin(self, key: str) -> bool:
         with self._loop.machine_lock():

@@ -6,9 +6,12 @@ import math
 from typing import Any
 
 import torch
+from msgspec import structs
 
 from pdtransfer.config import PDConfig, keys, sources
 from pdtransfer.errors import ConfigError
+from pdtransfer.integrations.lmcache.keys import Identity
+from pdtransfer.model.fingerprint import MAX_FACT_CHARS, Fingerprint, checked
 from pdtransfer.model.layout import KVGroup, Layout, Ranks
 
 _ALSO_SHARED = ("chunk_size", "transfer_channel", "nixl_backends")
@@ -39,6 +42,19 @@ def read_config(config: Any, *, as_plugin: bool) -> PDConfig:
     return settings
 
 
+def names_our_backend(config: Any) -> bool:
+    """Whether an engine with this config builds our backend, once `register` has been called."""
+    extra = config.extra_config or {}
+    plugins = config.storage_plugins or ()
+    modules = [str(extra.get(f"storage_plugin.{name}.module_path")) for name in plugins]
+    return bool(config.enable_pd) or any(module.startswith("pdtransfer.") for module in modules)
+
+
+def read_model_id(config: Any) -> PDConfig:
+    """Return a config that has only pd_model_id."""
+    return PDConfig.from_dict({"pd_model_id": _gather(config).get("pd_model_id")})
+
+
 def _gather(config: Any) -> dict[str, Any]:
     """The engine's values stand. Keys that LMCache drops as unknown are read from its sources."""
     names = [name for name in keys.PARSERS if name.startswith("pd_") or name in _ALSO_SHARED]
@@ -56,6 +72,11 @@ def _gather(config: Any) -> dict[str, Any]:
             if str(entry.key).startswith("pd_") and not hasattr(config, entry.key)
         )
     return settings
+
+
+def fingerprint_of(layout: Layout, identity: Identity) -> Fingerprint:
+    """The model's name is in LMCache's keys, so engines must agree on that too."""
+    return checked({"model": layout.model[-MAX_FACT_CHARS:]} | identity.facts)
 
 
 def describe(settings: PDConfig, metadata: Any, *, alone: bool) -> Layout:
@@ -76,6 +97,11 @@ def describe(settings: PDConfig, metadata: Any, *, alone: bool) -> Layout:
     )
     model = f"{metadata.model_name} under LMCache, world size {world}"
     layout = Layout(model, settings.chunk_size, (group,), Ranks(pp_rank=rank, pp_size=world))
+    if identity := Identity.of(metadata):
+        layout = structs.replace(layout, fingerprint=fingerprint_of(layout, identity))
+    elif settings.pd_model_id:
+        facts = {"model": model[-MAX_FACT_CHARS:], "pd_model_id": settings.pd_model_id}
+        layout = structs.replace(layout, fingerprint=checked(facts))
     needed = layout.chunks(settings.pd_max_prefill_len) * layout.chunk_bytes
     if settings.pd_buffer_size < needed:
         raise ConfigError(
