@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from hashlib import sha256
 from typing import Any
 
 from pdtransfer.errors import UsageError
@@ -84,6 +85,15 @@ class Completion:
 
     def for_decoder(self, req_id: str) -> bytes:
         return self.body.encode({"do_remote_prefill": True, "pd_req_id": req_id} | self._numbering)
+
+    def lmcache_tag(self, base_model: str | None) -> dict[str, str]:
+        """Return the kv_transfer_params that keep this request's salt and adapter apart from
+        others' in stock LMCache, whose keys have neither."""
+        fields = self.body.fields
+        if not small(fields, "cache_salt") and small(fields, "model") in (None, base_model):
+            return {}
+        scope = b"\0".join(fields.get(name, b"") for name in ("model", "cache_salt"))
+        return {"lmcache.tag.tenant": sha256(scope).hexdigest()[:32]}
 
     @property
     def _numbering(self) -> dict[str, bool]:

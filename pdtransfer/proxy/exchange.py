@@ -130,6 +130,9 @@ class Exchange:
         body, completion = self._body, self._completion
         if completion and prefill and prefill.streamed:
             body = completion.for_decoder(prefill.req_id)
+        elif completion and decoder.ranks and not decoder.role:
+            # LMCache looks for every prompt's KV, whether or not any was sent for it.
+            body = completion.body.encode(completion.lmcache_tag(decoder.description.model))
         elif isinstance(body, Body):
             # This API ignores X-Request-Id, so the decoder's log would not show it otherwise.
             is_unnamed = completion and completion.api is apis.RESPONSES and decoder.role

@@ -199,6 +199,8 @@ class Prefill:
         params: dict[str, Any] = {"disagg_spec": spec}
         if self.streamed:
             params = {"disagg_spec": spec | {"flow": "streamed"}, "pd_timing": True}
+        else:
+            params |= self._completion.lmcache_tag(self._decoder.description.model)
         body = self._completion.for_prefiller(params)
         async with self._forwarded.to(prefiller, body, is_prefill=True) as response:
             return response.status, await response.read()

@@ -75,6 +75,21 @@ async def test_staged_waits_for_every_rank(rig):
     assert prefiller.describes == 0
 
 
+async def test_stock_lmcache_is_given_a_tag_for_each_salt_and_adapter(rig):
+    prefiller, decoder = await rig.engines("sender", "receiver", ours=False)
+    await rig.proxy(prefiller, decoder)
+    for fields in ({}, {"cache_salt": "a"}, {"cache_salt": "b"}, {"model": "x"}, {"model": "y"}):
+        await rig.ask(**fields)
+    await rig.ask(cache_salt="a", prompt_logprobs=1)  # It goes straight to the decoder.
+
+    def tags(engine):
+        return [x.get("kv_transfer_params", {}).get("lmcache.tag.tenant") for x in engine.requests]
+
+    sent = tags(prefiller)
+    assert sent[0] is None and len(set(sent)) == 5
+    assert tags(decoder) == [*sent, sent[1]]
+
+
 async def test_short_prompts_go_straight_to_a_decoder(rig):
     prefiller, decoder = await rig.engines("sender", "receiver")
     await rig.proxy(prefiller, decoder, min_prefill_tokens=10)
