@@ -15,8 +15,7 @@ trap 'exit 130' INT TERM
 
 serve() { # GPUS PORT ROLE
   CUDA_VISIBLE_DEVICES=$1 vllm serve "$model" --host 127.0.0.1 --port "$2" "${flags[@]}" \
-    --kv-transfer-config '{"kv_connector": "PDTransferConnector", "kv_role": "'"$3"'",
-                           "kv_load_failure_policy": "recompute"}' &
+    --kv-transfer-config '{"kv_connector": "PDTransferConnector", "kv_role": "'"$3"'"}' &
 }
 serve "${PREFILL_GPUS:-0}" "$prefill_port" kv_producer
 serve "${DECODE_GPUS:-1}" "$decode_port" kv_consumer

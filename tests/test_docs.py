@@ -6,7 +6,7 @@ import pytest
 from pdtransfer.core import states
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 TABLES = {x: y for x, y in vars(states).items() if isinstance(y, states.Transitions)}
 
 

@@ -1,6 +1,6 @@
 # vLLM's official image with pdtransfer, for engines and the cache server. From the repository's root:
-#   docker build -f deploy/docker/engine.Dockerfile --build-arg VLLM_VERSION=0.35.0 -t pdtransfer-engine .
-ARG VLLM_VERSION=0.35.0
+#   docker build -f deploy/docker/engine.Dockerfile --build-arg VLLM_VERSION=0.36.0 -t pdtransfer-engine .
+ARG VLLM_VERSION=0.36.0
 ARG VLLM_IMAGE=vllm/vllm-openai:v${VLLM_VERSION}
 # The kernels carry their own CUDA runtime and fit any Python and torch, so this need not match
 # vLLM's CUDA. 12.8 is the first that compiles for Blackwell.

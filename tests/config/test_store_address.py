@@ -38,6 +38,7 @@ def test_a_bad_address_is_named(text, named):
 
 def test_without_mooncake_the_server_names_the_extra(tmp_path, monkeypatch):
     (tmp_path / "mooncake.py").write_text("raise ImportError('not installed')")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     monkeypatch.setenv("PYTHONPATH", ":".join([str(tmp_path), *sys.path]))
     with pytest.raises(ConfigError, match=r"pip install 'pdtransfer\[mooncake\]'"):
         CacheServer(PDConfig(pd_cache_remote="127.0.0.1"), 1 << 20)

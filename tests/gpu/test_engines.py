@@ -225,7 +225,7 @@ def test_an_engine_that_wakes_keeps_its_cache_only_with_the_same_weights(engines
         engine.call("wake_up?tags=weights")
         engine.rpc("reload_weights")
         for change in changes:
-            engine.rpc("scale_norm", change)
+            engine.rpc("shift_norm", change)
         engine.call("wake_up?tags=kv_cache")
 
     sleep_and_reload("2")
@@ -237,11 +237,11 @@ def test_an_engine_that_wakes_keeps_its_cache_only_with_the_same_weights(engines
 @pytest.mark.parametrize("kind", [*map(pair, ["mla", "draft", "hybrid"])])
 def test_a_change_that_vllm_never_hears_of_parts_a_pair_until_both_have_it(engines, kind):
     (prefiller, decoder), name = engines, fresh_id()
-    for factor in ("2", "0.5"):
-        decoder.rpc("scale_norm", factor)
-        held(*engines, tokens(1000), request_id=name + factor)
-        assert decoder.kv(name + factor)["taken"] == 0
-        prefiller.rpc("scale_norm", factor)
+    for amount in ("1", "-1"):
+        decoder.rpc("shift_norm", amount)
+        held(*engines, tokens(1000), request_id=name + amount)
+        assert decoder.kv(name + amount)["taken"] == 0
+        prefiller.rpc("shift_norm", amount)
         check_transfer(held, *engines, tokens(1000))
 
 

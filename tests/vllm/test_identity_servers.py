@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.kit import prompt, until
-from tests.vllm.flows import held, streamed
+from tests.vllm.flows import held
 from tests.vllm.servers import CHUNK, Server, assert_same, cache_server, fresh_id, reconnected
 from tests.vllm.vision import make_llava, show
 
@@ -86,10 +86,10 @@ def test_weights_that_change_while_they_serve(start, tiny_model):
             server.rpc(*map(str, arguments))
 
     before = check(is_loaded=True)
-    update("scale_norm", 2, to=[decoder, plain])
+    update("shift_norm", 2, to=[decoder, plain])
     assert_same(decoder.complete(before), plain.alone(before))
     check(is_loaded=False)
-    update("scale_norm", 2, to=[prefiller])
+    update("shift_norm", 2, to=[prefiller])
     check(is_loaded=True)
 
     update("push", tiny_model, 2, to=[decoder, plain])
@@ -112,7 +112,7 @@ def test_a_weight_version_pairs_unequal_splits(start, tiny_model):
     for loaded in (0, LENGTH - 1):
         ids = tokens()
         with decoder.loading(loaded):
-            assert_same(streamed(prefiller, decoder, ids), decoder.alone(ids))
+            assert_same(held(prefiller, decoder, ids), decoder.alone(ids))
         for server in servers:
             server.call("update_weight_version", new_version="7")
         until(lambda: all("version 7 of" in server.log.read_text() for server in servers))

@@ -9,7 +9,7 @@ from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
 from pdtransfer import ConfigError
-from pdtransfer.integrations.vllm import compat
+from pdtransfer.integrations.vllm import compat, hooks
 from tests.vllm import rig, versions
 from tests.vllm.rig import TOKENS, alike, transfer
 
@@ -99,6 +99,17 @@ def test_a_worker_that_lacks_a_method_which_is_watched(engine, monkeypatch, name
     monkeypatch.delattr(rig.Worker, name)
     with pytest.raises(ConfigError, match=f"Worker.{name}, which is missing"):
         engine()
+
+
+def test_an_api_process_that_names_media_otherwise_is_left_as_it_is():
+    class Renderer:
+        def _process_mm_uuids(self, mm_data, mm_data_items, mm_uuid_items, mm_req_id): ...
+        def _process_multimodal(self, prompt, media): ...
+
+    before = dict(vars(Renderer))
+    with pytest.raises(ConfigError, match=r"Renderer._process_multimodal.*has changed"):
+        hooks._watch_media(Renderer, None)
+    assert vars(Renderer) == before
 
 
 @FROM_0_36

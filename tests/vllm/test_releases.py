@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import save_file
 
 from tests.kit import prompt, until
-from tests.vllm.flows import held, streamed
+from tests.vllm import servers
+from tests.vllm.flows import held
 from tests.vllm.servers import CHUNK, Server, assert_same, cache_server, fresh_id
 
 pytestmark = [pytest.mark.timeout(1200), pytest.mark.servers, pytest.mark.long]
@@ -80,12 +81,13 @@ def test_a_release_is_refused_and_its_store_is_migrated(tiny_model, tmp_path, co
             expected = [old.complete(ids, **fields) for ids, fields in asked]
             until(lambda: stored() == chunks)
             cache.kill()
-            for flow in (held, streamed):
-                for prefiller, decoder in [(old, new), (new, old)]:
-                    ids = tokens()
-                    assert_same(flow(prefiller, decoder, ids), decoder.alone(ids))
-                    assert decoder.loaded() == 0
-                    prefiller.says("upgrade the older one")
+            for number, (prefiller, decoder) in enumerate([(old, new), (new, old)]):
+                first, second = tokens(), tokens()
+                assert_same(held(prefiller, decoder, first), decoder.alone(first))
+                prefiller.says("upgrade the older one")
+                with servers.proxy(prefiller, decoder, tmp_path / f"proxy{number}") as proxy:
+                    assert_same(proxy.ready().complete(second), decoder.alone(second))
+                assert decoder.loaded() == 0
         files = {file: file.read_bytes() for file in (store / "chunks").iterdir()}
         cache.cwd = None  # Today's server starts on the release's files.
         cache.start()

@@ -6,11 +6,11 @@ from safetensors.torch import load_file
 
 
 class Trainer:
-    def scale_norm(self, factor):
+    def shift_norm(self, amount):
         """Write to a parameter, which vLLM never hears of."""
         parameters = self.get_model().named_parameters()
         weight = next(x for name, x in parameters if name.endswith("input_layernorm.weight"))
-        weight.data *= float(factor)
+        weight.data += float(amount)
 
     def push(self, folder, factor):
         """Load tensors from an iterator, of which one is scaled that the CPU's kernels pack."""

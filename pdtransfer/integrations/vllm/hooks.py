@@ -11,6 +11,7 @@ A vLLM that lacks one of these methods is refused, since the event would go unse
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -66,12 +67,17 @@ def our_settings(transfer: KVTransferConfig | None) -> list[KVTransferConfig]:
 def _watch_media(renderer_class: Any, input_processor_class: Any) -> None:
     from pdtransfer.integrations.vllm.identity import media
 
-    name_media = _method(renderer_class, "_process_mm_uuids")
+    # Other engines pass through these wrappers too, so none is installed unless all fit.
+    name_media = _method(renderer_class, "_process_mm_uuids", "mm_data mm_data_items mm_uuid_items")
+    _method(renderer_class, "_process_multimodal", "prompt mm_data mm_uuids")
+    _method(input_processor_class, "process_inputs", "request_id prompt")
 
-    def name_by_content(renderer: Any, data: Any, items: Any, uuids: Any, counter: str) -> Any:
+    def name_by_content(
+        renderer: Any, mm_data: Any, mm_data_items: Any, mm_uuid_items: Any, *rest: Any, **more: Any
+    ) -> Any:
         """With its own caches off, vLLM would save the hashing and count the items instead."""
-        named = name_media(renderer, data, items, uuids, counter)
-        return uuids if our_settings(renderer.config.kv_transfer_config) else named
+        named = name_media(renderer, mm_data, mm_data_items, mm_uuid_items, *rest, **more)
+        return mm_uuid_items if our_settings(renderer.config.kv_transfer_config) else named
 
     def rendered(
         result: Any, renderer: Any, prompt: Any, mm_data: Any, mm_uuids: Any, *_: Any, **__: Any
@@ -211,14 +217,18 @@ def _watch_cores(core_class: Any) -> None:
     _wrap(core_class, "set_weight_version", after=is_versioned)
 
 
-def _method(owner: Any, name: str) -> Any:
-    if not hasattr(owner, name):
+def _method(owner: Any, name: str, first_parameters: str = "") -> Any:
+    """Return a method of vLLM's, or raise if it is missing or begins with other parameters."""
+    method = getattr(owner, name, None)
+    wanted = first_parameters.split()
+    if method is None or list(inspect.signature(method).parameters)[1:][: len(wanted)] != wanted:
         kind = owner if isinstance(owner, type) else type(owner)
         raise ConfigError(
-            f"{CONNECTOR} must watch vLLM's {kind.__name__}.{name}, which is missing, or it could "
-            "serve wrong KV: install a vLLM that it supports, or a newer pdtransfer."
+            f"{CONNECTOR} must watch vLLM's {kind.__name__}.{name}, which is missing or has "
+            "changed, or it could serve wrong KV: install a vLLM that it supports, or a newer "
+            "pdtransfer."
         )
-    return getattr(owner, name)
+    return method
 
 
 def _wrap(

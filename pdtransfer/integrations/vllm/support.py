@@ -96,11 +96,14 @@ def _forbids_prefix_caching(vllm: VllmConfig) -> bool:
         return False
     trial = copy.copy(vllm)
     for field in dataclasses.fields(vllm):
-        setattr(trial, field.name, copy.copy(getattr(vllm, field.name)))
+        section = copy.copy(getattr(vllm, field.name))
+        for name, value in list(getattr(section, "__dict__", {}).items()):
+            if isinstance(value, (list, dict, set)):
+                vars(section)[name] = copy.copy(value)
+        setattr(trial, field.name, section)
     trial.model_config = copy.deepcopy(vllm.model_config)
-    trial.attention_config = copy.deepcopy(vllm.attention_config)
     trial.cache_config.enable_prefix_caching = True
-    with contextlib.suppress(ValueError, AssertionError):  # A rule may refuse the trial's flags.
+    with contextlib.suppress(Exception):  # A rule may refuse the trial's flags, or a second run.
         compat.apply_model_rules(trial)
     return not trial.cache_config.enable_prefix_caching
 

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import json
 import os
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
@@ -26,6 +27,8 @@ SETTLING_S = 2.0
 # On these file systems every write moves a file's change time, and no program can set it. That is
 # not so on tmpfs under mmap, in a read-only image, or behind FUSE.
 _KEEP_CHANGE_TIMES = "btrfs ceph ext3 ext4 f2fs gpfs lustre nfs nfs4 overlay xfs zfs".split()
+# A note only saves time, so one that is torn, or cannot be read or locked, is none.
+_NO_NOTE = (OSError, NotImplementedError, msgspec.MsgspecError)
 
 
 class Stamp(NamedTuple):
@@ -111,9 +114,11 @@ def remembered_digests(file: Path) -> list[bytes]:
     with contextlib.ExitStack() as held:
         path = _notes_folder() / sha256(os.fsencode(file)).hexdigest()
         patience_s = 10 + file.stat().st_size / _SLOWEST_BYTES_PER_S
-        with contextlib.suppress(OSError, msgspec.MsgspecError):  # A note only saves time.
+        # Hosts may share the folder, and should not wait for each other.
+        lock = FileLock(f"{path}.{socket.gethostname()}.lock", timeout=patience_s)
+        with contextlib.suppress(*_NO_NOTE):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            held.enter_context(FileLock(path.with_suffix(".lock"), timeout=patience_s))
+            held.enter_context(lock)
             note = msgspec.msgpack.decode(path.read_bytes(), type=_Note)
             if note.stamp == Stamp.of(file):
                 return note.digests
