@@ -45,6 +45,21 @@ def test_a_refusal_names_the_facts_that_differ(lab):
     assert "rope is unset at the sender and x at" in message and "dtype" not in message
 
 
+@pytest.mark.parametrize("first", ["load", "send"])
+def test_a_load_does_not_wait_for_a_sender_that_was_refused(lab, first):
+    sender = lab.sender(fingerprint=OLD)
+    receiver = lab.receiver(fingerprint=NEW, pd_progress_timeout_sec=100 * WAIT_S)
+
+    def load():
+        return receiver.load(TOKENS, receiver.cache.fill(TOKENS), "r")
+
+    loading = load() if first == "load" else None
+    sent = send(sender, spec_for("r", receiver, flow="streamed"), TOKENS)
+    assert isinstance(sent.exception(WAIT_S), IncompatiblePeer)
+    assert isinstance((loading or load()).exception(WAIT_S), Cancelled)
+    until(lambda: is_clean(sender, receiver))
+
+
 @pytest.mark.parametrize("flow", ["staged", "streamed", "held"])
 def test_one_sender_keys_chunked_prefills_under_each_receivers_name(lab, flow):
     sender = lab.sender(model="a", fingerprint=OLD)

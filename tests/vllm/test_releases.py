@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from tests.kit import prompt, until
 from tests.vllm import servers
-from tests.vllm.flows import held
+from tests.vllm.flows import held, streamed
 from tests.vllm.servers import CHUNK, Server, assert_same, cache_server, fresh_id
 
 pytestmark = [pytest.mark.timeout(1200), pytest.mark.servers, pytest.mark.long]
@@ -88,6 +88,8 @@ def test_a_release_is_refused_and_its_store_is_migrated(tiny_model, tmp_path, co
                 with servers.proxy(prefiller, decoder, tmp_path / f"proxy{number}") as proxy:
                     assert_same(proxy.ready().complete(second), decoder.alone(second))
                 assert decoder.loaded() == 0
+            ids = tokens()
+            assert_same(streamed(new, old, ids), old.alone(ids))
         files = {file: file.read_bytes() for file in (store / "chunks").iterdir()}
         cache.cwd = None  # Today's server starts on the release's files.
         cache.start()

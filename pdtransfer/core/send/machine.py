@@ -16,6 +16,7 @@ from pdtransfer.core.actions import (
     Problem,
     Push,
     Reply,
+    Send,
     Tables,
     Write,
 )
@@ -273,7 +274,7 @@ class SenderMachine(Machine):
         elif isinstance(message, wire.NixlInitResponse):
             for address in [each for each in self.peers.greeting if each[:2] == (host, port)]:
                 self._greeted(address, message, now)
-        else:
+        elif not isinstance(message, wire.CancelResponse):
             self._garbled(host, port, message, now)
 
     def _garbled(self, host: str, port: int, message: wire.Message | PDError, now: float) -> None:
@@ -295,7 +296,13 @@ class SenderMachine(Machine):
         try:
             peer = self.peers.welcome(address, response, now)
         except PDError as error:
+            # A message of our own would stop a stock LMCache's port for good.
+            is_ours = response.pdtransfer is not None or response.error is not None
             for leg in waiting:
+                spec = leg.request.spec
+                if is_ours and spec.flow == "streamed":  # Its load waits, and has not heard of us.
+                    cancel = wire.CancelRequest(spec.req_id)
+                    self.out.append(Send(address.host, address.alloc_port, cancel))
                 self.fail(leg.request, error, now)
             return
         if peer.plan.slices:
