@@ -226,7 +226,7 @@ def serve(pipe, log_path):
                 engine, result = Engine(*arguments, **options), None
             else:
                 result = getattr(engine, method)(*arguments, **options)
-        except (PDError, SystemExit) as error:
+        except PDError as error:
             pipe.send((None, error))
         except Exception:
             pipe.send((None, RuntimeError(traceback.format_exc())))

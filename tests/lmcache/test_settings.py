@@ -68,9 +68,10 @@ def test_an_lmcache_that_we_do_not_know(tmp_path):
 
 
 @pytest.mark.parametrize("route", [{}, PLUGIN], ids=["register", "plugin"])
-def test_vllm_is_stopped_where_its_requests_would_not_be_identified(cluster, route):
-    with pytest.raises(SystemExit, match="PDTRANSFER_LMCACHE=1"):
+def test_vllm_is_stopped_where_its_requests_would_not_be_identified(cluster, tmp_path, route):
+    with pytest.raises(EOFError):  # Its process has ended.
         cluster.receiver(engine={"engine_id": "vllm", "register": not route}, **route)
+    assert "Set PDTRANSFER_LMCACHE=1" in (tmp_path / "engine-0.log").read_text()
 
 
 def test_an_engine_of_ones_own_keeps_no_chunk_once_it_is_read(cluster):

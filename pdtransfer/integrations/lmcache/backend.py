@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -49,9 +50,9 @@ class PDBackend(compat.Backend):
         except PDError as error:
             if not compat.is_under_vllm(metadata):
                 raise
-            # LMCache would log any Exception, and let the engine serve as if it were sound.
+            # LMCache swallows any Exception, and after a SystemExit its threads keep the process.
             log.critical("pdtransfer cannot be LMCache's PD backend: %s", error)
-            raise SystemExit(f"pdtransfer cannot be LMCache's PD backend: {error}") from error
+            os._exit(1)
 
     def _start(
         self, config: Any, metadata: Any, dst_device: str | None, local: Any, *, as_plugin: bool
