@@ -240,8 +240,8 @@ class Fleet:
     def _usable_decoders(
         self, tried: Collection[Engine] = (), among: Collection[Engine] = ()
     ) -> list[Engine]:
-        """If all have been failing they are used anyway, or a few bad requests could stop the
-        service. One whose first canary is under way is used only if there is no other."""
+        """If all have been failing they are used anyway, since nothing else could serve. One whose
+        first canary is under way is used only if there is no other."""
         up = [x for x in among or self.decoders if x.is_up and x not in tried]
         ready = [x for x in up if x.ready] or up
         if self.pairing.running:
