@@ -32,7 +32,8 @@ _PROMPT = (
     "Harbour log. The ferry Marigold left at six with 41 passengers and a cargo of lemons. The tug "
     "Bruno towed a barge of gravel to the north pier. At noon the trawler Ida came in with 17 "
     "crates of herring, and the pilot reported fog beyond the lighthouse. The night watch was kept "
-    "by the keeper and her dog. Summary: the ferry's cargo, the trawler's name and its catch were"
+    "by the keeper and her old dog. Summary: the ferry's cargo, the trawler's name and its catch "
+    "were"
 )
 
 
