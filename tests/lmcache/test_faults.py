@@ -151,6 +151,7 @@ def test_a_damaged_chunk_is_not_handed_over(cluster, mode):
     assert receiver.stats().failures == {"checksum": 1}
     assert is_clean(receiver)
     cluster.send(sender, "again", A, receiver)
+    cluster.send(sender, "another", A, receiver)  # Its chunks stay after the first read.
     assert receiver.retrieve(A) == len(A)
     receiver.damage(A, 1)
     assert receiver.retrieve(A) == CHUNK
