@@ -35,3 +35,14 @@ def test_only_the_switch_replaces_lmcaches_backends(switch, expected, monkeypatc
     result = subprocess.run(command, env=os.environ | switch, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert expected in result.stdout.splitlines()
+
+
+@pytest.mark.timeout(START_S)
+@pytest.mark.servers  # It starts none, but once is enough, on the build that those tests use.
+def test_lmcaches_connector_shares_only_what_is_identified(smol_model, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(sys.prefix, "lmcache")), prepend=os.pathsep)
+    monkeypatch.setenv("PDTRANSFER_LMCACHE", "1")
+    monkeypatch.setenv("PYTHONHASHSEED", "0")
+    command = [sys.executable, "-m", "tests.vllm.under_lmcache", str(smol_model)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert "all were kept apart" in result.stdout, result.stderr[-4000:]

@@ -39,8 +39,9 @@ def install() -> None:
     """LMCache swallows what is raised inside its manager, so these hooks stand around it."""
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-    hooks._wrap(WorkerWrapperBase, "init_device", after=lambda _, x: watch_worker(x.worker))
-    hooks._wrap(compat.manager_class(), "__init__", before=_will_start, after=_has_started)
+    hooks.names_media_for_any_connector = True
+    hooks.wrap(WorkerWrapperBase, "init_device", after=lambda _, x: watch_worker(x.worker))
+    hooks.wrap(compat.manager_class(), "__init__", before=_will_start, after=_has_started)
 
 
 def _will_start(manager: Any, config: Any, factory: Any, connector: Any = None) -> None:
@@ -48,7 +49,7 @@ def _will_start(manager: Any, config: Any, factory: Any, connector: Any = None) 
         return
     from pdtransfer.integrations.vllm import support
 
-    if problem := support._model_problem(factory.vllm_config):
+    if problem := support.model_problem(factory.vllm_config):
         raise ConfigError(f"LMCache's connector cannot serve {problem}")
     # The default is Python's own hash, for which a client can make two prompts with one key.
     if not config.pre_caching_hash_algorithm.startswith("sha256"):
@@ -61,7 +62,7 @@ def _has_started(_: None, manager: Any, config: Any, factory: Any, connector: An
     if factory.role == "scheduler":
         _watch_calls_to_workers()
         for method in ("get_num_new_matched_tokens", "update_state_after_alloc"):
-            hooks._wrap(connector, method, before=lambda request, *_, **__: _note(request))
+            hooks.wrap(connector, method, before=lambda request, *_, **__: _note(request))
     elif _loaded and manager.lmcache_engine:
         _identity_of(factory.vllm_config, _loaded).attach(manager.lmcache_engine)
 
@@ -135,7 +136,7 @@ def watch_worker(worker: Any) -> None:
         loaded = hooks.loaded
     else:
         if worker.device.type == "cpu":
-            hooks._watch_packing()
+            hooks.watch_packing()
         loaded = Loaded(worker, [read_model_id(compat.vllms_config())])
         hooks.watch_worker(worker, loaded)
 

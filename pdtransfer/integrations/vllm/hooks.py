@@ -27,6 +27,8 @@ _WATCHERS = "pd_watchers"  # It is an attribute of the scheduler's KV cache mana
 
 # What this process's worker has loaded. Like vLLM's own connector, there is one for a process.
 loaded: Loaded | None = None
+# Our back end for LMCache sets it, since that identifies the requests of LMCache's connector.
+names_media_for_any_connector = False
 
 
 class EngineWatcher(Protocol):
@@ -47,7 +49,7 @@ def install() -> None:
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
     _watch_media(BaseRenderer, InputProcessor)
-    _wrap(WorkerWrapperBase, "init_device", after=lambda _, wrapper: _worker_started(wrapper))
+    wrap(WorkerWrapperBase, "init_device", after=lambda _, wrapper: _worker_started(wrapper))
 
 
 def our_settings(transfer: KVTransferConfig | None) -> list[KVTransferConfig]:
@@ -64,6 +66,11 @@ def our_settings(transfer: KVTransferConfig | None) -> list[KVTransferConfig]:
 # ---- the API process
 
 
+def _names_media(vllm: Any) -> bool:
+    transfer = vllm.kv_transfer_config
+    return bool(our_settings(transfer) or (transfer and names_media_for_any_connector))
+
+
 def _watch_media(renderer_class: Any, input_processor_class: Any) -> None:
     from pdtransfer.integrations.vllm.identity import media
 
@@ -77,23 +84,23 @@ def _watch_media(renderer_class: Any, input_processor_class: Any) -> None:
     ) -> Any:
         """With its own caches off, vLLM would save the hashing and count the items instead."""
         named = name_media(renderer, mm_data, mm_data_items, mm_uuid_items, *rest, **more)
-        return mm_uuid_items if our_settings(renderer.config.kv_transfer_config) else named
+        return mm_uuid_items if _names_media(renderer.config) else named
 
     def rendered(
         result: Any, renderer: Any, prompt: Any, mm_data: Any, mm_uuids: Any, *_: Any, **__: Any
     ) -> None:
-        if our_settings(renderer.config.kv_transfer_config):
+        if _names_media(renderer.config):
             media.note_hashed(result, mm_data, mm_uuids or {})
 
     def processed(
         request: Any, processor: Any, request_id: str, prompt: Any, *_: Any, **__: Any
     ) -> None:
-        if request.mm_features and our_settings(processor.vllm_config.kv_transfer_config):
+        if request.mm_features and _names_media(processor.vllm_config):
             media.pass_on(request, prompt, processor.model_config)
 
     renderer_class._process_mm_uuids = name_by_content
-    _wrap(renderer_class, "_process_multimodal", after=rendered)
-    _wrap(input_processor_class, "process_inputs", after=processed)
+    wrap(renderer_class, "_process_multimodal", after=rendered)
+    wrap(input_processor_class, "process_inputs", after=processed)
 
 
 # ---- a worker
@@ -113,13 +120,13 @@ def _worker_started(wrapper: Any) -> None:
     for config in configs:  # Inside MultiConnector, ours never sees the outer settings.
         support.check_transfer(transfer, config)
     if wrapper.worker.device.type == "cpu":
-        _watch_packing()
+        watch_packing()
     loaded = Loaded(wrapper.worker, configs)
     watch_worker(wrapper.worker, loaded)
 
 
 @functools.cache
-def _watch_packing() -> None:
+def watch_packing() -> None:
     from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
     from pdtransfer.integrations.vllm.identity.parameters import note_before_packing
@@ -127,7 +134,7 @@ def _watch_packing() -> None:
     def will_pack(method: Any, layer: Any) -> None:
         note_before_packing(layer)
 
-    _wrap(UnquantizedLinearMethod, "process_weights_after_loading", before=will_pack)
+    wrap(UnquantizedLinearMethod, "process_weights_after_loading", before=will_pack)
 
 
 def watch_worker(worker: Any, loaded: Loaded) -> None:
@@ -135,7 +142,7 @@ def watch_worker(worker: Any, loaded: Loaded) -> None:
         loaded.has_loaded()
         if manager := getattr(worker.model_runner, "lora_manager", None):
             loaded.adapter_ids = manager.list_adapters
-            _wrap(
+            wrap(
                 manager,
                 "_load_adapter",
                 before=loaded.will_load_adapter,
@@ -151,14 +158,14 @@ def watch_worker(worker: Any, loaded: Loaded) -> None:
     def has_reloaded(_: object, weights_iterator: object = None, *__: Any, **___: Any) -> None:
         loaded.end_update(from_files=weights_iterator is None)
 
-    _wrap(worker, "load_model", before=lambda *_, **__: loaded.will_load(), after=has_loaded)
-    _wrap(worker, "compile_or_warm_up_model", after=lambda _: loaded.has_warmed_up())
-    _wrap(worker, "reload_weights", before=will_reload, after=has_reloaded)
-    _wrap(worker, "start_weight_update", after=lambda _: loaded.begin_update())
-    _wrap(worker, "start_draft_weight_update", after=lambda _: loaded.begin_update())
-    _wrap(worker, "finish_weight_update", after=lambda _: loaded.end_update(from_files=False))
-    _wrap(worker, "sleep", before=lambda *_, **__: loaded.will_sleep())
-    _wrap(worker, "wake_up", after=lambda _, tags=None: loaded.has_woken(tags))
+    wrap(worker, "load_model", before=lambda *_, **__: loaded.will_load(), after=has_loaded)
+    wrap(worker, "compile_or_warm_up_model", after=lambda _: loaded.has_warmed_up())
+    wrap(worker, "reload_weights", before=will_reload, after=has_reloaded)
+    wrap(worker, "start_weight_update", after=lambda _: loaded.begin_update())
+    wrap(worker, "start_draft_weight_update", after=lambda _: loaded.begin_update())
+    wrap(worker, "finish_weight_update", after=lambda _: loaded.end_update(from_files=False))
+    wrap(worker, "sleep", before=lambda *_, **__: loaded.will_sleep())
+    wrap(worker, "wake_up", after=lambda _, tags=None: loaded.has_woken(tags))
 
 
 # ---- the scheduler's process
@@ -174,7 +181,7 @@ def watch_engine(manager: Any, watcher: EngineWatcher) -> None:
 
     _watch_cores(EngineCore)
     setattr(manager, _WATCHERS, [*getattr(manager, _WATCHERS, ()), watcher])
-    _wrap(manager, "reset_prefix_cache", before=watcher.will_reset_prefix_cache, after=has_reset)
+    wrap(manager, "reset_prefix_cache", before=watcher.will_reset_prefix_cache, after=has_reset)
 
 
 @functools.cache
@@ -212,9 +219,9 @@ def _watch_cores(core_class: Any) -> None:
                 watcher.is_pausing = False
 
     core_class._reset_caches = reset_for_a_pause
-    _wrap(core_class, "collective_rpc", before=will_call_workers, after=has_called_workers)
-    _wrap(core_class, "wake_up", before=wakes)
-    _wrap(core_class, "set_weight_version", after=is_versioned)
+    wrap(core_class, "collective_rpc", before=will_call_workers, after=has_called_workers)
+    wrap(core_class, "wake_up", before=wakes)
+    wrap(core_class, "set_weight_version", after=is_versioned)
 
 
 def _method(owner: Any, name: str, first_parameters: str = "") -> Any:
@@ -231,7 +238,7 @@ def _method(owner: Any, name: str, first_parameters: str = "") -> Any:
     return method
 
 
-def _wrap(
+def wrap(
     owner: Any,
     name: str,
     before: Callable[..., None] | None = None,

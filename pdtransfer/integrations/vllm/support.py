@@ -21,7 +21,7 @@ _WITHOUT = "Serve it without this connector."
 
 
 def check(vllm: VllmConfig, cache: KVCacheConfig) -> None:
-    if problem := _model_problem(vllm) or _cache_problem(cache) or _engine_problem(vllm):
+    if problem := model_problem(vllm) or _cache_problem(cache) or _engine_problem(vllm):
         raise ConfigError(f"PDTransferConnector cannot serve {problem}")
 
 
@@ -60,7 +60,7 @@ def why_no_prefixes(vllm: VllmConfig) -> str | None:
     return None
 
 
-def _model_problem(vllm: VllmConfig) -> str | None:
+def model_problem(vllm: VllmConfig) -> str | None:
     """Name what makes a prefix's KV depend on later tokens, or not enough to go on from."""
     model = vllm.model_config
     if model.pooler_config and not model.is_prefix_caching_supported:

@@ -94,6 +94,7 @@ class PeerStore(Store):
         self._queue_s: dict[str, float] = {}  # how long each of those waited for its first step
         self._cut: set[str] = set()  # those of them that have lost their last token
         self._wanted: dict[str, _Wanted] = {}
+        self._loaded_tokens: dict[str, int] = {}  # It has those of each load that ended well.
         # Transfer ids, each with the request that took it. A second load would wait in vain.
         self._taken: OrderedDict[str, str] = OrderedDict()
 
@@ -128,6 +129,8 @@ class PeerStore(Store):
             }
         if params.get("pd_timing") and request.request_id in self._queue_s:
             reply["pd_queue_ms"] = round(self._queue_s[request.request_id] * 1e3, 1)
+        if params.get("pd_count_loaded"):
+            reply["pd_loaded_tokens"] = self._loaded_tokens.get(request.request_id, 0)
         is_cut = request.request_id in self._cut
         if "ret_first_tok" in params and request.num_output_tokens and not is_cut:
             reply["first_tok"] = request.output_token_ids[0]
@@ -139,6 +142,7 @@ class PeerStore(Store):
         self._targets.pop(name, None)
         self._queue_s.pop(name, None)
         self._cut.discard(name)
+        self._loaded_tokens.pop(name, None)
         wanted = self._wanted.pop(name, None)
         if wanted is None:
             return
@@ -215,7 +219,8 @@ class PeerStore(Store):
             orders.declines.append((prompt_of(request, wanted.end), wanted.awaited))
 
     def load_ended(self, name: str, order: LoadOrder, is_whole: bool) -> None:
-        self._wanted.pop(name, None)
+        if self._wanted.pop(name, None) and is_whole:
+            self._loaded_tokens[name] = len(order.prompt.tokens) - order.start
 
     def _take(self, name: str, awaited: AwaitedTransfer | None) -> bool:
         if awaited is None or awaited.req_id in self._taken:
