@@ -112,6 +112,10 @@ class Site:
         self.server.close()
         self.start()
 
+    def restart_without_ssd(self):
+        self.server.close()
+        self.server = CacheServer(PDConfig(), 1 << 20, port=self.port)
+
     def settings(self, layerwise=False, **more):
         return {"pd_cache_address": f"{HOST}:{self.port}", "use_layerwise": layerwise, **more}
 

@@ -8,6 +8,7 @@ from vllm.v1.request import RequestStatus
 
 from pdtransfer import ConfigError, PDConfig
 from pdtransfer.integrations.vllm.scheduler import cache_store
+from pdtransfer.integrations.vllm.scheduler.planner import Planner
 from pdtransfer.integrations.vllm.settings import gpu_bytes, load_config
 from pdtransfer.memory.stream import Stream
 from tests.kit import WAIT_S, prompt, until
@@ -154,11 +155,17 @@ def test_a_layer_group_is_used_while_later_ones_still_load(engine, site):
 
 @either_way
 @pytest.mark.parametrize("policy", ["recompute", "fail"])
-def test_a_corrupt_chunk_costs_a_recompute_and_spreads_nowhere(engine, site, layerwise, policy):
+def test_a_corrupt_chunk_costs_a_recompute_and_spreads_nowhere(
+    engine, site, monkeypatch, layerwise, policy
+):
     specs, settings = alike(full(heads=1)), site.settings(layerwise)
+    site.restart_without_ssd()  # A sound copy there would serve the second request.
     computed(engine(specs, tp=2, settings=settings))
-    site.holds(12)
+    until(lambda: site.server.stats().ram.stored_chunks == 12)
     corrupt(site)
+    # Each lookup is answered in the step that asks. A late one would find the recomputed chunks.
+    monkeypatch.setattr(cache_store, "LOOKUP_WAIT_S", WAIT_S)
+    monkeypatch.setattr(Planner, "_has_one", lambda planner: True)
     one = engine(specs, tp=2, settings=settings, policy=policy, enable_prefix_caching=True)
     longer = TOKENS + prompt(1, 60)
     requests = [one.add(longer, max_tokens=2) for _ in range(2)]

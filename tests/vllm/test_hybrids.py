@@ -118,7 +118,7 @@ def test_the_cache_keeps_the_state_at_a_prompts_last_block(recurrent, tp, pp):
 
 def test_the_cache_keeps_two_states_that_one_step_offers(recurrent, monkeypatch):
     """As from 0.35 on, where a step can write a state on its way."""
-    options = {"max_num_batched_tokens": BLOCK, "prefix_cache_retention_interval": BLOCK}
+    options = {"max_num_batched_tokens": BLOCK, "prefix_cache_retention_interval": None}
     one, offers = recurrent(caching=True, settings=EMBEDDED, **options), []
     manager = one.scheduler.kv_cache_manager
     take = manager.take_boundary_state_offloads
