@@ -240,7 +240,7 @@ def test_a_change_that_vllm_never_hears_of_parts_a_pair_until_both_have_it(engin
     for amount in ("1", "-1"):
         decoder.rpc("shift_norm", amount)
         held(*engines, tokens(1000), request_id=name + amount)
-        assert decoder.kv(name + amount)["taken"] == 0
+        assert decoder.kv(name + amount, 1000)["taken"] == 0
         prefiller.rpc("shift_norm", amount)
         check_transfer(held, *engines, tokens(1000))
 

@@ -15,7 +15,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 VERSION = package.__version_tuple__[:2]
 HAS_MANAGERS = hasattr(kv, "ManagerConfig")  # from 0.35
-ALIGNS_STATES = "state_alignment" in kv.MambaSpec.__dataclass_fields__  # in 0.35 alone
+ALIGNS_STATES = "state_alignment" in kv.MambaSpec.__dataclass_fields__  # in 0.34 and 0.35
 _PLANNING = "vllm.v1.core.kv_cache_planning"  # from 0.33
 
 
@@ -34,10 +34,10 @@ def attention(kind, block=16, policy=None, heads=2, width=8, dtype=torch.bfloat1
 
 def state(block, caches_prefixes, drafts, alignment, **fields):
     policy = {"num_speculative_blocks": drafts}
+    if ALIGNS_STATES:
+        fields["state_alignment"] = alignment
     if HAS_MANAGERS:
         policy["enable_prefix_caching"] = caches_prefixes
-        if ALIGNS_STATES:
-            fields["state_alignment"] = alignment
     elif "mamba_cache_mode" in kv.MambaSpec.__dataclass_fields__:
         policy["mamba_cache_mode"] = "align" if caches_prefixes else "none"
     else:
