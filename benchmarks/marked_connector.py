@@ -13,8 +13,8 @@ import torch
 
 from benchmarks.marks import after, before, mark, saying
 from pdtransfer import Receiver
-from pdtransfer.cache.client import CacheClient
-from pdtransfer.cache.index import CacheIndex
+from pdtransfer.cache.client.client import CacheClient
+from pdtransfer.cache.client.index import CacheIndex
 from pdtransfer.core.receive.machine import ReceiverMachine
 from pdtransfer.core.send.machine import SenderMachine
 from pdtransfer.integrations.vllm import connector

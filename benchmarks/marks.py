@@ -70,9 +70,9 @@ def _write() -> None:
 
 if __name__ == "__main__":
     from pdtransfer.cli import main
-    from pdtransfer.proxy.exchange import Exchange
-    from pdtransfer.proxy.forwarded import Forwarded
-    from pdtransfer.proxy.timeline import Timeline
+    from pdtransfer.proxy.request.exchange import Exchange
+    from pdtransfer.proxy.request.forwarded import Forwarded
+    from pdtransfer.proxy.request.timeline import Timeline
 
     before(Exchange, "run", saying("proxy", "has read the request"))
     before(Forwarded, "to", saying("proxy", "asks the last engine"))

@@ -9,8 +9,8 @@ import argparse
 import subprocess
 import sys
 
-from pdtransfer.cache.entry import HEADER_BYTES
-from pdtransfer.cache.messages import ALIGNMENT
+from pdtransfer.cache.format.entry import HEADER_BYTES
+from pdtransfer.cache.format.messages import ALIGNMENT
 from tests.mooncake.store import running
 
 SHARED_BLOCKS = 16_000

@@ -15,9 +15,9 @@ from pathlib import Path
 import torch
 
 from pdtransfer import PDError, Receiver, Sender
-from pdtransfer.cache.client import CacheClient
-from pdtransfer.cache.index import CacheIndex
-from pdtransfer.cache.server import CacheServer
+from pdtransfer.cache.client.client import CacheClient
+from pdtransfer.cache.client.index import CacheIndex
+from pdtransfer.cache.server.server import CacheServer
 from pdtransfer.runtime.agent import available_backends
 from pdtransfer.runtime.engine_kv import EngineKV
 from tests.kit import (

@@ -24,9 +24,9 @@ from pdtransfer.bench.cache_remote import BareStore
 from pdtransfer.bench.cache_rig import Bench, Host, serving
 from pdtransfer.bench.pair import ChildObject
 from pdtransfer.bench.transfer import Blocks, Setup
-from pdtransfer.cache.disk import Disk
-from pdtransfer.cache.entry import Label
-from pdtransfer.cache.messages import ALIGNMENT
+from pdtransfer.cache.format.entry import Label
+from pdtransfer.cache.format.messages import ALIGNMENT
+from pdtransfer.cache.tiers.disk import Disk
 from pdtransfer.errors import ChecksumError, PDError
 from pdtransfer.memory.paged import PagedKV
 from pdtransfer.memory.pool import Pool

@@ -11,10 +11,10 @@ from pathlib import Path
 from time import monotonic
 
 from pdtransfer.bench.pair import ChildObject
-from pdtransfer.cache.client import CacheClient
-from pdtransfer.cache.index import CacheIndex
-from pdtransfer.cache.messages import CacheStats
-from pdtransfer.cache.server import CacheServer
+from pdtransfer.cache.client.client import CacheClient
+from pdtransfer.cache.client.index import CacheIndex
+from pdtransfer.cache.format.messages import CacheStats
+from pdtransfer.cache.server.server import CacheServer
 from pdtransfer.config import PDConfig
 from pdtransfer.errors import DeadlineExceeded
 from pdtransfer.memory.paged import PagedKV

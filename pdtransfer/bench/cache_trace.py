@@ -12,12 +12,12 @@ import torch
 
 from pdtransfer.bench.cache_rig import Host, serving
 from pdtransfer.bench.pair import ChildObject
-from pdtransfer.cache.disk import FOLDER_OVERHEAD_BYTES
-from pdtransfer.cache.drives import DISK_OVERHEAD_BYTES
-from pdtransfer.cache.messages import ALIGNMENT
+from pdtransfer.cache.format.messages import ALIGNMENT
+from pdtransfer.cache.tiers.disk import FOLDER_OVERHEAD_BYTES
+from pdtransfer.cache.tiers.drives import DISK_OVERHEAD_BYTES
 from pdtransfer.errors import ChecksumError
 from pdtransfer.memory.paged import PagedKV
-from pdtransfer.proxy.replay import read_trace
+from pdtransfer.proxy.routing.replay import read_trace
 
 _WORDS = 32  # in a chunk of one token
 

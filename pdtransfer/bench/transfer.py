@@ -23,7 +23,7 @@ from pdtransfer.memory.devices import resolve
 from pdtransfer.memory.paged import PagedKV
 from pdtransfer.memory.shapes import LLAMA_8B, Shape
 from pdtransfer.receiver import Receiver
-from pdtransfer.runtime.sockets import PULL, Sockets
+from pdtransfer.runtime.network.sockets import PULL, Sockets
 from pdtransfer.sender import Sender
 
 _FLUSH_BYTES = 128 << 20

@@ -17,7 +17,7 @@ from pdtransfer.config import PDConfig, keys, values
 from pdtransfer.errors import ConfigError, PDError
 
 if TYPE_CHECKING:
-    from pdtransfer.cache.index import CacheIndex
+    from pdtransfer.cache.client.index import CacheIndex
 
 app = typer.Typer(no_args_is_help=True, help="The RAM and SSD cache that a host's engines share.")
 
@@ -61,9 +61,9 @@ def serve(
     """Run the cache server until SIGTERM or Ctrl-C."""
     from prometheus_client import REGISTRY, start_http_server
 
-    from pdtransfer.cache.connection import parse_address
-    from pdtransfer.cache.metrics import CacheCollector
-    from pdtransfer.cache.server import CacheServer
+    from pdtransfer.cache.client.connection import parse_address
+    from pdtransfer.cache.server.metrics import CacheCollector
+    from pdtransfer.cache.server.server import CacheServer
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     settings = PDConfig.load(config)
@@ -94,7 +94,7 @@ def serve(
 
 @contextlib.contextmanager
 def _connected(address: str | None, config: Path | None) -> Iterator[CacheIndex]:
-    from pdtransfer.cache.index import CacheIndex
+    from pdtransfer.cache.client.index import CacheIndex
 
     # The error that follows says the same as the client's warning would.
     logging.getLogger("pdtransfer").addHandler(logging.NullHandler())

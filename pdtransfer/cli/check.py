@@ -14,7 +14,7 @@ from pdtransfer.config import PDConfig
 from pdtransfer.config.pair import conflicts
 from pdtransfer.core.messages import Address
 from pdtransfer.errors import ConfigError
-from pdtransfer.runtime.access import Dialling, is_private, open_port_refusal
+from pdtransfer.runtime.network.access import Dialling, is_private, open_port_refusal
 
 
 def check(
@@ -58,7 +58,7 @@ def check(
 
 
 def _connect(configs: list[PDConfig], model: str | None) -> None:
-    from pdtransfer.selftest import try_receiver
+    from pdtransfer.diagnose.selftest import try_receiver
 
     by_role = sorted(configs, key=lambda c: {"sender": 0, "receiver": 2}.get(c.pd_role or "", 1))
     for line in try_receiver(by_role[0], by_role[-1], model):
@@ -108,7 +108,7 @@ def _refusals(paths: list[Path], configs: list[PDConfig]) -> list[str]:
 
 def _is_loopback(host: str) -> bool:
     """A name that is unknown here belongs to another machine, and so to a network."""
-    from pdtransfer.runtime.sockets import is_loopback
+    from pdtransfer.runtime.network.sockets import is_loopback
 
     try:
         return is_loopback(host)

@@ -23,7 +23,7 @@ def doctor(
     """Try a live pair of engines: name what is wrong, or show the transport and its speed."""
     import uvloop
 
-    from pdtransfer.proxy.doctor import Doctor
+    from pdtransfer.diagnose.doctor import Doctor
 
     patient = Doctor(
         prefiller,

@@ -19,7 +19,7 @@ def replay(
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Run a trace through the proxy's routing policy, to size a fleet."""
-    from pdtransfer.proxy import replay as model
+    from pdtransfer.proxy.routing import replay as model
 
     requests = model.read_trace(trace)
     result = model.replay(requests, workers, cache_blocks)

@@ -14,7 +14,7 @@ from aiohttp import web
 from pdtransfer import TransferSpec
 from pdtransfer.demo.engine import Engine, Request
 from pdtransfer.errors import PDError, UsageError
-from pdtransfer.proxy.relay import error_response
+from pdtransfer.proxy.request.relay import error_response
 
 _DEFAULT_MAX_TOKENS = 64
 _MOST_LOGPROBS = 20

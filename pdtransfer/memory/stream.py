@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 from pdtransfer.errors import ConfigError, UsageError
-from pdtransfer.memory.backend import Backend, Copy
-from pdtransfer.memory.cuda import CudaBackend
 from pdtransfer.memory.devices import CPU, resolve
-from pdtransfer.memory.fallback import TorchBackend
-from pdtransfer.memory.host import HostBackend
 from pdtransfer.memory.job import Job
+from pdtransfer.memory.kernels.backend import Backend, Copy
+from pdtransfer.memory.kernels.cuda import CudaBackend
+from pdtransfer.memory.kernels.fallback import TorchBackend
+from pdtransfer.memory.kernels.host import HostBackend
 from pdtransfer.memory.paged import PagedKV
 from pdtransfer.memory.pool import Pool
 from pdtransfer.model.parts import Region

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 from aiohttp import web
 
 from pdtransfer.errors import UsageError
-from pdtransfer.proxy import apis, completion, json_fields
-from pdtransfer.proxy.broadcast import broadcast
-from pdtransfer.proxy.context import Context
-from pdtransfer.proxy.exchange import Exchange
-from pdtransfer.proxy.forwarded import Forwarded
-from pdtransfer.proxy.realtime import relay_socket
-from pdtransfer.proxy.relay import ClientLeft, Relay, error_response
+from pdtransfer.proxy.http import apis, json_fields
+from pdtransfer.proxy.request import completion
+from pdtransfer.proxy.request.broadcast import broadcast
+from pdtransfer.proxy.request.context import Context
+from pdtransfer.proxy.request.exchange import Exchange
+from pdtransfer.proxy.request.forwarded import Forwarded
+from pdtransfer.proxy.request.realtime import relay_socket
+from pdtransfer.proxy.request.relay import ClientLeft, Relay, error_response
 
 if TYPE_CHECKING:
     from pdtransfer.proxy.tracing import Tracing

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pdtransfer.config import PDConfig, sources
 from pdtransfer.errors import ConfigError
-from pdtransfer.proxy.routing import POLICIES
+from pdtransfer.proxy.routing.policies import POLICIES
 
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 

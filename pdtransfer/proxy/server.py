@@ -17,14 +17,14 @@ from aiohttp.http import HttpProcessingError
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from pdtransfer.errors import ConfigError
-from pdtransfer.proxy import apis, headers
-from pdtransfer.proxy.context import Context
-from pdtransfer.proxy.discovery import Discovery
-from pdtransfer.proxy.fleet import Fleet
+from pdtransfer.proxy.fleet.discovery import Discovery
+from pdtransfer.proxy.fleet.fleet import Fleet
 from pdtransfer.proxy.handler import Handler
+from pdtransfer.proxy.http import apis, headers
 from pdtransfer.proxy.options import ProxyOptions
-from pdtransfer.proxy.relay import error_response
-from pdtransfer.runtime.proxy_link import ProxyLink
+from pdtransfer.proxy.request.context import Context
+from pdtransfer.proxy.request.relay import error_response
+from pdtransfer.runtime.network.proxy_link import ProxyLink
 
 if TYPE_CHECKING:
     from pdtransfer.proxy.tracing import Tracing

@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from pdtransfer.proxy.timeline import Timeline
+from pdtransfer.proxy.request.timeline import Timeline
 
 _EXPORT_S = 3
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from pdtransfer.core.messages import HOST
 from pdtransfer.errors import ConfigError, TransferFailed
-from pdtransfer.runtime import interfaces
-from pdtransfer.runtime.sockets import resolve
+from pdtransfer.runtime.network import interfaces
+from pdtransfer.runtime.network.sockets import resolve
 
 # With no delay, which is all that NIXL's Python wrapper offers, an idle agent spins a whole core.
 # Under UCX the thread still wakes for each event, so a long delay costs no latency. LIBFABRIC's

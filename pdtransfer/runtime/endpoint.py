@@ -19,12 +19,12 @@ from pdtransfer.memory.pool import Pool
 from pdtransfer.metrics import LIVE
 from pdtransfer.model.fingerprint import Fingerprint
 from pdtransfer.model.layout import Layout
-from pdtransfer.runtime.access import Dialling
 from pdtransfer.runtime.hardware import device_index, open_mover
 from pdtransfer.runtime.loop import Loop, limits_of
 from pdtransfer.runtime.mover import Mover
+from pdtransfer.runtime.network.access import Dialling
+from pdtransfer.runtime.network.sockets import advertised, check_peer_host, is_loopback
 from pdtransfer.runtime.process import is_gone
-from pdtransfer.runtime.sockets import advertised, check_peer_host, is_loopback
 from pdtransfer.stats import Stats
 
 RoleMachine = TypeVar("RoleMachine", SenderMachine, ReceiverMachine)

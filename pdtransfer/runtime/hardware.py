@@ -16,7 +16,7 @@ from pdtransfer.runtime import shared_memory
 from pdtransfer.runtime.agent import Agent
 from pdtransfer.runtime.huge_pages import HugePages
 from pdtransfer.runtime.mover import Mover
-from pdtransfer.runtime.sockets import is_loopback
+from pdtransfer.runtime.network.sockets import is_loopback
 
 
 def open_mover(

@@ -26,9 +26,9 @@ from pdtransfer.core.base import Machine, SendFuture, as_failure, log
 from pdtransfer.core.limits import Limits
 from pdtransfer.errors import Closed, NotAllowed, PDError, ProtocolError, UsageError
 from pdtransfer.runtime.gil import short_switch_interval
-from pdtransfer.runtime.hub import Hub
 from pdtransfer.runtime.mover import Mover
-from pdtransfer.runtime.sockets import Frames, Socket
+from pdtransfer.runtime.network.hub import Hub
+from pdtransfer.runtime.network.sockets import Frames, Socket
 
 AnyFuture = TypeVar("AnyFuture", bound=Future[Any])
 Performers = Mapping[type, Callable[[Any], None]]

@@ -5,12 +5,12 @@ from concurrent.futures import wait
 import pytest
 
 from pdtransfer import Ranks
-from pdtransfer.cache.client import CacheClient
-from pdtransfer.cache.disk import FOLDER_OVERHEAD_BYTES
-from pdtransfer.cache.drives import DISK_OVERHEAD_BYTES
-from pdtransfer.cache.index import CacheIndex
-from pdtransfer.cache.messages import CachePing
-from pdtransfer.cache.server import CacheServer
+from pdtransfer.cache.client.client import CacheClient
+from pdtransfer.cache.client.index import CacheIndex
+from pdtransfer.cache.format.messages import CachePing
+from pdtransfer.cache.server.server import CacheServer
+from pdtransfer.cache.tiers.disk import FOLDER_OVERHEAD_BYTES
+from pdtransfer.cache.tiers.drives import DISK_OVERHEAD_BYTES
 from pdtransfer.runtime.engine_kv import EngineKV
 from tests.kit import (
     CHUNK_BYTES,

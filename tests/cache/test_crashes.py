@@ -12,7 +12,7 @@ import urllib.request
 from typer.testing import CliRunner
 
 from pdtransfer import PDError
-from pdtransfer.cache.server import CacheServer
+from pdtransfer.cache.server.server import CacheServer
 from pdtransfer.cli import app
 from tests.cache.conftest import disk_bytes, save_all
 from tests.kit import CHUNK, CHUNK_BYTES, HOST, WAIT_S, config, free_port, prompt, until

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from pdtransfer import ConfigError, PDError
-from pdtransfer.cache import claims
-from pdtransfer.cache.disk import Disk
+from pdtransfer.cache.server import claims
+from pdtransfer.cache.tiers.disk import Disk
 from tests.cache.conftest import disk_bytes
 from tests.kit import CHUNK, WAIT_S, Cache, prompt, until
 

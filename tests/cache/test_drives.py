@@ -10,9 +10,9 @@ import pytest
 from typer.testing import CliRunner
 
 from pdtransfer import ConfigError, PDConfig, PDError
-from pdtransfer.cache import drives
-from pdtransfer.cache.disk import Disk
-from pdtransfer.cache.server import CacheServer
+from pdtransfer.cache.server.server import CacheServer
+from pdtransfer.cache.tiers import drives
+from pdtransfer.cache.tiers.disk import Disk
 from pdtransfer.cli import app
 from tests.cache.conftest import disk_bytes, save_all
 from tests.kit import CHUNK, CHUNK_BYTES, WAIT_S, config, prompt, until

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 
 from pdtransfer import ChecksumError, ConfigError
-from pdtransfer.cache import drives
-from pdtransfer.cache.disk import Disk
-from pdtransfer.cache.server import CacheServer
+from pdtransfer.cache.server.server import CacheServer
+from pdtransfer.cache.tiers import drives
+from pdtransfer.cache.tiers.disk import Disk
 from pdtransfer.core.arena import Arena
 from tests.cache.conftest import disk_bytes, save_all
 from tests.kit import CHUNK, CHUNK_BYTES, WAIT_S, Compressible, config, prompt, until

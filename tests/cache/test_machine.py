@@ -2,11 +2,11 @@
 
 import pytest
 
-from pdtransfer.cache import messages as wire
-from pdtransfer.cache.claims import ROOM_WAIT_S
-from pdtransfer.cache.drives import File, ReadFile
-from pdtransfer.cache.machine import CacheMachine
-from pdtransfer.cache.tiers import Tiers
+from pdtransfer.cache.format import messages as wire
+from pdtransfer.cache.server.claims import ROOM_WAIT_S
+from pdtransfer.cache.server.machine import CacheMachine
+from pdtransfer.cache.tiers.drives import File, ReadFile
+from pdtransfer.cache.tiers.tiers import Tiers
 from pdtransfer.core.actions import Reply
 from pdtransfer.runtime.loop import limits_of
 from tests.kit import config

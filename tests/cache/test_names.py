@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pdtransfer.cache.shards import RAM_ONLY
+from pdtransfer.cache.format.shards import RAM_ONLY
 from tests.kit import CHUNK, MODEL, WAIT_S, prompt
 
 TOKENS = prompt(1, 4 * CHUNK)

@@ -12,9 +12,9 @@ import torch
 from msgspec import structs
 
 from pdtransfer import Cancelled, ChecksumError, ConfigError, KeyExtras, PagedKV, PDError, Ranks
-from pdtransfer.cache.index import CacheIndex
-from pdtransfer.cache.messages import CacheReserve
-from pdtransfer.cache.server import CacheServer
+from pdtransfer.cache.client.index import CacheIndex
+from pdtransfer.cache.format.messages import CacheReserve
+from pdtransfer.cache.server.server import CacheServer
 from pdtransfer.core.arena import Arena
 from pdtransfer.core.messages import VERSION
 from pdtransfer.memory.stream import Stream

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from pdtransfer import PDError, Ranks
-from pdtransfer.cache.shards import Shard
+from pdtransfer.cache.format.shards import Shard
 from pdtransfer.model.keys import KeySpace
 from tests.kit import CHUNK, WAIT_S, Cache, prompt
 

@@ -4,9 +4,9 @@ import pytest
 from typer.testing import CliRunner
 
 from pdtransfer import ConfigError, PDConfig
-from pdtransfer.cache import server
-from pdtransfer.cache.entry import Label
-from pdtransfer.cache.seal import Seal
+from pdtransfer.cache.format.entry import Label
+from pdtransfer.cache.format.seal import Seal
+from pdtransfer.cache.server import server
 from pdtransfer.cli import app
 from pdtransfer.config.store_address import StoreAddress
 

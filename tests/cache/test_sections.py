@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 
 from pdtransfer import ChecksumError, Ranks
-from pdtransfer.cache.index import CacheIndex
-from pdtransfer.cache.sections import sections_of
+from pdtransfer.cache.client.index import CacheIndex
+from pdtransfer.cache.format.sections import sections_of
 from tests.cache.conftest import heard
 from tests.kit import BLOCK, CHUNK, WAIT_S, Cache, Hybrid, State, config, prompt
 

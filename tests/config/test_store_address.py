@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from pdtransfer import ConfigError, PDConfig
-from pdtransfer.cache.server import CacheServer
+from pdtransfer.cache.server.server import CacheServer
 from pdtransfer.config.store_address import StoreAddress
 
 

@@ -9,8 +9,9 @@ import time
 import pytest
 from typer.testing import CliRunner
 
-from pdtransfer import IncompatiblePeer, PDError, Ranks, selftest
+from pdtransfer import IncompatiblePeer, PDError, Ranks
 from pdtransfer.cli import app
+from pdtransfer.diagnose import selftest
 from pdtransfer.runtime.agent import Agent
 from tests.core.conftest import send
 from tests.kit import (

@@ -10,7 +10,7 @@ from pdtransfer import ChecksumError, PagedKV, ProtocolError, Ranks
 from pdtransfer.core import messages
 from pdtransfer.core.messages import CODEC, CommitRequest, Compression
 from pdtransfer.core.send.compression import CompressionChoice
-from pdtransfer.memory.host import HostBackend
+from pdtransfer.memory.kernels.host import HostBackend
 from pdtransfer.runtime import loop
 from tests.core.conftest import HeldWrites, loads_right, send
 from tests.kit import CHUNK, HEADS, WAIT_S, Compressible, is_clean, prompt, spec_for, until

@@ -6,11 +6,12 @@ import os
 import pytest
 import zmq
 
-from pdtransfer import NotAllowed, PeerLost, TransferSpec, selftest
+from pdtransfer import NotAllowed, PeerLost, TransferSpec
 from pdtransfer.core import messages as wire
-from pdtransfer.runtime import guard
-from pdtransfer.runtime.hub import Hub
-from pdtransfer.runtime.proxy_link import ProxyLink
+from pdtransfer.diagnose import selftest
+from pdtransfer.runtime.network import guard
+from pdtransfer.runtime.network.hub import Hub
+from pdtransfer.runtime.network.proxy_link import ProxyLink
 from tests.core.conftest import loads_right, send
 from tests.kit import CHUNK, HOST, WAIT_S, ask, config, prompt, spec_for, until
 

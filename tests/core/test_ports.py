@@ -9,7 +9,7 @@ import zmq
 
 from pdtransfer import ConfigError, NotAllowed, PeerLost, Ranks, TransferSpec, UsageError
 from pdtransfer.core import messages as wire
-from pdtransfer.runtime.proxy_link import ProxyLink
+from pdtransfer.runtime.network.proxy_link import ProxyLink
 from tests.core.conftest import loads_right, send
 from tests.kit import CHUNK, HOST, WAIT_S, ask, free_port, prompt, spec_for
 

@@ -9,8 +9,8 @@ import time
 import pytest
 import zmq
 
-from pdtransfer.runtime import sockets
-from pdtransfer.runtime.hub import Hub
+from pdtransfer.runtime.network import sockets
+from pdtransfer.runtime.network.hub import Hub
 from tests.kit import HOST, WAIT_S, free_port
 
 SIZES = [0, 1, 255, 256, 65_536, 70_000, 9 << 20]

@@ -14,7 +14,7 @@ from pdtransfer import (
     Ranks,
     UsageError,
 )
-from pdtransfer.selftest import try_receiver
+from pdtransfer.diagnose.selftest import try_receiver
 from tests.core.conftest import HeldWrites, loads_right, send
 from tests.core.test_parallel import transfer
 from tests.kit import CHUNK, WAIT_S, Hybrid, State, config, is_clean, prompt, spec_for, until

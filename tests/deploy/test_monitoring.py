@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from pdtransfer import metrics
-from pdtransfer.cache.messages import CacheStats, TierStats
+from pdtransfer.cache.format.messages import CacheStats, TierStats
 from pdtransfer.proxy.metrics import Metrics
 from tests.deploy.support import CHART, ROOT, succeed
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pdtransfer.errors import UsageError
-from pdtransfer.memory.host import checksum_bytes
+from pdtransfer.memory.kernels.host import checksum_bytes
 from pdtransfer.memory.pool import Pool
 from pdtransfer.memory.stream import Stream
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from pdtransfer import UsageError
-from pdtransfer.memory import reference_codec
+from pdtransfer.memory.kernels import reference_codec
+from pdtransfer.memory.kernels.reference import checksum, unsigned
 from pdtransfer.memory.paged import PagedKV, PagedState
-from pdtransfer.memory.reference import checksum, unsigned
 from pdtransfer.memory.shapes import KV_APART, LLAMA_8B, SHAPES, Shape
 from pdtransfer.memory.stream import Stream
 from pdtransfer.model.parts import Region

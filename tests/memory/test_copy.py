@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from pdtransfer.memory.host import checksum_bytes
+from pdtransfer.memory.kernels.host import checksum_bytes
 from pdtransfer.memory.paged import PagedKV, PagedState
 from pdtransfer.memory.shapes import KV_APART, LLAMA_8B, SHAPES, Shape
 from pdtransfer.memory.stream import Stream

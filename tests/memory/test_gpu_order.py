@@ -17,9 +17,9 @@ import pytest
 import torch
 
 from pdtransfer.errors import ConfigError, UsageError
-from pdtransfer.memory import cuda
-from pdtransfer.memory.host import checksum_bytes
 from pdtransfer.memory.job import Job
+from pdtransfer.memory.kernels import cuda
+from pdtransfer.memory.kernels.host import checksum_bytes
 from pdtransfer.memory.pool import Pool
 from pdtransfer.memory.shapes import KV_APART, LLAMA_8B, Shape
 from pdtransfer.memory.stream import Stream

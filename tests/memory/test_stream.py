@@ -11,7 +11,7 @@ import torch
 
 from pdtransfer.bench import pack
 from pdtransfer.errors import UsageError
-from pdtransfer.memory.host import checksum_bytes
+from pdtransfer.memory.kernels.host import checksum_bytes
 from pdtransfer.memory.native import kernels
 from pdtransfer.memory.pool import Pool
 from pdtransfer.memory.shapes import SHAPES, STATES
@@ -113,7 +113,7 @@ def test_threads_share_the_workers() -> None:
 
 FORK = """
 import os
-from pdtransfer.memory.host import checksum_bytes
+from pdtransfer.memory.kernels.host import checksum_bytes
 
 def threads():
     return len(os.listdir("/proc/self/task"))

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pdtransfer import PDError
-from pdtransfer.cache import remote
+from pdtransfer.cache.tiers import remote
 from tests.kit import CHUNK, prompt, until
 from tests.mooncake.store import kill, needs_root, running
 

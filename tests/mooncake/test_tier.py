@@ -13,7 +13,7 @@ import requests
 from typer.testing import CliRunner
 
 from pdtransfer import PDError
-from pdtransfer.cache.shards import RAM_ONLY
+from pdtransfer.cache.format.shards import RAM_ONLY
 from pdtransfer.cli import app
 from tests.kit import CHUNK, HOST, WAIT_S, Compressible, Hybrid, free_port, prompt, until
 from tests.mooncake.store import kill, needs_root

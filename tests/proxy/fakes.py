@@ -13,7 +13,7 @@ import zmq.asyncio
 from aiohttp import web
 
 from pdtransfer.core.messages import ProxyNotif, StatusRequest, StatusResponse, decode, encode
-from pdtransfer.proxy import apis
+from pdtransfer.proxy.http import apis
 from pdtransfer.proxy.options import ProxyOptions
 from pdtransfer.proxy.server import Proxy
 

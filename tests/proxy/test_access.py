@@ -7,9 +7,10 @@ import pytest
 from typer.testing import CliRunner
 
 from pdtransfer.cli import app
+from pdtransfer.diagnose import doctor
 from pdtransfer.errors import ConfigError
-from pdtransfer.proxy import doctor, lmcache_flags, server
-from pdtransfer.proxy.address import EngineUrl
+from pdtransfer.proxy import lmcache_flags, server
+from pdtransfer.proxy.fleet.address import EngineUrl
 from pdtransfer.proxy.options import ProxyOptions
 from tests import namespaces
 

@@ -4,8 +4,9 @@ import pytest
 from aiohttp import web
 
 from pdtransfer.core.messages import ProxyNotif
-from pdtransfer.proxy import breaker, canary, doctor
-from pdtransfer.proxy.canary import distance_of
+from pdtransfer.diagnose import doctor
+from pdtransfer.proxy.fleet import breaker, canary
+from pdtransfer.proxy.fleet.canary import distance_of
 from pdtransfer.proxy.options import ProxyOptions
 from tests.proxy.fakes import forever, refusal
 from tests.proxy.test_trust import use_each_pair

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from pdtransfer.errors import ConfigError
-from pdtransfer.proxy import discovery, lmcache_flags
-from pdtransfer.proxy.address import EngineUrl, facing_host
+from pdtransfer.proxy import lmcache_flags
+from pdtransfer.proxy.fleet import discovery
+from pdtransfer.proxy.fleet.address import EngineUrl, facing_host
 from pdtransfer.proxy.options import ProxyOptions
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -8,7 +8,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from pdtransfer.proxy import apis
+from pdtransfer.proxy.http import apis
 from tests.proxy.fakes import event
 from tests.proxy.test_routes import BODIES, THEIRS
 

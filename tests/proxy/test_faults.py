@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 
 from pdtransfer.core.messages import ProxyFailure, ProxyNotif
-from pdtransfer.proxy import monitor
+from pdtransfer.proxy.fleet import monitor
 from tests.proxy.fakes import answering, disconnect, event, forever
 
 

@@ -9,7 +9,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from typer.testing import CliRunner
 
 from pdtransfer.cli import app
-from pdtransfer.proxy.timeline import Timeline
+from pdtransfer.proxy.request.timeline import Timeline
 
 TRACE, PARENT = "ab" * 16, "cd" * 8
 TRACED = {"traceparent": f"00-{TRACE}-{PARENT}-01"}

@@ -9,7 +9,8 @@ import pytest
 from aiohttp import web
 
 from pdtransfer.errors import UsageError
-from pdtransfer.proxy import apis, completion, json_fields
+from pdtransfer.proxy.http import apis, json_fields
+from pdtransfer.proxy.request import completion
 from tests.proxy.fakes import answering, refusal
 
 CHAT = [{"role": "user", "content": "Hello"}]

@@ -7,10 +7,10 @@ from typer.testing import CliRunner
 
 from pdtransfer.cli import app
 from pdtransfer.errors import UsageError
-from pdtransfer.proxy import routing
-from pdtransfer.proxy.apis import CHAT
-from pdtransfer.proxy.completion import Body, Completion
-from pdtransfer.proxy.replay import TraceRequest, read_trace, replay
+from pdtransfer.proxy.http.apis import CHAT
+from pdtransfer.proxy.request.completion import Body, Completion
+from pdtransfer.proxy.routing import policies as routing
+from pdtransfer.proxy.routing.replay import TraceRequest, read_trace, replay
 
 
 def conversations(system_blocks, turn_blocks, returning, requests=2000):

@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 
 from pdtransfer.core.messages import ProxyFailure, StatusResponse
-from pdtransfer.proxy import breaker, watchdog
+from pdtransfer.proxy.fleet import breaker, watchdog
 from tests.proxy.fakes import answering, disconnect, event, forever
 
 PRIVATE = "https://files.example/photo.png?signature=123"

@@ -6,17 +6,17 @@ import functools
 import zlib
 from collections import Counter
 
-from pdtransfer.cache import messages as wire
-from pdtransfer.cache import shards
-from pdtransfer.cache.copies import CacheLoad, Copies, SavedPrompt, SaveStep
-from pdtransfer.cache.drives import DISK_OVERHEAD_BYTES, File, Stock, Updated
-from pdtransfer.cache.entry import HEADER_BYTES, Flaw
-from pdtransfer.cache.machine import CacheMachine
-from pdtransfer.cache.record import Record
-from pdtransfer.cache.resharding import Memory, Reshard, Verify, reshard, verify
-from pdtransfer.cache.sections import prompts_for, sections_of
-from pdtransfer.cache.session import ClientMachine
-from pdtransfer.cache.tiers import Tiers
+from pdtransfer.cache.client.copies import CacheLoad, Copies, SavedPrompt, SaveStep
+from pdtransfer.cache.client.session import ClientMachine
+from pdtransfer.cache.format import messages as wire
+from pdtransfer.cache.format import shards
+from pdtransfer.cache.format.entry import HEADER_BYTES, Flaw
+from pdtransfer.cache.format.record import Record
+from pdtransfer.cache.format.sections import prompts_for, sections_of
+from pdtransfer.cache.server.machine import CacheMachine
+from pdtransfer.cache.tiers.drives import DISK_OVERHEAD_BYTES, File, Stock, Updated
+from pdtransfer.cache.tiers.resharding import Memory, Reshard, Verify, reshard, verify
+from pdtransfer.cache.tiers.tiers import Tiers
 from pdtransfer.core.states import PageState
 from pdtransfer.errors import ChecksumError, PDError, PeerLost
 from pdtransfer.model.layout import KVGroup, Layout, Ranks
@@ -44,7 +44,7 @@ def layouts_of(cell_bytes):
 
 
 class Store:
-    """The calls of pdtransfer/cache/store.py, on dicts."""
+    """The calls of pdtransfer/cache/tiers/mooncake.py, on dicts."""
 
     def __init__(self):
         self.values, self.clears, self.shards = {}, {}, {}

@@ -6,11 +6,11 @@ from collections import Counter
 
 import pytest
 
-from pdtransfer.cache.copies import Copies
-from pdtransfer.cache.fetch import Fetch
-from pdtransfer.cache.machine import CacheMachine
-from pdtransfer.cache.remote import RemoteTier
-from pdtransfer.cache.tiers import Tiers
+from pdtransfer.cache.client.copies import Copies
+from pdtransfer.cache.server.fetch import Fetch
+from pdtransfer.cache.server.machine import CacheMachine
+from pdtransfer.cache.tiers.remote import RemoteTier
+from pdtransfer.cache.tiers.tiers import Tiers
 from pdtransfer.core.eviction import Ring
 from pdtransfer.core.receive.admission import Admission
 from pdtransfer.core.receive.machine import ReceiverMachine

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from pdtransfer import PDConfig
-from pdtransfer.cache.server import CacheServer
+from pdtransfer.cache.server.server import CacheServer
 from tests.kit import HOST, free_port, until
 from tests.vllm.servers import ENVIRONMENT, SMOL
 

@@ -326,7 +326,7 @@ def test_a_reset_that_cannot_delete_fails_once_and_the_cache_goes_on(engine, sit
     one = engine(settings=site.settings())
     computed(one)
     site.holds(6)
-    monkeypatch.setattr("pdtransfer.cache.disk.Disk.delete", lambda disk, name: False)
+    monkeypatch.setattr("pdtransfer.cache.tiers.disk.Disk.delete", lambda disk, name: False)
     assert not one.scheduler.reset_prefix_cache(reset_connector=True)
     assert [computed(one), computed(one)] == [200, TAIL]
 

@@ -6,7 +6,7 @@ import pytest
 import requests
 
 from pdtransfer import PDConfig
-from pdtransfer.cache.index import CacheIndex
+from pdtransfer.cache.client.index import CacheIndex
 from pdtransfer.runtime import shared_memory
 from tests.kit import prompt, until
 from tests.vllm.flows import held, streamed

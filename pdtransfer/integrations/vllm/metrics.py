@@ -11,8 +11,8 @@ from prometheus_client import REGISTRY
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from pdtransfer.cache import metrics as cache_metrics
-from pdtransfer.cache.messages import CacheStats
+from pdtransfer.cache.format.messages import CacheStats
+from pdtransfer.cache.server import metrics as cache_metrics
 from pdtransfer.integrations.vllm.compat import KVConnectorPromMetrics, KVConnectorStats
 from pdtransfer.metrics import families
 from pdtransfer.stats import Stats

@@ -7,7 +7,7 @@ import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from pdtransfer.cache.client import POOL_BYTES
+from pdtransfer.cache.client.client import POOL_BYTES
 from pdtransfer.config import PDConfig
 from pdtransfer.config.settings import PORT_KEYS
 from pdtransfer.errors import ConfigError

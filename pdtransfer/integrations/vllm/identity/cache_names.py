@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Mapping
 from hashlib import sha256
 
-from pdtransfer.cache.shards import RAM_ONLY
+from pdtransfer.cache.format.shards import RAM_ONLY
 
 LASTING = "identity="  # It begins each name whose chunks may outlive the server.
 

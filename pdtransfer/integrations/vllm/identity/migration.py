@@ -25,8 +25,8 @@ from typing import TYPE_CHECKING, Any
 from huggingface_hub import try_to_load_from_cache
 from xxhash import xxh3_128
 
-from pdtransfer.cache.index import Hit
-from pdtransfer.cache.shards import RAM_ONLY
+from pdtransfer.cache.client.index import Hit
+from pdtransfer.cache.format.shards import RAM_ONLY
 from pdtransfer.integrations.vllm.identity.cache_names import LASTING
 from pdtransfer.integrations.vllm.identity.digests import Stamp, tensors_in
 from pdtransfer.integrations.vllm.identity.facts import draft_of

@@ -12,10 +12,10 @@ from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING, TypeVar
 
-from pdtransfer.cache.connection import parse_address
-from pdtransfer.cache.index import CacheIndex, Hit
-from pdtransfer.cache.messages import CacheStats
-from pdtransfer.cache.server import CacheServer
+from pdtransfer.cache.client.connection import parse_address
+from pdtransfer.cache.client.index import CacheIndex, Hit
+from pdtransfer.cache.format.messages import CacheStats
+from pdtransfer.cache.server.server import CacheServer
 from pdtransfer.config import PDConfig
 from pdtransfer.errors import ConfigError, PDError
 from pdtransfer.integrations.vllm.compat import CacheHitSource, must_compute

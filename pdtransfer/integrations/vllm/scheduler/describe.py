@@ -10,7 +10,7 @@ from pdtransfer.config import PDConfig
 from pdtransfer.integrations.vllm import compat
 from pdtransfer.integrations.vllm.orders import Greeting
 from pdtransfer.integrations.vllm.settings import is_data_parallel
-from pdtransfer.runtime import interfaces
+from pdtransfer.runtime.network import interfaces
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 
-from pdtransfer.cache.client import CacheClient, CacheTransfer
+from pdtransfer.cache.client.client import CacheClient, CacheTransfer
 from pdtransfer.config import PDConfig
 from pdtransfer.core.base import SendFuture
 from pdtransfer.core.spec import TransferSpec

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from time import monotonic
 
-from pdtransfer.cache.client import LoadFuture
+from pdtransfer.cache.client.client import LoadFuture
 from pdtransfer.errors import Cancelled, PDError
 from pdtransfer.integrations.vllm.compat import KVConnectorTransferResults
 from pdtransfer.integrations.vllm.orders import PEERS, LoadOrder, Orders, SaveOrder, WorkerReport

@@ -1,0 +1,1 @@
+"""An engine's side of the cache. This file imports nothing, so that index.py loads no torch."""

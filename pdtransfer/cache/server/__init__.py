@@ -1,0 +1,1 @@
+"""The cache server, which answers lookups and saves from its tiers."""

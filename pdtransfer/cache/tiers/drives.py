@@ -1,0 +1,230 @@
+"""The files that each drive should hold, and what it has yet to do to get there. No I/O."""
+
+from __future__ import annotations
+
+import os
+from collections import OrderedDict
+from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
+
+from pdtransfer.cache.format.entry import HEADER_BYTES, Flaw, Label, Name
+from pdtransfer.cache.format.messages import TierStats
+from pdtransfer.cache.format.record import Cleared, Membership, Record
+from pdtransfer.core.actions import Done
+from pdtransfer.core.ledger import Chunk
+
+# Besides its payload, a file costs the disk a header and a place in its folder.
+DISK_OVERHEAD_BYTES = HEADER_BYTES + 256
+REST_S = 5.0  # after a failed write; and an update that takes longer looks like a hang
+
+_WRITE_AT_ONCE_BYTES, _WRITE_AT_ONCE = 256 << 20, 64
+_FULL_FOR_S = 60.0  # A drive counts as full for so long after a write has found it so.
+_RESERVED_BYTES = 64 << 20  # A file system may refuse a write while it shows so much to spare.
+
+
+@dataclass(eq=False, slots=True)
+class File:
+    name: Name
+    nbytes: int
+    stamp: int = 0  # when it was last used, which orders the drive again after a restart
+    flaw: Flaw | None = None  # why its last read gave no chunk
+    # The file that could not be read, which stays until this one has been written.
+    replaces: tuple[Drive, File] | None = None
+    may_be_cleared: bool = False  # by the fleet, while its drive was not in use
+
+
+class Stock(NamedTuple):
+    """What a drive holds when it is opened."""
+
+    files: list[File]  # from the least recently used on
+    damaged: list[Name]
+    labels: list[Label]  # of some of the files
+    record: Record
+    are_copies_alike: bool  # of the record
+
+
+class OpenDrive(NamedTuple):
+    """Look at a drive that has failed. The result is True if its folder is the one that is open,
+    a `Stock` if it was opened anew, and False if it cannot be."""
+
+    drive: int
+    done: Done
+
+
+class ReadFile(NamedTuple):
+    """Read a chunk's file into its page. The result is its checksums, or a `Flaw`."""
+
+    drive: int
+    chunk: Chunk
+    label: Label
+    done: Done
+
+
+class UpdateFiles(NamedTuple):
+    """Delete, record, write and stamp, in that order. Nothing is written unless the record is, so
+    no entry is ahead of it. One runs at a time on each drive. The result is an `Updated`."""
+
+    drive: int
+    delete: list[Name]
+    record: Record | None
+    write: list[tuple[File, Chunk, Label]]
+    stamp: list[File]
+    done: Done
+
+
+class Updated(NamedTuple):
+    undeleted: list[Name]
+    is_recorded: bool
+    written: int  # how many of the first writes succeeded
+    free_bytes: int | None = None  # of the file system, if a write found no room in it
+
+
+class Drive:
+    def __init__(self, number: int, folder: str, stats: TierStats) -> None:
+        """`stats` are those of all drives."""
+        self.number = number
+        self.folder = folder
+        self.path = os.fsencode(os.path.abspath(folder))
+        self._stats = stats
+        self.used_bytes = 0
+        self.files: OrderedDict[Name, File] = OrderedDict()
+        self.unwritten: dict[Name, File] = {}  # so far only in RAM
+        self.to_delete: list[Name] = []
+        self.undeleted: set[Name] = set()  # a restart would find these again
+        self.to_stamp: dict[File, None] = {}
+        self.cleared: Cleared = {}
+        self.membership: Membership | None = None
+        self.needs_record = False
+        self.is_away = False  # Its folder cannot be opened.
+        self.check_at = inf  # After a failure it rests until then, and is then looked at.
+        self.updates = 0  # that have ended
+        self.updating_since = inf
+        self.stamp_at = 0.0
+        self._full_since = inf
+        self._full_until = -inf
+        self._free_before_eviction = -1
+
+    @property
+    def is_updating(self) -> bool:
+        return self.updating_since < inf
+
+    @property
+    def takes_writes(self) -> bool:
+        return self.check_at == inf
+
+    @property
+    def has_clear_to_do(self) -> bool:
+        return bool(self.to_delete) or (self.needs_record and self.takes_writes)
+
+    @property
+    def is_quiet(self) -> bool:
+        has_work = self.is_updating or self.unwritten or self.has_clear_to_do or self.to_stamp
+        return self.is_away or not has_work
+
+    @property
+    def oldest(self) -> File:
+        return next(iter(self.files.values()))
+
+    def is_hung(self, now: float) -> bool:
+        return now >= self.updating_since + REST_S
+
+    def is_full(self, now: float) -> bool:
+        return now < self._full_until
+
+    def rank(self, now: float) -> tuple[bool, bool, int]:
+        """The least gets the next files: the emptiest, or the full one with the oldest file."""
+        if self.is_full(now) and self.files:
+            return self.is_hung(now), True, self.oldest.stamp
+        return self.is_hung(now), self.is_full(now), self.used_bytes
+
+    def rest(self, now: float) -> None:
+        self.check_at = now + REST_S
+
+    def restock(self, files: list[File]) -> None:
+        """Start again from what its folder holds."""
+        self.used_bytes = 0
+        for each in (self.files, self.to_delete, self.undeleted, self.to_stamp):
+            each.clear()
+        for file in files:
+            self.add(file)
+
+    def add(self, file: File) -> None:
+        self.files[file.name] = file
+        self.undeleted.discard(file.name)
+        self.used_bytes += file.nbytes + DISK_OVERHEAD_BYTES
+
+    def forget(self, name: Name) -> File | None:
+        """Take a file off the books, and leave it on the drive."""
+        if file := self.files.pop(name, None):
+            self.used_bytes -= file.nbytes + DISK_OVERHEAD_BYTES
+            self.to_stamp.pop(file, None)
+            self.unwritten.pop(name, None)
+        return file
+
+    def remove(self, name: Name) -> None:
+        if file := self.forget(name):
+            self.to_delete.append(name)
+            self._remove_replaced(file)
+
+    def abandon(self, name: Name) -> None:
+        """Give up an unwritten file. One that it was to replace counts again."""
+        if (replaces := self.unwritten[name].replaces) is None:
+            return self.remove(name)
+        drive, file = replaces
+        self.forget(name)
+        if drive is not self:
+            self.to_delete.append(name)  # Its write may be under way.
+        if not drive.is_away and name not in drive.files:
+            drive.add(file)
+
+    def evict(self) -> File:
+        file = self.oldest
+        self._stats.evicted_chunks += 1
+        self.remove(file.name)
+        return file
+
+    def next_writes(self) -> list[File]:
+        files, nbytes = list[File](), 0
+        for file in self.unwritten.values():
+            if nbytes >= _WRITE_AT_ONCE_BYTES or len(files) >= _WRITE_AT_ONCE:
+                break
+            files.append(file)
+            nbytes += file.nbytes
+            self.to_stamp.pop(file, None)
+        return files
+
+    def was_written(self, file: File, now: float) -> None:
+        self._free_before_eviction = -1
+        if not self.is_full(now):
+            self._full_since = inf
+        if self.unwritten.get(file.name) is file:
+            del self.unwritten[file.name]
+            self._remove_replaced(file)
+
+    def was_full(self, now: float) -> None:
+        self._full_since = min(self._full_since, now)
+        self._full_until = now + _FULL_FOR_S
+
+    def make_room(self, failed: list[File], free_bytes: int, now: float) -> bool:
+        """Evict as much as these writes lack, and return whether they should be tried again.
+
+        A file system that is full for a moment costs nothing. Nor does eviction go on while it
+        frees nothing, as when another program takes each byte that comes free.
+        """
+        lacking = sum(file.nbytes + HEADER_BYTES for file in failed) - free_bytes
+        is_lasting = now >= self._full_since + REST_S
+        is_of_use = free_bytes > self._free_before_eviction and lacking > -_RESERVED_BYTES
+        if not (failed and is_lasting and is_of_use and len(self.files) > len(self.unwritten)):
+            return False
+        self._free_before_eviction = free_bytes
+        lacking = max(lacking, 1)
+        while lacking > 0 and self.files:
+            lacking -= self.evict().nbytes + HEADER_BYTES
+        return True
+
+    def _remove_replaced(self, file: File) -> None:
+        """On the same drive a write has taken the other's place, and a deletion takes both."""
+        if file.replaces and file.replaces[0] is not self:
+            file.replaces[0].to_delete.append(file.name)
+        file.replaces = None

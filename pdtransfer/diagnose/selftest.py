@@ -1,0 +1,164 @@
+"""Tries a live receiver as a sender would: its ports, its secret, its model, and a real write."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+import uuid
+from collections.abc import Iterator
+
+import torch
+from msgspec import structs
+
+from pdtransfer.config import PDConfig
+from pdtransfer.core import messages as wire
+from pdtransfer.core.messages import HOST
+from pdtransfer.core.spec import TransferSpec
+from pdtransfer.diagnose.doctor import SLOW_BYTES_PER_S, SLOW_WARNING
+from pdtransfer.errors import ConfigError, IncompatiblePeer, NotAllowed
+from pdtransfer.memory.paged import PagedKV, PagedState
+from pdtransfer.memory.pool import Pool
+from pdtransfer.model.keys import KeyExtras
+from pdtransfer.model.layout import KVGroup, Layout
+from pdtransfer.runtime.agent import Agent
+from pdtransfer.runtime.network import probe
+from pdtransfer.sender import Sender
+
+TIMEOUT_S = 3.0
+_TEST_BYTES = 256 << 20
+
+
+def try_receiver(ours: PDConfig, theirs: PDConfig, model: str | None) -> Iterator[str]:
+    """Yields a line for each finding, and raises at the first thing that is wrong."""
+    host = theirs.pd_advertised_host or theirs.pd_peer_host
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    init, alloc = theirs.pd_peer_init_port, theirs.pd_peer_alloc_port
+    if not (init and alloc and all(init + alloc)):
+        raise ConfigError("--connect needs the receiver's pd_peer_init_port and pd_peer_alloc_port")
+    with probe.ucx_choices() as transports:
+        greeting = _greeting(ours)
+        welcomes = []
+        for rank, ports in enumerate(zip(init, alloc, strict=True)):
+            address = wire.Address(host, *ports)
+            welcome, refused = _describe(ours, address, greeting)
+            _compare(ours, model, welcome.layout, rank, len(init))
+            welcomes.append(welcome)
+            yield f"rank {rank} at {address}: {_summary(welcome)}"
+            if refused:
+                yield f"warning: the last sender to call on it was refused: {refused.message}"
+        nbytes, seconds = _time_a_transfer(ours, TransferSpec("-", host, init, alloc), welcomes)
+        used = ", ".join(transports())
+    yield f"transport: {', '.join(ours.nixl_backends)}" + (f" over {used}" if used else "")
+    yield f"speed: {nbytes / seconds / 1e9:.3g} GB/s, for {nbytes / 2**20:.3g} MiB"
+    if nbytes / seconds < SLOW_BYTES_PER_S:
+        yield SLOW_WARNING
+
+
+def _greeting(config: PDConfig) -> bytes:
+    """Valid NIXL metadata, without which a stock LMCache receiver would stop answering."""
+    pool = Pool(torch.device("cpu"), 4096, 1)
+    agent = Agent(config.nixl_backends, pool.address, pool.nbytes, HOST)
+    agent.close()
+    return agent.greeting
+
+
+def _describe(
+    ours: PDConfig, address: wire.Address, greeting: bytes
+) -> tuple[wire.Welcome, wire.Fault | None]:
+    secret = ours.pd_secret
+    probe.check_port(address.host, address.init_port, "pd_peer_init_port", bool(secret), TIMEOUT_S)
+    probe.check_port(
+        address.host, address.alloc_port, "pd_peer_alloc_port", bool(secret), TIMEOUT_S
+    )
+    hello = wire.NixlInitRequest(greeting, wire.Hello(wire.VERSION, "check", None))
+    reply = probe.ask(address.host, address.init_port, hello, secret, TIMEOUT_S)
+    if isinstance(reply, wire.ErrorResponse) and reply.error.code == NotAllowed.code:
+        raise reply.error.error()
+    if not isinstance(reply, wire.NixlInitResponse):
+        raise IncompatiblePeer(f"port: what listens at {address} is no receiver")
+    if reply.pdtransfer is None:
+        raise reply.error.error() if reply.error else IncompatiblePeer(wire.STOCK_PEER)
+    return reply.pdtransfer, reply.error
+
+
+def _compare(ours: PDConfig, model: str | None, layout: Layout, rank: int, world: int) -> None:
+    if model not in (None, layout.model):
+        raise IncompatiblePeer(f"model: the receiver serves {layout.model!r}, not {model!r}")
+    if ours.chunk_size != layout.chunk_tokens:
+        raise IncompatiblePeer(
+            f"layout: the receiver's chunk_size is {layout.chunk_tokens}, not {ours.chunk_size}"
+        )
+    if (layout.ranks.rank, layout.ranks.world) != (rank, world):
+        raise IncompatiblePeer(
+            f"layout: the ports make this rank {rank} of {world}, but it is rank "
+            f"{layout.ranks.rank} of {layout.ranks.world}. List one port for each rank."
+        )
+
+
+def _summary(welcome: wire.Welcome) -> str:
+    layout, where = welcome.layout, "host memory" if welcome.device == HOST else "a GPU"
+    groups = " and ".join(
+        f"{len(g.layer_ids)} layers of {g.heads} heads of {g.cell_bytes} bytes ({g.dtype})"
+        + (f" in {g.block_size} rows of the state {g.state!r}" if g.state else "")
+        for g in layout.groups
+    )
+    return f"{layout.model}, {groups}, {welcome.pages} pages in {where}"
+
+
+def _mirror(group: KVGroup, device: torch.device) -> PagedKV:
+    """One random block of all of a group's heads."""
+    shape = 1, group.total_heads, group.block_size, group.cell_bytes
+    block = torch.randint(256, shape, dtype=torch.uint8, device=device)
+    ids, heads = group.layer_ids, group.total_heads
+    layers = [block.view(getattr(torch, group.dtype))] * len(ids)
+    if group.state:
+        return PagedState(
+            layers, "block head row dim", group.state, layer_ids=ids, total_heads=heads
+        )
+    return PagedKV(
+        layers,
+        "block head token dim",
+        layer_ids=ids,
+        total_heads=heads,
+        window=group.window,
+        opaque=group.opaque,
+        tokens_per_entry=group.tokens_per_entry,
+    )
+
+
+def _time_a_transfer(
+    ours: PDConfig, spec: TransferSpec, welcomes: list[wire.Welcome]
+) -> tuple[int, float]:
+    """Send random bytes under a salt that no prompt has, from a one-rank mirror of the receiver.
+
+    The mirror has the receiver's own fingerprint, since the receiver refuses any other.
+    """
+    on_gpu = ours.pd_buffer_device != "cpu" and torch.cuda.is_available()
+    device, layout = torch.device("cuda" if on_gpu else "cpu"), welcomes[0].layout
+    groups = [g for w in welcomes if w.layout.ranks.tp_rank == 0 for g in w.layout.groups]
+    kv = [_mirror(group, device) for group in groups]
+    whole = tuple(structs.replace(group, heads=group.total_heads) for group in groups)
+    page_bytes = Layout(layout.model, layout.chunk_tokens, whole).page_bytes
+    chunks = max(1, min(_TEST_BYTES // page_bytes, min(w.pages for w in welcomes) // 4))
+    config = dataclasses.replace(
+        ours,
+        pd_role="sender",
+        pd_buffer_size=2 * chunks * page_bytes,
+        pd_buffer_device=None if on_gpu and ours.pd_buffer_device != "cpu" else "cpu",
+        pd_skip_proxy_notification=True,
+    )
+    tokens = [0] * (chunks * layout.chunk_tokens)
+    tables = [[0] if each.state else [0] * len(tokens) for each in kv]
+    times = []
+    with Sender(config, kv, layout.model, fingerprint=dict(layout.fingerprint)) as sender:
+        for _ in range(3):  # the first also pays for the connection
+            name = f"check-{uuid.uuid4().hex}"
+            began = time.monotonic()
+            try:
+                request = dataclasses.replace(spec, req_id=name)
+                sender.send(request, tokens, tables, extras=KeyExtras(salt=name)).result()
+                times.append(time.monotonic() - began)
+            finally:
+                for host, _, port in spec.addresses:
+                    probe.ask(host, port, wire.CancelRequest(name), ours.pd_secret, TIMEOUT_S)
+        return sender.stats().sent_bytes // len(times), min(times)

@@ -1,0 +1,228 @@
+"""Sends a prompt through a pair, and compares the answer with the decoder's own.
+
+A fingerprint knows only the causes that we thought of. This finds any difference between the two
+models, and any break in the way between them, before a client does.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from typing import Any, NamedTuple
+
+import aiohttp
+
+from pdtransfer.proxy.fleet.agreement import TokenTally, distance_of
+from pdtransfer.proxy.fleet.description import Refused, complete, top_logprobs
+from pdtransfer.proxy.fleet.engine import Engine, EngineFailed
+from pdtransfer.proxy.fleet.reports import Reports, disagg_spec
+from pdtransfer.runtime.network.proxy_link import ProxyLink
+
+ARRIVAL_S = 5.0
+ANSWER_S = 60.0
+_TOP_LOGPROBS = 5
+_LOGPROB_TOKENS = 3
+# Without logprobs, so many beginnings of the prompt are each answered with so many tokens.
+_BEGINNINGS = 16
+_ANSWER_TOKENS = 12
+_AT_ONCE = 4
+_SPECIAL_TOKENS = 4  # A tokenizer may add them to a prompt.
+# What comes next depends on the whole text, so that wrong KV anywhere in it shows.
+_PROMPT = (
+    "Harbour log. The ferry Marigold left at six with 41 passengers and a cargo of lemons. The tug "
+    "Bruno towed a barge of gravel to the north pier. At noon the trawler Ida came in with 17 "
+    "crates of herring, and the pilot reported fog beyond the lighthouse. The night watch was kept "
+    "by the keeper and her old dog. Summary: the ferry's cargo, the trawler's name and its catch "
+    "were"
+)
+
+
+class CanaryFailed(Exception):
+    """The pair has not been shown to be sound. The message says why, and the fix."""
+
+
+class NothingArrived(CanaryFailed):
+    pass
+
+
+class MayLackLogprobs(CanaryFailed):
+    """An engine has answered as one does that is set to give no logprobs."""
+
+
+class _Replies(NamedTuple):
+    prefillers: Any
+    decoders: Any  # It was computed from the prefiller's KV.
+
+
+class Canary:
+    def __init__(
+        self, session: aiohttp.ClientSession, link: ProxyLink, reports: Reports, tolerance: float
+    ) -> None:
+        self._session = session
+        self._link = link
+        self._reports = reports
+        self._tolerance = tolerance
+
+    async def try_pair(self, prefiller: Engine, decoder: Engine) -> str:
+        """Return how well the answers agree. Unless they were compared, raise CanaryFailed."""
+        try:
+            return await self.compare_logprobs(prefiller, decoder)
+        except MayLackLogprobs:
+            return await self.compare_tokens(prefiller, decoder)
+
+    async def compare_logprobs(self, prefiller: Engine, decoder: Engine) -> str:
+        prompt, tokens = _fitted(prefiller, decoder, _LOGPROB_TOKENS)
+        body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "logprobs": _TOP_LOGPROBS}
+        alone = _logprobs_of(await self._complete(decoder, decoder, body | _salt()))
+        prefilled, decoded = await self.send(prefiller, decoder, body)
+        if "stops_short" in prefiller.description.features:
+            prefilled = await self._complete(prefiller, decoder, body | {"max_tokens": 1} | _salt())
+        # A fine-tune shows more in the prefiller's own first token than through its KV.
+        distance = max(
+            distance_of(alone, _logprobs_of(decoded)), distance_of(alone, _logprobs_of(prefilled))
+        )
+        self._judge(distance, f"their logprobs are {distance:.2g} apart")
+        return f"the logprobs agree within {distance:.2g}"
+
+    async def compare_tokens(self, prefiller: Engine, decoder: Engine) -> str:
+        """Rounding decides a tie now and then, so this counts how often the tokens differ."""
+        prompt, tokens = _fitted(prefiller, decoder, _ANSWER_TOKENS)
+        settings = {"max_tokens": tokens, "temperature": 0}
+        settings |= {"ignore_eos": True, "skip_special_tokens": False}
+        own = TokenTally()
+        through_kv = TokenTally()
+
+        async def answer(beginning: str) -> None:
+            body = {"prompt": beginning, **settings}
+            alone = _text_of(await self._complete(decoder, decoder, body | _salt()))
+            prefilled, decoded = await self.send(prefiller, decoder, body)
+            through_kv.add(alone, _text_of(decoded), tokens)
+            if prefiller.role:
+                reply = await self._complete(prefiller, decoder, body | _salt())
+                own.add(alone, _text_of(reply), tokens)
+            else:  # LMCache's prefiller takes no request that it does not send on.
+                own.add(alone, _text_of(prefilled), 1)
+
+        beginnings = _beginnings(prompt)
+        for first in range(0, len(beginnings), _AT_ONCE):
+            batch = map(answer, beginnings[first : first + _AT_ONCE])
+            for error in filter(None, await asyncio.gather(*batch, return_exceptions=True)):
+                raise error
+        if not (own.compared and through_kv.compared):
+            raise CanaryFailed("nothing was compared: the answers are empty. See the engines' logs")
+        worse = max(own, through_kv, key=lambda tally: (tally.distance, tally.splits))
+        found = f"{worse.splits} of {worse.compared} tokens differ"
+        self._judge(worse.distance, f"{found}, which counts as {worse.distance:.2g}")
+        return f"there are no logprobs, and {found}"
+
+    async def send(self, prefiller: Engine, decoder: Engine, body: dict[str, Any]) -> _Replies:
+        """The transfer is staged, so that a long queue at the decoder is not taken for a fault."""
+        req_id = f"canary.{os.urandom(8).hex()}"
+        body = body | _salt()
+        try:
+            prefilled = await self._prefill(prefiller, decoder, body, req_id)
+            if not decoder.role:
+                return _Replies(prefilled, await self._complete(decoder, decoder, body))
+            return _Replies(prefilled, await self._load(decoder, body, req_id))
+        except BaseException:
+            # LMCache's ports stop for good at a message that they do not know.
+            if decoder.role:
+                for rank in decoder.ranks:
+                    self._link.cancel(rank.host, rank.alloc_port, req_id)
+            raise
+
+    async def _prefill(
+        self, prefiller: Engine, decoder: Engine, body: dict[str, Any], req_id: str
+    ) -> Any:
+        """Return the prefiller's reply, once its KV has reached the decoder."""
+        port = self._link.port
+        params = {"disagg_spec": disagg_spec(req_id, decoder.ranks, prefiller.facing_host, port)}
+        body = body | {"max_tokens": 1, "kv_transfer_params": params}
+        with self._reports.expect([req_id], len(decoder.ranks)) as arrival:
+            reply = await self._complete(prefiller, decoder, body)
+            try:
+                await prefiller.call(arrival.wait(), ARRIVAL_S, watched=True)
+            except EngineFailed as failure:
+                if failure.cause != "timeout":
+                    raise CanaryFailed(f"the prefiller failed: {failure}") from None
+                hint = "`pdtransfer doctor` tells which"
+                if not prefiller.role:
+                    hint = f"its pd_proxy_port must be {port}"
+                raise NothingArrived(
+                    f"no KV was reported within {ARRIVAL_S:g} s: the data path is blocked, or "
+                    f"the way to {prefiller.facing_host}:{port} for reports. Open the decoder's "
+                    f"ports and UCX's to the prefiller; {hint}."
+                ) from None
+        if arrival.failure:
+            raise CanaryFailed(f"the transfer failed: {arrival.failure.message}")
+        return reply
+
+    async def _load(self, decoder: Engine, body: dict[str, Any], req_id: str) -> Any:
+        """A decoder whose load fails computes the prompt, and would then agree with itself."""
+        params = {"do_remote_prefill": True, "pd_req_id": req_id, "pd_count_loaded": True}
+        reply = await self._complete(decoder, decoder, body | {"kv_transfer_params": params})
+        match reply:
+            case {"kv_transfer_params": {"pd_loaded_tokens": 0}}:
+                raise CanaryFailed(
+                    "the KV arrived, but the decoder loaded none of it, and computed the prompt. "
+                    "Its log says why. Both engines must have the same tokenizer."
+                )
+        return reply
+
+    async def _complete(self, engine: Engine, decoder: Engine, body: dict[str, Any]) -> Any:
+        """Under the decoder's name for the model, which clients will use with both."""
+        body = body | ({"model": model} if (model := decoder.description.model) else {})
+        work = complete(self._session, engine.address, engine.own_headers, body)
+        side = "decoder" if engine is decoder else "prefiller"
+        try:
+            return await engine.call(work, ANSWER_S)
+        except EngineFailed as failure:
+            raise CanaryFailed(f"nothing was compared: the {side} failed: {failure}") from None
+        except Refused as refusal:
+            may_lack = refusal.status == 400 and "logprobs" in body
+            kind = MayLackLogprobs if may_lack else CanaryFailed
+            raise kind(f"nothing was compared: the {side} refused: {refusal}") from None
+
+    def _judge(self, distance: float, finding: str) -> None:
+        if distance > self._tolerance:
+            raise CanaryFailed(
+                f"the models differ: {finding}. Serve the same weights with the same settings on "
+                "both sides. If they are the same, and only round differently, raise the proxy's "
+                "--canary-tolerance."
+            )
+
+
+def _fitted(prefiller: Engine, decoder: Engine, tokens: int) -> tuple[str, int]:
+    """Return as much of the prompt, and of an answer of so many tokens, as both engines take."""
+    limits = [x.description.max_tokens for x in (prefiller, decoder) if x.description.max_tokens]
+    if not limits:
+        return _PROMPT, tokens
+    tokens = max(1, min(tokens, min(limits) // 4))
+    # No tokenizer makes more than one token of an ASCII character.
+    return _PROMPT[: max(1, min(limits) - tokens - _SPECIAL_TOKENS)].rstrip(), tokens
+
+
+def _beginnings(prompt: str) -> list[str]:
+    words = prompt.split()
+    step = max(1, len(words) // _BEGINNINGS)
+    return [" ".join(words[:count]) for count in range(len(words), 1, -step)[:_BEGINNINGS]]
+
+
+def _logprobs_of(reply: Any) -> list[dict[str, float]]:
+    rows = top_logprobs(reply)
+    # An engine may be set to give logits in their place.
+    if not rows or any(value > 0 for row in rows for value in row.values()):
+        raise MayLackLogprobs("an answer has no logprobs")
+    return rows
+
+
+def _text_of(reply: Any) -> str:
+    match reply:
+        case {"choices": [{"text": str(text)}]}:
+            return text
+    raise CanaryFailed("nothing was compared: an answer has no text. See the engines' logs")
+
+
+def _salt() -> dict[str, Any]:
+    """So that no cache answers, and each byte has to travel."""
+    return {"cache_salt": os.urandom(8).hex()}

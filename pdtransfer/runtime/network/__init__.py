@@ -1,0 +1,1 @@
+"""The ZeroMQ sockets, and the rules on who may listen, dial and connect."""
