@@ -38,7 +38,14 @@ class Receiver:
         fingerprint: Mapping[str, str] | None = None,
         reuse: bool = True,
     ) -> None:
-        self._engine = engine = EngineKV(config, kv, model, ranks, None, fingerprint)
+        self._engine = engine = EngineKV(
+            config=config,
+            kv=kv,
+            model=model,
+            ranks=ranks,
+            total_layers=None,
+            fingerprint=fingerprint,
+        )
         self._space = KeySpace(engine.layout)
         self.runtime = Receiving(config, engine.layout, engine.device, engine.groups, reuse=reuse)
         self.host, self.init_port, self.alloc_port = self.runtime.address
@@ -75,20 +82,30 @@ class Receiver:
         """
         if req_id is not None or sources:
             check_id("req_id", req_id)
-        pairs, copied, runtime = _checked_sources(sources), snapshot(tokens), self.runtime
+        pairs = _checked_sources(sources)
+        copied = snapshot(tokens)
+        runtime = self.runtime
         _check_start(start, len(copied))
         tables = self._engine.tables(block_ids, start, len(copied), None)
         prompt = self._space.prompt((), extras)
         runtime.loop.check_open()
         event = runtime.mover.record_event()
         future: Future[int] = runtime.loop.track(Future())
-        load = Load(prompt, int(start), req_id, tables, [] if event is None else [event], future)
+        load = Load(
+            prompt=prompt,
+            start=int(start),
+            req_id=req_id,
+            tables=tables,
+            after=[] if event is None else [event],
+            future=future,
+        )
         runtime.loop.call(runtime.machine.load, load, copied, pairs)
         return future
 
     def release(self, req_id: str, *, sources: Sources = ()) -> None:
         """Cancel a request, or drop it unread. With `sources`, a held one is freed too."""
-        name, pairs = check_id("req_id", req_id), _checked_sources(sources)
+        name = check_id("req_id", req_id)
+        pairs = _checked_sources(sources)
         with self.runtime.loop.machine_lock() as now:
             self.runtime.machine.release(name, pairs, now)
 

@@ -27,7 +27,9 @@ class Transfer:
     """The handle of one request, from `Sender.open`. One thread at a time may extend it."""
 
     def __init__(self, runtime: Sending, engine: EngineKV, request: Outbound) -> None:
-        self._runtime, self._engine, self._request = runtime, engine, request
+        self._runtime = runtime
+        self._engine = engine
+        self._request = request
         # As of the latest call, which the loop may not have seen yet.
         self._tokens = self._layer_groups = 0
         self._is_whole = self._has_begun = False
@@ -51,7 +53,9 @@ class Transfer:
         `layers_done`, only this rank's first so many attention layers are computed yet. A
         recurrent state leaves after the last step's call without it.
         """
-        runtime, request, fresh = self._runtime, self._request, snapshot(tokens)
+        runtime = self._runtime
+        request = self._request
+        fresh = snapshot(tokens)
         count = self._tokens + len(fresh)
         if is_last_prefill is None:
             is_last_prefill = request.spec.total_tokens in (None, count)
@@ -64,10 +68,13 @@ class Transfer:
         tables = self._engine.tables(block_ids, 0, count, total)
         step = runtime.new_step(count, is_last_prefill, self._groups_in(layers_done))
         if not self._has_begun:
-            request.total_tokens, self._has_begun = total, True
+            request.total_tokens = total
+            self._has_begun = True
         if earlier := self._replaces:
             runtime.loop.call(runtime.machine.fail, earlier, Cancelled("a new request took its id"))
-        self._tokens, self._is_whole, self._replaces = count, is_last_prefill, None
+        self._tokens = count
+        self._is_whole = is_last_prefill
+        self._replaces = None
         self._layer_groups = step.layer_groups
         runtime.loop.call(runtime.machine.extend, request, step, fresh, tables)
         return step.future
@@ -77,7 +84,8 @@ class Transfer:
         self._runtime.cancel(self._request)
 
     def _groups_in(self, layers_done: int | None) -> int:
-        groups, layout = self._runtime.layer_groups, self._engine.layout
+        groups = self._runtime.layer_groups
+        layout = self._engine.layout
         if layers_done is None:
             return groups
         done = layer_groups_done(max(int(layers_done), 0), len(layout.layer_ids), groups)
@@ -85,7 +93,8 @@ class Transfer:
         return min(done, groups - 1) if layout.state_chunks else done
 
     def _total(self, count: int, is_last: bool) -> int:
-        layout, total = self._engine.layout, self._request.spec.total_tokens
+        layout = self._engine.layout
+        total = self._request.spec.total_tokens
         if layout.chunks(total or count) + layout.state_chunks > MAX_CHUNKS:
             raise UsageError(f"{total or count} tokens are over the limit of {MAX_CHUNKS} chunks")
         if total is None:
@@ -110,7 +119,8 @@ class _Unfinished:
     def is_continued_by(
         self, spec: TransferSpec, tokens: Tokens, is_last: bool, layers: int | None, extras: object
     ) -> bool:
-        transfer, count = self.transfer, len(self.tokens)
+        transfer = self.transfer
+        count = len(self.tokens)
         ours = transfer._request.spec
         if (ours.flow, ours.engine_id, self.extras) != (spec.flow, spec.engine_id, extras):
             return False
@@ -146,7 +156,14 @@ class Sender:
         total_layers: int | None = None,
         fingerprint: Mapping[str, str] | None = None,
     ) -> None:
-        self._engine = engine = EngineKV(config, kv, model, ranks, total_layers, fingerprint)
+        self._engine = engine = EngineKV(
+            config=config,
+            kv=kv,
+            model=model,
+            ranks=ranks,
+            total_layers=total_layers,
+            fingerprint=fingerprint,
+        )
         self.runtime = Sending(config, engine.layout, engine.device, engine.groups)
 
     @property
@@ -174,12 +191,15 @@ class Sender:
         extras: KeyExtras | None = None,
     ) -> SendFuture:
         """`open` and `extend` in one call, which passes all of the prompt's tokens so far."""
-        is_last, name = bool(is_last_prefill), _checked(spec).identity
+        is_last = bool(is_last_prefill)
+        name = _checked(spec).identity
         earlier: _Unfinished | None = self.runtime.recall(name)
         if earlier and earlier.is_continued_by(spec, tokens, is_last, layers_done, extras):
-            transfer, fresh = earlier.transfer, snapshot(tokens, len(earlier.tokens))
+            transfer = earlier.transfer
+            fresh = snapshot(tokens, len(earlier.tokens))
         else:
-            transfer, fresh = self.open(spec, extras=extras), tokens
+            transfer = self.open(spec, extras=extras)
+            fresh = tokens
             transfer._replaces = earlier.transfer._request if earlier else None
         future = transfer.extend(fresh, block_ids, is_last, layers_done=layers_done)
         is_over = is_last and transfer._layer_groups == self.runtime.layer_groups

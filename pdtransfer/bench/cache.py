@@ -112,7 +112,8 @@ def lookups(host: ChildObject, peer: LMCachePeer) -> Iterator[Row]:
             "trip": lambda: look_up(listed[:_CHUNK]),
         }
         times = {name: [case() for _ in range(_LOOKUPS)] for name, case in cases.items()}
-    size, ceiling = f"{LOOKUP_TOKENS:,} tokens", times["hash"]
+    size = f"{LOOKUP_TOKENS:,} tokens"
+    ceiling = times["hash"]
     yield _row(f"one SHA-256 of {size}", ceiling)
     for form in ("an array", "a list"):
         yield _row(f"lookup, {size} in {form}", times[form], ceiling=ceiling)
@@ -125,13 +126,15 @@ def lookups(host: ChildObject, peer: LMCachePeer) -> Iterator[Row]:
 
 def ram_hits(host: ChildObject, peer: LMCachePeer, blocks: Blocks, repeats: int) -> Iterator[Row]:
     """Copies and loads take turns. Each copy also wipes the blocks."""
-    most, token_bytes = blocks.setup.most_tokens, blocks.setup.shape.token_bytes
+    most = blocks.setup.most_tokens
+    token_bytes = blocks.setup.shape.token_bytes
     copy = "pinned copy" if blocks.device.type == "cuda" else "plain copy"
     source = Pool(torch.device("cpu"), most * token_bytes, 1, for_device=blocks.device).tensor[0]
     target = blocks.memory.view(torch.uint8).flatten()
     with serving(host, blocks.kv, _CHUNK, most * token_bytes) as bench:
         for tokens in sorted({most, min(most, SHORT_TOKENS)}, reverse=True):
-            nbytes, times = tokens * token_bytes, defaultdict(list)
+            nbytes = tokens * token_bytes
+            times = defaultdict(list)
             for seed in range(tokens, tokens + 1 + repeats):
                 digest, save_s = _save(bench, blocks, seed, tokens)
                 times["save"].append(save_s)
@@ -151,7 +154,8 @@ def ssd_hits(
 ) -> Iterator[Row]:
     """RAM holds one prompt of two, so each lookup of the other one reads the disk."""
     tokens = blocks.setup.most_tokens
-    nbytes, times = tokens * blocks.setup.shape.token_bytes, []
+    nbytes = tokens * blocks.setup.shape.token_bytes
+    times = []
     with (
         tempfile.TemporaryDirectory(dir=folder) as store,
         serving(host, blocks.kv, _CHUNK, nbytes, store, 3 * nbytes) as bench,
@@ -177,7 +181,9 @@ def ssd_hits(
 def remote_hits(host: ChildObject, blocks: Blocks, remote: str, repeats: int) -> Iterator[Row]:
     """RAM holds one prompt of two, so each lookup of the other one reads the store."""
     tokens = blocks.setup.most_tokens
-    chunks, nbytes, times = tokens // _CHUNK, tokens * blocks.setup.shape.token_bytes, []
+    chunks = tokens // _CHUNK
+    nbytes = tokens * blocks.setup.shape.token_bytes
+    times = []
     with (
         serving(host, blocks.kv, _CHUNK, nbytes, remote=remote) as bench,
         contextlib.closing(ChildObject(BareStore, remote, chunks, nbytes // chunks)) as bare,
@@ -186,7 +192,8 @@ def remote_hits(host: ChildObject, blocks: Blocks, remote: str, repeats: int) ->
         for run in range(1 + repeats):
             seed = run % 2
             blocks.choose(seed, tokens)
-            get_s, read_s = bare("get_s"), _lookup_s(bench, blocks.tokens)
+            get_s = bare("get_s")
+            read_s = _lookup_s(bench, blocks.tokens)
             times.append(
                 (get_s, read_s, read_s + _load_s(bench, blocks, seed, tokens, digests[seed]))
             )
@@ -209,7 +216,7 @@ def print_rows(rows: Iterable[Row]) -> None:
 def _row(what: str, times: Iterable[float], nbytes: int = 0, ceiling: Iterable[float] = ()) -> Row:
     s = statistics.median(times)
     percent = 100 * statistics.median(ceiling) / s if ceiling else None
-    return Row(what, s * 1e3, nbytes / s / 1e9 or None, percent)
+    return Row(what=what, ms=s * 1e3, gb_per_s=nbytes / s / 1e9 or None, percent_of_ceiling=percent)
 
 
 def _save(bench: Bench, blocks: Blocks, seed: int, tokens: int) -> tuple[int, float]:
@@ -245,7 +252,8 @@ def _direct_read_s(files: list[Path], nbytes: int) -> float:
     with mmap.mmap(-1, _READ_BYTES, mmap.MAP_PRIVATE) as buffer:
         buffer.madvise(mmap.MADV_HUGEPAGE)
         buffer.write(bytes(_READ_BYTES))
-        began, done = monotonic(), 0
+        began = monotonic()
+        done = 0
         for file in files:
             try:
                 fd = os.open(file, os.O_RDONLY | os.O_DIRECT)

@@ -32,7 +32,8 @@ class LMCachePeer:
     """With no `python` it uses this one's LMCache, and measures nothing if that fails."""
 
     def __init__(self, python: str | None, device: str, folder: Path) -> None:
-        self._is_required, self._open = bool(python), contextlib.ExitStack()
+        self._is_required = bool(python)
+        self._open = contextlib.ExitStack()
         self._process: subprocess.Popen[bytes] | None = None
         if not python and util.find_spec("lmcache") is None:
             return

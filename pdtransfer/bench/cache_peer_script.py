@@ -21,7 +21,11 @@ from typing import Any
 
 import torch
 
-LAYERS, HEADS, DIM, BLOCK, CHUNK = 32, 8, 128, 16, 256
+LAYERS = 32
+HEADS = 8
+DIM = 128
+BLOCK = 16
+CHUNK = 256
 TOKEN_BYTES = LAYERS * 2 * HEADS * DIM * 2
 WRITE_S = 120
 
@@ -93,7 +97,8 @@ class PagedCache:
 
 class Cases:
     def __init__(self, device: str, folder: str) -> None:
-        self._device, self._folder = torch.device(device), folder
+        self._device = torch.device(device)
+        self._folder = folder
 
     def version(self) -> str:
         for name in ("cache_engine", "gpu_connector.gpu_connectors"):
@@ -103,7 +108,8 @@ class Cases:
     def lookups(self, count: int, repeats: int) -> list[float]:
         settings = {"local_cpu": True, "max_local_cpu_size": 1 / 16}
         engine = _engine((1, 2, CHUNK, 1, 8), lambda facts: NoConnector(), settings)
-        tokens, times = _prompt(count), []
+        tokens = _prompt(count)
+        times = []
         engine.store(tokens)
         for _ in range(1 + repeats):
             began = time.monotonic()
@@ -127,7 +133,9 @@ class Cases:
 
     def _hits(self, count: int, repeats: int, settings: dict[str, Any]) -> list[float]:
         cache = PagedCache(count // BLOCK + 8, self._device)
-        bits, tokens, times = cache.bits, _prompt(count), []
+        bits = cache.bits
+        tokens = _prompt(count)
+        times = []
         room = {"max_local_cpu_size": (count + 4 * CHUNK) * TOKEN_BYTES / 2**30}
         engine = cache.engine(settings | room)
         blocks, where = cache.shuffled(count)

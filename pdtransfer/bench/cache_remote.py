@@ -18,7 +18,8 @@ class BareStore:
     def __init__(self, remote: str, count: int, nbytes: int) -> None:
         """Puts so many values of that size, which `get_s` then reads in one batch."""
         os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
-        mooncake, at = import_module("mooncake.store"), StoreAddress.parse(remote)
+        mooncake = import_module("mooncake.store")
+        at = StoreAddress.parse(remote)
         with socket.create_connection((at.host, at.port), 5) as probe:
             host = probe.getsockname()[0]
         self._store = mooncake.MooncakeDistributedStore()

@@ -40,7 +40,8 @@ class Host:
         self, ram_bytes: int, folder: str | None, disk_bytes: int, remote: str | None = None
     ) -> tuple[int, float, int]:
         """Returns the port, how long the start took, and the memory that it took."""
-        resident, began = self.resident_bytes(), monotonic()
+        resident = self.resident_bytes()
+        began = monotonic()
         self._server = CacheServer(_config(remote), ram_bytes, folder, disk_bytes)
         return self._server.port, monotonic() - began, self.resident_bytes() - resident
 
@@ -56,7 +57,8 @@ class Host:
 
 class Bench:
     def __init__(self, client: CacheClient, index: CacheIndex) -> None:
-        self.client, self.index = client, index
+        self.client = client
+        self.index = index
 
     def settle(self) -> CacheStats:
         """Wait until the other tiers have caught up."""
@@ -81,7 +83,7 @@ def serving(
     remote: str | None = None,
 ) -> Iterator[Bench]:
     config = replace(_config(remote), chunk_size=chunk_size)
-    engine = EngineKV(config, kv, "bench", None, None)
+    engine = EngineKV(config=config, kv=kv, model="bench", ranks=None, total_layers=None)
     address = f"127.0.0.1:{host('start', ram_bytes, folder, disk_bytes, remote)[0]}"
     with (
         contextlib.closing(CacheClient(config, address, engine)) as client,

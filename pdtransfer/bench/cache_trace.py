@@ -37,7 +37,8 @@ def replay(
         for request in read_trace(path)
     ]
     blocks = torch.zeros(max(map(len, prompts)), 1, _WORDS, dtype=torch.int64)
-    memory, hits = blocks.numpy()[:, 0], 0
+    memory = blocks.numpy()[:, 0]
+    hits = 0
     disk_bytes = disk_blocks and FOLDER_OVERHEAD_BYTES + disk_blocks * (
         ALIGNMENT + DISK_OVERHEAD_BYTES
     )
@@ -50,7 +51,8 @@ def replay(
             tiers = ram_blocks * ALIGNMENT, store if disk_blocks else None, disk_bytes, remote
             benches.append(stack.enter_context(serving(host, kv, 1, *tiers)))
         for tokens, bench in zip(prompts, itertools.cycle(benches)):
-            right, ids = _contents(tokens), range(len(tokens))
+            right = _contents(tokens)
+            ids = range(len(tokens))
             hit = bench.index.lookup(tokens).result()
             memory[:] = 0
             bench.client.load(tokens[: hit.tokens], ids).result()
@@ -63,7 +65,8 @@ def replay(
             if remote:
                 bench.settle()  # as it would have long before a conversation's next turn
         stats = [bench.settle() for bench in benches]
-    total, rates = sum(map(len, prompts)), {"hit_rate": hits}
+    total = sum(map(len, prompts))
+    rates = {"hit_rate": hits}
     for tier in ("ram", "disk", "remote") if remote else ("ram", "disk"):
         rates[f"{tier}_hit_rate"] = sum(getattr(each, tier).hit_chunks for each in stats)
     return {name: count / total for name, count in rates.items()}

@@ -118,28 +118,39 @@ def _tokens_case(shape: Shape, device: torch.device, tokens: int) -> _Case:
     kv, memory = shape.allocate(blocks, device)
     shuffle = np.random.default_rng(0).permutation
     source, target = (shuffle(blocks).astype(np.int32) for _ in range(2))
-    return _Case([_Launch(kv, shape.region, tokens, CHUNK_TOKENS)], memory, source, target, tokens)
+    return _Case(
+        launches=[_Launch(kv=kv, region=shape.region, rows=tokens, chunk_rows=CHUNK_TOKENS)],
+        memory=memory,
+        source=source,
+        target=target,
+        tokens=tokens,
+    )
 
 
 def _state_case(shape: StateShape, device: torch.device) -> _Case:
     """One request's, in the chunks that a transfer cuts it into."""
     pieces, memory = shape.allocate(2, device)
-    launches, offset = [], 0
+    launches = []
+    offset = 0
     for kv in pieces:
         form = kv.layer_ids, kv.heads, kv.heads, kv.cell_bytes, kv.dtype_name, kv.block_size
         group = KVGroup(*form, state=kv.state)
-        region, rows = Region(0, shape.layers, 0, kv.heads, offset), group.chunk_rows(CHUNK_TOKENS)
-        launches.append(_Launch(kv, region, kv.block_size, rows))
+        region = Region(
+            first_layer=0, layers=shape.layers, first_head=0, heads=kv.heads, offset=offset
+        )
+        rows = group.chunk_rows(CHUNK_TOKENS)
+        launches.append(_Launch(kv=kv, region=region, rows=kv.block_size, chunk_rows=rows))
         offset += group.nbytes(rows)
     source = np.arange(shape.layers, dtype=np.int32) % 2
-    return _Case(launches, memory, source, 1 - source, 0)
+    return _Case(launches=launches, memory=memory, source=source, target=1 - source, tokens=0)
 
 
 def _measure_case(
     name: str, case: _Case, repeats: int, host_pool: bool, compressed: bool
 ) -> ShapeTimes:
     launches, memory, source, target, tokens = case
-    device, nbytes = memory.device, sum(x.rows * x.row_bytes for x in launches)
+    device = memory.device
+    nbytes = sum(x.rows * x.row_bytes for x in launches)
     page_bytes = sum(x.chunk_rows * x.row_bytes for x in launches)
     pages = max(len(x.chunks) for x in launches)
     place = torch.device("cpu") if host_pool else device
@@ -157,7 +168,8 @@ def _measure_case(
                 for x in launches
             ]
 
-        plain, packed = memory.view(-1).view(torch.uint8)[:nbytes], pool.tensor.view(-1)[:nbytes]
+        plain = memory.view(-1).view(torch.uint8)[:nbytes]
+        packed = pool.tensor.view(-1)[:nbytes]
         copy_ms = _median_ms(lambda: packed.copy_(plain, non_blocking=True), torch_stream, repeats)
         pack_ms = _median_ms(lambda: move(stream.pack, source), torch_stream, repeats)
         before = move(stream.pack, source)
@@ -166,7 +178,16 @@ def _measure_case(
     if [job.checksums() for job in before] != [job.checksums() for job in after]:
         raise ChecksumError(f"{name}: the unpacked blocks differ from those that were packed")
     ratio = nbytes / (sum(sum(job.lengths()) for job in before) or nbytes)
-    return ShapeTimes(name, stream.kernel, tokens, nbytes, pack_ms, unpack_ms, copy_ms, ratio)
+    return ShapeTimes(
+        shape=name,
+        kernel=stream.kernel,
+        tokens=tokens,
+        nbytes=nbytes,
+        pack_ms=pack_ms,
+        unpack_ms=unpack_ms,
+        copy_ms=copy_ms,
+        ratio=ratio,
+    )
 
 
 def _median_ms(

@@ -49,7 +49,8 @@ class Blocks:
     """An engine's cache, full of random bytes or of the setup's contents."""
 
     def __init__(self, setup: Setup) -> None:
-        self.setup, self.device = setup, resolve(setup.device)
+        self.setup = setup
+        self.device = resolve(setup.device)
         self.block_size = setup.shape.model.block_size
         self.kv: PagedKV
         self.kv, self.memory = setup.shape.allocate(
@@ -73,7 +74,8 @@ class Blocks:
         self._busy.pause()
         whole = len(self.tokens) // self.block_size
         ids = torch.tensor(self.ids[:whole], dtype=torch.int64, device=self.device)
-        weights, total = torch.arange(1, whole + 1, device=self.device), 0
+        weights = torch.arange(1, whole + 1, device=self.device)
+        total = 0
         axis = self.kv.dims.split().index("block")
         for layer in self.kv.layers:
             blocks = layer.view(torch.int64).index_select(axis, ids).movedim(axis, 0)
@@ -122,7 +124,13 @@ class Side(Blocks):
         to = self.receiver
         proxy: dict[str, Any] = {"proxy_host": to.host, "proxy_port": self.proxy.port}
         return TransferSpec(
-            "-", to.host, to.init_port, to.alloc_port, flow=flow, report_failures=True, **proxy
+            req_id="-",
+            receiver_host=to.host,
+            receiver_init_port=to.init_port,
+            receiver_alloc_port=to.alloc_port,
+            flow=flow,
+            report_failures=True,
+            **proxy,
         )
 
     def prepare(self, seed: int, length: int) -> int:
@@ -182,7 +190,8 @@ def measure(
     repeats: int,
     send: str = "send",
 ) -> list[Times]:
-    spec, rows = receiver("spec", flow), []
+    spec = receiver("spec", flow)
+    rows = []
     for _ in range(WARM_UPS + repeats):
         seed = next(_seeds)
         expected = sender("prepare", seed, tokens)

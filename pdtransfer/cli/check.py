@@ -67,7 +67,8 @@ def _connect(configs: list[PDConfig], model: str | None) -> None:
 
 def _load(paths: list[Path]) -> list[PDConfig]:
     """Load every file, so that one run reports on both."""
-    configs, problems = [], []
+    configs = []
+    problems = []
     for path in paths:
         try:
             configs.append(PDConfig.load(path))
@@ -156,7 +157,8 @@ def _show_machine(configs: list[PDConfig]) -> None:
         from pdtransfer.memory.native import kernels
         from pdtransfer.runtime.agent import available_backends
 
-        found, backends = kernels(), available_backends()
+        found = kernels()
+        backends = available_backends()
     except (ImportError, OSError, ConfigError) as error:
         typer.echo(f"warning: this machine cannot run a transfer: {error}", err=True)
         return

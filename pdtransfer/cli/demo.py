@@ -30,4 +30,12 @@ def demo(
     from pdtransfer.demo.launcher import Demo
     from pdtransfer.demo.prompt import DEFAULT_PROMPT
 
-    raise typer.Exit(Demo(model, prompt or DEFAULT_PROMPT, device, as_json, serve).run())
+    raise typer.Exit(
+        Demo(
+            model=model,
+            prompt=prompt or DEFAULT_PROMPT,
+            device=device,
+            as_json=as_json,
+            serve=serve,
+        ).run()
+    )

@@ -70,7 +70,8 @@ class PDConfig:
             if count > 1:
                 where = " and ".join(key for key in PORT_KEYS if port in getattr(self, key))
                 raise ConfigError(f"{where}: port {port} is used twice; give each use its own")
-        init, alloc = self.pd_peer_init_port, self.pd_peer_alloc_port
+        init = self.pd_peer_init_port
+        alloc = self.pd_peer_alloc_port
         if any(init) and any(alloc) and len(init) != len(alloc):
             raise ConfigError(
                 f"pd_peer_init_port has {len(init)} ports and pd_peer_alloc_port has "

@@ -32,7 +32,8 @@ class StoreAddress(NamedTuple):
     def parse(cls, text: str) -> StoreAddress:
         try:
             url = urlsplit(text if "://" in text else f"mooncake://{text}")
-            host, port = values.host(url.hostname), url.port
+            host = values.host(url.hostname)
+            port = url.port
         except ValueError:
             raise ValueError(_FORM) from None
         if url.scheme not in ("mooncake", "mooncakestore") or url.path.strip("/") or port == 0:

@@ -29,7 +29,8 @@ def _quantity(value: Any, expected: str) -> tuple[Decimal, str]:
     match = re.fullmatch(r"\+?([\d.][\d.,_ ']*(?:e[+-]?\d{1,2})?) *([a-z]*)", _word(value))
     if isinstance(value, bool) or not match:
         raise ValueError(f"write {expected}")
-    digits, unit = match[1].strip(), match[2]
+    digits = match[1].strip()
+    unit = match[2]
     if re.fullmatch(r"[1-9]\d{0,2}([, ']\d{3})+(\.\d+)?", digits):
         if unit and re.fullmatch(r"\d+,\d+", digits):
             raise ValueError("the comma could mark decimals or thousands; use a point, or no mark")

@@ -64,7 +64,9 @@ class Ledger:
         on_evict: Callable[[Chunk], None] = lambda chunk: None,
     ) -> None:
         """Without `reuse`, a chunk is forgotten as soon as nobody pins it."""
-        self._eviction, self._reuse, self._on_evict = eviction, reuse, on_evict
+        self._eviction = eviction
+        self._reuse = reuse
+        self._on_evict = on_evict
         self.chunks: dict[Any, Chunk] = {}  # the readable ones, by key
         self.lengths: Counter[int] = Counter()  # how many of them have each number of tokens
         self.quarantines: dict[Any, Quarantine] = {}  # by the request that wrote them

@@ -24,7 +24,8 @@ class Pages:
             pages = list(range(first, first + count))
             self._open[first : first + count] = bytes(count)
         else:
-            pages, page = [], self._cursor
+            pages = []
+            page = self._cursor
             for _ in range(count):
                 page = self._find(b"\1", page)
                 self._open[page] = 0

@@ -54,7 +54,8 @@ class DemoApi:
         return web.json_response(await run)
 
     async def _complete(self, http: web.Request) -> web.StreamResponse:
-        body, chat = await _body(http), http.path == "/v1/chat/completions"
+        body = await _body(http)
+        chat = http.path == "/v1/chat/completions"
         request = self._parse(body, chat)
         kind = "chat.completion" if chat else "text_completion"
         head = {"id": uuid.uuid4().hex, "object": kind, "created": int(time.time())}
@@ -114,7 +115,8 @@ class DemoApi:
                 text = self._model.tokenizer.decode(answer, skip_special_tokens=True)
                 if reason is None:
                     text = text.rstrip("\ufffd")  # A character may span tokens.
-                piece, shown = text[len(shown) :], text
+                piece = text[len(shown) :]
+                shown = text
                 yield {"index": 0, "text": piece, "token_ids": [token], "finish_reason": reason}
 
     def _describe(self) -> dict[str, Any]:

@@ -95,7 +95,8 @@ class Engine:
             self._freed.notify_all()
 
     async def _allocate(self, tokens: int) -> list[int]:
-        free, count = self.model.free_blocks, -(-tokens // BLOCK_TOKENS)
+        free = self.model.free_blocks
+        count = -(-tokens // BLOCK_TOKENS)
 
         async def take() -> list[int]:
             async with self._freed:
@@ -113,7 +114,8 @@ class Engine:
         readers: list[Future[Any]],
         emit: Callable[[int], None],
     ) -> None:
-        tokens, record = list(request.prompt), request.record
+        tokens = list(request.prompt)
+        record = request.record
         # Even with all of the KV, the last token must run again to give its logits.
         done = min(await self._load(request, blocks), len(tokens) - 1)
         record.update(started_at=time.monotonic(), computed_tokens=len(tokens) - done)

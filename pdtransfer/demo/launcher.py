@@ -93,7 +93,8 @@ class Demo:
         sent_at = time.monotonic()
         tokens, usage = await _stream(session, proxy.url, body, lambda text: self.say(text, ""))
         self.say("\n")
-        prefill, decode = await last(prefiller), await last(decoder)
+        prefill = await last(prefiller)
+        decode = await last(decoder)
         async with session.post(f"{prefiller.url}/demo/reference", json=body) as response:
             reference = await response.json()
         return Report(

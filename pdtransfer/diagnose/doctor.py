@@ -100,7 +100,8 @@ class Doctor:
         prefiller.facing_host = await _report_host(prefiller.address)
         link = ProxyLink(prefiller.facing_host, 0, self._secret, self._trusted_network)
         with contextlib.closing(link):
-            reports, self._stage = Reports(), "the canary"
+            reports = Reports()
+            self._stage = "the canary"
             link.start(reports.hear)
             canary = Canary(self._session, link, reports, ProxyOptions.canary_tolerance)
             before = await self._sent()
@@ -160,7 +161,8 @@ class Doctor:
         return None
 
     async def _where_it_stopped(self, link: ProxyLink, before: _Totals) -> str:
-        prefiller, rank = self._prefiller, self._decoder.ranks[0]
+        prefiller = self._prefiller
+        rank = self._decoder.ranks[0]
         page = await self._metrics()
         if (await self._sent()).requests > before.requests:
             return (
@@ -185,7 +187,8 @@ class Doctor:
 
     async def _measure(self, canary: Canary, say: Callable[[str], None]) -> None:
         """The canary has made the connection, so this times only the writes."""
-        prefiller, decoder = self._prefiller, self._decoder
+        prefiller = self._prefiller
+        decoder = self._decoder
         room = min(x.description.max_tokens or _SPEED_TOKENS for x in self._sides.values()) - 8
         prompt = [random.randrange(10, 100) for _ in range(max(2, min(_SPEED_TOKENS, room)))]
         links = (await self._describe(prefiller)).link_bytes
@@ -196,7 +199,8 @@ class Doctor:
             raise Diagnosis(f"with a prompt of {len(prompt)} tokens, {failure}") from None
         while (after := await self._sent()).requests == before.requests:
             await asyncio.sleep(_POLL_S)  # the counters follow by a step
-        nbytes, seconds = after.nbytes - before.nbytes, after.writing_s - before.writing_s
+        nbytes = after.nbytes - before.nbytes
+        seconds = after.writing_s - before.writing_s
         say(f"transport: {_transport(links, (await self._describe(prefiller)).link_bytes, nbytes)}")
         speed = nbytes / max(seconds, 1e-9)
         say(f"speed: {speed / 1e9:.3g} GB/s while writing, for {nbytes / 2**20:.3g} MiB")
@@ -226,10 +230,10 @@ class Doctor:
     async def _sent(self) -> _Totals:
         page = await self._metrics()
         return _Totals(
-            page.get(("pdtransfer_sent_bytes_total", ""), 0),
-            page.get(("pdtransfer_stage_seconds_sum", "write"), 0),
-            page.get(("pdtransfer_completed_requests_total", ""), 0),
-            page.get(("pdtransfer_saved_bytes_total", ""), 0),
+            nbytes=page.get(("pdtransfer_sent_bytes_total", ""), 0),
+            writing_s=page.get(("pdtransfer_stage_seconds_sum", "write"), 0),
+            requests=page.get(("pdtransfer_completed_requests_total", ""), 0),
+            saved_bytes=page.get(("pdtransfer_saved_bytes_total", ""), 0),
         )
 
 

@@ -32,7 +32,8 @@ def try_receiver(ours: PDConfig, theirs: PDConfig, model: str | None) -> Iterato
     """Yields a line for each finding, and raises at the first thing that is wrong."""
     host = theirs.pd_advertised_host or theirs.pd_peer_host
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    init, alloc = theirs.pd_peer_init_port, theirs.pd_peer_alloc_port
+    init = theirs.pd_peer_init_port
+    alloc = theirs.pd_peer_alloc_port
     if not (init and alloc and all(init + alloc)):
         raise ConfigError("--connect needs the receiver's pd_peer_init_port and pd_peer_alloc_port")
     with probe.ucx_choices() as transports:
@@ -46,7 +47,13 @@ def try_receiver(ours: PDConfig, theirs: PDConfig, model: str | None) -> Iterato
             yield f"rank {rank} at {address}: {_summary(welcome)}"
             if refused:
                 yield f"warning: the last sender to call on it was refused: {refused.message}"
-        nbytes, seconds = _time_a_transfer(ours, TransferSpec("-", host, init, alloc), welcomes)
+        nbytes, seconds = _time_a_transfer(
+            ours,
+            TransferSpec(
+                req_id="-", receiver_host=host, receiver_init_port=init, receiver_alloc_port=alloc
+            ),
+            welcomes,
+        )
         used = ", ".join(transports())
     yield f"transport: {', '.join(ours.nixl_backends)}" + (f" over {used}" if used else "")
     yield f"speed: {nbytes / seconds / 1e9:.3g} GB/s, for {nbytes / 2**20:.3g} MiB"
@@ -96,7 +103,8 @@ def _compare(ours: PDConfig, model: str | None, layout: Layout, rank: int, world
 
 
 def _summary(welcome: wire.Welcome) -> str:
-    layout, where = welcome.layout, "host memory" if welcome.device == HOST else "a GPU"
+    layout = welcome.layout
+    where = "host memory" if welcome.device == HOST else "a GPU"
     groups = " and ".join(
         f"{len(g.layer_ids)} layers of {g.heads} heads of {g.cell_bytes} bytes ({g.dtype})"
         + (f" in {g.block_size} rows of the state {g.state!r}" if g.state else "")
@@ -109,7 +117,8 @@ def _mirror(group: KVGroup, device: torch.device) -> PagedKV:
     """One random block of all of a group's heads."""
     shape = 1, group.total_heads, group.block_size, group.cell_bytes
     block = torch.randint(256, shape, dtype=torch.uint8, device=device)
-    ids, heads = group.layer_ids, group.total_heads
+    ids = group.layer_ids
+    heads = group.total_heads
     layers = [block.view(getattr(torch, group.dtype))] * len(ids)
     if group.state:
         return PagedState(
@@ -134,7 +143,8 @@ def _time_a_transfer(
     The mirror has the receiver's own fingerprint, since the receiver refuses any other.
     """
     on_gpu = ours.pd_buffer_device != "cpu" and torch.cuda.is_available()
-    device, layout = torch.device("cuda" if on_gpu else "cpu"), welcomes[0].layout
+    device = torch.device("cuda" if on_gpu else "cpu")
+    layout = welcomes[0].layout
     groups = [g for w in welcomes if w.layout.ranks.tp_rank == 0 for g in w.layout.groups]
     kv = [_mirror(group, device) for group in groups]
     whole = tuple(structs.replace(group, heads=group.total_heads) for group in groups)

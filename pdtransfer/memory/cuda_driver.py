@@ -30,7 +30,8 @@ def _call(name: str, *arguments: object) -> None:
 
 @cache
 def _primary_context(index: int) -> c_void_p:
-    device, context = c_int(), c_void_p()
+    device = c_int()
+    context = c_void_p()
     _call("cuInit", 0)
     _call("cuDeviceGet", byref(device), index)
     _call("cuDevicePrimaryCtxRetain", byref(context), device)

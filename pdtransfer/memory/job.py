@@ -12,7 +12,8 @@ class Job:
 
     def __init__(self, sums: list[int] | None, count: int | None = None) -> None:
         """`sums` has `count` checksums, and then any lengths. By default all are checksums."""
-        self._sums, self._count = sums, count
+        self._sums = sums
+        self._count = count
 
     def done(self) -> bool:
         """Never blocks. Raises TransferFailed after a device error."""

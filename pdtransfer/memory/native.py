@@ -60,7 +60,8 @@ class Library:
         for view in (self.quick, self.slow):
             for name, (result, *arguments) in signatures.items():
                 function = getattr(view, name)
-                function.restype, function.argtypes = result, arguments
+                function.restype = result
+                function.argtypes = arguments
 
     def error(self, status: int) -> PDError:
         """The error behind a negative status that this thread has just been given."""

@@ -94,7 +94,8 @@ class Pool:
 
     def close(self) -> None:
         """Let go of the memory. It is freed once no view and no job uses it."""
-        self._tensor, self._views = None, {}
+        self._tensor = None
+        self._views = {}
 
 
 def _positive(name: str, value: int) -> int:

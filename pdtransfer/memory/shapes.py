@@ -50,7 +50,8 @@ class Shape(NamedTuple):
 
     def allocate(self, blocks: int, device: torch.device) -> tuple[PagedKV, torch.Tensor]:
         """An uninitialised bfloat16 cache, and the int64 memory of which its layers are views."""
-        model, apart = self.model, "K" in self.layout
+        model = self.model
+        apart = "K" in self.layout
         sizes = {
             "L": model.layers,
             "K": model.parts,
@@ -77,7 +78,8 @@ class StateShape(NamedTuple):
 
     def allocate(self, blocks: int, device: torch.device) -> tuple[list[PagedState], torch.Tensor]:
         """Its uninitialised pieces, and the int64 memory of which they are views."""
-        size, heads = self.head_size, [self.key_heads, self.key_heads, self.value_heads]
+        size = self.head_size
+        heads = [self.key_heads, self.key_heads, self.value_heads]
         sizes = [2 * self.inputs * sum(heads) * size, 4 * self.value_heads * size * size]
         whole = torch.empty(self.layers, blocks, sum(sizes), dtype=torch.uint8, device=device)
         conv, ssm = whole.split(sizes, dim=2)

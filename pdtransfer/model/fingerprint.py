@@ -52,7 +52,8 @@ def compare(sender: Fingerprint, receiver: Fingerprint) -> None:
             f"the {lacking} has no fingerprint, so what it computes is unknown. "
             "Give both sides a fingerprint, or neither."
         )
-    sent, wanted = dict(sender), dict(receiver)
+    sent = dict(sender)
+    wanted = dict(receiver)
     names = [name for name in sent | wanted if sent.get(name) != wanted.get(name)]
     if not all(any(name.startswith(DRAFT) for name in side) for side in (sent, wanted)):
         names = [name for name in names if not name.startswith(DRAFT)]

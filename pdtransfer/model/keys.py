@@ -91,7 +91,8 @@ class Prompt:
     """A growing list of tokens, hashed once and only as far as keys are asked for."""
 
     def __init__(self, space: KeySpace, extras: KeyExtras | None) -> None:
-        self._space, self._extras = space, extras
+        self._space = space
+        self._extras = extras
         self._data = bytearray()
         self._chain = [space.seed(extras)]
         self._media: dict[int, list[tuple[int, str]]] = {}
@@ -118,7 +119,8 @@ class Prompt:
         A sliding window leaves out what lies before it, so there `total` is part of the key.
         With a total of 0 nothing is left out.
         """
-        digest, size = self._prefix_digest(index, tokens), self._space.chunk_tokens
+        digest = self._prefix_digest(index, tokens)
+        size = self._space.chunk_tokens
         if self._space.windows:
             left_out = [min(max(total - w - index * size, 0), size) for w in self._space.windows]
             if any(left_out):

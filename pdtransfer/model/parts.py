@@ -48,8 +48,15 @@ class Run(NamedTuple):
 
     @property
     def region(self) -> Region:
-        piece, place = self.piece, self.place
-        return Region(place.layer, piece.layers, place.head, piece.heads, place.offset)
+        piece = self.piece
+        place = self.place
+        return Region(
+            first_layer=place.layer,
+            layers=piece.layers,
+            first_head=place.head,
+            heads=piece.heads,
+            offset=place.offset,
+        )
 
     def compressed(self) -> Run:
         """The same, with its parts compressed in the room that they have when raw."""
@@ -89,11 +96,22 @@ def cut(
     which chunk is the state's first.
     """
     group = layout.groups[place.group]
-    rows, size = group.rows(tokens, total_tokens), group.chunk_rows(layout.chunk_tokens)
+    rows = group.rows(tokens, total_tokens)
+    size = group.chunk_rows(layout.chunk_tokens)
     first_chunk = layout.chunks(total_tokens) if group.state else 0
     parts = []
     for key, index, page, checksum in chunks:
         start = (index - first_chunk) * size
         count = max(min(size, rows.stop - start), 0) if start + size > rows.start else 0
-        parts.append(Part(key, index, page, count * (piece.nbytes // size), checksum))
-    return Run(piece, place, parts, rows, size, first_chunk)
+        parts.append(
+            Part(
+                key=key,
+                chunk=index,
+                page=page,
+                nbytes=count * (piece.nbytes // size),
+                checksum=checksum,
+            )
+        )
+    return Run(
+        piece=piece, place=place, parts=parts, rows=rows, chunk_rows=size, first_chunk=first_chunk
+    )

@@ -72,7 +72,8 @@ def check_model(sender: Layout, receiver: Layout) -> None:
 
 def possible_senders(sender: Layout, receiver: Layout) -> list[int]:
     """The sender ranks whose heads this receiver rank needs, in any pipeline stage."""
-    tp_size, pp_size = sender.ranks.tp_size, sender.ranks.pp_size
+    tp_size = sender.ranks.tp_size
+    pp_size = sender.ranks.pp_size
     return [
         stage * tp_size + tp_rank
         for stage in range(pp_size)
@@ -101,7 +102,9 @@ def _slices(
     sender: Layout, receiver: Layout, layer_groups: int, *, of_state: bool
 ) -> Iterator[Slice]:
     """Those of one kind of chunk. A state is in the last layer group: it is final only then."""
-    ids, ours, theirs = sender.layer_ids, sender.ranks, receiver.ranks
+    ids = sender.layer_ids
+    ours = sender.ranks
+    theirs = receiver.ranks
     group_of = {layer: layer_groups_done(i, len(ids), layer_groups) for i, layer in enumerate(ids)}
     if of_state:
         group_of = {layer: layer_groups - 1 for layer, _ in sender.caches}
@@ -126,13 +129,23 @@ def _slices(
                 target_offset = group_offset + cells * target.cell_bytes * rows
                 nbytes = layers * len(heads) * target.cell_bytes * rows
                 yield Slice(
-                    Place(source_index, source_layer, source_head, source_offset),
-                    Place(target_index, target_layer, target_head, target_offset),
-                    layers,
-                    len(heads),
-                    nbytes,
-                    group_of[source.layer_ids[source_layer]],
-                    of_state,
+                    source=Place(
+                        group=source_index,
+                        layer=source_layer,
+                        head=source_head,
+                        offset=source_offset,
+                    ),
+                    target=Place(
+                        group=target_index,
+                        layer=target_layer,
+                        head=target_head,
+                        offset=target_offset,
+                    ),
+                    layers=layers,
+                    heads=len(heads),
+                    nbytes=nbytes,
+                    layer_group=group_of[source.layer_ids[source_layer]],
+                    is_state=of_state,
                 )
                 source_offset += nbytes
         group_offset += target.nbytes(rows)

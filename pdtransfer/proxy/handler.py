@@ -32,14 +32,19 @@ _CLIENT_LEFT = 499
 
 class Handler:
     def __init__(self, context: Context, tracing: Tracing | None) -> None:
-        self._context, self._options, self._tracing = context, context.options, tracing
+        self._context = context
+        self._options = context.options
+        self._tracing = tracing
         self.in_flight = 0
         self.is_draining = False
         self._parser = ThreadPoolExecutor(1, "pd-proxy-parser")  # for large bodies, one at a time
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
-        forwarded, options = Forwarded(request, self._context.session), self._options
-        relay, status, exchanges = Relay(forwarded), _CLIENT_LEFT, list[Exchange]()
+        forwarded = Forwarded(request, self._context.session)
+        options = self._options
+        relay = Relay(forwarded)
+        status = _CLIENT_LEFT
+        exchanges = list[Exchange]()
         route = request.match_info.route.resource
         name = f"{request.method} {route.canonical if route else ''}"
         span = self._tracing.begin(name, forwarded.headers) if self._tracing else None
@@ -82,10 +87,13 @@ class Handler:
     async def _serve(
         self, forwarded: Forwarded, relay: Relay, exchanges: list[Exchange]
     ) -> web.StreamResponse:
-        request, fleet = forwarded.request, self._context.fleet
+        request = forwarded.request
+        fleet = self._context.fleet
         if (refusal := self._refusal(request)) is not None:
             return refusal
-        data, body, generating = None, None, None
+        data = None
+        body = None
+        generating = None
         try:
             if request.method == "POST":
                 data = await _read(request)
@@ -103,7 +111,15 @@ class Handler:
             return await broadcast(fleet, forwarded, body.encode() if body else None)
         if request.method == "GET" and request.path == apis.REALTIME:
             return await relay_socket(fleet, forwarded)
-        exchanges.append(Exchange(self._context, forwarded, relay, body or data, generating))
+        exchanges.append(
+            Exchange(
+                context=self._context,
+                forwarded=forwarded,
+                relay=relay,
+                body=body or data,
+                completion=generating,
+            )
+        )
         return await exchanges[0].run()
 
     async def _parse(
@@ -119,7 +135,8 @@ class Handler:
         self, forwarded: Forwarded, name: str, status: int, ended: float, span: Any, *_: object
     ) -> None:
         """The log has the route and no header, since a query or a header may hold a key."""
-        timeline, metrics = forwarded.timeline, self._context.metrics
+        timeline = forwarded.timeline
+        metrics = self._context.metrics
         if timeline.answered:
             metrics.first_byte.observe(timeline.answered - timeline.arrived)
             for stage, start, end in timeline.stages() if timeline.outcome != "relayed" else ():

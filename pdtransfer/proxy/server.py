@@ -78,7 +78,8 @@ class Proxy:
         self._handler.is_draining = True
         await self._site.stop()
         logger.info("draining %d requests", self._handler.in_flight)
-        deadline, server = monotonic() + self._options.drain_timeout, self._runner.server
+        deadline = monotonic() + self._options.drain_timeout
+        server = self._runner.server
         while server and monotonic() < deadline:
             await asyncio.sleep(_DRAIN_POLL_S)
             unsent = any(
@@ -88,7 +89,8 @@ class Proxy:
                 return
 
     async def _start(self) -> None:
-        options, stack = self._options, self._stack
+        options = self._options
+        stack = self._stack
         headers.keep_bytes_that_are_not_utf8()
         tracing = self._open_tracing()
         link = ProxyLink(
@@ -126,10 +128,8 @@ class Proxy:
         self.port = runner.addresses[0][1]
 
     def _application(self) -> web.Application:
-        app, forward = (
-            web.Application(client_max_size=self._options.max_body_size),
-            self._handler.handle,
-        )
+        app = web.Application(client_max_size=self._options.max_body_size)
+        forward = self._handler.handle
         admin = forward if self._options.admin_routes else _closed
         posts = [*apis.GENERATING, apis.INVOCATIONS, *apis.RELAYED_POSTS, *apis.UPLOADS]
         gets = [*apis.RELAYED_GETS, apis.REALTIME]

@@ -20,7 +20,8 @@ from pdtransfer.runtime.network.sockets import resolve
 # With no delay, which is all that NIXL's Python wrapper offers, an idle agent spins a whole core.
 # Under UCX the thread still wakes for each event, so a long delay costs no latency. LIBFABRIC's
 # sleeps through it, and posts the writes too.
-_UCX_DELAY_US, _OTHER_DELAY_US = 100_000, 50
+_UCX_DELAY_US = 100_000
+_OTHER_DELAY_US = 50
 _environment_lock = threading.Lock()
 
 
@@ -68,7 +69,8 @@ class Agent:
         self._remotes: dict[str, bool] = {}  # each with whether it is still usable
         self._abandoned: dict[int, str] = {}  # handles of copies under way, each with its peer
         config = nixl.nixlAgentConfig()
-        config.useProgThread, config.pthrDelay = True, progress_delay_us(backends)
+        config.useProgThread = True
+        config.pthrDelay = progress_delay_us(backends)
         config.useListenThread = False
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
         self._agent = nixl.nixlAgent(self.name, config)
@@ -115,7 +117,9 @@ class Agent:
     ) -> int | None:
         """Start a write, or a read, of these (our address, theirs, length) ranges. Returns a
         handle to poll, or None if it is done already."""
-        nixl, ours, theirs = self._nixl, max(self._device, 0), max(device, 0)
+        nixl = self._nixl
+        ours = max(self._device, 0)
+        theirs = max(device, 0)
         handle = None
         try:
             handle = self._agent.createXferReq(

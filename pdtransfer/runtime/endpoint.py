@@ -55,7 +55,9 @@ class Endpoint(Generic[RoleMachine]):
             )
         check_peer_host(config)
         self.dialling = Dialling(config)
-        self.config, self.layout, self.limits = config, layout, limits_of(config)
+        self.config = config
+        self.layout = layout
+        self.limits = limits_of(config)
         self.host = advertised(config.pd_peer_host, config.pd_advertised_host)
         size = layout.page_bytes
         # A sender's host says only where it listens for pulls, and not where it may write.
@@ -125,7 +127,9 @@ class Receiving(Endpoint[ReceiverMachine]):
                 f"raise pd_buffer_size to {needed}"
             )
         super().__init__(config, layout, device, kv)
-        pool, link, limits = self.pool, self.mover.link, self.limits
+        pool = self.pool
+        link = self.mover.link
+        limits = self.limits
         with self.loop.setting_up():
             ports = self.listen("pd_peer_init_port"), self.listen("pd_peer_alloc_port")
             self.address = wire.Address(self.host, *ports)

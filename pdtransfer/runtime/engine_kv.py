@@ -48,7 +48,12 @@ class EngineKV:
         ranks = ranks or Ranks()
         groups = tuple(_describe(group, ranks) for group in self.groups)
         self.layout = Layout(
-            model, config.chunk_size, groups, ranks, total_layers, checked(fingerprint)
+            model=model,
+            chunk_tokens=config.chunk_size,
+            groups=groups,
+            ranks=ranks,
+            total_layers=total_layers,
+            fingerprint=checked(fingerprint),
         )
 
     def tables(self, block_ids: BlockIds, start: int, end: int, total: int | None) -> list[Table]:
@@ -130,14 +135,14 @@ def _describe(kv: PagedKV, ranks: Ranks) -> KVGroup:
     # A cache with no head axis is MLA's, of which every rank holds a copy.
     total_heads = kv.total_heads or (kv.heads * ranks.tp_size if kv.has_heads else 1)
     return KVGroup(
-        kv.layer_ids,
-        kv.heads,
-        total_heads,
-        kv.cell_bytes,
-        kv.dtype_name,
-        kv.block_size,
-        kv.window,
-        kv.opaque,
-        kv.state,
-        kv.tokens_per_entry,
+        layer_ids=kv.layer_ids,
+        heads=kv.heads,
+        total_heads=total_heads,
+        cell_bytes=kv.cell_bytes,
+        dtype=kv.dtype_name,
+        block_size=kv.block_size,
+        window=kv.window,
+        opaque=kv.opaque,
+        state=kv.state,
+        tokens_per_entry=kv.tokens_per_entry,
     )

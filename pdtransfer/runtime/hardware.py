@@ -50,7 +50,14 @@ def open_mover(
         return Pool.over(memory, 1, device)
 
     packs, side = (Stream(device, config.chunk_size) for _ in range(2))
-    return Mover(kv, packs, side, open_link, map_pool, config.pd_quarantine_sec)
+    return Mover(
+        kv=kv,
+        packs=packs,
+        side=side,
+        open_link=open_link,
+        map_pool=map_pool,
+        patience_s=config.pd_quarantine_sec,
+    )
 
 
 def device_index(pool: Pool) -> int:

@@ -18,7 +18,8 @@ class HugePages:
     """Each range is tried once. Where the system declines, it stays as it is, and works."""
 
     def __init__(self, memory: mmap.mmap) -> None:
-        self._memory, self._library = memory, host_library()
+        self._memory = memory
+        self._library = host_library()
         self._tried = bytearray(len(memory) // HUGE_PAGE_BYTES)
 
     def cover(self, offset: int, nbytes: int) -> int:

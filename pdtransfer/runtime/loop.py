@@ -43,11 +43,11 @@ _AWAKE_S = 0.002
 
 def limits_of(config: PDConfig) -> Limits:
     return Limits(
-        config.pd_allocation_timeout_sec,
-        config.pd_lease_sec,
-        config.pd_progress_timeout_sec,
-        config.pd_quarantine_sec,
-        config.pd_max_waiting_requests,
+        allocation_s=config.pd_allocation_timeout_sec,
+        lease_s=config.pd_lease_sec,
+        progress_s=config.pd_progress_timeout_sec,
+        quarantine_s=config.pd_quarantine_sec,
+        waiting_requests=config.pd_max_waiting_requests,
     )
 
 
@@ -55,7 +55,9 @@ class Loop:
     def __init__(
         self, role: str, config: PDConfig, decode: Callable[[bytes], wire.Message] = wire.decode
     ) -> None:
-        self.role, self._decoder, self._shutdown_s = role, decode, config.pd_shutdown_timeout_sec
+        self.role = role
+        self._decoder = decode
+        self._shutdown_s = config.pd_shutdown_timeout_sec
         self.hub = Hub(config.pd_secret, config.pd_trusted_network)
         self.resources = contextlib.ExitStack()  # released when the loop has stopped
         self.is_stopped = False
@@ -85,7 +87,8 @@ class Loop:
         self, machine: Machine, mover: Mover | None = None, performers: Performers | None = None
     ) -> None:
         """`performers` carry out the actions that are neither the loop's nor the mover's."""
-        self._machine, self._mover = machine, mover
+        self._machine = machine
+        self._mover = mover
         self._performers: Performers = {
             Send: self._send,
             Reply: self._reply,
@@ -177,13 +180,16 @@ class Loop:
                 self._end_futures(error)
 
     def _loop(self) -> None:
-        hub, machine, mover = self.hub, self._machine, self._mover
+        hub = self.hub
+        machine = self._machine
+        mover = self._mover
         tick_at = awake_until = 0.0
         while True:
             ended = mover.poll(monotonic()) if mover else []
             now = monotonic()  # only now, since NIXL may do all of a write inside a poll
             if is_due := now >= tick_at:
-                tick_at, self._logs_left = now + machine.tick_s, _LOGS_PER_TICK
+                tick_at = now + machine.tick_s
+                self._logs_left = _LOGS_PER_TICK
             with self._lock:
                 for done, result in ended:
                     done(result, now)

@@ -72,8 +72,12 @@ class Mover:
         `open_link` is called at the first need of our pool. A write that has not ended after
         `patience_s` counts as failed.
         """
-        self._kv, self._packs, self._side = kv, packs, side
-        self._open_link, self._map_pool, self._patience_s = open_link, map_pool, patience_s
+        self._kv = kv
+        self._packs = packs
+        self._side = side
+        self._open_link = open_link
+        self._map_pool = map_pool
+        self._patience_s = patience_s
         self._opened: tuple[Pool, Agent] | None = None
         self._mapped: dict[str, Pool] = {}
         self._launching = threading.Lock()
@@ -168,7 +172,8 @@ class Mover:
                 del self._posted[peer]
         running = [self._collect(x) for x in (self._unpacking, self._packing, self._awaiting)]
         self.running_job = next(filter(None, running), None)
-        ended, self._ended = self._ended, []
+        ended = self._ended
+        self._ended = []
         return ended
 
     def poll_within_s(self, now: float) -> float:
@@ -195,7 +200,8 @@ class Mover:
         def packed(jobs: list[Job]) -> Packed:
             result = Packed([], [])
             for run, job in zip(action.runs, jobs, strict=True):
-                sums, lengths = iter(job.checksums()), iter(job.lengths() if run.codec_room else ())
+                sums = iter(job.checksums())
+                lengths = iter(job.lengths() if run.codec_room else ())
                 result.checksums.append([run.keyed(x, x.nbytes and next(sums)) for x in run.parts])
                 result.lengths.append([x.nbytes and next(lengths, x.nbytes) for x in run.parts])
             return result
@@ -254,7 +260,8 @@ class Mover:
         if action.tables is None:
             return stream.checksum(pool, pages, [part.nbytes for part in parts])
         copy = stream.pack if isinstance(action, Pack) else stream.unpack
-        kv, table = self._kv[run.place.group], action.tables[run.place.group]
+        kv = self._kv[run.place.group]
+        table = action.tables[run.place.group]
         chunks = [part.chunk - run.first_chunk for part in parts]
         rows = run.rows.stop, run.rows.start, run.chunk_rows
         return copy(kv, pool, run.region, table, chunks, pages, *rows, run.codec_room)

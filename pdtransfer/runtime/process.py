@@ -9,7 +9,8 @@ from pdtransfer.core.messages import Process
 
 
 def this_process() -> Process | None:
-    host, status = _host(), _status("self")
+    host = _host()
+    status = _status("self")
     return Process(host, os.getpid(), status[0]) if host and status else None
 
 

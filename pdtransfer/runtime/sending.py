@@ -34,7 +34,8 @@ class Sending(Endpoint[SenderMachine]):
         self, config: PDConfig, layout: Layout, device: torch.device, kv: Sequence[PagedKV] = ()
     ) -> None:
         super().__init__(config, layout, device, kv)
-        layers, link = max(len(layout.layer_ids), 1), self.mover.link
+        layers = max(len(layout.layer_ids), 1)
+        link = self.mover.link
         self.layer_groups = min(config.pd_layer_groups, layers) if config.use_layerwise else 1
         self._query_port = 0
         # For callers that have no handle, and name their request again at each step.
@@ -45,7 +46,13 @@ class Sending(Endpoint[SenderMachine]):
         batch_chunks = max(1, batch_bytes // layout.page_bytes)
         with self.loop.setting_up():
             machine = SenderMachine(
-                wire.Hello(wire.VERSION, link.name, layout, self.layer_groups, this_process()),
+                wire.Hello(
+                    version=wire.VERSION,
+                    boot=link.name,
+                    layout=layout,
+                    bands=self.layer_groups,
+                    process=this_process(),
+                ),
                 link.greeting,
                 self.limits,
                 pages=self.pool.pages,
@@ -58,7 +65,13 @@ class Sending(Endpoint[SenderMachine]):
 
     def new_request(self, spec: TransferSpec, prompt: Prompt | None) -> Outbound:
         reports_failures = spec.report_failures or self.config.pd_notify_failures
-        request = Outbound(spec, prompt, list(spec.addresses), self._proxy(spec), reports_failures)
+        request = Outbound(
+            spec=spec,
+            prompt=prompt,
+            addresses=list(spec.addresses),
+            proxy=self._proxy(spec),
+            reports_failures=reports_failures,
+        )
         request.total_tokens = spec.total_tokens or 0
         if request.proxy and (refusal := self.dialling.proxy_refusal(*request.proxy)):
             request.proxy = None
@@ -73,7 +86,15 @@ class Sending(Endpoint[SenderMachine]):
         self.loop.check_open()
         event = self.mover.record_event() if layer_groups else None
         future = self.loop.track(SendFuture())
-        return Step(end_token, chunks, layer_groups, ends_prompt, is_last, event, future)
+        return Step(
+            end_token=end_token,
+            chunks=chunks,
+            layer_groups=layer_groups,
+            ends_prompt=ends_prompt,
+            is_last=is_last,
+            event=event,
+            future=future,
+        )
 
     def query_address(self) -> tuple[str, int]:
         self.loop.check_open()

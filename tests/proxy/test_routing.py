@@ -9,7 +9,7 @@ from pdtransfer.cli import app
 from pdtransfer.errors import UsageError
 from pdtransfer.proxy.http.apis import CHAT
 from pdtransfer.proxy.request.completion import Body, Completion
-from pdtransfer.proxy.routing import policies as routing
+from pdtransfer.proxy.routing import policies
 from pdtransfer.proxy.routing.replay import TraceRequest, read_trace, replay
 
 
@@ -35,7 +35,7 @@ def test_nearly_all_possible_hits_with_an_even_load(shape, workers):
 
 
 def test_a_stuck_worker_loses_even_its_own_prefix():
-    policy = routing.CacheAware()
+    policy = policies.CacheAware()
     chosen = []
     for turn in range(100):
         assignment = policy.assign("ab", [0, 1, 2, 3, *(f"{turn}.{i}" for i in range(4))])
@@ -46,7 +46,7 @@ def test_a_stuck_worker_loses_even_its_own_prefix():
 
 
 def test_the_index_is_bounded_and_keeps_heads():
-    cache = routing.PrefixCache(4)
+    cache = policies.PrefixCache(4)
     cache.add(range(10))
     cache.add("a")
     assert (len(cache), cache.match(range(10))) == (4, 3)

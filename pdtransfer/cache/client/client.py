@@ -35,8 +35,10 @@ class LoadFuture(Future[int]):
 
 class CacheClient(Connection):
     def __init__(self, config: PDConfig, address: str, engine: EngineKV) -> None:
-        self.engine, self.layout = engine, engine.layout
-        page_bytes, on_host = copies.page_bytes(self.layout), engine.device.type == "cpu"
+        self.engine = engine
+        self.layout = engine.layout
+        page_bytes = copies.page_bytes(self.layout)
+        on_host = engine.device.type == "cpu"
         pages = max(2, min(config.pages(page_bytes), POOL_BYTES // page_bytes))
         loopback = names_loopback(parse_address(address)[0])
         self.mover = open_mover(
@@ -81,7 +83,8 @@ class CacheClient(Connection):
         if by_layer and len(sections) > 1:
             raise UsageError("only layers of one kind load layer by layer")
         future = LoadFuture(self.copies.layer_groups * by_layer)
-        keyed, groups = (sections, prompts_for(sections, extras)), future.layer_groups
+        keyed = (sections, prompts_for(sections, extras))
+        groups = future.layer_groups
         load = CacheLoad(*keyed, snapshot(tokens), int(start), tables, self.events(), groups)
         self.run(self.copies.load(load), future, *groups)
         return future
@@ -101,7 +104,9 @@ class CacheTransfer:
     """The same handle as a Sender's `Transfer`, towards the cache."""
 
     def __init__(self, client: CacheClient, saved: SavedPrompt) -> None:
-        self._client, self._saved, self._tokens = client, saved, 0
+        self._client = client
+        self._saved = saved
+        self._tokens = 0
         self._step: SaveStep | None = None
 
     def extend(
@@ -120,18 +125,28 @@ class CacheTransfer:
         `kept_from` has, for each PagedKV, the first token that a sliding window still holds. A
         recurrent state is saved if `state_at`, the tokens that it stands for, ends a chunk.
         """
-        client, step, fresh = self._client, self._step, snapshot(tokens)
+        client = self._client
+        step = self._step
+        fresh = snapshot(tokens)
         groups = client.copies.layer_groups
         done = groups if layers_done is None else client.groups_in(layers_done)
         if step is None or len(fresh) or len(step.computed) == groups:
-            size, count = client.layout.chunk_tokens, self._tokens + len(fresh)
+            size = client.layout.chunk_tokens
+            count = self._tokens + len(fresh)
             tables = client.engine.tables(block_ids, 0, count // size * size, count)
             if state_at > count:
                 raise UsageError(f"a state after {state_at} tokens needs them all, not {count}")
-            step = SaveStep(fresh, tables, SendFuture(), kept_from, state_at)
+            step = SaveStep(
+                tokens=fresh,
+                tables=tables,
+                future=SendFuture(),
+                kept_from=kept_from,
+                state_at=state_at,
+            )
             step.computed += [client.events()] * done
             client.run(client.copies.save(self._saved, step), step.future)
-            self._step, self._tokens = step, count
+            self._step = step
+            self._tokens = count
         elif done > len(step.computed):
             step.computed += [client.events()] * (done - len(step.computed))
             client.loop.wake()

@@ -21,7 +21,8 @@ def parse_address(address: str) -> tuple[str, int]:
     text = address.strip().removeprefix("tcp://")
     host, colon, port = text.rpartition(":")
     if not colon or (":" in host and not host.endswith("]")):
-        host, port = text, str(wire.DEFAULT_PORT)
+        host = text
+        port = str(wire.DEFAULT_PORT)
     try:
         return check_id("its host", host.strip("[]")), check_port("its port", port)
     except PDError as error:
@@ -32,7 +33,8 @@ class Connection:
     """A subclass starts the loop."""
 
     def __init__(self, config: PDConfig, address: str) -> None:
-        server, limits = parse_address(address), limits_of(config)
+        server = parse_address(address)
+        limits = limits_of(config)
         self.machine = ClientMachine(uuid.uuid4().hex, server, limits, monotonic())
         self.loop = Loop("cache client", config, wire.decode)
 

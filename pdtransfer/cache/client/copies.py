@@ -123,12 +123,17 @@ class Copies:
     ) -> None:
         """Our pool is used only with a server on another host. `launches_block` on the CPU, where
         a launch is the copy itself. It loads compressed chunks even if it never `compresses`."""
-        self._machine, self._layout, self._process = machine, layout, process
-        self._batch_bytes, self._launches_block = batch_bytes, launches_block
-        self._page_bytes, self._compresses = page_bytes(layout), compresses
+        self._machine = machine
+        self._layout = layout
+        self._process = process
+        self._batch_bytes = batch_bytes
+        self._launches_block = launches_block
+        self._page_bytes = page_bytes(layout)
+        self._compresses = compresses
         self.layer_groups = max(x.layer_group for x in sections_of(layout)[0].slices) + 1
         self.pages = Pages(pool_pages, rotate=False)
-        self._boot, self._attached = "", Outcome()
+        self._boot = ""
+        self._attached = Outcome()
         machine.on_new_server = self._on_new_server
 
     def save(self, saved: SavedPrompt, step: SaveStep) -> Operation[int]:
@@ -146,7 +151,8 @@ class Copies:
                 while first < len(share.keys) // KEY_BYTES:  # again for more than the RAM holds
                     was_raw = saved.stays_raw
                     answered, count = yield from self._save(saved, step, share, first)
-                    first, stored = first + answered, stored + count
+                    first = first + answered
+                    stored = stored + count
                     if not count and saved.stays_raw == was_raw:
                         break
             return stored
@@ -158,7 +164,8 @@ class Copies:
 
     def load(self, load: CacheLoad) -> Operation[int]:
         load.prompts[0].extend(load.tokens)
-        end, size = len(load.prompts[0]), self._layout.chunk_tokens
+        end = len(load.prompts[0])
+        size = self._layout.chunk_tokens
         if load.start >= end:
             return load.start
         for section, prompt in zip(load.sections, load.prompts, strict=True):
@@ -181,7 +188,8 @@ class Copies:
 
     def _load(self, load: CacheLoad, share: _Share, missing: list[int]) -> Operation[int]:
         """Load as many of the leading chunks as the server has room for, and say how many."""
-        machine, shard = self._machine, share.section.shard
+        machine = self._machine
+        shard = share.section.shard
         reply = yield wire.CacheLookup(
             *machine.next_id(),
             [shard.id.hex()],
@@ -217,8 +225,10 @@ class Copies:
         self, saved: SavedPrompt, step: SaveStep, share: _Share, first: int
     ) -> Operation[tuple[int, int]]:
         """Returns for how many chunks from `first` on the server answered, and how many it took."""
-        machine, shard = self._machine, share.section.shard
-        names, described = (*machine.next_id(), shard.id.hex()), shards.described([shard])
+        machine = self._machine
+        shard = share.section.shard
+        names = (*machine.next_id(), shard.id.hex())
+        described = shards.described([shard])
         keys = share.section.reach.in_use(share.keys, first)
         smaller = share.section.compressed_bytes if self._compresses and not saved.stays_raw else 0
         reply = yield wire.CacheReserve(
@@ -231,7 +241,8 @@ class Copies:
             is_ram_only=shard.is_ram_only,
         )
         pages = {index: page for index, page in enumerate(reply.slots, first) if page != SKIP}
-        chunks, remote_pages = list(pages), list(pages.values())
+        chunks = list(pages)
+        remote_pages = list(pages.values())
         if not chunks:
             return len(reply.slots), 0
         checksums: list[bytes] = []
@@ -267,7 +278,8 @@ class Copies:
         self, route: _Route, saved: SavedPrompt, step: SaveStep, runs: list[Run]
     ) -> Operation[Packed]:
         """Each layer group is launched as soon as it is computed."""
-        machine, launched = self._machine, list[tuple[list[Run], Outcome]]()
+        machine = self._machine
+        launched = list[tuple[list[Run], Outcome]]()
         deadline = machine.now + machine.limits.lease_s
 
         def is_revoked() -> bool:
@@ -281,9 +293,19 @@ class Copies:
             yield Until(functools.partial(may_go_on, first), deadline)
             if is_revoked() or first == (end := len(step.computed)):
                 break
-            ours, done = [x for x in runs if first <= x.piece.layer_group < end], Outcome()
+            ours = [x for x in runs if first <= x.piece.layer_group < end]
+            done = Outcome()
             after = [event for events in step.computed[first:end] for event in events]
-            machine.out.append(Pack(step.tables, ours, after, is_revoked, done, route.memory))
+            machine.out.append(
+                Pack(
+                    tables=step.tables,
+                    runs=ours,
+                    after=after,
+                    is_revoked=is_revoked,
+                    done=done,
+                    mapped=route.memory,
+                )
+            )
             launched.append((ours, done))
             first = end
         yield Until(lambda: all(done.has_ended() for _, done in launched))
@@ -294,7 +316,8 @@ class Copies:
         sums: dict[Slice, list[int]] = {}
         lengths: dict[Slice, list[int]] = {}
         for ours, done in launched:
-            packed, pieces = (yield from done.wait()), [run.piece for run in ours]
+            packed = yield from done.wait()
+            pieces = [run.piece for run in ours]
             sums.update(zip(pieces, packed.checksums, strict=True))
             lengths.update(zip(pieces, packed.lengths, strict=True))
         return Packed([sums[run.piece] for run in runs], [lengths[run.piece] for run in runs])
@@ -303,13 +326,22 @@ class Copies:
         self, route: _Route, load: CacheLoad, runs: list[Run], futures: Sequence[Future[None]]
     ) -> Operation[list[int]]:
         """Returns the chunks that are damaged. With `futures`, it goes layer group by group."""
-        out, groups = self._machine.out, range(len(futures))
+        out = self._machine.out
+        groups = range(len(futures))
         by_group = [[x for x in runs if x.piece.layer_group == n] for n in groups] or [runs]
         launched: list[Outcome] = []
         for number in range(len(by_group)):
             for ours in by_group[len(launched) : number + 1 if self._launches_block else None]:
                 launched.append(Outcome())
-                out.append(Unpack(load.tables, ours, load.after, launched[-1], route.memory))
+                out.append(
+                    Unpack(
+                        tables=load.tables,
+                        runs=ours,
+                        after=load.after,
+                        done=launched[-1],
+                        mapped=route.memory,
+                    )
+                )
             yield Until(launched[number].has_ended)
             if launched[number].value:
                 break
@@ -335,7 +367,12 @@ class Copies:
             reply = yield wire.CacheAttach(*machine.next_id())
             machine.out.append(Connect(reply.boot, reply.metadata, connected := Outcome()))
             yield from connected.wait()
-            attached(_Route(reply.boot, False, reply.metadata, reply.address), machine.now)
+            attached(
+                _Route(
+                    boot=reply.boot, is_mapped=False, metadata=reply.metadata, address=reply.address
+                ),
+                machine.now,
+            )
         except PDError as error:
             log.warning("cannot reach the cache's memory: %s", error)
             if error.retryable and machine.boot == boot:
@@ -352,7 +389,8 @@ class Copies:
         """Cuts pages of these sizes into batches of one size, each with its route."""
         end = 0
         for size, alike in groupby(sizes):
-            start, end = end, end + len(list(alike))
+            start = end
+            end = end + len(list(alike))
             most = max(self._batch_bytes // size, 1)
             most = min(most, end if route.is_mapped else self.pages.total // 2)
             for first in range(start, end, most):
@@ -363,7 +401,8 @@ class Copies:
     ) -> Operation[_Batch]:
         if route.is_mapped:
             return _Batch(chunks, remote_pages, remote_pages)
-        needed, machine = len(chunks) + spare, self._machine
+        needed = len(chunks) + spare
+        machine = self._machine
         deadline = machine.now + machine.limits.allocation_s
         while self.pages.count < needed:
             if machine.now >= deadline:
@@ -377,7 +416,9 @@ class Copies:
 
     def _exchange(self, route: _Route, batch: _Batch, *, is_read: bool) -> Operation[None]:
         """If it gives up on a copy that is under way, it takes the batch's pages away with it."""
-        machine, size, done = self._machine, route.page_bytes, Outcome()
+        machine = self._machine
+        size = route.page_bytes
+        done = Outcome()
         if route.boot != self._boot:
             raise PeerLost("the cache server restarted")
         if route.is_mapped:
@@ -388,7 +429,9 @@ class Copies:
         ]
         # An earlier failure may have closed the connection.
         machine.out.append(Connect(route.boot, route.metadata, Outcome()))
-        machine.out.append(Write(route.boot, HOST, ranges, done, is_read))
+        machine.out.append(
+            Write(peer=route.boot, device=HOST, ranges=ranges, done=done, is_read=is_read)
+        )
         yield Until(done.has_ended, machine.now + machine.limits.allocation_s)
         if not done.has_ended() or isinstance(done.value, DeadlineExceeded):
             machine.run(self._give_back_after(done, route, batch.pages[:]), (), machine.now)
@@ -414,12 +457,11 @@ def _entries_checksums(runs: list[Run], packed: Packed) -> list[bytes]:
 
 def _runs(share: _Share, route: _Route, batch: _Batch, stored: Mapping[int, bytes]) -> list[Run]:
     """`stored` has the checksums that these chunks were saved with, if they are being loaded."""
-    count, entries = len(share.section.slices), []
+    count = len(share.section.slices)
+    entries = []
     for index, page in zip(batch.chunks, batch.pages, strict=True):
-        key, packed = (
-            share.keys[index * KEY_BYTES : (index + 1) * KEY_BYTES],
-            stored.get(index, b""),
-        )
+        key = share.keys[index * KEY_BYTES : (index + 1) * KEY_BYTES]
+        packed = stored.get(index, b"")
         sums = struct.unpack(f"<{count}Q", packed) if len(packed) == 8 * count else (None,) * count
-        entries.append(Entry(key.hex(), index, page, sums))
+        entries.append(Entry(key=key.hex(), chunk=index, page=page, checksums=sums))
     return share.section.runs(entries, share.first_token, route.page_bytes)

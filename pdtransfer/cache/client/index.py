@@ -59,7 +59,8 @@ class _Search:
     ) -> None:
         self._machine = machine
         self._name = name
-        prompt, self._keys = next(iter(name.sections.values())).space.prompt(tokens, extras), {}
+        prompt = next(iter(name.sections.values())).space.prompt(tokens, extras)
+        self._keys = {}
         for reach, section in name.sections.items():
             prompt = prompt.in_space(section.space)
             self._keys[reach] = keys_of(prompt)
@@ -72,7 +73,8 @@ class _Search:
         Windows and states are surveyed first, so that no chunk is read from a drive in vain.
         """
         size = self._name.chunk_tokens
-        first, sparse = start // size, [x for x in self._name.sections if x != FULL]
+        first = start // size
+        sparse = [x for x in self._name.sections if x != FULL]
         ends: Sequence[int] = range(first + 1, self._chunks + 1)  # in chunks
         for reach in sparse if ends else ():
             reply = yield self._request(reach, range(first, self._chunks), survey=True)

@@ -43,10 +43,12 @@ class Outcome:
     """An action's `done`, for an operation to wait on."""
 
     def __init__(self) -> None:
-        self._is_set, self.value = False, None
+        self._is_set = False
+        self.value = None
 
     def __call__(self, value: Any, now: float) -> None:
-        self._is_set, self.value = True, value
+        self._is_set = True
+        self.value = value
 
     def has_ended(self) -> bool:
         return self._is_set
@@ -65,17 +67,22 @@ class _Task(NamedTuple):
 
 class ClientMachine(Machine):
     def __init__(self, name: str, server: tuple[str, int], limits: Limits, now: float) -> None:
-        self._name, self._server, self.limits, self.now = name, server, limits, now
+        self._name = name
+        self._server = server
+        self.limits = limits
+        self.now = now
         self._silence_s = min(_SILENCE_S, limits.lease_s)
         self._ping_s = min(_PING_S, self._silence_s / 4)
-        self.out, self.tick_s = [], self._ping_s / 2
+        self.out = []
+        self.tick_s = self._ping_s / 2
         self.boot = ""  # of the server that answered last
         self.on_new_server: Callable[[str], None] = lambda boot: None
         self._numbers = itertools.count(1)
         self._ready: deque[tuple[_Task, object]] = deque()
         self._asked: dict[int, tuple[_Task, float]] = {}  # each with its deadline
         self._waiting: list[tuple[_Task, Until]] = []
-        self._heard_at, self._ping_at = now, -inf
+        self._heard_at = now
+        self._ping_at = -inf
         self._down: PDError | None = None
 
     @property
@@ -107,7 +114,8 @@ class ClientMachine(Machine):
             return self._go_down(PeerLost(f"what answers at {host}:{port} is no cache server"))
         if self._down:
             log.warning("the cache server at %s:%d is back", host, port)
-        self._heard_at, self._down = now, None
+        self._heard_at = now
+        self._down = None
         asked = self._asked.pop(message.number, None)
         if message.boot != self.boot:
             if self.boot:
@@ -122,7 +130,8 @@ class ClientMachine(Machine):
     def advance(self, now: float) -> None:
         self.now = now
         while True:
-            waiting, self._waiting = self._waiting, []
+            waiting = self._waiting
+            self._waiting = []
             for task, until in waiting:
                 if until.condition() or now >= until.deadline:
                     self._ready.append((task, None))

@@ -88,18 +88,34 @@ class Section(NamedTuple):
     def runs(self, entries: Sequence[Entry], first_token: int, page_bytes: int) -> list[Run]:
         """Blocks before `first_token` are neither read nor written. A state has one entry.
         Entries with a smaller page than the shard's are compressed."""
-        step, runs, rooms = self.entries_a_chunk, [], compressed_rooms(self.shard, page_bytes)
+        step = self.entries_a_chunk
+        runs = []
+        rooms = compressed_rooms(self.shard, page_bytes)
         # To the kernels, each stretch of entry_tokens is a chunk.
         places = [(entry.chunk + 1) * step - 1 for entry in entries]
         for number, piece in enumerate(self.slices):
             group = self.groups[piece.target.group]
             parts = [
-                Part(x.key, place, x.page, piece.nbytes, x.checksums[number])
+                Part(
+                    key=x.key,
+                    chunk=place,
+                    page=x.page,
+                    nbytes=piece.nbytes,
+                    checksum=x.checksums[number],
+                )
                 for x, place in zip(entries, places, strict=True)
             ]
             rows = group.rows(range(first_token, (places[-1] + 1) * self.entry_tokens), 0)
-            size, first = _entry_rows(group, self.entry_tokens), places[0] if group.state else 0
-            run = Run(piece, piece.target, parts, rows, size, first)
+            size = _entry_rows(group, self.entry_tokens)
+            first = places[0] if group.state else 0
+            run = Run(
+                piece=piece,
+                place=piece.target,
+                parts=parts,
+                rows=rows,
+                chunk_rows=size,
+                first_chunk=first,
+            )
             if rooms:
                 place = piece.target._replace(offset=rooms[number].start)
                 run = run._replace(place=place, codec_room=len(rooms[number]))
@@ -113,7 +129,8 @@ def sections_of(layout: Layout, model: str | None = None) -> tuple[Section, ...]
     by_reach: dict[Reach, dict[int, KVGroup]] = {}
     for number, group in enumerate(layout.groups):
         by_reach.setdefault(Reach.of(group), {})[number] = group
-    named, sections = structs.replace(layout, model=model or layout.model), []
+    named = structs.replace(layout, model=model or layout.model)
+    sections = []
     for reach, groups in sorted(by_reach.items()):
         ours = structs.replace(named, groups=tuple(groups.values()))
         tokens = _entry_tokens(reach.window, layout.chunk_tokens, groups.values())
@@ -130,7 +147,16 @@ def sections_of(layout: Layout, model: str | None = None) -> tuple[Section, ...]
             )
             for piece in shard.slices
         )
-        sections.append(Section(reach, shard, KeySpace(ours), groups, slices, tokens))
+        sections.append(
+            Section(
+                reach=reach,
+                shard=shard,
+                space=KeySpace(ours),
+                groups=groups,
+                slices=slices,
+                entry_tokens=tokens,
+            )
+        )
     return tuple(sections)
 
 

@@ -93,14 +93,35 @@ class Shard(Struct, array_like=True, frozen=True, cache_hash=True, dict=True):
     def slices(self) -> tuple[sharding.Slice, ...]:
         """Those that have a checksum each."""
         if self.version == "pdtransfer-rows-1":
-            slices, offset = [], 0
+            slices = []
+            offset = 0
             for number, x in enumerate(self.groups):
-                place, layers = sharding.Place(number, 0, 0, offset), len(x.layer_ids)
+                place = sharding.Place(group=number, layer=0, head=0, offset=offset)
+                layers = len(x.layer_ids)
                 nbytes = layers * x.heads * x.cell_bytes * self.chunk_tokens
-                slices.append(sharding.Slice(place, place, layers, x.heads, nbytes, 0))
+                slices.append(
+                    sharding.Slice(
+                        source=place,
+                        target=place,
+                        layers=layers,
+                        heads=x.heads,
+                        nbytes=nbytes,
+                        layer_group=0,
+                    )
+                )
                 offset += nbytes
             return tuple(slices)
-        groups = (KVGroup(x.layer_ids, x.heads, x.heads, x.cell_bytes, "", 1) for x in self.groups)
+        groups = (
+            KVGroup(
+                layer_ids=x.layer_ids,
+                heads=x.heads,
+                total_heads=x.heads,
+                cell_bytes=x.cell_bytes,
+                dtype="",
+                block_size=1,
+            )
+            for x in self.groups
+        )
         layout = Layout("", self.chunk_tokens, tuple(groups))
         return sharding.plan(layout, layout, min(LAYER_GROUPS, len(layout.layer_ids))).slices
 

@@ -50,7 +50,8 @@ class Room:
     """As a container, it has the names that should not be evicted yet."""
 
     def __init__(self, tiers: Tiers, remote: RemoteTier | None) -> None:
-        self._tiers, self._remote = tiers, remote
+        self._tiers = tiers
+        self._remote = remote
 
     def __contains__(self, name: object) -> bool:
         assert isinstance(name, bytes)
@@ -87,12 +88,14 @@ class Room:
     def give_way(self, claim: Claim, names: Iterable[Name], now: float) -> bool:
         """A prompt can be longer than RAM, so it unpins its own chunks that can be had again.
         Returns whether there were any."""
-        pinned, resharded = filter(claim.pinned.__contains__, names), self._tiers.resharded
+        pinned = filter(claim.pinned.__contains__, names)
+        resharded = self._tiers.resharded
         stored = [name for name in pinned if name in resharded or self.is_stored(name, now)]
         self.unpin(claim, stored)
         return bool(stored)
 
 
 def names_of(shard: str, keys: bytes) -> list[Name]:
-    prefix, ends = bytes.fromhex(shard), range(KEY_BYTES, len(keys) + 1, KEY_BYTES)
+    prefix = bytes.fromhex(shard)
+    ends = range(KEY_BYTES, len(keys) + 1, KEY_BYTES)
     return [prefix + keys[end - KEY_BYTES : end] for end in ends]

@@ -26,7 +26,9 @@ class _Lost(Exception):
 
 class Fetch:
     def __init__(self, tiers: Tiers, remote: RemoteTier | None, room: Room) -> None:
-        self._tiers, self._remote, self._room = tiers, remote, room
+        self._tiers = tiers
+        self._remote = remote
+        self._room = room
         self._to_build: dict[Chunk, tuple[Recipe, list[Chunk]]] = {}  # once the sources are in RAM
         self.building = self.built = 0
 
@@ -36,7 +38,8 @@ class Fetch:
         """The answer, once all is in RAM that there is room for."""
         if request.survey:
             return {"held": claim.held}
-        wanted, shards = claim.wanted, len(request.shards) or 1
+        wanted = claim.wanted
+        shards = len(request.shards) or 1
         while claim.ready < len(wanted) and _is_readable(claim.pinned.get(wanted[claim.ready])):
             claim.ready += 1
             if claim.brought_bytes:
@@ -54,7 +57,8 @@ class Fetch:
         count = claim.ready // shards
         if request.locate:
             ours = [claim.pinned[name] for name in wanted[: count * shards : shards]]
-            pages, checksums = [x.page for x in ours], [x.checksums for x in ours]
+            pages = [x.page for x in ours]
+            checksums = [x.checksums for x in ours]
             answer = {"count": count, "slots": pages, "checksums": checksums}
             if any(map(self._is_compressed, ours)):
                 answer["sizes"] = [x.page_bytes for x in ours]
@@ -63,7 +67,8 @@ class Fetch:
         if 0 < count < longer:
             # Its ranks will load it span by span, and need the room that its pins would take.
             self._room.unpin(claim, list(claim.pinned))
-            claim.ready, count = 0, longer
+            claim.ready = 0
+            count = longer
         return {"count": count}
 
     def advance(self) -> None:
@@ -78,7 +83,9 @@ class Fetch:
                 done([], 0)
             elif all(map(_is_readable, sources)):
                 del self._to_build[chunk]
-                self._tiers.out.append(Reshard(recipe, sources, chunk, done))
+                self._tiers.out.append(
+                    Reshard(recipe=recipe, sources=sources, chunk=chunk, done=done)
+                )
 
     def _is_compressed(self, chunk: Chunk) -> bool:
         return self._tiers.catalog.is_compressed(chunk.key, chunk.page_bytes)
@@ -119,7 +126,8 @@ class Fetch:
 
     def _later(self, claim: Claim, position: int, now: float) -> list[Name]:
         """What it needs only after that position. A resharded chunk counts if it has a recipe."""
-        later, is_stored = [], functools.partial(self._room.is_stored, now=now)
+        later = []
+        is_stored = functools.partial(self._room.is_stored, now=now)
         for name in claim.wanted[position + 1 :]:
             if name in self._tiers.resharded and name not in claim.recipes:
                 if (recipe := find_recipe(self._tiers, name, is_stored)) is None:
@@ -150,7 +158,8 @@ class Fetch:
         return True
 
     def _begin(self, claim: Claim, name: Name, hurry: bool, now: float) -> Chunk | None:
-        tiers, remote = self._tiers, self._remote
+        tiers = self._tiers
+        remote = self._remote
         if drive := tiers.drive_of(name):
             file = drive.files[name]
             if file.may_be_cleared and remote and not remote.has_heard_about(name):

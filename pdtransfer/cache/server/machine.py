@@ -44,9 +44,13 @@ class CacheMachine(Machine):
         is_gone: Callable[[Process], bool],
     ) -> None:
         """`day_s` is the time of day at which `now` was 0."""
-        self._boot, self.tiers, self._limits = boot, tiers, limits
-        self._day_s, self._is_gone = day_s, is_gone
-        self.out, self.tick_s = tiers.out, limits.tick_s
+        self._boot = boot
+        self.tiers = tiers
+        self._limits = limits
+        self._day_s = day_s
+        self._is_gone = is_gone
+        self.out = tiers.out
+        self.tick_s = limits.tick_s
         self.remote = remote = RemoteTier(tiers, self._drop) if tiers.epochs.fleet else None
         self._room = Room(tiers, remote)
         self._search = Search(tiers, remote, self._room)
@@ -128,18 +132,29 @@ class CacheMachine(Machine):
         return all(drive.is_quiet for drive in self.tiers.drives) and not self._room.is_writing
 
     def stats(self) -> CacheStats:
-        tiers, remote, claims = self.tiers, self.remote, self._claims.values()
-        ram, disk = tiers.ram_stats, tiers.disk_stats
+        tiers = self.tiers
+        remote = self.remote
+        claims = self._claims.values()
+        ram = tiers.ram_stats
+        disk = tiers.disk_stats
         ram.used_bytes, ram.chunks = tiers.arena.used_bytes, len(tiers.ram.chunks)
         disk.used_bytes = sum(drive.used_bytes for drive in tiers.drives)
         disk.chunks = sum(len(drive.files) for drive in tiers.drives)
         unwritten = sum(len(drive.unwritten) for drive in tiers.drives)
         filling = sum(len(claim.filling) for claim in claims)
         pinned = filling + len({chunk for claim in claims for chunk in claim.pinned.values()})
-        stats = CacheStats(ram, disk, self._search.missed, unwritten, pinned, filling)
+        stats = CacheStats(
+            ram=ram,
+            disk=disk,
+            missed_chunks=self._search.missed,
+            unwritten_chunks=unwritten,
+            pinned_chunks=pinned,
+            filling_chunks=filling,
+        )
         stats.resharded_chunks = self._fetch.built
         if remote:
-            stats.remote, stats.remote_up = remote.stats, remote.is_up
+            stats.remote = remote.stats
+            stats.remote_up = remote.is_up
             stats.unsent_chunks = remote.unsent_chunks
         return stats
 
@@ -196,8 +211,12 @@ class CacheMachine(Machine):
         if isinstance(request, wire.CacheReserve) and request.slot_bytes > self.tiers.arena.nbytes:
             error = TooLarge(f"the cache's RAM cannot hold one chunk of {request.slot_bytes} bytes")
             return self._reply(caller, request, error=Fault.of(error))
-        claim, is_first = Claim(caller, request, now, now + claims.ROOM_WAIT_S), not self._waiting
-        self._claims[request.client, request.number], self._waiting[claim] = claim, None
+        claim = Claim(
+            caller=caller, request=request, arrived=now, deadline=now + claims.ROOM_WAIT_S
+        )
+        is_first = not self._waiting
+        self._claims[request.client, request.number] = claim
+        self._waiting[claim] = None
         if isinstance(request, wire.CacheReserve):
             claim.prefix = names_of(request.shard, request.keys)
             if request.is_ram_only:
@@ -209,11 +228,13 @@ class CacheMachine(Machine):
             self._pursue(claim, now)
 
     def _pursue(self, claim: Claim, now: float) -> None:
-        request, tiers = claim.request, self.tiers
+        request = claim.request
+        tiers = self.tiers
         if isinstance(request, wire.CacheLookup) and not claim.is_searched:
             if not self._search.pursue(claim, request, now):
                 return
-            claim.is_searched, claim.deadline = True, now + claims.ROOM_WAIT_S
+            claim.is_searched = True
+            claim.deadline = now + claims.ROOM_WAIT_S
         # A page comes free when it has been stored or resharded, or read for a claim that is gone.
         room_comes = self._room.is_writing or self._fetch.building
         room_comes = room_comes or any(chunk.pins == 1 for chunk in tiers.reading.values())
@@ -241,7 +262,9 @@ class CacheMachine(Machine):
     def _reserve(
         self, claim: Claim, request: wire.CacheReserve, hurry: bool, now: float
     ) -> dict[str, Any] | None:
-        tiers, room, size = self.tiers, self._room, request.compressed_bytes
+        tiers = self.tiers
+        room = self._room
+        size = request.compressed_bytes
         if not (is_compressed := tiers.catalog.is_compressed(bytes.fromhex(request.shard), size)):
             size = request.slot_bytes
         for name in () if claim.cleared else claim.prefix[request.first + len(claim.pages) :]:

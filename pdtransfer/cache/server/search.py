@@ -19,12 +19,16 @@ _MOST_ASKED = 1 << 14  # keys in one question to the remote store
 
 class Search:
     def __init__(self, tiers: Tiers, remote: RemoteTier | None, room: Room) -> None:
-        self._tiers, self._catalog, self._remote, self._room = tiers, tiers.catalog, remote, room
+        self._tiers = tiers
+        self._catalog = tiers.catalog
+        self._remote = remote
+        self._room = room
         self.missed = 0
 
     def pursue(self, claim: Claim, request: wire.CacheLookup, now: float) -> bool:
         """Fill in what the claim wants. False while it waits for the remote store."""
-        tiers, first = self._tiers, request.first
+        tiers = self._tiers
+        first = request.first
         families = [self._catalog.family(bytes.fromhex(shard)) for shard in request.shards]
         family = families[0] if len(set(families)) == 1 else None
         is_shared = family is not None and not self._catalog.is_ram_only(family.id)
@@ -36,11 +40,13 @@ class Search:
         by_shard = [names_of(shard, request.keys) for shard in request.shards]
         rows = list(zip(*by_shard, strict=True))[first:]
         runs = [list(takewhile(tiers.__contains__, names[first:])) for names in by_shard]
-        claim.wanted, claim.recipes = [x for row in zip(*runs, strict=False) for x in row], {}
+        claim.wanted = [x for row in zip(*runs, strict=False) for x in row]
+        claim.recipes = {}
         rest = rows[len(claim.wanted) // (len(by_shard) or 1) :]
         if request.survey:
             held = [self._recipes(claim, row, bool(family)) is not None for row in rows]
-            claim.held, claim.wanted = list(compress(count(first), held)), []
+            claim.held = list(compress(count(first), held))
+            claim.wanted = []
             rest = [row for row, is_held in zip(rows, held, strict=True) if not is_held]
             rest.reverse()  # if the store cannot be asked about all, the longest hits count most
         elif family:
@@ -76,7 +82,8 @@ class Search:
         self, claim: Claim, row: Sequence[Name], may_build: bool
     ) -> dict[Name, Recipe] | None:
         """For those of one chunk's names that must be built. None if one cannot be had at all."""
-        here, there = self._tiers.__contains__, (claim.in_remote or set()).__contains__
+        here = self._tiers.__contains__
+        there = (claim.in_remote or set()).__contains__
         recipes = {}
         for name in row:
             if here(name):
@@ -110,7 +117,8 @@ class Search:
 
 def find_recipe(tiers: Tiers, name: Name, *places: Callable[[Name], bool]) -> Recipe | None:
     """From other shards' chunks in those places, of which the earlier are preferred."""
-    family, key = tiers.catalog.family(name), name[SHARD_BYTES:]
+    family = tiers.catalog.family(name)
+    key = name[SHARD_BYTES:]
     assert family is not None
     shards = [x for x in family.shards.values() if x.id + key not in tiers.resharded]
     available = tuple(shard for has in places for shard in shards if has(shard.id + key))

@@ -62,7 +62,9 @@ class CacheServer:
             )
         remote = StoreAddress.parse(config.pd_cache_remote) if config.pd_cache_remote else None
         seal = Seal.of(config, remote) if remote else None
-        self._config, self._host, self.boot = config, host, uuid.uuid4().hex
+        self._config = config
+        self._host = host
+        self.boot = uuid.uuid4().hex
         self._agent: Agent | None = None
         self.loop = Loop("cache", config, wire.decode)
         self._resources = self.loop.resources
@@ -84,7 +86,9 @@ class CacheServer:
                 started=time.time_ns(),
             )
             day_s = time.time() - time.monotonic()
-            self.machine = CacheMachine(self.boot, tiers, limits_of(config), day_s, is_gone)
+            self.machine = CacheMachine(
+                boot=self.boot, tiers=tiers, limits=limits_of(config), day_s=day_s, is_gone=is_gone
+            )
             self.machine.start(open_drives(self._drives), time.monotonic())
             performers = self._performers()
             if remote and seal:
@@ -163,7 +167,9 @@ class CacheServer:
 
     def _start_store(self, address: StoreAddress, seal: Seal) -> Callable[[object], None]:
         host = self._config.pd_advertised_host
-        self.store = StoreProcess(address, host, seal, self.boot, self.loop.call)
+        self.store = StoreProcess(
+            address=address, host=host, seal=seal, boot=self.boot, deliver=self.loop.call
+        )
         call = self._start_workers(1, self.store.call)
         self._resources.callback(self.store.close)
         return call
@@ -210,7 +216,13 @@ class CacheServer:
             return scan_host(address, nbytes, 1, [0], [nbytes])[0]
 
         ram = address_of(self._shared.memory)
-        memory = Memory(ram, allocate, ctypes.memmove, decompress_host, checksum)
+        memory = Memory(
+            ram=ram,
+            allocate=allocate,
+            copy=ctypes.memmove,
+            decompress=decompress_host,
+            checksum=checksum,
+        )
         result: object
         try:
             result = (

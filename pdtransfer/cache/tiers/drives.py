@@ -18,7 +18,8 @@ from pdtransfer.core.ledger import Chunk
 DISK_OVERHEAD_BYTES = HEADER_BYTES + 256
 REST_S = 5.0  # after a failed write; and an update that takes longer looks like a hang
 
-_WRITE_AT_ONCE_BYTES, _WRITE_AT_ONCE = 256 << 20, 64
+_WRITE_AT_ONCE_BYTES = 256 << 20
+_WRITE_AT_ONCE = 64
 _FULL_FOR_S = 60.0  # A drive counts as full for so long after a write has found it so.
 _RESERVED_BYTES = 64 << 20  # A file system may refuse a write while it shows so much to spare.
 
@@ -185,7 +186,8 @@ class Drive:
         return file
 
     def next_writes(self) -> list[File]:
-        files, nbytes = list[File](), 0
+        files = list[File]()
+        nbytes = 0
         for file in self.unwritten.values():
             if nbytes >= _WRITE_AT_ONCE_BYTES or len(files) >= _WRITE_AT_ONCE:
                 break

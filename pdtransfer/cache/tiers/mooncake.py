@@ -40,9 +40,13 @@ _HASHERS = 8  # Each computes a MAC at about 1.5 GB/s.
 _THREADED_BYTES = 1 << 20  # a smaller chunk is hashed sooner than it is handed to a thread
 _RECORD_BYTES = 64 << 10
 _BUFFER_STEP_BYTES = 1 << 20
-_TRIES, _PAUSE_S = 4, 0.02
+_TRIES = 4
+_PAUSE_S = 0.02
 # Mooncake's codes.
-_FULL, _TOO_LARGE, _BEING_WRITTEN, _ABSENT = -200, -600, -703, -704
+_FULL = -200
+_TOO_LARGE = -600
+_BEING_WRITTEN = -703
+_ABSENT = -704
 
 
 class _Place(NamedTuple):
@@ -65,8 +69,10 @@ class Store:
                 f"the remote tier cannot load Mooncake ({error}): pip install "
                 "'pdtransfer[mooncake]', and install the system's libibverbs1"
             ) from None
-        self._chunks, self._clears = mooncake.ReplicateConfig(), mooncake.ReplicateConfig()
-        self._chunks.replica_num, self._clears.with_hard_pin = address.replicas, True
+        self._chunks = mooncake.ReplicateConfig()
+        self._clears = mooncake.ReplicateConfig()
+        self._chunks.replica_num = address.replicas
+        self._clears.with_hard_pin = True
         self._store = mooncake.MooncakeDistributedStore()
         try:
             with socket.create_connection((address.host, address.port), _SETUP_S / 4) as probe:
@@ -138,7 +144,8 @@ class Store:
         root = self._seal.root
         keys = [f"{root}/cleared/{x}" for x in clears] + [f"{root}/shards/{x}" for x in shards]
         found = iter(zip(keys, self._read_records(keys), strict=True))
-        their_clears, their_shards = {}, {}
+        their_clears = {}
+        their_shards = {}
         for (name, ours), (key, theirs) in zip(clears.items(), found, strict=False):
             theirs = theirs if isinstance(theirs, int) else 0
             is_newer = ours > theirs and self._write_record(key, ours, self._clears)
@@ -276,7 +283,8 @@ def _columns(places: list[_Place]) -> tuple[list[str], list[list[int]], list[lis
 
 def main() -> None:
     """Answers (number, method, arguments) with (number, result), until the pipe closes."""
-    pipe, sending = Connection(int(sys.argv[1])), threading.Lock()
+    pipe = Connection(int(sys.argv[1]))
+    sending = threading.Lock()
 
     def answer(number: int, work: Callable[..., object], *arguments: Any) -> None:
         try:

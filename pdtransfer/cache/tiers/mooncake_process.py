@@ -38,12 +38,14 @@ class StoreProcess:
         """Waits for the first start, and raises if no later one could succeed either."""
         self._settings = address, host, seal, boot
         self._deliver = deliver
-        self._numbers, self._lock = itertools.count(1), threading.Lock()
+        self._numbers = itertools.count(1)
+        self._lock = threading.Lock()
         self._pending: dict[int, Done] = {}
         self._pipe: Connection | None = None  # while the child takes calls
         self._door: socket.socket | None = None
         self._trouble: PDError = PeerLost(f"no answer yet from the master at {address.master}")
-        self._was_tried, self._is_closed = threading.Event(), threading.Event()
+        self._was_tried = threading.Event()
+        self._is_closed = threading.Event()
         self._thread = threading.Thread(target=self._keep, name="pd-cache-store", daemon=True)
         self._thread.start()
         self._was_tried.wait(_FIRST_START_S)
@@ -54,7 +56,8 @@ class StoreProcess:
     def call(self, action: RemoteCall) -> None:
         """It may block while the child is busy, so it is not for the server's loop."""
         with self._lock:
-            number, pipe = next(self._numbers), self._pipe
+            number = next(self._numbers)
+            pipe = self._pipe
             if pipe is None:
                 return self._deliver(action.done, self._trouble)
             self._pending[number] = action.done
@@ -74,7 +77,8 @@ class StoreProcess:
                 self._run_child()
             self._was_tried.set()
             with self._lock:  # Only now that it is dead can it no longer touch their pages.
-                pending, self._pending = self._pending, {}
+                pending = self._pending
+                self._pending = {}
             for done in pending.values():
                 self._deliver(done, self._trouble)
             self._is_closed.wait(_RESTART_S)

@@ -38,9 +38,11 @@ _SLOWEST_BYTES_PER_S = 50e6
 _SYNC_EVERY_S = 0.4
 _REST_S = 1.0
 # One get and one put run at a time. Mooncake spreads each over its nodes, and more are slower.
-_GET_BYTES, _PUT_BYTES = 256 << 20, 64 << 20
+_GET_BYTES = 256 << 20
+_PUT_BYTES = 64 << 20
 _MOST_STUCK_CALLS = 32
-_KNOWN_S, _MOST_KNOWN = 30.0, 1 << 18
+_KNOWN_S = 30.0
+_MOST_KNOWN = 1 << 18
 
 
 class RemoteCall(NamedTuple):
@@ -82,9 +84,12 @@ class _Call:
 class RemoteTier:
     def __init__(self, tiers: Tiers, on_cleared: DropShards) -> None:
         """`on_cleared` is told the shards that another host has cleared."""
-        self._tiers, self._catalog, self._on_cleared = tiers, tiers.catalog, on_cleared
+        self._tiers = tiers
+        self._catalog = tiers.catalog
+        self._on_cleared = on_cleared
         self._epochs = tiers.epochs
-        self.stats, self.is_up = TierStats(), True
+        self.stats = TierStats()
+        self.is_up = True
         self.unsent: dict[Name, None] = {}
         self.published: Cleared = {}  # the clears that the store is known to hold
         self._known: OrderedDict[Name, _Seen] = OrderedDict()
@@ -224,7 +229,8 @@ class RemoteTier:
     def _go_down(self, reason: str, now: float) -> None:
         if self.is_up:
             log.warning("cache: the remote store gives misses until it is back: %s", reason)
-        self.is_up, self._sync_at = False, now + _REST_S
+        self.is_up = False
+        self._sync_at = now + _REST_S
         self.stats.errors += 1
         for chunk in [*self._to_get, *(x for call in self._running("get") for x in call.chunks)]:
             self._tiers.end_filling(chunk, None)
@@ -317,7 +323,8 @@ class RemoteTier:
 
 
 def _batch(chunks: Iterable[Chunk], most_bytes: int) -> list[Chunk]:
-    batch, nbytes = list[Chunk](), 0
+    batch = list[Chunk]()
+    nbytes = 0
     for chunk in islice(chunks, MOST_AT_ONCE):
         if batch and nbytes + chunk.page_bytes > most_bytes:
             break

@@ -71,11 +71,12 @@ def recipe_for(target: Shard, available: tuple[Shard, ...]) -> Recipe | None:
         if head not in places:
             return None
         shard, theirs = places[head]
-        source, last = sources.setdefault(shard, len(sources)), ranges[-1] if ranges else None
+        source = sources.setdefault(shard, len(sources))
+        last = ranges[-1] if ranges else None
         if last and (last.source, last.source_offset + last.nbytes) == (source, theirs):
             ranges[-1] = last._replace(nbytes=last.nbytes + nbytes)
         else:
-            ranges.append(Range(source, theirs, offset, nbytes))
+            ranges.append(Range(source=source, source_offset=theirs, offset=offset, nbytes=nbytes))
     return Recipe(tuple(sources), tuple(ranges), target)
 
 

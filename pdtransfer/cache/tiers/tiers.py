@@ -205,7 +205,7 @@ class Tiers:
         self.begin_reading(chunk)
         done = functools.partial(self._was_read, drive, chunk)
         label = self.catalog.label(chunk, drive.cleared)
-        self.out.append(ReadFile(drive.number, chunk, label, done))
+        self.out.append(ReadFile(drive=drive.number, chunk=chunk, label=label, done=done))
 
     def update_files(self, now: float) -> None:
         for drive in [x for x in self.drives if not (x.is_updating or x.is_quiet)]:

@@ -28,7 +28,9 @@ class _Stop(Enum):
 class Admission:
     def __init__(self, ledger: Ledger, pages: Pages, layout: Layout) -> None:
         """`pages` are the ledger's free ones."""
-        self._ledger, self._pages, self._layout = ledger, pages, layout
+        self._ledger = ledger
+        self._pages = pages
+        self._layout = layout
         self.reserved = 0  # pages promised to admitted requests, but not yet taken
         # Dicts keep their order, and drop a member in constant time.
         self.growing: dict[Inbound, None] = {}  # admitted already, so they go first
@@ -62,7 +64,8 @@ class Admission:
 
     def grant(self) -> list[tuple[Inbound, int]]:
         """Serve the line. Returns who was served, each with the index of its first new answer."""
-        served, blocked = [], False
+        served = []
+        blocked = False
         for line in (self.growing, self._queue):
             leaving = []
             for inbound in line:
@@ -77,7 +80,8 @@ class Admission:
                         continue  # waiting would not help it, so it holds nobody up
                     if blocked := need > self.available:
                         break
-                    inbound.admitted, inbound.reserved = True, need
+                    inbound.admitted = True
+                    inbound.reserved = need
                     self.reserved += need
                 stop = self._claim(inbound, may_take_free=not blocked)
                 if len(inbound.answers) > first:
@@ -114,13 +118,17 @@ class Admission:
 
     def _claim(self, inbound: Inbound, may_take_free: bool) -> _Stop | None:
         """Answer as many keys as there is room for. Returns why it must stay in line, if so."""
-        ledger, load, answers = self._ledger, inbound.load, inbound.answers
+        ledger = self._ledger
+        load = inbound.load
+        answers = inbound.answers
         room = min(self.available * may_take_free + inbound.reserved, self._pages.count)
         allowed = self._pages.total
         if load and not inbound.admitted:
             allowed = share(self._pages.total) - len(inbound.filling) - load.busy
         credit = self._credit(inbound)
-        limit, used, stop = min(room, allowed), 0, None
+        limit = min(room, allowed)
+        used = 0
+        stop = None
         missing: list[int] = []
         for index in range(len(answers), len(inbound.keys)):
             is_needed = not load or load.needs(inbound.chunk_end(index))
@@ -144,12 +152,18 @@ class Admission:
         # Pages are taken last, so that they cannot evict a chunk that this request found.
         if missing:
             chunks = [
-                Chunk(inbound.keys[i], self._room_for(inbound, i), inbound.tokens_in(i), {})
+                Chunk(
+                    key=inbound.keys[i],
+                    page_bytes=self._room_for(inbound, i),
+                    tokens=inbound.tokens_in(i),
+                    checksums={},
+                )
                 for i in missing
             ]
             ledger.reserve(chunks)
             for index, chunk in zip(missing, chunks, strict=True):
-                answers[index], inbound.filling[index] = chunk.page, chunk
+                answers[index] = chunk.page
+                inbound.filling[index] = chunk
             self._filling[inbound.sender] += len(missing)
         still_owed = max(inbound.total_chunks, len(inbound.keys)) - len(answers)
         kept = min(max(0, inbound.reserved - used), still_owed)

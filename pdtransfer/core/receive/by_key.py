@@ -20,7 +20,10 @@ from pdtransfer.model.layout import Layout
 
 class KeyedReads:
     def __init__(self, layout: Layout, requests: Requests, pin_s: float, out: list[Any]) -> None:
-        self._layout, self._requests, self._pin_s, self._out = layout, requests, pin_s, out
+        self._layout = layout
+        self._requests = requests
+        self._pin_s = pin_s
+        self._out = out
         self._ledger = requests.ledger
         self._pins: dict[str, deque[tuple[Chunk, float]]] = {}  # each with its deadline
         self._returned: deque[Chunk] = deque()
@@ -48,7 +51,9 @@ class KeyedReads:
             self._ledger.pin(chunk)
         runs = runs_of(self._layout, list(enumerate(chunks)), 0, 0) if chunks else []
         done = functools.partial(self._verified, chunks, whole_prompt, verified)
-        self._out.append(Unpack(None, runs, (), done) if chunks else Resolve(verified, 0))
+        self._out.append(
+            Unpack(tables=None, runs=runs, after=(), done=done) if chunks else Resolve(verified, 0)
+        )
         return chunks
 
     def end_empty(self) -> None:
@@ -96,7 +101,8 @@ class KeyedReads:
         error, good = (result, 0) if isinstance(result, PDError) else (None, len(chunks))
         if isinstance(result, list) and result:
             keys = [chunks[index].key for index in result]
-            error, good = ChecksumError(f"{keys} changed after they were packed"), result[0]
+            error = ChecksumError(f"{keys} changed after they were packed")
+            good = result[0]
             for index in result:
                 self._ledger.forget(chunks[index])
         for chunk in chunks:

@@ -49,14 +49,27 @@ class ReceiverMachine(Machine):
         source_refusal: SourceRefusal = lambda host, port: None,
     ) -> None:
         """`is_gone` is true only of a process that is known to have ended."""
-        self.welcome, self._metadata, self._limits = welcome, metadata, limits
-        self._layout, self._is_gone = welcome.layout, is_gone
+        self.welcome = welcome
+        self._metadata = metadata
+        self._limits = limits
+        self._layout = welcome.layout
+        self._is_gone = is_gone
         self._slice_bytes = self._layout.chunk_bytes + self._layout.state_chunk_bytes
-        self.out, self.tick_s = [], limits.tick_s
-        self.requests = Requests(self._layout, welcome.pages, limits, self.out, reuse)
+        self.out = []
+        self.tick_s = limits.tick_s
+        self.requests = Requests(
+            layout=self._layout, pages=welcome.pages, limits=limits, out=self.out, reuse=reuse
+        )
         self.by_key = KeyedReads(self._layout, self.requests, limits.progress_s, self.out)
         ranks = self._layout.ranks
-        self._pulls = Pulls(self.requests, ranks, address, limits, self.out, source_refusal)
+        self._pulls = Pulls(
+            requests=self.requests,
+            ranks=ranks,
+            address=address,
+            limits=limits,
+            out=self.out,
+            refusal=source_refusal,
+        )
         self.status = wire.StatusResponse()  # the engine's, for whoever pings
         self.sessions: dict[str, Session] = {}
         self._closed: PDError | None = None
@@ -106,7 +119,8 @@ class ReceiverMachine(Machine):
         self.requests.advance(now)
 
     def tick(self, now: float) -> None:
-        limits, is_gone = self._limits, self._is_gone
+        limits = self._limits
+        is_gone = self._is_gone
         for session in list(self.sessions.values()):
             silent_s = now - session.heard_at
             rank = session.layout.ranks.rank
@@ -141,10 +155,13 @@ class ReceiverMachine(Machine):
 
     def stats(self) -> Stats:
         self.by_key.collect()
-        requests, ledger, stats = self.requests, self.requests.ledger, self.requests.stats
+        requests = self.requests
+        ledger = self.requests.ledger
+        stats = self.requests.stats
         stats.available_pages = requests.admission.available
         stats.reserved_pages = requests.pages.count - stats.available_pages
-        stats.filling_pages, stats.quarantined_pages = ledger.filling, ledger.quarantined
+        stats.filling_pages = ledger.filling
+        stats.quarantined_pages = ledger.quarantined
         in_use = requests.pages.total - requests.pages.count
         stats.held_pages = in_use - ledger.filling - ledger.quarantined
         stats.waiting_requests = len(requests.admission)
@@ -158,7 +175,8 @@ class ReceiverMachine(Machine):
     # ---- messages
 
     def _hello(self, caller: Caller, message: wire.NixlInitRequest, now: float) -> None:
-        hello, welcome = message.pdtransfer, self.welcome
+        hello = message.pdtransfer
+        welcome = self.welcome
         try:
             self._greet(hello, now)
         except PDError as error:
@@ -169,7 +187,12 @@ class ReceiverMachine(Machine):
                 self._last_refusal = None
                 response = wire.NixlInitResponse(welcome.boot, self._metadata, welcome)
             else:
-                response = wire.NixlInitResponse(welcome.boot, b"", welcome, self._last_refusal)
+                response = wire.NixlInitResponse(
+                    remote_agent_name=welcome.boot,
+                    remote_meta_bytes=b"",
+                    pdtransfer=welcome,
+                    error=self._last_refusal,
+                )
         self._reply(caller, response)
 
     def _greet(self, hello: wire.Hello | None, now: float) -> None:
@@ -192,7 +215,12 @@ class ReceiverMachine(Machine):
                 raise PoolFull(f"the receiver is busy with {wire.MAX_SENDERS} other senders")
             del self.sessions[min(idle, key=lambda session: session.heard_at).boot]
         self.sessions[hello.boot] = Session(
-            hello.boot, hello.layout, plan, hello.process, now, hello.next_transfer
+            boot=hello.boot,
+            layout=hello.layout,
+            plan=plan,
+            process=hello.process,
+            heard_at=now,
+            first_transfer=hello.next_transfer,
         )
 
     def _alloc(self, caller: Caller, ask: wire.AllocRequest, now: float) -> None:
@@ -244,13 +272,13 @@ class ReceiverMachine(Machine):
             if requests.open_count >= self._limits.waiting_requests:
                 raise PoolFull("too many requests wait at the receiver: pd_max_waiting_requests")
             inbound = Inbound(
-                ask.req_id,
-                ask.origin,
-                ask.proxy,
-                ask.streamed,
-                self._layout.chunk_tokens,
-                ask.total_chunks,
-                ask.total_tokens,
+                req_id=ask.req_id,
+                origin=ask.origin,
+                proxy=ask.proxy,
+                streamed=ask.streamed,
+                chunk_tokens=self._layout.chunk_tokens,
+                total_chunks=ask.total_chunks,
+                total_tokens=ask.total_tokens,
                 started_at=now,
                 deadline=now + self._limits.progress_s,
                 sender=ask.origin or (session.boot if session.layout.ranks.world == 1 else ""),
@@ -286,7 +314,9 @@ class ReceiverMachine(Machine):
 
     def _learn(self, inbound: Inbound, ask: wire.AllocRequest, now: float) -> None:
         """Take in the keys that are new."""
-        size, known, end = inbound.chunk_tokens, len(inbound.keys), ask.first + len(ask.keys)
+        size = inbound.chunk_tokens
+        known = len(inbound.keys)
+        end = ask.first + len(ask.keys)
         if ask.first > known or end > wire.MAX_CHUNKS or not 0 < ask.last_chunk_toks <= size:
             raise ProtocolError("an AllocRequest skips chunks, or its sizes are impossible")
         full_chunks = end - inbound.state_chunks - 1
@@ -303,7 +333,8 @@ class ReceiverMachine(Machine):
             return  # a repeat, or what another rank has said
         inbound.keys += ask.keys[known - ask.first :]
         if end_token is not None:
-            inbound.end_token, inbound.total_chunks = end_token, end
+            inbound.end_token = end_token
+            inbound.total_chunks = end
         requests = self.requests
         requests.match_keys(inbound, now)
         chunks = max(inbound.total_chunks, end)
@@ -343,7 +374,8 @@ class ReceiverMachine(Machine):
         self._reply(caller, response)
 
     def _record(self, leg: IncomingLeg, commit: wire.CommitRequest, now: float) -> None:
-        inbound, slices = leg.inbound, leg.session.plan.slices
+        inbound = leg.inbound
+        slices = leg.session.plan.slices
         if (
             len(commit.checksums) != len(commit.slices)
             or any(len(row) != len(commit.chunks) for row in commit.checksums)
@@ -386,9 +418,15 @@ class ReceiverMachine(Machine):
     def _heartbeat(self, caller: Caller, beat: wire.Heartbeat, now: float) -> None:
         session = self._session(beat.sender, beat.receiver, now)
         if session is None:
-            return self._reply(caller, wire.HeartbeatResponse(beat.receiver, beat.beat, {}, STALE))
+            return self._reply(
+                caller,
+                wire.HeartbeatResponse(
+                    receiver=beat.receiver, beat=beat.beat, failed={}, error=STALE
+                ),
+            )
         if beat.beat > session.beat:
-            session.beat, session.next_transfer = beat.beat, beat.next_transfer
+            session.beat = beat.beat
+            session.next_transfer = beat.next_transfer
             session.live = frozenset(beat.live)
         failed = {}
         for leg in list(session.legs.values()):

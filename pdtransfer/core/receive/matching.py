@@ -52,7 +52,8 @@ def arrived(layout: Layout, ledger: Ledger, prompt: Prompt, start: int) -> Match
     size = layout.chunk_tokens
     if not layout.has_prefixes:
         return _arrived_whole(layout, ledger, prompt, start)
-    found, end = [], start
+    found = []
+    end = start
     for index in range(start // size, len(prompt) // size):
         chunk = ledger.chunks.get(prompt.key(index, size))
         if chunk is None:

@@ -42,8 +42,11 @@ class Pulls:
         refusal: SourceRefusal,
     ) -> None:
         self._refusal = refusal
-        self._requests, self._ranks, self._address = requests, ranks, address
-        self._limits, self._out = limits, out
+        self._requests = requests
+        self._ranks = ranks
+        self._address = address
+        self._limits = limits
+        self._out = out
         self._pulls: dict[int, _Pull] = {}
         self._next_number = 1
 
@@ -51,12 +54,19 @@ class Pulls:
         for source in sources:
             if refusal := self._refusal(*source):
                 return self._requests.abandon(load, refusal, now)
-        ranks, number = self._ranks, self._next_number
+        ranks = self._ranks
+        number = self._next_number
         self._next_number += 1
         message = wire.PullRequest(
-            load.req_id or "", number, ranks.rank, ranks.world, self._address
+            req_id=load.req_id or "",
+            load=number,
+            rank=ranks.rank,
+            world=ranks.world,
+            address=self._address,
         )
-        self._pulls[number] = pull = _Pull(load, message, sources, set(sources))
+        self._pulls[number] = pull = _Pull(
+            load=load, message=message, sources=sources, unanswered=set(sources)
+        )
         self._send(pull, now)
 
     def cancel(self, req_id: str, sources: list[Source]) -> None:
@@ -79,7 +89,8 @@ class Pulls:
             elif now >= pull.sent_at + self._limits.heartbeat_s:
                 if not pull.unanswered:
                     # A sender that fails or dies before it begins has no other way to tell us.
-                    pull.unanswered, pull.tries = set(pull.sources), 0
+                    pull.unanswered = set(pull.sources)
+                    pull.tries = 0
                 if pull.tries < _PULL_TRIES:
                     self._send(pull, now)
                     continue
@@ -87,7 +98,8 @@ class Pulls:
                 self._give_up(pull, PeerLost(f"the sender at {host}:{port} did not answer"), now)
 
     def _send(self, pull: _Pull, now: float) -> None:
-        pull.sent_at, pull.tries = now, pull.tries + 1
+        pull.sent_at = now
+        pull.tries = pull.tries + 1
         self._out.extend(Send(*source, pull.message) for source in sorted(pull.unanswered))
 
     def _give_up(self, pull: _Pull, error: PDError, now: float) -> None:

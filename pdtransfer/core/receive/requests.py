@@ -37,10 +37,13 @@ class Requests:
     def __init__(
         self, layout: Layout, pages: int, limits: Limits, out: list[Any], reuse: bool = True
     ) -> None:
-        self._layout, self._limits, self._out = layout, limits, out
+        self._layout = layout
+        self._limits = limits
+        self._out = out
         self.stats = Stats(total_pages=pages)
         ring = Ring(pages)
-        self.pages, self.ledger = ring.pages, Ledger(ring, reuse=reuse)
+        self.pages = ring.pages
+        self.ledger = Ledger(ring, reuse=reuse)
         self.admission = Admission(self.ledger, self.pages, layout)
         self.turnstile = Turnstile(out, limits.waiting_requests)
         self.by_id: dict[str, list[Inbound]] = {}  # open or complete, oldest first
@@ -82,7 +85,13 @@ class Requests:
 
     def answer(self, leg: IncomingLeg, caller: Caller, ask: AllocRequest) -> None:
         inbound = leg.inbound
-        response = AllocResponse([], [], ask.transfer, ask.first, self.notifies(leg))
+        response = AllocResponse(
+            already_sent_indexes=[],
+            remote_indexes=[],
+            transfer=ask.transfer,
+            first=ask.first,
+            notify=self.notifies(leg),
+        )
         for offset, page in enumerate(inbound.answers[ask.first : ask.first + len(ask.keys)]):
             if page == SKIP:
                 response.already_sent_indexes.append(offset)
@@ -308,8 +317,10 @@ class Requests:
     def _attach(self, load: Load, inbound: Inbound) -> None:
         if inbound.state is InboundState.COMPLETE:
             _remove(self._unread, inbound.last_key, inbound)
-        load.inbound, inbound.load = inbound, load
-        load.checked, load.total_tokens = len(inbound.keys), inbound.total_tokens
+        load.inbound = inbound
+        inbound.load = load
+        load.checked = len(inbound.keys)
+        load.total_tokens = inbound.total_tokens
         for index in list(inbound.pinned):
             self._hand_over(inbound, index)
         self.admission.offer(inbound)
@@ -329,7 +340,8 @@ class Requests:
         if load.busy:
             return
         self.end(inbound)
-        tokens, size = inbound.end_token or 0, inbound.chunk_tokens
+        tokens = inbound.end_token or 0
+        size = inbound.chunk_tokens
         if tokens > len(load.prompt):
             tokens = len(load.prompt) // size * size
         self._finish(load, max(tokens, load.start), now)
@@ -373,11 +385,14 @@ class Requests:
                     leg.ask = None
         for load in self._to_unpack:
             if load.ready:
-                chunks, load.ready = sorted(load.ready, key=lambda item: item[0]), []
+                chunks = sorted(load.ready, key=lambda item: item[0])
+                load.ready = []
                 runs = runs_of(self._layout, chunks, load.start, load.total_tokens)
                 done = functools.partial(self._unpacked, load, chunks)
                 # First, since the decoder waits for this and nobody waits for a commit's reply.
-                self._out.insert(0, Unpack(load.tables, runs, load.after, done))
+                self._out.insert(
+                    0, Unpack(tables=load.tables, runs=runs, after=load.after, done=done)
+                )
         self._to_unpack.clear()
 
     def tick(self, now: float) -> None:
@@ -443,7 +458,13 @@ class Requests:
 
 def refusal(ask: AllocRequest, fault: Fault) -> AllocResponse:
     # A page of -1 is how LMCache's own sender learns of a refusal.
-    return AllocResponse([], [-1], ask.transfer, ask.first, error=fault)
+    return AllocResponse(
+        already_sent_indexes=[],
+        remote_indexes=[-1],
+        transfer=ask.transfer,
+        first=ask.first,
+        error=fault,
+    )
 
 
 def _remove(table: dict[str, list[Any]], name: str, item: object) -> None:

@@ -11,7 +11,8 @@ class Tombstones(Generic[T]):
     """A dict whose entries expire, and of which only the newest `most` are kept."""
 
     def __init__(self, most: int, lifetime_s: float) -> None:
-        self._most, self._lifetime_s = most, lifetime_s
+        self._most = most
+        self._lifetime_s = lifetime_s
         self._entries: dict[str, tuple[T, float]] = {}
 
     def __len__(self) -> int:

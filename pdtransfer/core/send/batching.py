@@ -99,11 +99,14 @@ class Batcher:
         if leg.closed or not request.steps or request.steps[-1].freed:
             return numbers, start, end
         for number, piece in enumerate(peer.plan.slices):
-            cursor, limit = leg.launched[number], leg.packable(piece)
+            cursor = leg.launched[number]
+            limit = leg.packable(piece)
             if cursor >= limit or cursor > start:
                 continue
             if cursor < start:
-                numbers, start, end = [], cursor, limit
+                numbers = []
+                start = cursor
+                end = limit
             numbers.append(number)
             end = min(end, limit)
         return numbers, start, end
@@ -111,7 +114,8 @@ class Batcher:
     def _batch(
         self, leg: Leg, peer: Peer, numbers: list[int], chunks: list[int], now: float
     ) -> Batch:
-        request, layout = leg.request, self._layout
+        request = leg.request
+        layout = self._layout
         if request.in_place:
             pages = [request.pages[index] for index in chunks]
         else:
@@ -128,4 +132,13 @@ class Batcher:
             ]
         self._next_number += 1
         self.packing += len(chunks)
-        return Batch(self._next_number - 1, leg, peer, numbers, chunks, pages, runs, now)
+        return Batch(
+            number=self._next_number - 1,
+            leg=leg,
+            peer=peer,
+            slice_numbers=numbers,
+            chunks=chunks,
+            pages=pages,
+            runs=runs,
+            since=now,
+        )

@@ -62,14 +62,19 @@ class SenderMachine(Machine):
         compression: wire.Compression | None = None,
     ) -> None:
         assert hello.layout is not None
-        self._hello, self._layout, self._limits = hello, hello.layout, limits
+        self._hello = hello
+        self._layout = hello.layout
+        self._limits = limits
         self._refusal = refusal  # says why a receiver may not be dialled
         self._page_bytes = self._layout.page_bytes
         group = self._layout.groups[0]
         self._shape = [1, len(self._layout.layer_ids), self._layout.chunk_tokens, group.cell_bytes]
-        self.out, self.tick_s = [], limits.tick_s
+        self.out = []
+        self.tick_s = limits.tick_s
         self.space = KeySpace(self._layout)  # the latest receiver's, so that few are hashed twice
-        self.peers = Peers(hello, metadata, limits, self.out, compression)
+        self.peers = Peers(
+            hello=hello, metadata=metadata, limits=limits, out=self.out, compression=compression
+        )
         self.batcher = Batcher(self._layout, pages, batch_chunks, packing_chunks or pages)
         self.requests: dict[Outbound, None] = {}
         self.status = wire.StatusResponse()  # the engine's, for whoever pings
@@ -87,7 +92,8 @@ class SenderMachine(Machine):
     ) -> None:
         """A step whose new `tokens` have their KV in the engine's blocks."""
         assert request.prompt is not None
-        request.tables, request.chunks = tables, step.chunks
+        request.tables = tables
+        request.chunks = step.chunks
         try:
             request.prompt.extend(tokens)
             if not request.error:
@@ -111,7 +117,7 @@ class SenderMachine(Machine):
         request.addresses = addresses
         self._plan_legs(request, now)
         if len(addresses) > 1 and not request.streamed and self._total_chunks(request):
-            request.turn = Leg(request, 0, False, now)
+            request.turn = Leg(request=request, rank=0, notifies=False, started_at=now)
         self._touched[request] = None
         self._progress(request, now)
         for address in addresses:
@@ -159,7 +165,8 @@ class SenderMachine(Machine):
         self._touched[request] = None
         if request.is_over:
             return
-        request.end_token, request.is_whole = step.end_token, step.ends_prompt
+        request.end_token = step.end_token
+        request.is_whole = step.ends_prompt
         if request.state is OutboundState.NEW:
             self._begin(request, now)
         self._progress(request, now)
@@ -200,9 +207,18 @@ class SenderMachine(Machine):
         request = batch.leg.request
         batch.leg.batches[batch.number] = batch
         request.reading.append(batch)
-        events, request.events = request.events, []
+        events = request.events
+        request.events = []
         done = functools.partial(self._packed, batch)
-        self.out.append(Pack(request.tables, batch.runs, events, lambda: bool(request.error), done))
+        self.out.append(
+            Pack(
+                tables=request.tables,
+                runs=batch.runs,
+                after=events,
+                is_revoked=lambda: bool(request.error),
+                done=done,
+            )
+        )
 
     def _packed(self, batch: Batch, result: Packed | PDError, now: float) -> None:
         leg = batch.leg
@@ -218,14 +234,16 @@ class SenderMachine(Machine):
             return
         self._next_state(batch, BatchState.WRITING, now)
         batch.note(result)
-        welcome, ranges = batch.peer.welcome, batch.ranges(self._page_bytes, result.lengths)
+        welcome = batch.peer.welcome
+        ranges = batch.ranges(self._page_bytes, result.lengths)
         self._writing[batch] = nbytes = sum(length for _, _, length in ranges)
         self.peers.write_began(batch.peer, nbytes, now)
         done = functools.partial(self._written, batch)
-        self.out.append(Write(welcome.boot, welcome.device, ranges, done))
+        self.out.append(Write(peer=welcome.boot, device=welcome.device, ranges=ranges, done=done))
 
     def _written(self, batch: Batch, result: int | PDError, now: float) -> None:
-        leg, peer = batch.leg, batch.peer
+        leg = batch.leg
+        peer = batch.peer
         if isinstance(result, DeadlineExceeded):
             self._stats.expired_quarantine_pages += len(batch.pages)
         if isinstance(result, PDError):
@@ -327,7 +345,8 @@ class SenderMachine(Machine):
         elif isinstance(message, wire.TurnResponse):
             if not isinstance(asking, wire.TurnRequest):
                 return
-            leg.asking, leg.asked_all = None, True
+            leg.asking = None
+            leg.asked_all = True
         elif isinstance(asking, wire.AllocRequest) and asking.first == message.first:
             answers = _read_answers(message, len(asking.keys), peer.welcome.pages)
             if answers is None:
@@ -383,7 +402,8 @@ class SenderMachine(Machine):
     def advance(self, now: float) -> None:
         while True:
             while self._touched:
-                touched, self._touched = self._touched, {}
+                touched = self._touched
+                self._touched = {}
                 for request in touched:
                     self._drive(request, now)
             for leg, batch in self.batcher.take(now) if self.batcher else ():
@@ -412,7 +432,8 @@ class SenderMachine(Machine):
         self._held.tick()
 
     def stats(self) -> Stats:
-        stats, pages = self._stats, self.batcher.pages
+        stats = self._stats
+        pages = self.batcher.pages
         stats.available_pages = pages.count
         stats.quarantined_pages = sum(len(each.pages) for each in self._writing if each.leg.closed)
         stats.filling_pages = pages.total - pages.count - stats.quarantined_pages
@@ -433,7 +454,8 @@ class SenderMachine(Machine):
                     self._commit(batch)
 
     def _overdue(self, request: Outbound, now: float) -> PDError | None:
-        limits, deadline = self._limits, request.deadline
+        limits = self._limits
+        deadline = request.deadline
         for leg in self._legs(request):
             if leg.closed:
                 continue
@@ -515,7 +537,8 @@ class SenderMachine(Machine):
 
     def _adapt(self, leg: Leg, peer: Peer) -> None:
         """Keys are made under the receiver's name for the model, and slices by its layout."""
-        request, self.space = leg.request, peer.space
+        request = leg.request
+        self.space = peer.space
         if request.prompt is not None:
             leg.prompt = request.prompt = request.prompt.in_space(peer.space)
         first_of_state = self._layout.chunks(request.total_tokens)
@@ -531,7 +554,9 @@ class SenderMachine(Machine):
             self.peers.send(peer, self._alloc_request(leg, peer, [], last=False))
 
     def _drive_leg(self, leg: Leg, peer: Peer, now: float) -> None:
-        request, first, slices = leg.request, len(leg.answers), peer.plan.slices
+        request = leg.request
+        first = len(leg.answers)
+        slices = peer.plan.slices
         leg.key_new_chunks(peer.welcome.layout)
         if not leg.asked_all and leg.asking is None and (request.is_whole or first < len(leg.keys)):
             keys = leg.keys[first : first + (_STREAMED_KEYS if request.streamed else wire.MAX_KEYS)]
@@ -549,37 +574,46 @@ class SenderMachine(Machine):
     def _alloc_request(
         self, leg: Leg, peer: Peer, keys: list[str], *, last: bool
     ) -> wire.AllocRequest:
-        request, first, size = leg.request, len(leg.answers), self._layout.chunk_tokens
+        request = leg.request
+        first = len(leg.answers)
+        size = self._layout.chunk_tokens
         chunks = self._total_chunks(request)
         return wire.AllocRequest(
-            keys,
-            1,
-            self._shape,
-            self._layout.groups[0].dtype,
-            (request.end_token - 1) % size + 1 if last else size,
-            request.spec.req_id,
-            last,
-            chunks and chunks + peer.welcome.layout.state_chunks,
-            self._hello.boot,
-            peer.welcome.boot,
-            leg.transfer,
-            first,
-            request.total_tokens,
-            request.streamed,
-            request.spec.engine_id,
-            "{}:{}".format(*request.proxy) if request.proxy else "",
-            self._limits.allocation_s,
+            keys=keys,
+            fmt=1,
+            shape=self._shape,
+            dtype=self._layout.groups[0].dtype,
+            last_chunk_toks=(request.end_token - 1) % size + 1 if last else size,
+            req_id=request.spec.req_id,
+            is_last_batch=last,
+            total_chunks=chunks and chunks + peer.welcome.layout.state_chunks,
+            sender=self._hello.boot,
+            receiver=peer.welcome.boot,
+            transfer=leg.transfer,
+            first=first,
+            total_tokens=request.total_tokens,
+            streamed=request.streamed,
+            origin=request.spec.engine_id,
+            proxy="{}:{}".format(*request.proxy) if request.proxy else "",
+            timeout_s=self._limits.allocation_s,
         )
 
     def _plan_legs(self, request: Outbound, now: float) -> None:
-        ranks, world = self._layout.ranks, len(request.addresses)
+        ranks = self._layout.ranks
+        world = len(request.addresses)
         request.legs = [
-            Leg(request, rank, sharding.notifier(ranks, rank, world) == ranks.rank, now)
+            Leg(
+                request=request,
+                rank=rank,
+                notifies=sharding.notifier(ranks, rank, world) == ranks.rank,
+                started_at=now,
+            )
             for rank in range(world)
         ]
 
     def _wrong_rank(self, leg: Leg, peer: Peer) -> IncompatiblePeer | None:
-        ranks, world = peer.welcome.layout.ranks, len(leg.request.addresses)
+        ranks = peer.welcome.layout.ranks
+        world = len(leg.request.addresses)
         if (ranks.rank, ranks.world) == (leg.rank, world):
             return None
         return IncompatiblePeer(
@@ -592,7 +626,7 @@ class SenderMachine(Machine):
         self._close(leg, fault)
         if request.state is OutboundState.SENDING:
             OUTBOUND.move(request, OutboundState.CONNECTING)
-        fresh = Leg(request, leg.rank, leg.notifies, now)
+        fresh = Leg(request=request, rank=leg.rank, notifies=leg.notifies, started_at=now)
         if leg is request.turn:
             request.turn = fresh
         else:
@@ -602,7 +636,8 @@ class SenderMachine(Machine):
     def _close(self, leg: Leg, fault: Fault | None) -> None:
         if leg.closed:
             return
-        leg.closed, leg.asking = True, None
+        leg.closed = True
+        leg.asking = None
         self.batcher.withdraw(leg)
         if leg.peer is not None:
             if fault:
@@ -620,7 +655,8 @@ class SenderMachine(Machine):
         """Tell the proxy how one receiver rank's share ended."""
         if not leg.notifies or leg.reported:
             return
-        leg.reported, request = True, leg.request
+        leg.reported = True
+        request = leg.request
         if request.proxy is None:
             return
         for rank in range(leg.rank, leg.rank + 1 + request.idle_ranks):
@@ -633,7 +669,8 @@ class SenderMachine(Machine):
             self.out.append(Push(*request.proxy, message))
 
     def _ask(self, leg: Leg, peer: Peer, message: wire.Message, now: float) -> None:
-        leg.asking, leg.asked_at = message, now
+        leg.asking = message
+        leg.asked_at = now
         self.peers.send(peer, message)
 
     def _commit(self, batch: Batch) -> None:
@@ -668,7 +705,8 @@ def _tightest_fit(welcomes: list[wire.Welcome], chunks: int) -> tuple[int, int]:
 
 def _read_answers(response: wire.AllocResponse, asked: int, pages: int) -> list[int] | None:
     """A page or SKIP for each key that is answered, or None if the answer cannot be right."""
-    skipped, granted = set(response.already_sent_indexes), response.remote_indexes
+    skipped = set(response.already_sent_indexes)
+    granted = response.remote_indexes
     count = len(skipped) + len(granted)
     if not min(1, asked) <= count <= asked or any(not 0 <= page < pages for page in granted):
         return None

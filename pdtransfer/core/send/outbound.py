@@ -124,7 +124,8 @@ class Leg:
 
     def key_new_chunks(self, layout: Layout) -> None:
         """`layout` is its receiver's."""
-        request, known = self.request, len(self.keys)
+        request = self.request
+        known = len(self.keys)
         if self.prompt is None:
             self.keys = request.keys
             return
@@ -174,7 +175,8 @@ class Batch:
 
     def ranges(self, our_page_bytes: int, lengths: list[list[int]]) -> list[Range]:
         """What its write copies, page by page."""
-        welcome, answers = self.peer.welcome, self.leg.answers
+        welcome = self.peer.welcome
+        answers = self.leg.answers
         return [
             (
                 page * our_page_bytes + run.piece.source.offset,

@@ -18,7 +18,8 @@ from pdtransfer.model.keys import KeySpace
 from pdtransfer.model.layout import Layout
 
 # Writes count as stalled when they have taken so long, plus their time at so slow a rate.
-STALL_S, _SLOWEST_BYTES_PER_S = 3.0, 12.5e6
+STALL_S = 3.0
+_SLOWEST_BYTES_PER_S = 12.5e6
 
 
 class Peers:
@@ -31,8 +32,12 @@ class Peers:
         compression: wire.Compression | None,
     ) -> None:
         assert hello.layout is not None
-        self._hello, self._layout, self._limits, self._out = hello, hello.layout, limits, out
-        self._metadata, self._compression = metadata, compression
+        self._hello = hello
+        self._layout = hello.layout
+        self._limits = limits
+        self._out = out
+        self._metadata = metadata
+        self._compression = compression
         self.by_boot: dict[str, Peer] = {}
         self.by_address: dict[Address, Peer] = {}
         self.greeting: dict[Address, float] = {}  # handshakes under way, and when last sent
@@ -63,9 +68,19 @@ class Peers:
         if peer is None:
             space = KeySpace(self._layout, welcome.layout)
             choice = CompressionChoice(self._compression, welcome.compression)
-            peer = Peer(welcome, plan, space, address, now, now, choice)
+            peer = Peer(
+                welcome=welcome,
+                plan=plan,
+                space=space,
+                address=address,
+                heard_at=now,
+                beat_at=now,
+                compression=choice,
+            )
             self.by_boot[welcome.boot] = peer
-        peer.address, peer.heard_at, peer.replaced = address, now, False
+        peer.address = address
+        peer.heard_at = now
+        peer.replaced = False
         peer.first_beat = self._next_beat
         self.by_address[address] = peer
         return peer
@@ -88,7 +103,9 @@ class Peers:
     def begin(self, leg: Leg, peer: Peer, now: float) -> None:
         if not peer.live and not peer.owed_beat:
             peer.beat_at = now
-        leg.peer, leg.transfer, leg.started_at = peer, self._next_transfer, now
+        leg.peer = peer
+        leg.transfer = self._next_transfer
+        leg.started_at = now
         self._next_transfer += 1
         peer.live[leg.transfer] = self.legs[leg.transfer] = leg
 
@@ -109,11 +126,13 @@ class Peers:
         peer.unwritten_bytes += nbytes
 
     def write_ended(self, peer: Peer, nbytes: int, now: float) -> None:
-        peer.unwritten_bytes, peer.wrote_at = peer.unwritten_bytes - nbytes, now
+        peer.unwritten_bytes = peer.unwritten_bytes - nbytes
+        peer.wrote_at = now
 
     def why_stalled(self, peer: Peer, now: float) -> TransferFailed | None:
         """A firewall lets a write hang, while the peer's own ports go on answering."""
-        waited_s, usual_s = now - peer.wrote_at, peer.unwritten_bytes / _SLOWEST_BYTES_PER_S
+        waited_s = now - peer.wrote_at
+        usual_s = peer.unwritten_bytes / _SLOWEST_BYTES_PER_S
         if not peer.unwritten_bytes or waited_s < STALL_S + min(usual_s, self._limits.lease_s):
             return None
         return TransferFailed(

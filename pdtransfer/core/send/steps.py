@@ -11,7 +11,8 @@ from pdtransfer.stats import Stats
 
 def settle(request: Outbound, out: list[Any], stats: Stats, now: float) -> int:
     """End the Futures of the steps that are over. Returns how many have freed their blocks now."""
-    error, freed = request.error, 0
+    error = request.error
+    freed = 0
     for step in request.steps:
         if not (request.is_over or _all_launched(request, step)):
             continue
@@ -27,7 +28,8 @@ def settle(request: Outbound, out: list[Any], stats: Stats, now: float) -> int:
     request.steps = [step for step in request.steps if not (step.freed and step.ended)]
     if not request.steps and request.is_over:
         # Cycles would be left to the garbage collector, whose full passes stop the engine.
-        request.legs, request.turn = [], None
+        request.legs = []
+        request.turn = None
     return freed
 
 

@@ -262,7 +262,8 @@ class PDBackend(compat.Backend):
         return chunks + [None] * (len(keys) - len(chunks))
 
     def _local_copy(self, chunk: ChunkObject) -> Any:
-        meta, nbytes = chunk.meta, chunk.get_size()
+        meta = chunk.meta
+        nbytes = chunk.get_size()
         copy = self._local.allocate(meta.shapes, meta.dtypes, meta.fmt, busy_loop=False)
         if copy is not None:
             copy.raw_data[:nbytes].copy_(chunk.raw_data[:nbytes])

@@ -31,9 +31,12 @@ class Inbox:
         """`form` says what a chunk of so many tokens looks like. Without `reuse`, a chunk is
         forgotten once the requests that brought it have read it."""
         self.runtime = Receiving(config, layout, device, reuse=reuse)
-        self._loop, self._by_key = self.runtime.loop, self.runtime.machine.by_key
-        self._form, self._token_bytes = form, layout.token_bytes
-        self._views, self._wrapping = Views(self.runtime.pool), threading.Lock()
+        self._loop = self.runtime.loop
+        self._by_key = self.runtime.machine.by_key
+        self._form = form
+        self._token_bytes = layout.token_bytes
+        self._views = Views(self.runtime.pool)
+        self._wrapping = threading.Lock()
 
     def count(self, keys: Sequence[str], pin: bool) -> int:
         """How many leading keys are readable."""

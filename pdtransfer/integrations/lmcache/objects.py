@@ -39,7 +39,8 @@ class ChunkObject(TensorMemoryObj):
             shapes[0], dtypes[0], page, memory.nbytes, 1, fmt=fmt, shapes=shapes, dtypes=dtypes
         )
         super().__init__(memory, metadata, _Freer)
-        self._view, self.on_free = view, on_free
+        self._view = view
+        self.on_free = on_free
 
     @property
     def tensor(self) -> torch.Tensor | None:
@@ -52,7 +53,8 @@ class _Freer:
 
     @staticmethod
     def free(chunk: ChunkObject, allocator_type: str | None = None) -> None:
-        on_free, chunk.on_free = chunk.on_free, None
+        on_free = chunk.on_free
+        chunk.on_free = None
         chunk.invalidate()
         if on_free:
             on_free()
@@ -69,11 +71,12 @@ class Views:
         known = self._pages.get(page)
         if known is None or known[0] != form:
             # With MLA, LMCache broadcasts this memory to ranks that expect just the chunk's bytes.
-            memory, view = self._pool.tensor[page, : form.nbytes], None
+            memory = self._pool.tensor[page, : form.nbytes]
+            view = None
             if len(form.shapes) == 1:
                 view = memory.view(form.dtypes[0]).view(form.shapes[0])
             known = self._pages[page] = form, memory, view
-        return ChunkObject(known[1], form, page, known[2], on_free)
+        return ChunkObject(memory=known[1], form=form, page=page, view=known[2], on_free=on_free)
 
     def clear(self) -> None:
         self._pages.clear()

@@ -40,7 +40,8 @@ class Outbox:
         pages = runtime.machine.batcher.pages
         self.staging = Staging(runtime.pool, pages, config.pd_allocation_timeout_sec)
         self._alone = alone
-        self._chunk_bytes, self._token_bytes = layout.chunk_bytes, layout.token_bytes
+        self._chunk_bytes = layout.chunk_bytes
+        self._token_bytes = layout.token_bytes
 
     def put(self, disagg_spec: Any, keys: Sequence[str], chunks: Sequence[Any]) -> SendFuture:
         """Send one prefill step's chunks. The current stream must follow their packing."""
@@ -81,7 +82,8 @@ class Outbox:
 
     def _so_far(self, disagg_spec: Any, is_last: bool) -> _Sent:
         fields: list[Any] = [getattr(disagg_spec, name, None) for name in _SPEC_FIELDS]
-        spec, runtime = TransferSpec(*fields), self.runtime
+        spec = TransferSpec(*fields)
+        runtime = self.runtime
         total_chunks = getattr(disagg_spec, "total_chunks", 0) or 0
         name = spec.identity, total_chunks
         sent: _Sent | None = runtime.recall(name)
@@ -110,7 +112,8 @@ class Outbox:
     ) -> SendFuture:
         """Takes over one reference to each chunk."""
         runtime = self.runtime
-        keys, chunks = [key for key, _ in ready], [chunk for _, chunk in ready]
+        keys = [key for key, _ in ready]
+        chunks = [chunk for _, chunk in ready]
         sent.keys.update(keys)
         sent.nbytes += sum(chunk.get_size() for chunk in chunks)
         step = runtime.new_step(sent.nbytes // self._token_bytes, is_last, runtime.layer_groups)

@@ -96,7 +96,12 @@ def describe(settings: PDConfig, metadata: Any, *, alone: bool) -> Layout:
         block_size=settings.chunk_size,
     )
     model = f"{metadata.model_name} under LMCache, world size {world}"
-    layout = Layout(model, settings.chunk_size, (group,), Ranks(pp_rank=rank, pp_size=world))
+    layout = Layout(
+        model=model,
+        chunk_tokens=settings.chunk_size,
+        groups=(group,),
+        ranks=Ranks(pp_rank=rank, pp_size=world),
+    )
     if identity := Identity.of(metadata):
         layout = structs.replace(layout, fingerprint=fingerprint_of(layout, identity))
     elif settings.pd_model_id:

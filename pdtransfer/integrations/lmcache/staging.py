@@ -19,7 +19,8 @@ class Staging:
 
     def __init__(self, pool: Pool, pages: Pages, timeout_s: float) -> None:
         """`pages` are the pool's free ones, of which a sender in place takes none itself."""
-        self._pool, self._timeout_s = pool, timeout_s
+        self._pool = pool
+        self._timeout_s = timeout_s
         self._views = Views(pool)
         self._pages = pages
         self._changed = threading.Condition()
@@ -41,7 +42,8 @@ class Staging:
 
     def copy_in(self, source: Any) -> ChunkObject:
         """A copy in the pool, made on the current stream."""
-        meta, nbytes = source.meta, source.get_size()
+        meta = source.meta
+        nbytes = source.get_size()
         form = Form(meta.shapes or [meta.shape], meta.dtypes or [meta.dtype], meta.fmt)
         chunk = self._take(form, keep=0)
         if chunk is None:

@@ -21,7 +21,8 @@ from pdtransfer.errors import ConfigError
 
 log = logging.getLogger("pdtransfer.vllm")
 
-_OLDEST, _NEWEST = (0, 32), (0, 36)
+_OLDEST = (0, 32)
+_NEWEST = (0, 36)
 _SUPPORTED = "vLLM {}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
 _VERSION = tuple(map(int, re.findall(r"\d+", vllm.__version__)[:2]))
 _IS_SUPPORTED = _OLDEST <= _VERSION <= _NEWEST

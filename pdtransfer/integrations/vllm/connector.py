@@ -50,7 +50,8 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
         _log_through_vllm()
         compat.warn_if_untested()
         support.check(vllm_config, kv_cache_config)
-        self._vllm, self._kv_cache = vllm_config, kv_cache_config
+        self._vllm = vllm_config
+        self._kv_cache = kv_cache_config
         self._config = load_config(vllm_config)
         support.check_transfer(vllm_config.kv_transfer_config, self._config)
         if uses_cache(self._config):
@@ -135,10 +136,21 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
 
     @compat.starting()
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        config, tp, pp = self._config, get_tp_group(), get_pp_group()
-        ranks = Ranks(tp.rank_in_group, tp.world_size, pp.rank_in_group, pp.world_size)
+        config = self._config
+        tp = get_tp_group()
+        pp = get_pp_group()
+        ranks = Ranks(
+            tp_rank=tp.rank_in_group,
+            tp_size=tp.world_size,
+            pp_rank=pp.rank_in_group,
+            pp_size=pp.world_size,
+        )
         tensors = KVTensors(
-            self._vllm, self._kv_cache, kv_caches, ranks, current_platform.is_cuda()
+            vllm=self._vllm,
+            cache=self._kv_cache,
+            tensors=kv_caches,
+            ranks=ranks,
+            plain_pages=current_platform.is_cuda(),
         )
         if hooks.loaded is None:
             hooks.install()  # If vLLM lacks something that the plugin needs, this names it.
@@ -156,7 +168,13 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
         self._loaded.make_room()
         # Who turns prefix caching off wants no KV reused, so the pool keeps none either.
         reuse = self._vllm.cache_config.enable_prefix_caching
-        peers = PeerAccess(config, tensors, self._loaded, self._identity.facts, reuse)
+        peers = PeerAccess(
+            config=config,
+            tensors=tensors,
+            loaded=self._loaded,
+            facts=self._identity.facts,
+            reuse=reuse,
+        )
         self.worker = Worker(peers, tensors)
         self._loaded.listeners.append(self._weights_changed)
         log.info("rank %d of %r listens at %s", ranks.rank, tensors.model, peers.ports)
@@ -172,7 +190,13 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
     def bind_connector_metadata(self, connector_metadata: Orders) -> None:
         super().bind_connector_metadata(connector_metadata)
         if address := connector_metadata.cache_address:
-            access = CacheAccess(self._config, self._tensors, self._loaded, self._identity, address)
+            access = CacheAccess(
+                config=self._config,
+                tensors=self._tensors,
+                loaded=self._loaded,
+                identity=self._identity,
+                address=address,
+            )
             self.worker.accesses[CACHE] = access
         if connector_metadata.question:
             self._question = connector_metadata.question
@@ -257,7 +281,8 @@ compat.check_interface(PDTransferConnector)
 
 def _log_through_vllm() -> None:
     """vLLM sets up only its own logger, so ours would have no time, no level and no INFO."""
-    ours, theirs = logging.getLogger("pdtransfer"), logging.getLogger("vllm")
+    ours = logging.getLogger("pdtransfer")
+    theirs = logging.getLogger("vllm")
     if not ours.hasHandlers():
         ours.handlers = list(theirs.handlers)
         ours.setLevel(theirs.level)

@@ -83,7 +83,8 @@ class _Latest(Collector):
         merged: dict[str, Metric] = {}
         for labels, data in list(self.caches.items()):
             for family in msgspec.convert(data, CacheFigures).families():
-                samples, family.samples = family.samples, []
+                samples = family.samples
+                family.samples = []
                 merged.setdefault(family.name, family).samples.extend(
                     sample._replace(labels=dict(labels) | sample.labels) for sample in samples
                 )

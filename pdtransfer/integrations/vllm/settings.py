@@ -37,7 +37,8 @@ def read_config(transfer: KVTransferConfig) -> PDConfig:
 
 def load_config(vllm: VllmConfig) -> PDConfig:
     """`read_config`, adapted to the engine's parallelism."""
-    config, parallel = read_config(vllm.kv_transfer_config), vllm.parallel_config
+    config = read_config(vllm.kv_transfer_config)
+    parallel = vllm.parallel_config
     changes: dict[str, Any] = {}
     # Data-parallel ranks read one file, and may share a host.
     offset = parallel.data_parallel_index * parallel.world_size
@@ -47,7 +48,8 @@ def load_config(vllm: VllmConfig) -> PDConfig:
     changes["use_layerwise"] = config.use_layerwise and not parallel.use_ubatching
     if config.local_disk and is_data_parallel(vllm):
         # Each has a cache server of its own, and a server locks its folder.
-        ours, listed = f"dp{parallel.data_parallel_index}", config.local_disk
+        ours = f"dp{parallel.data_parallel_index}"
+        listed = config.local_disk
         folders = [listed] if os.path.isdir(listed) else listed.split(",")
         changes["local_disk"] = [os.path.join(folder, ours) for folder in folders]
     return replace(config, **changes)

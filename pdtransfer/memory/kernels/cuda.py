@@ -50,7 +50,9 @@ class _Event:
     __slots__ = ("_free", "_index", "handle")
 
     def __init__(self, library: Library, index: int, handle: c_void_p) -> None:
-        self._free, self._index, self.handle = library.quick.pdt_event_free, index, handle
+        self._free = library.quick.pdt_event_free
+        self._index = index
+        self.handle = handle
 
     def __del__(self) -> None:
         self._free(self._index, self.handle)
@@ -63,7 +65,8 @@ class _CudaJob(Job):
         self, stream: _NativeStream, handle: c_void_p, count: int, results: int, uses: object
     ) -> None:
         super().__init__(None, count)
-        self._stream, self._handle = stream, handle
+        self._stream = stream
+        self._handle = handle
         self._buffer = (c_uint64 * results)()
         self._uses = uses  # the memory that the kernel touches
 
@@ -75,7 +78,8 @@ class _CudaJob(Job):
                 return False
             if status:
                 raise library.error(status)
-            self._sums, self._uses = self._buffer[:], None
+            self._sums = self._buffer[:]
+            self._uses = None
         return True
 
     def wait(self, fd: int, timeout_s: float) -> None:
@@ -119,18 +123,21 @@ class CudaBackend(Backend):
     def _launch(
         self, function: str, call: bytes, pool: Pool, count: int, results: int, kv: object
     ) -> Job:
-        running, handle, uses = self._running, c_void_p(), (kv, pool.tensor)
+        running = self._running
+        handle = c_void_p()
+        uses = (kv, pool.tensor)
         while running and _over(running[0]):
             running.popleft()
         view = self._quick if len(running) < _DEEP_QUEUE else self._library.slow
         if status := getattr(view, function)(self._handle, call, pool.on_host, byref(handle)):
             raise self._library.error(status)
-        job = _CudaJob(self._stream, handle, count, results, uses)
+        job = _CudaJob(stream=self._stream, handle=handle, count=count, results=results, uses=uses)
         running.append(job)
         return job
 
     def record_event(self) -> object:
-        handle, torch_stream = c_void_p(), _current_stream(self._index)
+        handle = c_void_p()
+        torch_stream = _current_stream(self._index)
         if status := self._quick.pdt_stream_record_event(self._handle, torch_stream, byref(handle)):
             raise self._library.error(status)
         return _Event(self._library, self._index, handle)

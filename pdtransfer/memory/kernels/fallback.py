@@ -26,7 +26,9 @@ class _TorchJob(Job):
         self, event: torch.cuda.Event, result: torch.Tensor, count: int, uses: object
     ) -> None:
         super().__init__(None, count)
-        self._event, self._result, self._uses = event, result, uses
+        self._event = event
+        self._result = result
+        self._uses = uses
 
     def done(self) -> bool:
         if self._sums is None:
@@ -35,7 +37,8 @@ class _TorchJob(Job):
                     return False
             except RuntimeError as error:
                 raise TransferFailed(f"a copy on the GPU failed: {error}") from error
-            self._sums, self._uses = reference.unsigned(self._result), None
+            self._sums = reference.unsigned(self._result)
+            self._uses = None
         return True
 
     def wait(self, fd: int, timeout_s: float) -> None:
@@ -71,7 +74,8 @@ class TorchBackend(Backend):
         call = encode_scan(pool.address, pool.page_bytes, pool.pages, pages, lengths)
         if status := self._library.quick.pdt_check_scan(call):
             raise self._library.error(status)
-        memory, count = pool.tensor, len(pages)
+        memory = pool.tensor
+        count = len(pages)
         return self._run(
             lambda: reference.scan(memory, pages, lengths, self._device), count, memory
         )

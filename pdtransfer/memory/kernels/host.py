@@ -26,7 +26,9 @@ class HostBackend(Backend):
 
     def copy(self, copy: Copy) -> Job:
         call = copy.encode(copy.pool.address)
-        count, region, library = len(copy.chunks), copy.region, self._library
+        count = len(copy.chunks)
+        region = copy.region
+        library = self._library
         tokens = min(count * copy.chunk_tokens, copy.end_token)
         nbytes = tokens * region.layers * region.heads * copy.kv.cell_bytes
         view = library.quick if nbytes <= KEEP_GIL_BYTES else library.slow
@@ -44,11 +46,13 @@ def checksum_bytes(buffer: Any) -> int:
     if isinstance(buffer, torch.Tensor):
         if not buffer.is_cpu or not buffer.is_contiguous():
             raise UsageError("checksum_bytes needs a contiguous tensor in host memory")
-        address, nbytes = buffer.data_ptr(), buffer.nbytes
+        address = buffer.data_ptr()
+        nbytes = buffer.nbytes
     else:
         try:
             buffer = np.frombuffer(buffer, dtype=np.uint8)
         except (TypeError, ValueError, BufferError) as error:
             raise UsageError(f"checksum_bytes needs a contiguous buffer: {error}") from error
-        address, nbytes = buffer.ctypes.data, buffer.nbytes
+        address = buffer.ctypes.data
+        nbytes = buffer.nbytes
     return scan_host(address, nbytes, 1, [0], [nbytes])[0]

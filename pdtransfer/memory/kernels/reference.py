@@ -51,7 +51,8 @@ def scan(
 
 def copy_chunks(copy: Copy) -> torch.Tensor:
     """Carry out a copy that has been checked, and return its checksums and any lengths."""
-    kv, region = copy.kv, copy.region
+    kv = copy.kv
+    region = copy.region
     heads = slice(region.first_head, region.first_head + region.heads)
     layers = kv.layers[region.first_layer : region.first_layer + region.layers]
     views = [_as_bytes(kv, layer)[heads] for layer in layers]
@@ -88,7 +89,8 @@ def copy_chunks(copy: Copy) -> torch.Tensor:
 
 def _blocks(copy: Copy, tokens: torch.Tensor) -> torch.Tensor:
     """Each token's block, for each of the region's layers."""
-    table, region = np.asarray(copy.block_ids, np.int64), copy.region
+    table = np.asarray(copy.block_ids, np.int64)
+    region = copy.region
     if copy.kv.state:
         ids = table[region.first_layer : region.first_layer + region.layers, None]
     else:

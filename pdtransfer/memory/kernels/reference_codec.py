@@ -5,7 +5,9 @@ from __future__ import annotations
 import torch
 
 TILE_BYTES = 8192
-_BODY_BYTES, _COLUMNS, _ESCAPE = 5632, 32, 7
+_BODY_BYTES = 5632
+_COLUMNS = 32
+_ESCAPE = 7
 
 
 def compress(raw: torch.Tensor, room: int) -> torch.Tensor:
@@ -14,7 +16,8 @@ def compress(raw: torch.Tensor, room: int) -> torch.Tensor:
     halves = raw[: tiles * TILE_BYTES].long().view(tiles, 8, 2, 256, 2)
     # [tile][pair][column][16 values], in which a pair's two rows take turns.
     low, high = halves.transpose(2, 3).reshape(tiles, 8, _COLUMNS, 16, 2).unbind(4)
-    exponents, rests = (high & 127) << 1 | low >> 7, high & 128 | low & 127
+    exponents = (high & 127) << 1 | low >> 7
+    rests = high & 128 | low & 127
     bases = (exponents.sum((1, 3), keepdim=True) // 128 - 3) % 256
     codes = ((exponents - bases) % 256).clamp(max=_ESCAPE)
     c = codes.unbind(1)

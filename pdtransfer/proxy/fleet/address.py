@@ -82,9 +82,11 @@ def _ports(query: dict[str, str]) -> tuple[tuple[int, int], ...]:
         return ()
     if set(query) == {"config"}:
         config = PDConfig.load(query["config"])
-        init, alloc = config.pd_peer_init_port, config.pd_peer_alloc_port
+        init = config.pd_peer_init_port
+        alloc = config.pd_peer_alloc_port
     elif set(query) == {"init_port", "alloc_port"}:
-        init, alloc = values.ports(query["init_port"]), values.ports(query["alloc_port"])
+        init = values.ports(query["init_port"])
+        alloc = values.ports(query["alloc_port"])
     else:
         raise ValueError("after ?, write init_port=7300&alloc_port=7400, or config=FILE")
     if not init or len(init) != len(alloc) or 0 in init + alloc:

@@ -13,7 +13,9 @@ class Breaker:
 
     def __init__(self) -> None:
         self.reason: str | None = None  # why it is open
-        self._failures, self._wait_s, self._probe_at = 0, 0.0, 0.0
+        self._failures = 0
+        self._wait_s = 0.0
+        self._probe_at = 0.0
 
     def failed(self, reason: str, now: float, *, at_once: bool = False) -> bool:
         """Returns whether this opened it."""
@@ -26,7 +28,8 @@ class Breaker:
 
     def succeeded(self) -> None:
         if not self.reason:  # or it is a straggler from before
-            self._failures, self._wait_s = 0, 0.0
+            self._failures = 0
+            self._wait_s = 0.0
 
     def wants_probe(self, now: float) -> bool:
         return bool(self.reason) and now >= self._probe_at
@@ -36,4 +39,5 @@ class Breaker:
         self._probe_at = now + self._wait_s
 
     def probe_passed(self) -> None:
-        self.reason, self._failures = None, FAILURES_TO_OPEN - 1
+        self.reason = None
+        self._failures = FAILURES_TO_OPEN - 1

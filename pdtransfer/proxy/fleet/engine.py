@@ -51,7 +51,9 @@ class Engine:
     """One server, or one of its data-parallel ranks."""
 
     def __init__(self, address: EngineUrl, dp_rank: int | None = None) -> None:
-        self.address, self.url, self.dp_rank = address, address.url, dp_rank
+        self.address = address
+        self.url = address.url
+        self.dp_rank = dp_rank
         self.healthy = False
         self.introduced = False  # it has been asked who it is since it last came up
         self.locked = False  # it would not say without an API key

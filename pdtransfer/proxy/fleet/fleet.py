@@ -36,8 +36,12 @@ class Fleet:
         session: aiohttp.ClientSession,
         link: ProxyLink,
     ) -> None:
-        self.options, self._discovery, self.session, self.link = options, discovery, session, link
-        self.reports, self.metrics = Reports(), Metrics()
+        self.options = options
+        self._discovery = discovery
+        self.session = session
+        self.link = link
+        self.reports = Reports()
+        self.metrics = Metrics()
         canary = Canary(session, link, self.reports, options.canary_tolerance)
         self.pairing = Pairing(canary, self.metrics, self.doubt)
         self.prefillers: list[Engine] = []

@@ -28,7 +28,9 @@ _MOST_DP_RANKS = 256
 
 class Monitor:
     def __init__(self, engine: Engine, fleet: Fleet) -> None:
-        self._engine, self._fleet, self._options = engine, fleet, fleet.options
+        self._engine = engine
+        self._fleet = fleet
+        self._options = fleet.options
         self._stale = True
         self._has_only_card = False  # It was not asked for more, since it might run LMCache.
         self._silences = 0
@@ -85,7 +87,8 @@ class Monitor:
             await asyncio.sleep(self._options.health_interval)
 
     async def _check(self) -> None:
-        engine, host = self._engine, self._options.proxy_host
+        engine = self._engine
+        host = self._options.proxy_host
         try:
             timeout = aiohttp.ClientTimeout(total=CHECK_TIMEOUT_S)
             async with self._fleet.session.get(f"{engine.url}/health", timeout=timeout) as response:
@@ -118,7 +121,8 @@ class Monitor:
 
     async def _watch(self) -> None:
         """Only an engine that has answered pings can be found frozen."""
-        engine, fleet = self._engine, self._fleet
+        engine = self._engine
+        fleet = self._fleet
         while not all(await watchdog.ping(engine, fleet.link)):
             host, port = engine.description.ping_ports[0]
             self._say(

@@ -74,7 +74,8 @@ class Pairing:
         pairs = [(x, y) for x in senders for y in receivers if _fits(x, y)]
         # Those that have failed least are likeliest to pass.
         for pair in sorted(pairs, key=lambda pair: sum(self._failed_partners[x] for x in pair)):
-            breaker, families = self.breakers.get(pair), tuple(map(self._family, pair))
+            breaker = self.breakers.get(pair)
+            families = tuple(map(self._family, pair))
             if breaker and breaker.reason:
                 is_due = breaker.wants_probe(now)
             else:

@@ -33,7 +33,8 @@ async def why_frozen(
 
     `probe` is a one-token request. An engine that `may_idle` is not frozen while it answers pings.
     """
-    began, first = monotonic(), None
+    began = monotonic()
+    first = None
     probing: asyncio.Task[Any] | None = None
     try:
         for check in range(1, CHECKS_TO_FREEZE + 1):

@@ -41,7 +41,9 @@ class Completion:
     """A body that asks an engine to generate."""
 
     def __init__(self, body: Body, api: apis.Api) -> None:
-        self.body, self.api, fields = body, api, body.fields
+        self.body = body
+        self.api = api
+        fields = body.fields
         held = fields.get(api.sampling_field or "")
         self._sampling = split(bytes(held)) if held and held[:1] == b"{" else fields
         values = [fields[name] for name in api.prompt_fields if name in fields]
@@ -73,7 +75,8 @@ class Completion:
         )
 
     def for_prefiller(self, params: dict[str, Any]) -> bytes:
-        api, fields = self.api, self.body.fields
+        api = self.api
+        fields = self.body.fields
         changes: dict[str, Any] = {api.max_tokens_field: 1}
         if api.sampling_field:
             sampling = {} if self._sampling is fields else self._without_output(self._sampling)
@@ -128,5 +131,6 @@ def _strip(fields: Fields, holders: dict[str, Any]) -> bool:
             if len(value) >= _MOST_HOLDER_BYTES:
                 raise UsageError(f"{name} must be under {_MOST_HOLDER_BYTES} bytes")
             if _strip(inner := split(bytes(value)), inner_holders):
-                fields[name], changed = join(inner), True
+                fields[name] = join(inner)
+                changed = True
     return changed

@@ -18,6 +18,9 @@ class Context:
 
     def __post_init__(self) -> None:
         fleet = self.fleet
-        self.options, self.session, self.link = fleet.options, fleet.session, fleet.link
-        self.reports, self.metrics = fleet.reports, fleet.metrics
+        self.options = fleet.options
+        self.session = fleet.session
+        self.link = fleet.link
+        self.reports = fleet.reports
+        self.metrics = fleet.metrics
         self.stored = StoredResponses(fleet)

@@ -32,8 +32,12 @@ class Exchange:
         body: Body | bytes | None,
         completion: Completion | None,
     ) -> None:
-        self._context, self._forwarded, self._relay = context, forwarded, relay
-        self._body, self._completion, self._timeline = body, completion, forwarded.timeline
+        self._context = context
+        self._forwarded = forwarded
+        self._relay = relay
+        self._body = body
+        self._completion = completion
+        self._timeline = forwarded.timeline
         self.prefill: Prefill | None = None  # the latest attempt's
         self._complaints: list[Complaint] = []
         if completion:
@@ -45,10 +49,12 @@ class Exchange:
         return max(0.0, self._context.options.request_timeout - spent)
 
     async def run(self) -> web.StreamResponse:
-        fleet, relay = self._context.fleet, self._relay
+        fleet = self._context.fleet
+        relay = self._relay
         if authorization := self._forwarded.headers.get("Authorization"):
             await fleet.unlock(authorization)
-        blocks, among = self._completion.blocks if self._completion else [], await self._bound_to()
+        blocks = self._completion.blocks if self._completion else []
+        among = await self._bound_to()
         refused: list[Engine] = []
         broken: list[Engine] = []
         answer: web.StreamResponse | None = None
@@ -82,7 +88,8 @@ class Exchange:
 
     async def _bound_to(self) -> list[Engine]:
         """The decoders that alone can serve this request. Empty if any can."""
-        forwarded, among = self._forwarded, []
+        forwarded = self._forwarded
+        among = []
         previous = self._completion.previous_response if self._completion else None
         if stored := previous or forwarded.request.match_info.get("response_id"):
             among = await self._context.stored.holders(stored, forwarded.headers)
@@ -107,10 +114,12 @@ class Exchange:
                 prefill.end()
 
     def _start_prefill(self, decoder: Engine) -> Prefill | None:
-        context, completion = self._context, self._completion
+        context = self._context
+        completion = self._completion
         if completion is None:
             return None
-        api, features = completion.api, {None, *decoder.description.features}
+        api = completion.api
+        features = {None, *decoder.description.features}
         is_skipped = (
             completion.needs_local_prefill
             or completion.tokens < context.options.min_prefill_tokens
@@ -121,13 +130,20 @@ class Exchange:
         )
         choice = completion.blocks, decoder, (), api.needs
         if not is_skipped and (first := context.fleet.pick_prefiller(*choice)):
-            return Prefill(context, self._forwarded, completion, decoder, first)
+            return Prefill(
+                context=context,
+                forwarded=self._forwarded,
+                completion=completion,
+                decoder=decoder,
+                first=first,
+            )
         self._timeline.outcome = "skipped" if is_skipped else "unavailable"
         context.metrics.prefills.labels(self._timeline.outcome).inc()
         return None
 
     async def _decode(self, decoder: Engine, prefill: Prefill | None) -> web.StreamResponse:
-        body, completion = self._body, self._completion
+        body = self._body
+        completion = self._completion
         if completion and prefill and prefill.streamed:
             body = completion.for_decoder(prefill.req_id)
         elif completion and decoder.ranks and not decoder.role:
@@ -151,7 +167,8 @@ class Exchange:
 
     async def _broke(self, decoder: Engine, failure: EngineFailed) -> web.StreamResponse | None:
         """Returns the client's answer, if it is too late for another attempt."""
-        context, relay = self._context, self._relay
+        context = self._context
+        relay = self._relay
         self._count(decoder, failure.cause, str(failure))
         if failure.cause == "timeout":
             limit = context.options.request_timeout

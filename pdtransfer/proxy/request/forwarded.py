@@ -15,7 +15,8 @@ from pdtransfer.proxy.request.timeline import Timeline, new_id
 
 class Forwarded:
     def __init__(self, request: web.Request, session: aiohttp.ClientSession) -> None:
-        self.request, self._session = request, session
+        self.request = request
+        self._session = session
         self.headers = end_to_end(request.headers)
         self.timeline = Timeline(self.headers.get(REQUEST_ID) or new_id())
 

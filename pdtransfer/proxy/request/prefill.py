@@ -23,7 +23,8 @@ logger = logging.getLogger(__name__)
 
 _LINGER_S = 2.0  # A fast decoder can finish before the prefiller's own reply arrives.
 # Failures that say something of the pair. Those of the first kind will not pass by themselves.
-_LASTING, _OF_THE_PAIR = ("incompatible", "not_allowed"), ("peer_lost", "transfer", "protocol")
+_LASTING = ("incompatible", "not_allowed")
+_OF_THE_PAIR = ("peer_lost", "transfer", "protocol")
 
 
 class _Verdict(Enum):
@@ -41,8 +42,12 @@ class Prefill:
         decoder: Engine,
         first: Assignment[Engine],
     ) -> None:
-        self._context, self._forwarded, self._completion = context, forwarded, completion
-        self._decoder, self._ranks, self._timeline = decoder, decoder.ranks, forwarded.timeline
+        self._context = context
+        self._forwarded = forwarded
+        self._completion = completion
+        self._decoder = decoder
+        self._ranks = decoder.ranks
+        self._timeline = forwarded.timeline
         self.streamed = decoder.role is not None
         self.req_id = self._new_id()
         self.has_arrived = self.has_failed = False
@@ -52,7 +57,8 @@ class Prefill:
         # Answers that may be the request's fault. They count once the decoder has served it.
         self._refusals: list[tuple[Engine, int, str]] = []
         self._complaints: list[Complaint] = []
-        self._timeline.prefiller, self._timeline.outcome = first.worker.name, "pending"
+        self._timeline.prefiller = first.worker.name
+        self._timeline.outcome = "pending"
         self.task = asyncio.create_task(self._run(first))
         context.prefills.add(self.task)
         self.task.add_done_callback(context.prefills.discard)
@@ -108,7 +114,8 @@ class Prefill:
         self._dropped = True
 
     async def _run(self, first: Assignment[Engine]) -> None:
-        context, completion = self._context, self._completion
+        context = self._context
+        completion = self._completion
         tried: list[Engine] = []
         assignment: Assignment[Engine] | None = first
         try:
@@ -142,7 +149,8 @@ class Prefill:
         self._timeline.transferred = arrival.ended_at or monotonic()
 
     async def _attempt(self, assignment: Assignment[Engine], arrival: Arrival) -> _Verdict:
-        fleet, prefiller = self._context.fleet, assignment.worker
+        fleet = self._context.fleet
+        prefiller = assignment.worker
         # In the streamed flow the id is spent once a prefiller may have begun to send under it.
         after_start = _Verdict.GIVE_UP if self.streamed else _Verdict.RETRY
         try:
@@ -173,7 +181,8 @@ class Prefill:
         return await self._await_transfer(prefiller, arrival)
 
     async def _await_transfer(self, prefiller: Engine, arrival: Arrival) -> _Verdict:
-        context, pair = self._context, (prefiller, self._decoder)
+        context = self._context
+        pair = (prefiller, self._decoder)
         try:
             if not arrival.complete:
                 timeout = context.options.transfer_timeout

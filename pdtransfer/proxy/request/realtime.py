@@ -19,7 +19,8 @@ async def relay_socket(fleet: Fleet, forwarded: Forwarded) -> web.StreamResponse
     if (assignment := fleet.pick_decoder([], ())) is None:
         return error_response(503, "no decoder is ready; retry shortly")
     assignment.finish()
-    decoder, limit = assignment.worker, fleet.options.max_body_size
+    decoder = assignment.worker
+    limit = fleet.options.max_body_size
     client = web.WebSocketResponse(max_msg_size=limit)
     if not client.can_prepare(forwarded.request):
         return error_response(400, "this route is a WebSocket")
@@ -40,7 +41,8 @@ async def _join(
     fleet: Fleet, forwarded: Forwarded, decoder: Engine, client: web.WebSocketResponse
 ) -> None:
     headers = [x for x in forwarded.headers.items() if not x[0].lower().startswith("sec-websocket")]
-    url, limit = forwarded.url_at(decoder), fleet.options.max_body_size
+    url = forwarded.url_at(decoder)
+    limit = fleet.options.max_body_size
     async with fleet.session.ws_connect(url, headers=headers, max_msg_size=limit) as engine:
         await client.prepare(forwarded.request)
         await asyncio.gather(_pass_on(client, engine), _pass_on(engine, client))

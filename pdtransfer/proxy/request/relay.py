@@ -45,7 +45,8 @@ def error_response(status: int, message: str) -> web.Response:
 
 class Relay:
     def __init__(self, forwarded: Forwarded) -> None:
-        self._request, self._timeline = forwarded.request, forwarded.timeline
+        self._request = forwarded.request
+        self._timeline = forwarded.timeline
         self.names_events = False
         self.stream: web.StreamResponse | None = None  # Set once there is no going back.
         self.failure: int | None = None  # The last answer's status, if it is worth a retry.
@@ -59,7 +60,8 @@ class Relay:
         on_answer: OnAnswer,
     ) -> web.StreamResponse:
         """Return a response that is yet to be sent, or a stream that has been."""
-        status, headers = upstream.status, end_to_end(upstream.headers)
+        status = upstream.status
+        headers = end_to_end(upstream.headers)
         self.failure = status if status >= 500 or status == 429 else None
         with _failing_when_closed(upstream):
             if status == 200 and upstream.content_type == "text/event-stream":
@@ -100,7 +102,8 @@ class Relay:
         prefill: Prefill | None,
         on_answer: OnAnswer,
     ) -> web.StreamResponse:
-        read, held = upstream.content.readany, b""
+        read = upstream.content.readany
+        held = b""
         while data := await read():
             if held or data[-1:] != b"\n":  # Whole lines only, to edit them or to follow them.
                 lines, newline, held = (held + data).rpartition(b"\n")

@@ -49,7 +49,8 @@ class Timeline:
         if self.answered:
             # An answer that is not streamed shows only when all of its steps have ended.
             marks.append(("first_step" if self.is_stream else "decode", end))
-        stages, start = [], self.arrived
+        stages = []
+        start = self.arrived
         for name, mark in marks:
             stages.append((name, start, min(max(mark, start), end)))
             start = stages[-1][2]

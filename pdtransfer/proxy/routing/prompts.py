@@ -48,19 +48,24 @@ def items(value: bytes | memoryview) -> list[memoryview]:
 
 def outline(scope: bytes, prompts: Sequence[Sequence[bytes | memoryview]]) -> Outline:
     """Each prompt is given as the JSON of its fields. `scope` keeps models and tenants apart."""
-    tokens, blocks, budget = 0, list[int](), _MOST_READ_BYTES
+    tokens = 0
+    blocks = list[int]()
+    budget = _MOST_READ_BYTES
     for fields in prompts:
         raw = []
         for value in fields:
             raw.append(bytes(value[:budget]))
             budget -= len(raw[-1])
         if len(raw) == 1 and _TOKEN_IDS.match(raw[0]):
-            text, count = raw[0].replace(b" ", b""), raw[0].count(b",") + 1
+            text = raw[0].replace(b" ", b"")
+            count = raw[0].count(b",") + 1
             step = _BLOCK_TOKENS * 6  # an id and its comma
         else:
-            text, step = b"\0".join(map(_text_of, raw)), _BLOCK_BYTES
+            text = b"\0".join(map(_text_of, raw))
+            step = _BLOCK_BYTES
             count = len(text) // _BYTES_PER_TOKEN
-        tokens, block = tokens + count, xxh3_64_intdigest(scope)
+        tokens = tokens + count
+        block = xxh3_64_intdigest(scope)
         for start in range(0, len(text), step)[: _MOST_BLOCKS - len(blocks)]:
             block = xxh3_64_intdigest(text[start : start + step], block)
             blocks.append(block)

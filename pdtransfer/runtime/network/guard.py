@@ -19,7 +19,8 @@ from zmq.utils.monitor import parse_monitor_message
 from pdtransfer.errors import PDError, PeerLost
 from pdtransfer.runtime.network.access import other_user_refusal
 
-_STATE, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_STATE = int(zmq.EVENTS)
+_POLLIN = int(zmq.POLLIN)
 _EVENTS = zmq.EVENT_ACCEPTED | zmq.EVENT_CONNECTED | zmq.EVENT_DISCONNECTED
 
 

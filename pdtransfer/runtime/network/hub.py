@@ -89,7 +89,8 @@ class Hub:
 
     def read(self) -> None:
         """Pass the messages that have come to their readers. A busy socket starves no other."""
-        to_read, self._to_read = self._to_read, {}
+        to_read = self._to_read
+        self._to_read = {}
         for fd in to_read:
             socket, reader = self._readers[fd]
             messages = socket.receive(_READ_AT_ONCE)
@@ -122,7 +123,8 @@ class Hub:
         self.send(doorkeeper, *envelope, version, request_id, b"200", b"", number, b"")
 
     def _watch(self, socket: Socket, reader: Reader) -> None:
-        self._readers[socket.fd], self._to_read[socket.fd] = (socket, reader), None
+        self._readers[socket.fd] = (socket, reader)
+        self._to_read[socket.fd] = None
         self._epoll.register(socket.fd, select.EPOLLIN)
 
     def _hang_up(self, name: _Name) -> None:

@@ -20,7 +20,8 @@ _MECHANISM = slice(12, 32)
 
 def check_port(host: str, port: int, setting: str, has_secret: bool, timeout_s: float) -> None:
     """ZeroMQ retries in silence, so read the start of its greeting, which names its security."""
-    where, greeting = f"{host}:{port} ({setting})", b""
+    where = f"{host}:{port} ({setting})"
+    greeting = b""
     try:
         with socket.create_connection((host.strip("[]"), port), timeout_s) as plain:
             plain.sendall(_ZMTP_GREETING)

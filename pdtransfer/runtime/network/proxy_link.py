@@ -64,7 +64,8 @@ class ProxyLink:
 
     async def ask(self, host: str, port: int, message: Message, timeout_s: float) -> Message | None:
         """The reply of one of an engine's ports, or None if none comes in time."""
-        loop, has_news = asyncio.get_running_loop(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        has_news = asyncio.Event()
         try:
             socket = self._sockets.connect(DEALER, host, port)
         except PDError:

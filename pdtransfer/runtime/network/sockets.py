@@ -17,15 +17,21 @@ from pdtransfer.errors import ConfigError, PDError, PeerLost, UsageError
 from pdtransfer.runtime.network.access import is_private, open_port_refusal
 from pdtransfer.runtime.network.guard import Guard, Origin
 
-ROUTER, DEALER, PUSH, PULL = int(zmq.ROUTER), int(zmq.DEALER), int(zmq.PUSH), int(zmq.PULL)
-_NOWAIT, _EVENTS, _POLLIN = int(zmq.DONTWAIT), int(zmq.EVENTS), int(zmq.POLLIN)
+ROUTER = int(zmq.ROUTER)
+DEALER = int(zmq.DEALER)
+PUSH = int(zmq.PUSH)
+PULL = int(zmq.PULL)
+_NOWAIT = int(zmq.DONTWAIT)
+_EVENTS = int(zmq.EVENTS)
+_POLLIN = int(zmq.POLLIN)
 
 QUEUE_MESSAGES = 16_384
 # A little over the limit gets a reply that says so; this far over it loses the connection.
 DROPPED_BYTES = 2 * MAX_MESSAGE_BYTES
 RECONNECT_MS = 50
 # A host that vanishes sends no reset. These make TCP give up, so that we reconnect.
-CONNECT_MS, UNANSWERED_MS = 3000, 10_000
+CONNECT_MS = 3000
+UNANSWERED_MS = 10_000
 PUSH_HEARTBEAT_MS = 1000
 KEEPALIVE = 10, 2, 5  # seconds before the first probe, seconds between them, and how many
 _MOST_SOCKETS = 4096  # a guarded socket takes three
@@ -155,12 +161,14 @@ class Sockets:
         raw.ipv6 = ipv6
         raw.sndhwm = raw.rcvhwm = QUEUE_MESSAGES
         raw.maxmsgsize = DROPPED_BYTES
-        raw.reconnect_ivl, raw.reconnect_ivl_max = RECONNECT_MS, 10 * RECONNECT_MS
+        raw.reconnect_ivl = RECONNECT_MS
+        raw.reconnect_ivl_max = 10 * RECONNECT_MS
         raw.connect_timeout = CONNECT_MS
         if kind == PUSH:
             # Nobody repeats a report, so none should be written into a dead connection. Missed
             # heartbeats replace it early, and the kernel goes on trying what it had taken.
-            raw.heartbeat_ivl, raw.heartbeat_timeout = PUSH_HEARTBEAT_MS, 2 * PUSH_HEARTBEAT_MS
+            raw.heartbeat_ivl = PUSH_HEARTBEAT_MS
+            raw.heartbeat_timeout = 2 * PUSH_HEARTBEAT_MS
         else:
             raw.tcp_maxrt = UNANSWERED_MS
         raw.tcp_keepalive = 1

@@ -32,7 +32,8 @@ log = logging.getLogger("pdtransfer.vllm")
 
 # Each of these loaders reads the files of the first of its patterns that matches any. The others
 # take their weights from elsewhere, such as another process, whatever files lie in the folder.
-_SAFETENSORS, _MISTRAL = "*.safetensors", "consolidated*.safetensors"
+_SAFETENSORS = "*.safetensors"
+_MISTRAL = "consolidated*.safetensors"
 _PATTERNS = {
     "auto": (_MISTRAL, _SAFETENSORS, "*.bin", "*.pt"),
     "hf": (_SAFETENSORS, "*.bin", "*.pt"),

@@ -58,7 +58,9 @@ class CacheStore(Store):
     an eviction took is made good.
     """
 
-    name, hit_source, saves_each_step_alone = CACHE, CacheHitSource.HOST, True
+    name = CACHE
+    hit_source = CacheHitSource.HOST
+    saves_each_step_alone = True
 
     def __init__(
         self,
@@ -75,11 +77,13 @@ class CacheStore(Store):
             host, port = parse_address(config.pd_cache_address)
         else:
             server = self._open.enter_context(contextlib.closing(CacheServer.embedded(config)))
-            host, port = server.host, server.port
+            host = server.host
+            port = server.port
         self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         self._index = self._open.enter_context(contextlib.closing(CacheIndex(config, self.address)))
         self._model = ""  # the name to save under, once the workers have greeted
-        self._chunk, self._lease_s = config.chunk_size, config.pd_lease_sec
+        self._chunk = config.chunk_size
+        self._lease_s = config.pd_lease_sec
         self._block_size = groups_of(vllm, cache)[0].block_tokens
         self.may_save = False
         self._by_layer = config.use_layerwise
@@ -134,7 +138,8 @@ class CacheStore(Store):
             if self._is_stale and not is_saving and monotonic() >= self._clear_at:
                 self._clearing = self._clear()
         elif self._clearing.done():
-            self._is_stale, self._clearing = _is_owed(self._clearing.exception()), None
+            self._is_stale = _is_owed(self._clearing.exception())
+            self._clearing = None
             self._clear_at = monotonic() + _CLEAR_EVERY_S
 
     def clear(self, is_saving: bool) -> bool:
@@ -143,14 +148,17 @@ class CacheStore(Store):
         error = self._clear().exception() if self._model else "the engine is still starting"
         if error:
             log.warning("the cache was not cleared in full: %s", error)
-        self._is_stale, self._has_news = is_saving or _is_owed(error), True
-        self._clearing, self._clear_at = None, 0.0 if self._model else inf
+        self._is_stale = is_saving or _is_owed(error)
+        self._has_news = True
+        self._clearing = None
+        self._clear_at = 0.0 if self._model else inf
         return not error
 
     def figures(self) -> CacheFigures | None:
         """Now and then, and after each change."""
         if self._stats is None and (self._has_news or monotonic() >= self._stats_at):
-            self._stats, self._has_news = _asked(self._index.stats), False
+            self._stats = _asked(self._index.stats)
+            self._has_news = False
         if self._stats is None or not self._stats.done():
             return None
         server = None if self._stats.exception() else self._stats.result()
@@ -183,11 +191,13 @@ class CacheStore(Store):
         return is_identified(request)
 
     def offer(self, request: Request, computed: int, orders: Orders) -> int | None:
-        name, chunk = request.request_id, self._chunk
+        name = request.request_id
+        chunk = self._chunk
         end = (request.num_tokens - 1) // chunk * chunk  # the last token gives the logits
         if end <= computed or not self.may_load(request):
             return 0
-        lookup, now = self._lookups.get(name), monotonic()
+        lookup = self._lookups.get(name)
+        now = monotonic()
         if lookup and not lookup.hit.done():
             return None
         if lookup is None or computed // chunk < lookup.start // chunk or now > lookup.renew_at:
@@ -222,7 +232,8 @@ class CacheStore(Store):
         self._forget(request.request_id)
 
     def load_ended(self, name: str, order: LoadOrder, is_whole: bool) -> None:
-        hit, self._has_news = self._hits.pop(name), True
+        hit = self._hits.pop(name)
+        self._has_news = True
         hit.release()
         self._loaded_tokens += hit.tokens - order.start if is_whole else 0
         self._failed_loads += not is_whole
@@ -261,7 +272,12 @@ class CacheStore(Store):
         end = computed - computed % self._chunk
         if not end or not self.may_save or self._is_stale:
             return None
-        return NextSave(self._model, end, None, self._renamed.pop(request.request_id, 0))
+        return NextSave(
+            target=self._model,
+            end=end,
+            total=None,
+            loaded_state_at=self._renamed.pop(request.request_id, 0),
+        )
 
     def saves_again(self, request: Request) -> bool:
         return True

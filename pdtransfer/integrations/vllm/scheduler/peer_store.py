@@ -75,10 +75,13 @@ class PeerStore(Store):
     """A request is forgotten when its load ends or it runs without one. So it loads only once,
     and after a failure or a preemption vLLM computes it."""
 
-    name, hit_source, saves_each_step_alone = PEERS, CacheHitSource.P2P, False
+    name = PEERS
+    hit_source = CacheHitSource.P2P
+    saves_each_step_alone = False
 
     def __init__(self, vllm: VllmConfig, config: PDConfig, manager: KVCacheManager) -> None:
-        transfer, self._vllm = vllm.kv_transfer_config, vllm
+        transfer = vllm.kv_transfer_config
+        self._vllm = vllm
         self._has_state = any(map(compat.is_state, manager.kv_cache_config.kv_cache_groups))
         self._hash_block_size = manager.block_pool.hash_block_size
         self._engine_id = sha256(transfer.engine_id.encode()).hexdigest()[:16]
@@ -118,7 +121,8 @@ class PeerStore(Store):
 
     def reply(self, request: Request) -> dict[str, Any]:
         """The kv_transfer_params that a request is answered with."""
-        params, spec = params_of(request), self._targets.get(request.request_id)
+        params = params_of(request)
+        spec = self._targets.get(request.request_id)
         reply = self._describer.describe(self._ranks, params) if params.get("pd_describe") else {}
         if spec and spec.flow == "held":
             reply = {
@@ -160,7 +164,8 @@ class PeerStore(Store):
     # ---- loading
 
     def may_load(self, request: Request) -> bool:
-        wanted, flag = self._wanted.get(request.request_id), self.staged_flag
+        wanted = self._wanted.get(request.request_id)
+        flag = self.staged_flag
         return bool(wanted and (wanted.state is not _Knowledge.UNKNOWN or (flag and flag.is_set)))
 
     def offer(self, request: Request, computed: int, orders: Orders) -> int | None:
@@ -170,7 +175,8 @@ class PeerStore(Store):
         if wanted.awaited is None:
             stale = wanted.end and monotonic() > wanted.answered_at + _ANSWER_LASTS_S
             if wanted.state is _Knowledge.UNKNOWN or (wanted.state is _Knowledge.KNOWN and stale):
-                wanted.state, wanted.answers = _Knowledge.ASKED, []
+                wanted.state = _Knowledge.ASKED
+                wanted.answers = []
                 end = transferred_tokens(request, self._has_state)
                 orders.lookups[request.request_id] = prompt_of(request, end)
             if wanted.state is _Knowledge.ASKED:
@@ -203,14 +209,21 @@ class PeerStore(Store):
         """The pools are being emptied, so what a lookup found there is gone."""
         for wanted in self._wanted.values():
             if wanted.awaited is None and wanted.state is _Knowledge.KNOWN and not wanted.is_empty:
-                wanted.state, wanted.end = _Knowledge.UNKNOWN, 0
+                wanted.state = _Knowledge.UNKNOWN
+                wanted.end = 0
 
     def load(self, request: Request, tokens: int, blocks: Blocks, by_layer: bool) -> LoadOrder:
         wanted = self._wanted[request.request_id]
         self._take(request.request_id, wanted.awaited)
         wanted.state = _Knowledge.LOADING
         prompt = prompt_of(request, wanted.end)
-        return LoadOrder(PEERS, wanted.awaited, prompt, wanted.end - tokens, blocks)
+        return LoadOrder(
+            store=PEERS,
+            source=wanted.awaited,
+            prompt=prompt,
+            start=wanted.end - tokens,
+            blocks=blocks,
+        )
 
     def decline(self, request: Request, orders: Orders) -> None:
         name = request.request_id
@@ -250,7 +263,8 @@ class PeerStore(Store):
     # ---- kv_transfer_params
 
     def _read(self, request: Request, params: dict[str, Any]) -> None:
-        name, place = request.request_id, CallPlace.of(request)
+        name = request.request_id
+        place = CallPlace.of(request)
         tokens = transferred_tokens(request, self._has_state)
         may_look = self._prefix_caching or not place.sample
         if params.get("pd_describe"):
@@ -269,7 +283,9 @@ class PeerStore(Store):
             if not self._receives:
                 raise UsageError("they ask for a decoder, but this engine does not receive")
             if awaited := read_awaited(params, place):
-                self._wanted[name] = _Wanted(awaited, place.family, _Knowledge.KNOWN, tokens)
+                self._wanted[name] = _Wanted(
+                    awaited=awaited, family=place.family, state=_Knowledge.KNOWN, end=tokens
+                )
         elif self._receives and may_look and not must_compute(request):
             state = _Knowledge.UNKNOWN if tokens else _Knowledge.KNOWN
             self._wanted[name] = _Wanted(None, place.family, state, is_empty=not tokens)
@@ -286,8 +302,10 @@ class PeerStore(Store):
 
     def _log(self, request: Request) -> None:
         """vLLM's id holds the client's X-Request-Id on most routes, and a transfer's on all."""
-        name, params = request.request_id, params_of(request)
-        wanted, tokens = self._wanted.get(name), request.num_prompt_tokens
+        name = request.request_id
+        params = params_of(request)
+        wanted = self._wanted.get(name)
+        tokens = request.num_prompt_tokens
         if spec := self._targets.get(name):
             # Whoever knows a held request's id can take its KV.
             way = "is held for a decoder" if spec.flow == "held" else f"is sent as {spec.req_id!r}"

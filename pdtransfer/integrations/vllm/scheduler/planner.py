@@ -47,7 +47,8 @@ class Planner:
     def __init__(
         self, vllm: VllmConfig, kv: KVCacheConfig, config: PDConfig, manager: KVCacheManager
     ) -> None:
-        self._manager, self.pins = manager, Pins(manager.block_pool)
+        self._manager = manager
+        self.pins = Pins(manager.block_pool)
         self._groups = groups_of(vllm, kv)
         self._saves = Saves(self._groups, self.pins, bool(vllm.num_speculative_tokens))
         self.peers = PeerStore(vllm, config, manager)
@@ -103,7 +104,8 @@ class Planner:
         is_known = True
         for store in self._stores:
             offered = store.offer(request, computed, self._orders)
-            offers[store], is_known = offered or 0, is_known and offered is not None
+            offers[store] = offered or 0
+            is_known = is_known and offered is not None
             if store.is_unbeatable(request, offered):
                 break
         store, tokens = max(offers.items(), key=lambda item: item[1])
@@ -116,7 +118,8 @@ class Planner:
 
     def allocated(self, request: Request, blocks: KVCacheBlocks, tokens: int) -> None:
         """If there are `tokens`, they are those of the last offer."""
-        name, offer = request.request_id, self._offer if tokens else None
+        name = request.request_id
+        offer = self._offer if tokens else None
         for store in self._stores:
             if offer is None or store is not offer.store:
                 store.decline(request, self._orders)
@@ -133,7 +136,8 @@ class Planner:
         return (loading.store if loading else self.peers).hit_source
 
     def step(self, output: SchedulerOutput) -> Orders:
-        orders, self._orders = self._orders, Orders()
+        orders = self._orders
+        self._orders = Orders()
         is_urgent = self._is_awaited or bool(output.num_scheduled_tokens)
         orders.question = self._identifier.question(is_urgent=is_urgent)
         if self.cache:

@@ -34,15 +34,20 @@ class _Save:
 
 class Saves:
     def __init__(self, groups: list[Group], pins: Pins, speculates: bool) -> None:
-        self._groups, self._speculates = groups, speculates
+        self._groups = groups
+        self._speculates = speculates
         self._states = [number for number, group in enumerate(groups) if group.is_state]
-        self._pins, self._numbers, self.ranks = pins, itertools.count(), 0
+        self._pins = pins
+        self._numbers = itertools.count()
+        self.ranks = 0
         self._by_name: dict[str, list[_Save]] = {}
         self._unanswered: dict[int, _Save] = {}
         self._postponed: list[SaveOrder] = []
 
     def add(self, request: Request, store: Store, is_stopped: bool = False) -> None:
-        save = _Save(next(self._numbers), request, store, is_stopped)
+        save = _Save(
+            number=next(self._numbers), request=request, store=store, is_stopped=is_stopped
+        )
         self._by_name.setdefault(request.request_id, []).append(save)
 
     def is_busy(self, store: Store | None = None) -> bool:
@@ -93,7 +98,8 @@ class Saves:
     def _next_orders(
         self, save: _Save, scheduled: int, output: SchedulerOutput, is_unverified: bool
     ) -> Iterator[SaveOrder]:
-        request, name = save.request, save.request.request_id
+        request = save.request
+        name = save.request.request_id
         if save.is_whole or save.is_stopped:
             return
         if save.began_at < 0:
@@ -102,7 +108,8 @@ class Saves:
         computed = min(request.num_computed_tokens + scheduled, request.num_tokens)
         if (step := save.store.next_save(request, computed)) is None:
             return
-        tables, states = output.kv_connector_block_state, {}
+        tables = output.kv_connector_block_state
+        states = {}
         if self._states and save.store.saves_each_step_alone:
             offers = list(tables.boundary_state_offloads.get(name, ()))
             if step.loaded_state_at and step.loaded_state_at == request.num_computed_tokens:
@@ -154,7 +161,8 @@ class Saves:
             fresh = prompt_of(request, end)
         else:
             fresh = RequestPrompt(request.all_token_ids[save.tokens : end], None)
-        firsts, read = [], []
+        firsts = []
+        read = []
         for group, ids in zip(self._groups, blocks, strict=True):
             if total is None:
                 first = _first_kept(group, ids, save.began_at)
@@ -166,7 +174,8 @@ class Saves:
             elif state_at or (end and end == total):
                 read += ids
         self._pins.pin(save, request, read, ends_soon=store.saves_each_step_alone)
-        save.tokens, save.is_whole = max(end, save.tokens), end == total
+        save.tokens = max(end, save.tokens)
+        save.is_whole = end == total
         save.answers_due += self.ranks
         self._unanswered[save.number] = save
         names = save.number, store.name, target, request.request_id

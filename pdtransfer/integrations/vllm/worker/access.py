@@ -73,13 +73,15 @@ class PeerAccess(Access):
         facts: Mapping[str, str],
         reuse: bool,
     ) -> None:
-        self._tensors, self._as_loaded = tensors, loaded.as_loaded
+        self._tensors = tensors
+        self._as_loaded = loaded.as_loaded
         self.layer_groups = config.pd_layer_groups if config.use_layerwise else 1
         self.ports = Ports(None, None)
         self.ends: dict[str, Sender | Receiver] = {}
         config = replace(config, chunk_size=tensors.chunk_size(config.chunk_size))
         common = config, tensors.groups, tensors.model
-        ranks, layers = tensors.ranks, tensors.total_layers
+        ranks = tensors.ranks
+        layers = tensors.total_layers
         sends, receives = sides(config)
         with ExitStack() as stack:
             if sends:
@@ -148,7 +150,8 @@ class PeerAccess(Access):
     def _load(
         self, prompt: RequestPrompt, awaited: AwaitedTransfer | None, start: int, tables: object
     ) -> Future[int]:
-        (tokens, extras, _), (req_id, sources) = self._as_loaded(prompt), awaited or (None, ())
+        (tokens, extras, _) = self._as_loaded(prompt)
+        (req_id, sources) = awaited or (None, ())
         return self._receiver.load(tokens, tables, req_id, start, extras=extras, sources=sources)
 
 
@@ -163,7 +166,11 @@ class CacheAccess(Access):
     ) -> None:
         config = replace(config, chunk_size=tensors.cached_chunk_size(config.chunk_size))
         engine = EngineKV(
-            config, tensors.cached_groups, tensors.model, tensors.ranks, tensors.total_layers
+            config=config,
+            kv=tensors.cached_groups,
+            model=tensors.model,
+            ranks=tensors.ranks,
+            total_layers=tensors.total_layers,
         )
         self.client = CacheClient(config, address, engine)
         self.layer_groups = self.client.copies.layer_groups if config.use_layerwise else 1

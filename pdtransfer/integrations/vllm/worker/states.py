@@ -42,10 +42,8 @@ def pieces_of(layer: Any, spec: MambaSpec, page: torch.Tensor, tp_size: int) -> 
     if known is not None:
         return known
     # Nothing says which state is a convolution, so its order becomes a part of each name.
-    order, total = (
-        "DS" if compat.conv_channels_first() else "SD",
-        1 if spec.tp_replicated else tp_size,
-    )
+    order = "DS" if compat.conv_channels_first() else "SD"
+    total = 1 if spec.tp_replicated else tp_size
     return [
         Piece(f"state {number} {order}", state.reshape(len(state), 1, state.shape[1], -1), total)
         for number, state in enumerate(states)
@@ -53,7 +51,8 @@ def pieces_of(layer: Any, spec: MambaSpec, page: torch.Tensor, tp_size: int) -> 
 
 
 def _states(spec: MambaSpec, page: torch.Tensor) -> Iterator[torch.Tensor]:
-    offset, alignment = 0, compat.state_alignment(spec)
+    offset = 0
+    alignment = compat.state_alignment(spec)
     for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True):
         nbytes = prod(shape) * dtype.itemsize
         yield page[:, 0, 0, offset : offset + nbytes].view(dtype).unflatten(1, shape)
@@ -61,30 +60,43 @@ def _states(spec: MambaSpec, page: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def _known_pieces(layer: Any, states: list[torch.Tensor], tp_size: int) -> list[Piece] | None:
-    classes, axes = {each.__name__ for each in type(layer).__mro__}, [x.dim() - 1 for x in states]
+    classes = {each.__name__ for each in type(layer).__mro__}
+    axes = [x.dim() - 1 for x in states]
     if "LinearAttention" in classes and axes == [3]:
         return [Piece("ssm", states[0], states[0].shape[1] * tp_size)]
     if axes not in ([2], [2, 2], [2, 3]):
         return None
     conv = states[0].transpose(1, 2) if compat.conv_channels_first() else states[0]
-    channels, ssm = conv.shape[2], states[-1]
+    channels = conv.shape[2]
+    ssm = states[-1]
     if "MambaMixer2" in classes and axes == [2, 3]:
         # The layer's own n_groups counts the copies that ranks get of a single group.
         _, heads, head_size, state_size = ssm.shape
         groups = layer.norm.n_groups
         shared = max(groups // tp_size, 1), state_size, groups
-        projections = [_Projection("x", heads, head_size, heads * tp_size)]
+        projections = [
+            _Projection(name="x", heads=heads, width=head_size, total_heads=heads * tp_size)
+        ]
         projections += [_Projection(name, *shared) for name in "BC"]
     elif "GatedDeltaNetAttention" in classes and axes == [2, 3]:  # KDA too
         _, heads, value_size, key_size = ssm.shape
         key_heads = (channels - heads * value_size) // (2 * key_size)
-        projections = [_Projection(x, key_heads, key_size, key_heads * tp_size) for x in "qk"]
-        projections += [_Projection("v", heads, value_size, heads * tp_size)]
+        projections = [
+            _Projection(name=x, heads=key_heads, width=key_size, total_heads=key_heads * tp_size)
+            for x in "qk"
+        ]
+        projections += [
+            _Projection(name="v", heads=heads, width=value_size, total_heads=heads * tp_size)
+        ]
     elif ("ShortConv" in classes and axes == [2]) or ("MambaMixer" in classes and axes == [2, 2]):
         runs = gcd(channels * tp_size, _RUNS)
         if runs % tp_size:
             return None
-        projections = [_Projection("x", runs // tp_size, channels * tp_size // runs, runs)]
+        projections = [
+            _Projection(
+                name="x", heads=runs // tp_size, width=channels * tp_size // runs, total_heads=runs
+            )
+        ]
         ssm = ssm.unflatten(1, (runs // tp_size, -1)) if len(states) == 2 else ssm
     else:
         return None

@@ -44,7 +44,8 @@ class Worker:
     """No request's PDError reaches vLLM, which would stop. It costs that request a recompute."""
 
     def __init__(self, peers: PeerAccess, tensors: KVTensors) -> None:
-        self.peers, self._tensors = peers, tensors
+        self.peers = peers
+        self._tensors = tensors
         self.accesses: dict[str, Access] = {PEERS: peers}
         self._saves: dict[int, _OpenSave] = {}
         self._loads: dict[str, str | None] = {}  # not yet reported, with why each must fail
@@ -82,7 +83,9 @@ class Worker:
         for name, order in orders.loads.items():
             self._load(name, order)
         self.peers.tend_pool(orders, self._report)
-        self._saving, self._layers_loaded, self._layers_done = [], 0, 0
+        self._saving = []
+        self._layers_loaded = 0
+        self._layers_done = 0
         for step in orders.saves:
             save = self._saves.setdefault(step.number, _OpenSave())
             saving = _Saving(save, step, step.fresh.tokens)
@@ -99,7 +102,8 @@ class Worker:
 
     def await_layer(self, name: str) -> None:
         """The cache's client ends each layer group, verified or failed, within its deadlines."""
-        index, names = self._layers_loaded, self._tensors.layer_names
+        index = self._layers_loaded
+        names = self._tensors.layer_names
         if self._loading_by_layer and names[index : index + 1] == [name]:
             self._layers_loaded += 1
             for _, _, future in self._loading_by_layer:
@@ -108,7 +112,8 @@ class Worker:
 
     def layer_done(self, name: str) -> None:
         """Layers count only in order. Those that come otherwise, or never, wait for the end."""
-        done, names = self._layers_done, self._tensors.layer_names
+        done = self._layers_done
+        names = self._tensors.layer_names
         if not self._saving or done >= self._tensors.target_layers or name != names[done]:
             return
         self._layers_done += 1
@@ -146,7 +151,8 @@ class Worker:
         return results
 
     def invalid_blocks(self) -> set[int]:
-        blocks, self._invalid_blocks = self._invalid_blocks, set()
+        blocks = self._invalid_blocks
+        self._invalid_blocks = set()
         return blocks
 
     def stats(self) -> dict[str, Stats] | None:
@@ -166,11 +172,13 @@ class Worker:
         return by_role
 
     def report(self) -> WorkerReport:
-        report, self._report = self._report, WorkerReport()
+        report = self._report
+        self._report = WorkerReport()
         while self._saved:
             report.saved.append(self._saved.popleft())
         is_busy = self._is_active or self._has_news
-        report.busy, self._is_busy = is_busy - self._is_busy, is_busy
+        report.busy = is_busy - self._is_busy
+        self._is_busy = is_busy
         return report
 
     def close(self) -> None:
@@ -197,7 +205,9 @@ class Worker:
 
     def _extend(self, saving: _Saving, layers_done: int | None) -> None:
         """Only a step's last call answers the scheduler. It speaks for the earlier ones too."""
-        save, order, future = saving.save, saving.order, None
+        save = saving.save
+        order = saving.order
+        future = None
         store = self.accesses[order.store]
         try:
             if not save.has_failed:

@@ -54,8 +54,12 @@ class KVTensors:
         ranks: Ranks,
         plain_pages: bool,
     ) -> None:
-        self.ranks, self._vllm, self._plain_pages = ranks, vllm, plain_pages
-        self._cache, self._tensors, self._groups = cache, tensors, groups_of(vllm, cache)
+        self.ranks = ranks
+        self._vllm = vllm
+        self._plain_pages = plain_pages
+        self._cache = cache
+        self._tensors = tensors
+        self._groups = groups_of(vllm, cache)
         self._built = built = vllm.compilation_config.static_forward_context
         self._group_of = {x: i for i, y in enumerate(cache.kv_cache_groups) for x in y.layer_names}
         # A layer that shares another's KV is among the tensors, but has no memory of its own.
@@ -139,18 +143,17 @@ class KVTensors:
         return compat.layer_spec(self._cache.kv_cache_groups[self._group_of[name]], name)
 
     def _kind_of(self, name: str) -> _Kind:
-        spec, tensor, group = (
-            self._spec(name),
-            self._tensors[name],
-            self._groups[self._group_of[name]],
-        )
+        spec = self._spec(name)
+        tensor = self._tensors[name]
+        group = self._groups[self._group_of[name]]
         tokens_per_entry = int(spec.tokens_per_state) * group.context_ranks
         if tensor.dim() != 4 or group.block_tokens % (tensor.shape[2] * tokens_per_entry):
             raise ConfigError(
                 f"PDTransferConnector cannot read {name}: {tuple(tensor.shape)} is not "
                 "[blocks, heads, tokens, content]"
             )
-        heads, tp_size = tensor.shape[1], self.ranks.tp_size
+        heads = tensor.shape[1]
+        tp_size = self.ranks.tp_size
         if group.context_ranks > 1:
             total_heads = heads * tp_size  # ranks that have the same head have other tokens of it
             interleave = self._vllm.parallel_config.cp_kv_cache_interleave_size
@@ -164,15 +167,15 @@ class KVTensors:
             total_heads = _total_heads(spec, heads, model, tp_size)
         is_plain = heads == spec.num_kv_heads and spec.kv_quant_mode in _PLAIN_MODES
         return _Kind(
-            self._group_of[name],
-            group.block_tokens // (tensor.shape[2] * tokens_per_entry),
-            tuple(tensor.shape),
-            tensor.dtype,
-            total_heads,
-            group.window,
-            tokens_per_entry,
-            not (self._plain_pages and is_plain and tokens_per_entry == 1),
-            compat.is_indexer(spec),
+            group=self._group_of[name],
+            split=group.block_tokens // (tensor.shape[2] * tokens_per_entry),
+            shape=tuple(tensor.shape),
+            dtype=tensor.dtype,
+            total_heads=total_heads,
+            window=group.window,
+            tokens_per_entry=tokens_per_entry,
+            opaque=not (self._plain_pages and is_plain and tokens_per_entry == 1),
+            is_indexer=compat.is_indexer(spec),
         )
 
     def _states_of(self, names: list[str]) -> list[tuple[PagedState, list[int]]]:
