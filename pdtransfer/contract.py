@@ -204,6 +204,19 @@ class ReplyParams(msgspec.Struct, kw_only=True, omit_defaults=True):
         except msgspec.ValidationError:
             return cls()
 
+    @classmethod
+    def read_json(cls, params: bytes) -> ReplyParams:
+        """Read a reply's params from their JSON, for a caller that has not decoded the reply."""
+        try:
+            return msgspec.json.decode(params, type=cls)
+        except (msgspec.MsgspecError, ValueError, RecursionError):
+            return cls()
+
+    @classmethod
+    def in_reply(cls, reply: object) -> ReplyParams:
+        """Find the params in a whole decoded reply."""
+        return cls.read(reply.get(FIELD)) if isinstance(reply, dict) else cls()
+
     def to_dict(self) -> dict[str, Any]:
         return msgspec.to_builtins(self)
 
