@@ -10,6 +10,9 @@ from typer import Option
 
 from pdtransfer.config import keys
 from pdtransfer.proxy.options import ProxyOptions, read_secret, read_trusted_network
+from pdtransfer.proxy.routing.policies import POLICIES
+
+_ROUTING_HELP = " or ".join(POLICIES) + "."
 
 
 def proxy(
@@ -33,7 +36,7 @@ def proxy(
     trusted_network: Annotated[
         bool, Option("--trusted-network", help="Take reports from other hosts with no secret.")
     ] = False,
-    routing: Annotated[str, Option(help="cache-aware or round-robin.")] = ProxyOptions.routing,
+    routing: Annotated[str, Option(help=_ROUTING_HELP)] = ProxyOptions.routing,
     min_prefill_tokens: Annotated[
         int, Option(min=0, help="A shorter prompt goes straight to a decoder.")
     ] = ProxyOptions.min_prefill_tokens,

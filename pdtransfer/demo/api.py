@@ -11,10 +11,10 @@ from typing import Any
 
 from aiohttp import web
 
-from pdtransfer import TransferSpec
+from pdtransfer import contract
 from pdtransfer.demo.engine import Engine, Request
 from pdtransfer.errors import PDError, UsageError
-from pdtransfer.proxy.request.relay import error_response
+from pdtransfer.proxy.http.errors import error_response
 
 _DEFAULT_MAX_TOKENS = 64
 _MOST_LOGPROBS = 20
@@ -70,11 +70,12 @@ class DemoApi:
         if request.logprobs:
             choice["logprobs"] = {"top_logprobs": request.top_logprobs}
         reply = head | {"choices": [choice], "usage": _usage(request, answer)}
-        params = body.get("kv_transfer_params") or {}
-        if params.get("pd_describe"):
-            reply["kv_transfer_params"] = {"pd_engine": self._describe()}
-        elif params.get("pd_count_loaded"):
-            reply["kv_transfer_params"] = {"pd_loaded_tokens": request.record["loaded_tokens"]}
+        params = contract.RequestParams.read(body.get(contract.FIELD))
+        if params.pd_describe:
+            reply[contract.FIELD] = contract.ReplyParams(pd_engine=self._describe()).to_dict()
+        elif params.pd_count_loaded:
+            loaded = int(request.record["loaded_tokens"])
+            reply[contract.FIELD] = contract.ReplyParams(pd_loaded_tokens=loaded).to_dict()
         return web.json_response(reply)
 
     async def _stream(
@@ -110,8 +111,11 @@ class DemoApi:
         async with contextlib.aclosing(self._engine.generate(request)) as tokens:
             async for token in tokens:
                 answer.append(token)
-                reason = "length" if len(answer) == request.max_tokens else None
-                reason = "stop" if token in self._model.end_tokens else reason
+                reason = None
+                if token in self._model.end_tokens:
+                    reason = "stop"
+                elif len(answer) == request.max_tokens:
+                    reason = "length"
                 text = self._model.tokenizer.decode(answer, skip_special_tokens=True)
                 if reason is None:
                     text = text.rstrip("\ufffd")  # A character may span tokens.
@@ -119,16 +123,16 @@ class DemoApi:
                 shown = text
                 yield {"index": 0, "text": piece, "token_ids": [token], "finish_reason": reason}
 
-    def _describe(self) -> dict[str, Any]:
+    def _describe(self) -> contract.EngineInfo:
         receiver = self._engine.receiver
         if receiver is None:
-            return {"role": "sender"}
-        return {
-            "role": "receiver",
-            "receiver_host": [receiver.host],
-            "receiver_init_port": [receiver.init_port],
-            "receiver_alloc_port": [receiver.alloc_port],
-        }
+            return contract.EngineInfo(role="sender")
+        return contract.EngineInfo(
+            role="receiver",
+            receiver_host=[receiver.host],
+            receiver_init_port=[receiver.init_port],
+            receiver_alloc_port=[receiver.alloc_port],
+        )
 
     def _parse(self, body: dict[str, Any], chat: bool) -> Request:
         for key in ("stop", "tools", "echo"):
@@ -155,10 +159,9 @@ class DemoApi:
                 f"{len(prompt)} prompt tokens and {limit} new ones are more than the "
                 f"{self._model.max_tokens} that fit; shorten the prompt"
             )
-        params = body.get("kv_transfer_params") or {}
-        spec = params.get("disagg_spec")
-        spec = spec and TransferSpec.from_dict(spec | {"total_tokens": len(prompt)})
-        return Request(prompt, limit, spec, load_id=params.get("pd_req_id"), logprobs=int(logprobs))
+        params = contract.RequestParams.read(body.get(contract.FIELD))
+        spec = params.target(total_tokens=len(prompt)) if params.disagg_spec else None
+        return Request(prompt, limit, spec, load_id=params.pd_req_id, logprobs=int(logprobs))
 
     def _tokens(self, prompt: Any) -> list[int]:
         tokens = self._model.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt

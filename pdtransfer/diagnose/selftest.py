@@ -14,7 +14,7 @@ from pdtransfer.config import PDConfig
 from pdtransfer.core import messages as wire
 from pdtransfer.core.messages import HOST
 from pdtransfer.core.spec import TransferSpec
-from pdtransfer.diagnose.doctor import SLOW_BYTES_PER_S, SLOW_WARNING
+from pdtransfer.diagnose.speed import SLOW_BYTES_PER_S, SLOW_WARNING
 from pdtransfer.errors import ConfigError, IncompatiblePeer, NotAllowed
 from pdtransfer.memory.paged import PagedKV, PagedState
 from pdtransfer.memory.pool import Pool

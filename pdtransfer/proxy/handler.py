@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
@@ -13,15 +12,18 @@ from aiohttp import web
 
 from pdtransfer.errors import UsageError
 from pdtransfer.proxy.http import apis, json_fields
-from pdtransfer.proxy.request import completion
+from pdtransfer.proxy.http.bodies import Body
+from pdtransfer.proxy.http.errors import error_response
 from pdtransfer.proxy.request.broadcast import broadcast
+from pdtransfer.proxy.request.completion import Completion, read
 from pdtransfer.proxy.request.context import Context
 from pdtransfer.proxy.request.exchange import Exchange
 from pdtransfer.proxy.request.forwarded import Forwarded
 from pdtransfer.proxy.request.realtime import relay_socket
-from pdtransfer.proxy.request.relay import ClientLeft, Relay, error_response
+from pdtransfer.proxy.request.relay import ClientLeft
+from pdtransfer.proxy.request.timeline import Timeline
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The module needs OpenTelemetry, which is an extra.
     from pdtransfer.proxy.tracing import Tracing
 
 access_log = logging.getLogger("pdtransfer.access")
@@ -33,28 +35,26 @@ _CLIENT_LEFT = 499
 class Handler:
     def __init__(self, context: Context, tracing: Tracing | None) -> None:
         self._context = context
-        self._options = context.options
         self._tracing = tracing
         self.in_flight = 0
         self.is_draining = False
-        self._parser = ThreadPoolExecutor(1, "pd-proxy-parser")  # for large bodies, one at a time
+        # This thread parses large bodies, one at a time.
+        self._parser = ThreadPoolExecutor(1, "pd-proxy-parser")
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
+        """Serve a request, and account for it however it ends."""
+        options = self._context.options
         forwarded = Forwarded(request, self._context.session)
-        options = self._options
-        relay = Relay(forwarded)
-        status = _CLIENT_LEFT
-        exchanges = list[Exchange]()
-        route = request.match_info.route.resource
-        name = f"{request.method} {route.canonical if route else ''}"
-        span = self._tracing.begin(name, forwarded.headers) if self._tracing else None
+        route = _route_of(request)
+        span = self._tracing.begin(route, forwarded.headers) if self._tracing else None
         if options.lend_api_key and options.api_key:
             forwarded.headers.setdefault("Authorization", f"Bearer {options.api_key}")
+        status = _CLIENT_LEFT
         self.in_flight += 1
         try:
-            response = await self._serve(forwarded, relay, exchanges)
+            response = await self._serve(forwarded)
             if not response.prepared:
-                relay.stamp(response)
+                forwarded.stamp(response)
             if self.is_draining:
                 response.force_close()
             status = response.status
@@ -64,90 +64,92 @@ class Handler:
         finally:
             self.in_flight -= 1
             self._context.metrics.requests.labels(status).inc()
-            record = functools.partial(self._record, forwarded, name, status, monotonic(), span)
-            if exchanges and (prefill := exchanges[0].prefill):
-                prefill.task.add_done_callback(record)  # its report may come after the answer
-            else:
-                asyncio.get_running_loop().call_soon(record)
+            self._record_when_whole(forwarded, route, status, span)
 
     def close(self) -> None:
         self._parser.shutdown(wait=False, cancel_futures=True)
 
-    def _refusal(self, request: web.Request) -> web.Response | None:
-        if self.in_flight > self._options.max_requests:
-            return error_response(429, f"{self.in_flight - 1} requests are running; retry shortly")
-        if (request.content_length or 0) > self._options.max_body_size:
-            return self._too_large()
-        return None
-
-    def _too_large(self) -> web.Response:
-        limit = self._options.max_body_size
-        return error_response(413, f"the body is over the proxy's --max-body-size of {limit} bytes")
-
-    async def _serve(
-        self, forwarded: Forwarded, relay: Relay, exchanges: list[Exchange]
-    ) -> web.StreamResponse:
+    async def _serve(self, forwarded: Forwarded) -> web.StreamResponse:
+        context = self._context
         request = forwarded.request
-        fleet = self._context.fleet
-        if (refusal := self._refusal(request)) is not None:
-            return refusal
+        if self.in_flight > context.options.max_requests:
+            return error_response(429, f"{self.in_flight - 1} requests are running; retry shortly")
+        if (request.content_length or 0) > context.options.max_body_size:
+            return self._too_large()
+
         data = None
         body = None
-        generating = None
-        try:
-            if request.method == "POST":
-                data = await _read(request)
-                body, generating = await self._parse(request, data)
-        except web.HTTPRequestEntityTooLarge:
-            return self._too_large()
-        except asyncio.TimeoutError:
-            return error_response(408, f"the body took over {_BODY_TIMEOUT_S:g} seconds")
-        except (UsageError, web.RequestPayloadError) as error:
-            return error_response(400, str(error))
-        forwarded.identify(json_fields.small(body.fields, "request_id") if body else None)
+        completion = None
+        if request.method == "POST":
+            try:
+                data = await _receive(request)
+                body, completion = await self._parse(request, data)
+            except web.HTTPRequestEntityTooLarge:
+                return self._too_large()
+            except asyncio.TimeoutError:
+                return error_response(408, f"the body took over {_BODY_TIMEOUT_S:g} seconds")
+            except (UsageError, web.RequestPayloadError) as error:
+                return error_response(400, str(error))
+        forwarded.identify(json_fields.setting(body.fields, "request_id") if body else None)
         if body and request.content_type != "application/json":
             forwarded.headers["Content-Type"] = "application/json"
+
+        if completion is not None:
+            return await Exchange(context, forwarded, completion=completion).run()
         if request.method == "POST" and request.path in apis.ADMIN_POSTS:
-            return await broadcast(fleet, forwarded, body.encode() if body else None)
+            return await broadcast(context, forwarded, body.encode() if body else None)
         if request.method == "GET" and request.path == apis.REALTIME:
-            return await relay_socket(fleet, forwarded)
-        exchanges.append(
-            Exchange(
-                context=self._context,
-                forwarded=forwarded,
-                relay=relay,
-                body=body or data,
-                completion=generating,
-            )
-        )
-        return await exchanges[0].run()
+            return await relay_socket(context, forwarded)
+        relayed_body = body.encode() if body else data
+        return await Exchange(context, forwarded, relayed_body=relayed_body).run()
+
+    def _too_large(self) -> web.Response:
+        limit = self._context.options.max_body_size
+        return error_response(413, f"the body is over the proxy's --max-body-size of {limit} bytes")
 
     async def _parse(
         self, request: web.Request, data: bytes
-    ) -> tuple[completion.Body | None, completion.Completion | None]:
+    ) -> tuple[Body | None, Completion | None]:
         content_type = request.headers.get("Content-Type", "")
-        read = functools.partial(completion.read, request.path, data, content_type)
         if len(data) < json_fields.LARGE_BYTES:
-            return read()
-        return await asyncio.get_running_loop().run_in_executor(self._parser, read)
+            return read(request.path, data, content_type)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._parser, read, request.path, data, content_type)
 
-    def _record(
-        self, forwarded: Forwarded, name: str, status: int, ended: float, span: Any, *_: object
-    ) -> None:
-        """The log has the route and no header, since a query or a header may hold a key."""
+    def _record_when_whole(self, forwarded: Forwarded, route: str, status: int, span: Any) -> None:
+        """Record a request after its answer has left, and after its prefill, which may be later."""
+        ended = monotonic()
         timeline = forwarded.timeline
+
+        def record(_: object = None) -> None:
+            self._record(timeline, route, status, ended)
+            if self._tracing:
+                self._tracing.end(span, timeline, status, ended)
+
+        if forwarded.prefilling is not None:
+            forwarded.prefilling.add_done_callback(record)
+        else:
+            asyncio.get_running_loop().call_soon(record)
+
+    def _record(self, timeline: Timeline, route: str, status: int, ended: float) -> None:
         metrics = self._context.metrics
+        stages = timeline.stages()
         if timeline.answered:
             metrics.first_byte.observe(timeline.answered - timeline.arrived)
-            for stage, start, end in timeline.stages() if timeline.outcome != "relayed" else ():
-                metrics.stages.labels(stage).observe(end - start)
+            if timeline.outcome != "relayed":
+                for stage in stages:
+                    metrics.stages.labels(stage.name).observe(stage.end - stage.start)
         if access_log.isEnabledFor(logging.INFO):
-            access_log.info("%s %d %s", name, status, timeline.summary(ended - timeline.arrived))
-        if self._tracing:
-            self._tracing.end(span, timeline, status, ended)
+            access_log.info("%s %d %s", route, status, timeline.summary(stages, ended))
 
 
-async def _read(request: web.Request) -> bytes:
-    if request.content.is_eof():  # The usual case, which needs no timer.
+def _route_of(request: web.Request) -> str:
+    """Name a request by its method and route alone, since a query or a header may hold a key."""
+    resource = request.match_info.route.resource
+    return f"{request.method} {resource.canonical if resource else ''}"
+
+
+async def _receive(request: web.Request) -> bytes:
+    if request.content.is_eof():  # The whole body is usually here already, and needs no timer.
         return await request.read()
     return await asyncio.wait_for(request.read(), _BODY_TIMEOUT_S)

@@ -6,20 +6,44 @@ It uses argparse, as that does, because launch scripts rely on its abbreviations
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from pdtransfer.config import values
 from pdtransfer.errors import ConfigError
 from pdtransfer.proxy.options import ProxyOptions, read_secret, read_trusted_network
 
 
-def _hosts(text: str) -> list[str]:
-    return [values.host(host) for host in text.split(",")]
+class _Listed(NamedTuple):
+    """One engine that the flags name."""
+
+    url: str
+    # The engine's init and alloc ports are those of the flags, plus this.
+    port_shift: int
 
 
 def parse(argv: Sequence[str] | None = None) -> ProxyOptions:
+    args = _parser().parse_args(argv)
+    prefillers = _list("prefiller", args.prefiller_host, args.prefiller_port, args.num_prefillers)
+    decoders = _list("decoder", args.decoder_host, args.decoder_port, args.num_decoders)
+    return ProxyOptions(
+        prefillers=tuple(prefiller.url for prefiller in prefillers),
+        decoders=tuple(_with_ports(decoder, args) for decoder in decoders),
+        host=args.host,
+        port=args.port,
+        proxy_host=args.proxy_host,
+        proxy_port=args.proxy_port,
+        secret=read_secret(args.secret_file),
+        trusted_network=read_trusted_network(args.trusted_network),
+        api_key=os.environ.get("OPENAI_API_KEY"),
+        lend_api_key=args.lend_api_key,
+    )
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description="pdtransfer's proxy, with LMCache's flags.")
     add = parser.add_argument
     add("--host", default="localhost")
@@ -37,42 +61,34 @@ def parse(argv: Sequence[str] | None = None) -> ProxyOptions:
     add("--secret-file", type=Path, help="holds the engines' pd_secret")
     add("--trusted-network", action="store_true", help="take reports from anyone, with no secret")
     add("--lend-api-key", action="store_true", help="give $OPENAI_API_KEY to clients with no key")
-    args = parser.parse_args(argv)
-
-    prefillers = _pair("prefiller", args.prefiller_host, args.prefiller_port, args.num_prefillers)
-    decoders = []
-    for url, shift in _pair("decoder", args.decoder_host, args.decoder_port, args.num_decoders):
-        init = ",".join(str(port + shift) for port in args.decoder_init_port)
-        alloc = ",".join(str(port + shift) for port in args.decoder_alloc_port)
-        decoders.append(f"{url}?init_port={init}&alloc_port={alloc}")
-    return ProxyOptions(
-        prefillers=tuple(url for url, _ in prefillers),
-        decoders=tuple(decoders),
-        host=args.host,
-        port=args.port,
-        proxy_host=args.proxy_host,
-        proxy_port=args.proxy_port,
-        secret=read_secret(args.secret_file),
-        trusted_network=read_trusted_network(args.trusted_network),
-        api_key=os.environ.get("OPENAI_API_KEY"),
-        lend_api_key=args.lend_api_key,
-    )
+    return parser
 
 
-def _pair(side: str, hosts: list[str], ports: Sequence[int], count: int) -> list[tuple[str, int]]:
-    """Each engine's URL, and what it adds to the init and alloc ports."""
+def _hosts(text: str) -> list[str]:
+    return [values.host(host) for host in text.split(",")]
+
+
+def _list(side: str, hosts: list[str], ports: Sequence[int], count: int) -> list[_Listed]:
+    """Pair one side's hosts with its ports, as LMCache's proxy does."""
     if len(hosts) == len(ports) == 1:
-        engines = [(hosts[0], ports[0] + i, i) for i in range(count)]
-    elif 1 in (len(hosts), len(ports)):
-        engines = [(host, port, 0) for host in hosts for port in ports]
+        return [_Listed(_url(hosts[0], ports[0] + n), port_shift=n) for n in range(count)]
+    if len(hosts) == 1 or len(ports) == 1:
+        addresses = list(itertools.product(hosts, ports))
     elif len(hosts) == len(ports):
-        engines = [(host, port, 0) for host, port in zip(hosts, ports, strict=True)]
+        addresses = list(zip(hosts, ports, strict=True))
     else:
         raise ConfigError(
             f"--{side}-host has {len(hosts)} entries and --{side}-port has {len(ports)}; give "
             "one of either, or equally many"
         )
-    return [
-        (f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}", shift)
-        for host, port, shift in engines
-    ]
+    return [_Listed(_url(host, port), port_shift=0) for host, port in addresses]
+
+
+def _url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _with_ports(decoder: _Listed, args: argparse.Namespace) -> str:
+    init = ",".join(str(port + decoder.port_shift) for port in args.decoder_init_port)
+    alloc = ",".join(str(port + decoder.port_shift) for port in args.decoder_alloc_port)
+    return f"{decoder.url}?init_port={init}&alloc_port={alloc}"

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-if TYPE_CHECKING:
-    from pdtransfer.proxy.fleet.fleet import Fleet
-
+_NAMESPACE = "pdtransfer_proxy"
 _BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class EngineState(NamedTuple):
+    name: str
+    is_ready: bool
+    is_breaker_open: bool
 
 
 class Metrics:
@@ -33,30 +38,31 @@ class Metrics:
             "pair_breaker_open", "1 while it gets no transfers.", "prefiller", "decoder"
         )
 
-    def failed(self, engine: str, stage: str, cause: str) -> None:
+    def count_failure(self, engine: str, stage: str, cause: str) -> None:
         self._failures.labels(stage, cause).inc()
         self._by_engine.labels(engine, stage, cause).inc()
 
-    def render(self, in_flight: int, fleet: Fleet) -> bytes:
+    def render(
+        self, in_flight: int, engines: Iterable[EngineState], open_pairs: Iterable[tuple[str, str]]
+    ) -> bytes:
+        """Return the page. `open_pairs` names the engines of each pair whose breaker is open."""
         self._in_flight.set(in_flight)
         for gauge in (self._ready, self._open, self._open_pairs):
             gauge.clear()
-        for engine in fleet.engines.values():
-            self._ready.labels(engine.name).set(engine.ready)
-            self._open.labels(engine.name).set(bool(engine.breaker.reason))
-        for (prefiller, decoder), breaker in fleet.pairing.breakers.items():
-            if breaker.reason:
-                self._open_pairs.labels(prefiller.name, decoder.name).set(1)
+        for engine in engines:
+            self._ready.labels(engine.name).set(engine.is_ready)
+            self._open.labels(engine.name).set(engine.is_breaker_open)
+        for prefiller, decoder in open_pairs:
+            self._open_pairs.labels(prefiller, decoder).set(1)
         return generate_latest(self.registry)
 
     def _counter(self, name: str, about: str, *labels: str) -> Counter:
-        return Counter(name, about, labels, "pdtransfer_proxy", registry=self.registry)
+        return Counter(name, about, labels, _NAMESPACE, registry=self.registry)
 
     def _gauge(self, name: str, about: str, *labels: str) -> Gauge:
-        return Gauge(name, about, labels, "pdtransfer_proxy", registry=self.registry)
+        return Gauge(name, about, labels, _NAMESPACE, registry=self.registry)
 
     def _histogram(self, name: str, about: str, *labels: str) -> Histogram:
-        registry = self.registry
         return Histogram(
-            name, about, labels, "pdtransfer_proxy", registry=registry, buckets=_BUCKETS_S
+            name, about, labels, _NAMESPACE, registry=self.registry, buckets=_BUCKETS_S
         )

@@ -25,7 +25,8 @@ class ProxyOptions:
     secret: str | None = field(default=None, repr=False)
     trusted_network: bool = False
     api_key: str | None = field(default=None, repr=False)
-    lend_api_key: bool = False  # To clients that bring none, as LMCache's proxy does.
+    # Clients that bring no key get `api_key`, as they do from LMCache's proxy.
+    lend_api_key: bool = False
     routing: str = "cache-aware"
     min_prefill_tokens: int = 0
     max_requests: int = 2048
@@ -35,7 +36,8 @@ class ProxyOptions:
     request_timeout: float = 3600.0
     health_interval: float = 2.0
     drain_timeout: float = 60.0
-    canary_tolerance: float = 0.25  # in nats; docs/benchmarks.md has what rounding amounts to
+    # The tolerance is in nats. docs/benchmarks.md says what rounding amounts to.
+    canary_tolerance: float = 0.25
     admin_routes: bool = False
     log_level: str = "info"
     otlp_endpoint: str | None = None
@@ -55,26 +57,28 @@ class ProxyOptions:
             flag = "--" + name.replace("_", "-")
             if name.endswith("port") and not 0 <= value <= 65535:
                 raise ConfigError(f"{flag}: {value} is not a port; write 0 to 65535")
-            bounded = name.startswith("max_") or name.endswith(("_timeout", "_interval"))
-            if bounded and not 0 < value < math.inf:
+            is_limit = name.startswith("max_") or name.endswith(("_timeout", "_interval"))
+            if is_limit and not 0 < value < math.inf:
                 raise ConfigError(f"{flag}: {value}; write a finite number above 0")
 
 
 def read_secret(path: Path | None) -> str | None:
-    """The secret in `path`, or else the one that an engine would take from the environment."""
+    """Return the secret in `path`, or else the one that an engine takes from the environment."""
     if path is not None:
         return PDConfig.from_dict({"pd_secret_file": path}).pd_secret
     return _from_environment("pd_secret", "pd_secret_file").pd_secret
 
 
 def read_trusted_network(flag: bool) -> bool:
-    """The flag, or else what an engine would take from the environment."""
+    """Return the flag if it is set, or else what an engine would take from the environment."""
     return flag or _from_environment("pd_trusted_network").pd_trusted_network
 
 
 def _from_environment(*names: str) -> PDConfig:
+    """Read only these settings, from the strongest prefix that has any of them."""
     for prefix in reversed(sources.PREFIXES):
         entries = sources.read_environment(prefix)
-        if found := {entry.key: entry.value for entry in entries if entry.key in names}:
+        found = {entry.key: entry.value for entry in entries if entry.key in names}
+        if found:
             return PDConfig.from_dict(found)
     return PDConfig()

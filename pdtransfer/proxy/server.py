@@ -10,7 +10,6 @@ import signal
 from time import monotonic
 from typing import TYPE_CHECKING
 
-import aiohttp
 import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -19,35 +18,34 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pdtransfer.errors import ConfigError
 from pdtransfer.proxy.fleet.discovery import Discovery
 from pdtransfer.proxy.fleet.fleet import Fleet
+from pdtransfer.proxy.fleet.reports import Reports
 from pdtransfer.proxy.handler import Handler
 from pdtransfer.proxy.http import apis, headers
+from pdtransfer.proxy.http.client import open_session
+from pdtransfer.proxy.http.errors import error_response
+from pdtransfer.proxy.metrics import EngineState, Metrics
 from pdtransfer.proxy.options import ProxyOptions
+from pdtransfer.proxy.request import flows
 from pdtransfer.proxy.request.context import Context
-from pdtransfer.proxy.request.relay import error_response
+from pdtransfer.proxy.request.stored import StoredResponses
 from pdtransfer.runtime.network.proxy_link import ProxyLink
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The module needs OpenTelemetry, which is an extra.
     from pdtransfer.proxy.tracing import Tracing
 
 logger = logging.getLogger(__name__)
-# aiohttp's report of a malformed request quotes it, and so perhaps its key.
-_http_log = logging.getLogger("pdtransfer.http")
-_http_log.addFilter(lambda x: not (x.exc_info and isinstance(x.exc_info[1], HttpProcessingError)))
 
-_CONNECT_TIMEOUT_S = 5.0
-_KEEPALIVE_S = 4.0  # Under the 5 s after which vLLM closes an idle connection.
 _DRAIN_POLL_S = 0.05
 
 
-def open_session() -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_S),
-        # Engine.call holds the deadline of the whole call.
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_TIMEOUT_S),
-        cookie_jar=aiohttp.DummyCookieJar(),  # One client's cookies are not another's.
-        skip_auto_headers=["Accept", "Accept-Encoding", "User-Agent"],
-        **headers.LIMITS,
-    )
+def _quotes_no_request(record: logging.LogRecord) -> bool:
+    """Drop aiohttp's report of a malformed request, which quotes it, and so perhaps its key."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError)
+
+
+_http_log = logging.getLogger("pdtransfer.http")
+_http_log.addFilter(_quotes_no_request)
 
 
 class Proxy:
@@ -73,73 +71,37 @@ class Proxy:
         await self._stack.aclose()
 
     async def drain(self) -> None:
-        """Take no more connections, and wait until each answer has left whole. A request on a
-        connection that is open already is still served, and then that connection is closed."""
+        """Take no more connections, and wait until each answer has left whole.
+
+        A request on a connection that is open already is still served, and then that is closed.
+        """
         self._handler.is_draining = True
         await self._site.stop()
         logger.info("draining %d requests", self._handler.in_flight)
         deadline = monotonic() + self._options.drain_timeout
-        server = self._runner.server
-        while server and monotonic() < deadline:
+        while monotonic() < deadline:
             await asyncio.sleep(_DRAIN_POLL_S)
-            unsent = any(
-                x.transport and x.transport.get_write_buffer_size() for x in server.connections
-            )
-            if not (self._handler.in_flight or unsent or self.context.prefills):
+            if not (self._handler.in_flight or self.context.prefills or self._has_unsent_bytes()):
                 return
 
+    def _has_unsent_bytes(self) -> bool:
+        server = self._runner.server
+        if server is None:
+            return False
+        transports = [connection.transport for connection in server.connections]
+        return any(transport and transport.get_write_buffer_size() for transport in transports)
+
+    # ---- Start-up. The stack closes each part before those that were opened earlier.
+
     async def _start(self) -> None:
-        options = self._options
-        stack = self._stack
         headers.keep_bytes_that_are_not_utf8()
         tracing = self._open_tracing()
-        link = ProxyLink(
-            options.proxy_host, options.proxy_port, options.secret, options.trusted_network
-        )
-        stack.callback(link.close)
-        session = await stack.enter_async_context(open_session())
-        fleet = Fleet(options, self._discovery, session, link)
-        stack.push_async_callback(fleet.close)
-        self.context = Context(fleet)
-        stack.push_async_callback(self._end_prefills)
+        self.context = await self._open_context()
+        self._stack.push_async_callback(self._end_prefills)
         self._handler = Handler(self.context, tracing)
-        stack.callback(self._handler.close)
-        link.start(fleet.reports.hear)
-        await fleet.start()
-
-        self._runner = runner = web.AppRunner(
-            self._application(),
-            access_log=None,
-            logger=_http_log,
-            handler_cancellation=True,
-            shutdown_timeout=0.5,
-            **headers.LIMITS,
-        )
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        self._site = web.TCPSite(runner, options.host, options.port, backlog=4096)
-        try:
-            await self._site.start()
-        except OSError as error:
-            raise ConfigError(
-                f"cannot listen on {options.host}:{options.port}: {error.strerror}; choose "
-                "another --host or --port"
-            ) from None
-        self.port = runner.addresses[0][1]
-
-    def _application(self) -> web.Application:
-        app = web.Application(client_max_size=self._options.max_body_size)
-        forward = self._handler.handle
-        admin = forward if self._options.admin_routes else _closed
-        posts = [*apis.GENERATING, apis.INVOCATIONS, *apis.RELAYED_POSTS, *apis.UPLOADS]
-        gets = [*apis.RELAYED_GETS, apis.REALTIME]
-        app.add_routes([web.get("/health", self._health), web.get("/metrics", self._metrics)])
-        app.add_routes([web.post(path, forward) for path in posts])
-        app.add_routes([web.get(path, forward) for path in gets])
-        app.add_routes([web.options(path, forward) for path in dict.fromkeys(posts + gets)])
-        app.add_routes([web.post(path, admin) for path in apis.ADMIN_POSTS])
-        app.add_routes([web.get(path, admin) for path in apis.ADMIN_GETS])
-        return app
+        self._stack.callback(self._handler.close)
+        await self.context.fleet.start()
+        await self._listen()
 
     def _open_tracing(self) -> Tracing | None:
         if not self._options.otlp_endpoint:
@@ -152,22 +114,99 @@ class Proxy:
         self._stack.push_async_callback(asyncio.to_thread, tracing.close)
         return tracing
 
+    async def _open_context(self) -> Context:
+        options = self._options
+        reports = Reports()
+        metrics = Metrics()
+        link = ProxyLink(
+            options.proxy_host, options.proxy_port, options.secret, options.trusted_network
+        )
+        self._stack.callback(link.close)
+        link.start(reports.hear)
+        session = await self._stack.enter_async_context(open_session())
+        fleet = Fleet(
+            options=options,
+            discovery=self._discovery,
+            session=session,
+            link=link,
+            reports=reports,
+            metrics=metrics,
+            can_pair=flows.can_pair,
+        )
+        self._stack.push_async_callback(fleet.close)
+        return Context(
+            options=options,
+            session=session,
+            link=link,
+            fleet=fleet,
+            reports=reports,
+            metrics=metrics,
+            stored=StoredResponses(fleet.roster, session),
+        )
+
     async def _end_prefills(self) -> None:
         for task in self.context.prefills:
             task.cancel()
         await asyncio.gather(*self.context.prefills, return_exceptions=True)
 
+    async def _listen(self) -> None:
+        options = self._options
+        self._runner = web.AppRunner(
+            self._application(),
+            access_log=None,
+            logger=_http_log,
+            handler_cancellation=True,
+            shutdown_timeout=0.5,
+            **headers.LIMITS,
+        )
+        await self._runner.setup()
+        self._stack.push_async_callback(self._runner.cleanup)
+        self._site = web.TCPSite(self._runner, options.host, options.port, backlog=4096)
+        try:
+            await self._site.start()
+        except OSError as error:
+            raise ConfigError(
+                f"cannot listen on {options.host}:{options.port}: {error.strerror}; choose "
+                "another --host or --port"
+            ) from None
+        self.port = self._runner.addresses[0][1]
+
+    # ---- The routes
+
+    def _application(self) -> web.Application:
+        app = web.Application(client_max_size=self._options.max_body_size)
+        forward = self._handler.handle
+        admin = forward if self._options.admin_routes else _refuse_admin
+        posts = [*apis.GENERATING, apis.INVOCATIONS, *apis.RELAYED_POSTS, *apis.UPLOADS]
+        gets = [*apis.RELAYED_GETS, apis.REALTIME]
+        preflights = dict.fromkeys(posts + gets)  # A path may be in both lists.
+        app.add_routes([web.get("/health", self._health), web.get("/metrics", self._metrics)])
+        app.add_routes([web.post(path, forward) for path in posts])
+        app.add_routes([web.get(path, forward) for path in gets])
+        app.add_routes([web.options(path, forward) for path in preflights])
+        app.add_routes([web.post(path, admin) for path in apis.ADMIN_POSTS])
+        app.add_routes([web.get(path, admin) for path in apis.ADMIN_GETS])
+        return app
+
     async def _health(self, _: web.Request) -> web.Response:
         health = self.context.fleet.health()
-        serving = health["decoders"] and not self._handler.is_draining
-        return web.json_response(health, status=200 if serving else 503)
+        is_serving = health["decoders"] and not self._handler.is_draining
+        return web.json_response(health, status=200 if is_serving else 503)
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        body = self.context.metrics.render(self._handler.in_flight, self.context.fleet)
+        fleet = self.context.fleet
+        engines = [
+            EngineState(
+                engine.name, is_ready=engine.is_ready, is_breaker_open=engine.breaker.is_open
+            )
+            for engine in fleet.roster.engines.values()
+        ]
+        open_pairs = [pair.names for pair in fleet.pairing.open_breakers()]
+        body = self.context.metrics.render(self._handler.in_flight, engines, open_pairs)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
-async def _closed(_: web.Request) -> web.Response:
+async def _refuse_admin(_: web.Request) -> web.Response:
     return error_response(404, "this route is closed: start the proxy with --admin-routes")
 
 
@@ -189,10 +228,14 @@ async def _serve_until_signal(options: ProxyOptions) -> None:
     async with Proxy(options) as proxy:
         logger.info(
             "serving on http://%s:%d; prefillers report to %s:%d",
-            *(options.host, proxy.port, options.proxy_host, proxy.context.link.port),
+            options.host,
+            proxy.port,
+            options.proxy_host,
+            proxy.context.link.port,
         )
         await signals.get()
-        waits = [asyncio.ensure_future(proxy.drain()), asyncio.ensure_future(signals.get())]
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        for wait in waits:
-            wait.cancel()
+        draining = asyncio.create_task(proxy.drain())
+        second_signal = asyncio.create_task(signals.get())
+        await asyncio.wait([draining, second_signal], return_when=asyncio.FIRST_COMPLETED)
+        draining.cancel()
+        second_signal.cancel()

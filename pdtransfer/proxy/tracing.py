@@ -14,27 +14,28 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from pdtransfer.proxy.request.timeline import Timeline
 
-_EXPORT_S = 3
+_EXPORT_TIMEOUT_S = 3
 
 
 class Tracing:
     def __init__(self, endpoint: str) -> None:
         resource = Resource.create({"service.name": "pdtransfer-proxy"})
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        exporter = OTLPSpanExporter(endpoint, timeout=_EXPORT_S)
+        exporter = OTLPSpanExporter(endpoint, timeout=_EXPORT_TIMEOUT_S)
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("pdtransfer")
         self._propagator = TraceContextTextMapPropagator()
 
     def begin(self, name: str, headers: CIMultiDict[str]) -> trace.Span:
-        """The span continues the client's trace, and `headers` then make it the engines' parent."""
-        span = self._tracer.start_span(
-            name, self._propagator.extract(headers), trace.SpanKind.SERVER
-        )
+        """Start a span in the client's trace, and make it the engines' parent in `headers`."""
+        clients_trace = self._propagator.extract(headers)
+        span = self._tracer.start_span(name, clients_trace, kind=trace.SpanKind.SERVER)
         self._propagator.inject(headers, trace.set_span_in_context(span))
         return span
 
     def end(self, span: trace.Span, timeline: Timeline, status: int, ended: float) -> None:
+        """End a request's span, and add a child for each of its stages."""
+        # The timeline's clock is monotonic, and began at this time of day.
         epoch_ns = time.time_ns() - time.monotonic_ns()
         parent = trace.set_span_in_context(span)
         for name, start, end in timeline.stages():

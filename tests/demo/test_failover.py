@@ -65,15 +65,16 @@ def test_killing_either_kind_fails_no_request_that_had_not_begun(engines, tiny_m
     async def run():
         options = ProxyOptions(prefillers=urls[:2], decoders=urls[2:], port=0, health_interval=0.2)
         async with Proxy(options) as proxy, aiohttp.ClientSession() as session:
-            await proxy.context.fleet.settle(proxy.context.fleet.engines.values())
+            await proxy.context.fleet.settle(proxy.context.fleet.roster.engines.values())
             while proxy.context.fleet.pairing.running:
                 await proxy.context.fleet.await_canaries()
             base, queue = f"http://127.0.0.1:{proxy.port}", enumerate(prompts)
             url = f"{base}/v1/completions"
             await asyncio.gather(*(client(session, url, queue) for _ in range(CLIENTS)))
             async with session.get(f"{urls[3]}/demo/last") as last:
-                fleet = proxy.context.fleet
-                return await last.json(), fleet.metrics.render(0, fleet).decode()
+                record = await last.json()
+            async with session.get(f"{base}/metrics") as metrics:
+                return record, await metrics.text()
 
     last, metrics = asyncio.run(run())
     print(f"{len(answers)} whole, {len(broken)} broken in mid-stream\n{metrics}")

@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pdtransfer.proxy.fleet.canary import distance_of
-from pdtransfer.proxy.fleet.description import top_logprobs
+from pdtransfer.proxy.fleet.agreement import distance_of, top_logprobs
 from tests.gpu.conftest import GpuServer
 from tests.gpu.models import VOCABULARY, WINDOW, make_model
 from tests.kit import prompt, until

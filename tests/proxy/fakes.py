@@ -358,5 +358,5 @@ class Rig:
             return (await response.text()).replace("pdtransfer_proxy_", "")
 
     async def check_health(self):
-        await self.context.fleet.settle(self.context.fleet.engines.values())
+        await self.context.fleet.settle(self.context.fleet.roster.engines.values())
         await self.context.fleet.await_canaries()

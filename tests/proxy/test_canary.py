@@ -6,7 +6,7 @@ from aiohttp import web
 from pdtransfer.core.messages import ProxyNotif
 from pdtransfer.diagnose import doctor
 from pdtransfer.proxy.fleet import breaker, canary
-from pdtransfer.proxy.fleet.canary import distance_of
+from pdtransfer.proxy.fleet.agreement import distance_of
 from pdtransfer.proxy.options import ProxyOptions
 from tests.proxy.fakes import forever, refusal
 from tests.proxy.test_trust import use_each_pair
@@ -59,7 +59,9 @@ async def test_canaries_are_in_proportion_to_the_engines(rig):
     await rig.check_health()
     assert await rig.health() == {"prefillers": 8, "decoders": 8}
     fleet = rig.context.fleet
-    assert all(fleet.pairing.allows(x, y) for x in fleet.prefillers for y in fleet.decoders)
+    assert all(
+        fleet.pairing.allows(x, y) for x in fleet.roster.prefillers for y in fleet.roster.decoders
+    )
     before = sum(len(engine.canaries) for engine in engines)
     assert 15 <= before <= 24
     for health in (500, 200):  # a restart

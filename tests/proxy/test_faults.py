@@ -130,7 +130,7 @@ async def test_a_frozen_decoder_gives_up_its_requests(rig, monkeypatch):
     await rig.until(lambda: frozen.requests)
     monkeypatch.setattr(monitor, "CHECK_TIMEOUT_S", 0.02)
     for _ in range(3):
-        await rig.context.fleet.settle([rig.context.fleet.engines[frozen.url]])
+        await rig.context.fleet.settle([rig.context.fleet.roster.engines[frozen.url]])
     assert (await asking).status == 200 and len(spare.requests) == 1
 
 
@@ -152,7 +152,7 @@ async def test_a_client_that_leaves_cancels_both_sides(rig):
     assert decoder.cancels == [req_id(decoder), req_id(decoder) + "#1"]
     metrics = await rig.metrics()
     assert "requests_in_flight 0.0" in metrics and 'requests_total{status="499"} 1.0' in metrics
-    assert len(rig.context.reports) == rig.context.fleet.decoders[0].requests == 0
+    assert len(rig.context.reports) == rig.context.fleet.roster.decoders[0].requests == 0
 
 
 async def test_a_request_that_the_decoder_rejects_frees_the_prefiller(rig):

@@ -44,7 +44,19 @@ async def test_a_bodys_request_id_is_not_displaced(rig):
 
 
 def test_the_stages_add_up_to_the_first_byte():
-    timeline = Timeline("r", 10, "p", "d", "streamed", 11, 2, 15, 16, 20, True)
+    timeline = Timeline(
+        request_id="r",
+        prefiller="p",
+        decoder="d",
+        outcome="streamed",
+        is_stream=True,
+        arrived=10,
+        dispatched=11,
+        engine_queue_s=2,
+        prefilled=15,
+        transferred=16,
+        answered=20,
+    )
     assert timeline.server_timing().endswith(
         "queue;dur=3000.0, prefill;dur=2000.0, transfer;dur=1000.0, first_step;dur=4000.0"
     )

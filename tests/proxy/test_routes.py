@@ -8,6 +8,7 @@ import tracemalloc
 import pytest
 from aiohttp import web
 
+from pdtransfer import contract
 from pdtransfer.errors import UsageError
 from pdtransfer.proxy.http import apis, json_fields
 from pdtransfer.proxy.request import completion
@@ -192,7 +193,8 @@ def test_a_body_takes_memory_in_proportion_to_its_size(path, item, size, monkeyp
     tracemalloc.start()
     try:
         _, parsed = completion.read(path, data)
-        sent = parsed.for_prefiller({}), parsed.for_decoder("r")
+        params = contract.RequestParams(pd_req_id="r")
+        sent = parsed.for_prefiller(params), parsed.body.encode(params)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -8,7 +8,8 @@ from typer.testing import CliRunner
 from pdtransfer.cli import app
 from pdtransfer.errors import UsageError
 from pdtransfer.proxy.http.apis import CHAT
-from pdtransfer.proxy.request.completion import Body, Completion
+from pdtransfer.proxy.http.bodies import Body
+from pdtransfer.proxy.request.completion import Completion
 from pdtransfer.proxy.routing import policies
 from pdtransfer.proxy.routing.replay import TraceRequest, read_trace, replay
 

@@ -44,7 +44,7 @@ async def test_an_engine_that_fails_is_taken_out_and_probed(rig, quick, role):
     assert f'engine_failures_total{{cause="status",engine="{broken.url}"' in metrics
 
     async def probe():
-        while not rig.context.fleet.engines[broken.url].ready:
+        while not rig.context.fleet.roster.engines[broken.url].is_ready:
             await rig.check_health()
         await use_each_pair(rig)
 
@@ -130,7 +130,7 @@ async def test_a_broken_decoder_is_taken_out_before_another_has_answered(rig):
     broken.is_broken = True
     slow.fault = forever
     asking = [asyncio.ensure_future(rig.ask()) for _ in range(2 * breaker.FAILURES_TO_OPEN)]
-    await rig.eventually(lambda: rig.context.fleet.engines[broken.url].breaker.reason)
+    await rig.eventually(lambda: rig.context.fleet.roster.engines[broken.url].breaker.reason)
     assert (await rig.health())["problems"] == [f"{broken.url}: requests fail there (500)"]
     for each in asking:
         each.cancel()

@@ -8,6 +8,7 @@ import itertools
 import socket
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 from pdtransfer.config import PDConfig, values
@@ -16,21 +17,24 @@ from pdtransfer.errors import ConfigError
 WILDCARDS = ("0.0.0.0", "::", "")
 
 
-@dataclass(frozen=True)
-class Rank:
+class Rank(NamedTuple):
+    """Where one rank of a decoder receives."""
+
     host: str
     init_port: int
     alloc_port: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EngineUrl:
     scheme: str
     host: str
     port: int
     path: str = ""
-    dns: bool = False  # One engine for each address of the host.
-    ports: tuple[tuple[int, int], ...] = ()  # (init, alloc) for each rank, if stated.
+    # The URL stands for one engine at each address of its host.
+    dns: bool = False
+    # The URL's query may state an init and an alloc port for each rank.
+    ports: tuple[tuple[int, int], ...] = ()
 
     @classmethod
     def parse(cls, text: str) -> EngineUrl:
@@ -39,16 +43,18 @@ class EngineUrl:
             scheme = url.scheme.removeprefix("dns+")
             if scheme not in ("http", "https") or not url.hostname or url.username:
                 raise ValueError("write http://host:port or dns+http://name:port")
+            default_port = 443 if scheme == "https" else 80
             return cls(
-                scheme,
-                values.host(url.hostname),
-                url.port or (443 if scheme == "https" else 80),
-                url.path.rstrip("/").removesuffix("/v1"),
+                scheme=scheme,
+                host=values.host(url.hostname),
+                port=url.port or default_port,
+                path=url.path.rstrip("/").removesuffix("/v1"),
                 dns=scheme != url.scheme,
                 ports=_ports(dict(parse_qsl(url.query, keep_blank_values=True))),
             )
         except ValueError as error:
-            raise ConfigError(f"engine {text.rpartition('@')[2]!r}: {error}") from None
+            without_password = text.rpartition("@")[2]
+            raise ConfigError(f"engine {without_password!r}: {error}") from None
 
     @property
     def url(self) -> str:
@@ -64,7 +70,7 @@ class EngineUrl:
 
 
 async def facing_host(address: EngineUrl) -> str:
-    """Our own address, as an engine there can reach it."""
+    """Return the proxy's own address, as an engine at `address` can reach it."""
 
     def look_up() -> str:
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET

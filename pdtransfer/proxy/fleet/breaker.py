@@ -8,34 +8,46 @@ _LONGEST_WAIT_S = 60.0
 
 
 class Breaker:
-    """While it is open nothing is sent that way, except a probe at ever longer intervals. A probe
-    that succeeds lets traffic through on trial: one more failure opens it again."""
+    """An open breaker lets nothing go its way, except a probe at ever longer intervals.
+
+    A probe that passes lets traffic through on trial: one more failure opens the breaker again.
+    """
 
     def __init__(self) -> None:
-        self.reason: str | None = None  # why it is open
+        # The breaker is open for this reason. It is closed while there is none.
+        self.reason: str | None = None
         self._failures = 0
         self._wait_s = 0.0
         self._probe_at = 0.0
 
+    @property
+    def is_open(self) -> bool:
+        return self.reason is not None
+
     def failed(self, reason: str, now: float, *, at_once: bool = False) -> bool:
-        """Returns whether this opened it."""
+        """Count a failure. Return whether it has opened the breaker."""
         self._failures += 1
-        if self.reason or not (at_once or self._failures >= FAILURES_TO_OPEN):
+        if self.is_open:
+            return False
+        if self._failures < FAILURES_TO_OPEN and not at_once:
             return False
         self.reason = reason
         self.postpone(now)
         return True
 
     def succeeded(self) -> None:
-        if not self.reason:  # or it is a straggler from before
+        """Clear the failures. A call that began before the breaker opened does not close it."""
+        if not self.is_open:
             self._failures = 0
             self._wait_s = 0.0
 
     def wants_probe(self, now: float) -> bool:
-        return bool(self.reason) and now >= self._probe_at
+        return self.is_open and now >= self._probe_at
 
     def postpone(self, now: float) -> None:
-        self._wait_s = min(2 * self._wait_s or FIRST_PROBE_S, _LONGEST_WAIT_S)
+        """Set the time of the next probe, after twice the last wait."""
+        wait_s = 2 * self._wait_s if self._wait_s else FIRST_PROBE_S
+        self._wait_s = min(wait_s, _LONGEST_WAIT_S)
         self._probe_at = now + self._wait_s
 
     def probe_passed(self) -> None:

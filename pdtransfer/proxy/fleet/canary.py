@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
-from pdtransfer.proxy.fleet.agreement import TokenTally, distance_of
-from pdtransfer.proxy.fleet.description import Refused, complete, top_logprobs
+from pdtransfer import contract
+from pdtransfer.proxy.fleet.agreement import TokenTally, distance_of, top_logprobs
+from pdtransfer.proxy.fleet.description import Refused, complete
 from pdtransfer.proxy.fleet.engine import Engine, EngineFailed
-from pdtransfer.proxy.fleet.reports import Reports, disagg_spec
+from pdtransfer.proxy.fleet.reports import Reports
 from pdtransfer.runtime.network.proxy_link import ProxyLink
 
 ARRIVAL_S = 5.0
@@ -25,7 +26,7 @@ _LOGPROB_TOKENS = 3
 # Without logprobs, so many beginnings of the prompt are each answered with so many tokens.
 _BEGINNINGS = 16
 _ANSWER_TOKENS = 12
-_AT_ONCE = 4
+_BEGINNINGS_AT_ONCE = 4
 _SPECIAL_TOKENS = 4  # A tokenizer may add them to a prompt.
 # What comes next depends on the whole text, so that wrong KV anywhere in it shows.
 _PROMPT = (
@@ -42,7 +43,7 @@ class CanaryFailed(Exception):
 
 
 class NothingArrived(CanaryFailed):
-    pass
+    """The prefiller has answered, but no report of its KV has come."""
 
 
 class MayLackLogprobs(CanaryFailed):
@@ -50,8 +51,9 @@ class MayLackLogprobs(CanaryFailed):
 
 
 class _Replies(NamedTuple):
-    prefillers: Any
-    decoders: Any  # It was computed from the prefiller's KV.
+    prefilled: Any
+    # The decoder has computed this reply from the prefiller's KV.
+    decoded: Any
 
 
 class Canary:
@@ -73,41 +75,49 @@ class Canary:
     async def compare_logprobs(self, prefiller: Engine, decoder: Engine) -> str:
         prompt, tokens = _fitted(prefiller, decoder, _LOGPROB_TOKENS)
         body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "logprobs": _TOP_LOGPROBS}
-        alone = _logprobs_of(await self._complete(decoder, decoder, body | _salt()))
+        alone = _logprobs_of(await self._complete(decoder, decoder, _salted(body)))
         prefilled, decoded = await self.send(prefiller, decoder, body)
-        if "stops_short" in prefiller.description.features:
-            prefilled = await self._complete(prefiller, decoder, body | {"max_tokens": 1} | _salt())
+        if contract.STOPS_SHORT in prefiller.description.features:
+            # The prefill that was sent left out the prompt's last token, so it answered another.
+            prefilled = await self._complete(prefiller, decoder, _salted(body | {"max_tokens": 1}))
+        through_kv = distance_of(alone, _logprobs_of(decoded))
         # A fine-tune shows more in the prefiller's own first token than through its KV.
-        distance = max(
-            distance_of(alone, _logprobs_of(decoded)), distance_of(alone, _logprobs_of(prefilled))
-        )
+        own = distance_of(alone, _logprobs_of(prefilled))
+        distance = max(through_kv, own)
         self._judge(distance, f"their logprobs are {distance:.2g} apart")
         return f"the logprobs agree within {distance:.2g}"
 
     async def compare_tokens(self, prefiller: Engine, decoder: Engine) -> str:
-        """Rounding decides a tie now and then, so this counts how often the tokens differ."""
+        """Count how often the tokens differ, since rounding decides a tie now and then."""
         prompt, tokens = _fitted(prefiller, decoder, _ANSWER_TOKENS)
-        settings = {"max_tokens": tokens, "temperature": 0}
-        settings |= {"ignore_eos": True, "skip_special_tokens": False}
         own = TokenTally()
         through_kv = TokenTally()
 
-        async def answer(beginning: str) -> None:
-            body = {"prompt": beginning, **settings}
-            alone = _text_of(await self._complete(decoder, decoder, body | _salt()))
+        async def compare(beginning: str) -> None:
+            body = {
+                "prompt": beginning,
+                "max_tokens": tokens,
+                "temperature": 0,
+                "ignore_eos": True,
+                "skip_special_tokens": False,
+            }
+            alone = _text_of(await self._complete(decoder, decoder, _salted(body)))
             prefilled, decoded = await self.send(prefiller, decoder, body)
             through_kv.add(alone, _text_of(decoded), tokens)
-            if prefiller.role:
-                reply = await self._complete(prefiller, decoder, body | _salt())
+            if prefiller.runs_connector:
+                reply = await self._complete(prefiller, decoder, _salted(body))
                 own.add(alone, _text_of(reply), tokens)
             else:  # LMCache's prefiller takes no request that it does not send on.
                 own.add(alone, _text_of(prefilled), 1)
 
         beginnings = _beginnings(prompt)
-        for first in range(0, len(beginnings), _AT_ONCE):
-            batch = map(answer, beginnings[first : first + _AT_ONCE])
-            for error in filter(None, await asyncio.gather(*batch, return_exceptions=True)):
-                raise error
+        for first in range(0, len(beginnings), _BEGINNINGS_AT_ONCE):
+            batch = beginnings[first : first + _BEGINNINGS_AT_ONCE]
+            # A failure is raised only once the whole batch has ended, so that nothing runs on.
+            errors = await asyncio.gather(*map(compare, batch), return_exceptions=True)
+            for error in errors:
+                if error is not None:
+                    raise error
         if not (own.compared and through_kv.compared):
             raise CanaryFailed("nothing was compared: the answers are empty. See the engines' logs")
         worse = max(own, through_kv, key=lambda tally: (tally.distance, tally.splits))
@@ -116,17 +126,21 @@ class Canary:
         return f"there are no logprobs, and {found}"
 
     async def send(self, prefiller: Engine, decoder: Engine, body: dict[str, Any]) -> _Replies:
-        """The transfer is staged, so that a long queue at the decoder is not taken for a fault."""
+        """Send one completion through the pair, and return both engines' replies.
+
+        The transfer is always staged, so that a long queue at the decoder is not taken for a fault.
+        """
         req_id = f"canary.{os.urandom(8).hex()}"
-        body = body | _salt()
+        body = _salted(body)
+        if not decoder.runs_connector:
+            # LMCache finds the KV by its keys, and its ports would stop for good at a cancel.
+            prefilled = await self._prefill(prefiller, decoder, body, req_id)
+            return _Replies(prefilled, decoded=await self._complete(decoder, decoder, body))
         try:
             prefilled = await self._prefill(prefiller, decoder, body, req_id)
-            if not decoder.role:
-                return _Replies(prefilled, await self._complete(decoder, decoder, body))
-            return _Replies(prefilled, await self._load(decoder, body, req_id))
+            return _Replies(prefilled, decoded=await self._load(decoder, body, req_id))
         except BaseException:
-            # LMCache's ports stop for good at a message that they do not know.
-            if decoder.role:
+            if decoder.runs_connector:  # It may have restarted as another engine by now.
                 for rank in decoder.ranks:
                     self._link.cancel(rank.host, rank.alloc_port, req_id)
             raise
@@ -135,43 +149,54 @@ class Canary:
         self, prefiller: Engine, decoder: Engine, body: dict[str, Any], req_id: str
     ) -> Any:
         """Return the prefiller's reply, once its KV has reached the decoder."""
-        port = self._link.port
-        params = {"disagg_spec": disagg_spec(req_id, decoder.ranks, prefiller.facing_host, port)}
-        body = body | {"max_tokens": 1, "kv_transfer_params": params}
+        proxy = (prefiller.facing_host, self._link.port)
+        spec = contract.disagg_spec(req_id, decoder.ranks, proxy=proxy, is_streamed=False)
+        params = contract.RequestParams(disagg_spec=spec)
+        body = body | {"max_tokens": 1, contract.FIELD: params.to_dict()}
         with self._reports.expect([req_id], len(decoder.ranks)) as arrival:
             reply = await self._complete(prefiller, decoder, body)
             try:
-                await prefiller.call(arrival.wait(), ARRIVAL_S, watched=True)
+                await prefiller.call(arrival.wait(), ARRIVAL_S, has_connection=False)
             except EngineFailed as failure:
-                if failure.cause != "timeout":
-                    raise CanaryFailed(f"the prefiller failed: {failure}") from None
-                hint = "`pdtransfer doctor` tells which"
-                if not prefiller.role:
-                    hint = f"its pd_proxy_port must be {port}"
-                raise NothingArrived(
-                    f"no KV was reported within {ARRIVAL_S:g} s: the data path is blocked, or "
-                    f"the way to {prefiller.facing_host}:{port} for reports. Open the decoder's "
-                    f"ports and UCX's to the prefiller; {hint}."
-                ) from None
+                if failure.cause == "timeout":
+                    raise self._nothing_arrived(prefiller) from None
+                raise CanaryFailed(f"the prefiller failed: {failure}") from None
         if arrival.failure:
             raise CanaryFailed(f"the transfer failed: {arrival.failure.message}")
         return reply
 
+    def _nothing_arrived(self, prefiller: Engine) -> NothingArrived:
+        port = self._link.port
+        if prefiller.runs_connector:
+            hint = "`pdtransfer doctor` tells which"
+        else:
+            hint = f"its pd_proxy_port must be {port}"
+        return NothingArrived(
+            f"no KV was reported within {ARRIVAL_S:g} s: the data path is blocked, or the way to "
+            f"{prefiller.facing_host}:{port} for reports. Open the decoder's ports and UCX's to "
+            f"the prefiller; {hint}."
+        )
+
     async def _load(self, decoder: Engine, body: dict[str, Any], req_id: str) -> Any:
-        """A decoder whose load fails computes the prompt, and would then agree with itself."""
-        params = {"do_remote_prefill": True, "pd_req_id": req_id, "pd_count_loaded": True}
-        reply = await self._complete(decoder, decoder, body | {"kv_transfer_params": params})
-        match reply:
-            case {"kv_transfer_params": {"pd_loaded_tokens": 0}}:
-                raise CanaryFailed(
-                    "the KV arrived, but the decoder loaded none of it, and computed the prompt. "
-                    "Its log says why. Both engines must have the same tokenizer."
-                )
+        """Return the decoder's reply, once it is known to have loaded the KV.
+
+        A decoder whose load fails computes the prompt, and would then agree with itself.
+        """
+        params = contract.RequestParams(
+            do_remote_prefill=True, pd_req_id=req_id, pd_count_loaded=True
+        )
+        reply = await self._complete(decoder, decoder, body | {contract.FIELD: params.to_dict()})
+        if contract.ReplyParams.in_reply(reply).pd_loaded_tokens == 0:
+            raise CanaryFailed(
+                "the KV arrived, but the decoder loaded none of it, and computed the prompt. "
+                "Its log says why. Both engines must have the same tokenizer."
+            )
         return reply
 
     async def _complete(self, engine: Engine, decoder: Engine, body: dict[str, Any]) -> Any:
-        """Under the decoder's name for the model, which clients will use with both."""
-        body = body | ({"model": model} if (model := decoder.description.model) else {})
+        """Ask an engine, under the decoder's name for the model, which clients use with both."""
+        if decoder.description.model:
+            body = body | {"model": decoder.description.model}
         work = complete(self._session, engine.address, engine.own_headers, body)
         side = "decoder" if engine is decoder else "prefiller"
         try:
@@ -179,9 +204,10 @@ class Canary:
         except EngineFailed as failure:
             raise CanaryFailed(f"nothing was compared: the {side} failed: {failure}") from None
         except Refused as refusal:
-            may_lack = refusal.status == 400 and "logprobs" in body
-            kind = MayLackLogprobs if may_lack else CanaryFailed
-            raise kind(f"nothing was compared: the {side} refused: {refusal}") from None
+            message = f"nothing was compared: the {side} refused: {refusal}"
+            if refusal.status == 400 and "logprobs" in body:
+                raise MayLackLogprobs(message) from None
+            raise CanaryFailed(message) from None
 
     def _judge(self, distance: float, finding: str) -> None:
         if distance > self._tolerance:
@@ -194,18 +220,23 @@ class Canary:
 
 def _fitted(prefiller: Engine, decoder: Engine, tokens: int) -> tuple[str, int]:
     """Return as much of the prompt, and of an answer of so many tokens, as both engines take."""
-    limits = [x.description.max_tokens for x in (prefiller, decoder) if x.description.max_tokens]
-    if not limits:
+    contexts = [engine.description.max_tokens for engine in (prefiller, decoder)]
+    known = [context for context in contexts if context]
+    if not known:
         return _PROMPT, tokens
-    tokens = max(1, min(tokens, min(limits) // 4))
+    context = min(known)
+    tokens = max(1, min(tokens, context // 4))
     # No tokenizer makes more than one token of an ASCII character.
-    return _PROMPT[: max(1, min(limits) - tokens - _SPECIAL_TOKENS)].rstrip(), tokens
+    letters = max(1, context - tokens - _SPECIAL_TOKENS)
+    return _PROMPT[:letters].rstrip(), tokens
 
 
 def _beginnings(prompt: str) -> list[str]:
+    """Cut the prompt after evenly spaced words, from the whole of it down."""
     words = prompt.split()
     step = max(1, len(words) // _BEGINNINGS)
-    return [" ".join(words[:count]) for count in range(len(words), 1, -step)[:_BEGINNINGS]]
+    lengths = range(len(words), 1, -step)[:_BEGINNINGS]
+    return [" ".join(words[:length]) for length in lengths]
 
 
 def _logprobs_of(reply: Any) -> list[dict[str, float]]:
@@ -223,6 +254,6 @@ def _text_of(reply: Any) -> str:
     raise CanaryFailed("nothing was compared: an answer has no text. See the engines' logs")
 
 
-def _salt() -> dict[str, Any]:
-    """So that no cache answers, and each byte has to travel."""
-    return {"cache_salt": os.urandom(8).hex()}
+def _salted(body: dict[str, Any]) -> dict[str, Any]:
+    """Add a new salt, so that no cache answers, and each byte has to travel."""
+    return body | {"cache_salt": os.urandom(8).hex()}

@@ -1,8 +1,7 @@
-"""Asks an engine who it is. docs/proxy.md has the contract."""
+"""Asks an engine who it is, by requests of the proxy's own."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,49 +9,54 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from pdtransfer import contract
 from pdtransfer.proxy.fleet.address import WILDCARDS, EngineUrl, Rank
+from pdtransfer.proxy.http.errors import excerpt
+from pdtransfer.proxy.http.headers import RANK
 
-NEEDS_KEY = (401, 403)
+_NEEDS_KEY = (401, 403)
+_MOST_DP_RANKS = 255
 
 
 class Refused(Exception):
+    """An engine has answered one of the proxy's own requests with an error, or with no JSON."""
+
     def __init__(self, status: int, reply: bytes) -> None:
         super().__init__(f"it answered {status}: {excerpt(reply)}")
         self.status = status
+        self.needs_key = status in _NEEDS_KEY
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Description:
-    """Two are equal if they are of one run of one engine, with the same weights."""
+    """What an engine has said of itself, in /v1/models and in its `contract.EngineInfo`.
+
+    Two are equal if they are of one run of one engine, with the same weights.
+    """
 
     model: str | None = None
-    role: str | None = None  # set if it runs our connector
-    ranks: tuple[Rank, ...] = ()  # where it receives
-    ping_ports: tuple[tuple[str, int], ...] = ()  # one for each rank
+    # The model's context has so many tokens, or 0 if that is unknown.
+    max_tokens: int = field(default=0, compare=False)
+    # Only an engine that runs our connector has a role, or any field after it.
+    role: str | None = None
+    # The engine receives KV at these ranks.
+    ranks: tuple[Rank, ...] = ()
+    ping_ports: tuple[contract.HostPort, ...] = ()
     features: frozenset[str] = frozenset()
     boot: str = ""
     is_data_parallel: bool = False
     has_secret: bool | None = None
-    max_tokens: int = field(default=0, compare=False)
     link_bytes: Mapping[str, int] | None = field(default=None, compare=False)
+
+    def offers(self, needed_feature: str | None) -> bool:
+        return needed_feature is None or needed_feature in self.features
 
 
 class _Card(msgspec.Struct):
+    """One model in /v1/models."""
+
     id: str
     max_model_len: int | None = None
-
-
-class _Said(msgspec.Struct):
-    role: str
-    receiver_host: list[str] = []
-    receiver_init_port: list[int] = []
-    receiver_alloc_port: list[int] = []
-    ping_ports: list[tuple[str, int]] = []
-    features: frozenset[str] = frozenset()
-    boot: str = ""
-    is_data_parallel: bool = False
-    has_secret: bool | None = None
-    link_bytes: dict[str, int] | None = None
 
 
 async def read_card(
@@ -62,7 +66,7 @@ async def read_card(
     url = f"{address.url}/v1/models"
     async with session.get(url, headers=headers, allow_redirects=False) as response:
         reply = await response.read()
-    if response.status in NEEDS_KEY:
+    if response.status in _NEEDS_KEY:
         raise Refused(response.status, reply)
     try:
         card = msgspec.convert(msgspec.json.decode(reply)["data"][0], _Card)
@@ -72,20 +76,27 @@ async def read_card(
 
 
 async def describe(
-    session: aiohttp.ClientSession, address: EngineUrl, headers: Mapping[str, str], **params: Any
+    session: aiohttp.ClientSession,
+    address: EngineUrl,
+    headers: Mapping[str, str],
+    *,
+    with_link_bytes: bool = False,
 ) -> Description:
-    """It costs the engine a one-token completion, so it also shows that the engine computes."""
+    """Ask by a one-token completion, which also shows that the engine computes."""
     card = await read_card(session, address, headers)
-    params |= {"pd_describe": True}
-    body = {"prompt": "ports", "max_tokens": 1, "kv_transfer_params": params}
-    body |= {"model": card.model} if card.model else {}
+    params = contract.RequestParams(pd_describe=True, pd_links=with_link_bytes)
+    body = {"prompt": "ports", "max_tokens": 1, contract.FIELD: params.to_dict()}
+    if card.model:
+        body["model"] = card.model
     reply = await complete(session, address, headers, body)
+    info = contract.ReplyParams.in_reply(reply).pd_engine
+    if info is None:
+        return card
     try:
-        said = msgspec.convert(reply["kv_transfer_params"]["pd_engine"], _Said)
         ports = list(
-            zip(said.receiver_host, said.receiver_init_port, said.receiver_alloc_port, strict=True)
+            zip(info.receiver_host, info.receiver_init_port, info.receiver_alloc_port, strict=True)
         )
-    except (msgspec.MsgspecError, ValueError, LookupError, TypeError):
+    except ValueError:
         return card
 
     def reachable(host: str) -> str:
@@ -93,15 +104,29 @@ async def describe(
 
     return replace(
         card,
-        role=said.role,
+        role=info.role,
         ranks=tuple(Rank(reachable(host), init, alloc) for host, init, alloc in ports),
-        ping_ports=tuple((reachable(host), port) for host, port in said.ping_ports),
-        features=said.features,
-        boot=said.boot,
-        is_data_parallel=said.is_data_parallel,
-        has_secret=said.has_secret,
-        link_bytes=said.link_bytes,
+        ping_ports=tuple((reachable(host), port) for host, port in info.ping_ports),
+        features=frozenset(info.features),
+        boot=info.boot,
+        is_data_parallel=info.is_data_parallel,
+        has_secret=info.has_secret,
+        link_bytes=info.link_bytes,
     )
+
+
+async def count_dp_ranks(
+    session: aiohttp.ClientSession, address: EngineUrl, headers: Mapping[str, str]
+) -> int:
+    """Count a server's data-parallel ranks, by asking each in turn until it refuses one."""
+    for rank in range(1, _MOST_DP_RANKS + 1):
+        try:
+            await describe(session, address, {**headers, RANK: str(rank)})
+        except Refused as refusal:
+            if refusal.status != 400:
+                raise
+            return rank
+    return _MOST_DP_RANKS
 
 
 async def complete(
@@ -117,21 +142,3 @@ async def complete(
         return msgspec.json.decode(reply)
     except (msgspec.MsgspecError, ValueError):
         raise Refused(response.status, b"no valid JSON: " + reply) from None
-
-
-def top_logprobs(reply: Any) -> list[dict[str, float]]:
-    """For each generated token, the likeliest ones. Empty if the reply has none."""
-    try:
-        rows = reply["choices"][0]["logprobs"]["top_logprobs"]
-        rows = msgspec.convert(rows, list[dict[str, float]])
-    except (msgspec.MsgspecError, LookupError, TypeError):
-        return []
-    return rows if all(rows) else []
-
-
-def excerpt(reply: bytes) -> str:
-    """An engine's error, fit for one line of a log."""
-    text = reply[:4096].decode(errors="replace")
-    with contextlib.suppress(ValueError, LookupError, TypeError):
-        text = str(msgspec.json.decode(reply)["error"]["message"])
-    return ascii(text[:300])[1:-1]

@@ -6,6 +6,7 @@ import asyncio
 import logging
 import socket
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from pdtransfer.config.sources import read_yaml
 from pdtransfer.errors import ConfigError
@@ -14,68 +15,88 @@ from pdtransfer.proxy.options import ProxyOptions
 
 logger = logging.getLogger(__name__)
 
-Sides = tuple[list[EngineUrl], list[EngineUrl]]  # Prefillers, decoders.
 _DNS_TIMEOUT_S = 5.0
+
+
+class Sides(NamedTuple):
+    prefillers: list[EngineUrl]
+    decoders: list[EngineUrl]
 
 
 class Discovery:
     def __init__(self, options: ProxyOptions) -> None:
         self._options = options
         self._listed = self._list()  # A mistake at start-up is fatal; later it is a warning.
+        # Each DNS name last resolved to these addresses.
         self._resolved: dict[str, list[str]] = {}
-        self._complaints: set[str] = set()
+        self._logged_problems: set[str] = set()
 
     async def engines(self) -> Sides:
-        complaints = set()
+        """Read the file and DNS again. Where either fails, its last good answer stands."""
+        problems = set()
         if self._options.engines:
             try:
                 self._listed = await asyncio.to_thread(self._list)
             except ConfigError as error:
-                complaints.add(str(error))
+                problems.add(str(error))
         names = {address.host for side in self._listed for address in side if address.dns}
         for name in names:
             try:
                 self._resolved[name] = await asyncio.wait_for(resolve(name), _DNS_TIMEOUT_S)
             except (OSError, UnicodeError, asyncio.TimeoutError):
-                complaints.add(f"{name} does not resolve")
-        for complaint in complaints - self._complaints:
-            logger.warning("%s; keeping the engines known so far", complaint)
-        self._complaints = complaints
-        return self._expand(self._listed[0]), self._expand(self._listed[1])
+                problems.add(f"{name} does not resolve")
+        for problem in problems - self._logged_problems:
+            logger.warning("%s; keeping the engines known so far", problem)
+        self._logged_problems = problems
+        return Sides(
+            prefillers=self._expand(self._listed.prefillers),
+            decoders=self._expand(self._listed.decoders),
+        )
 
     def _expand(self, side: list[EngineUrl]) -> list[EngineUrl]:
-        return [
-            address.at(host)
-            for address in side
-            for host in (self._resolved.get(address.host, []) if address.dns else [address.host])
-        ]
+        """Replace each DNS name with its addresses."""
+        expanded = []
+        for address in side:
+            if address.dns:
+                expanded += [address.at(host) for host in self._resolved.get(address.host, [])]
+            else:
+                expanded.append(address)
+        return expanded
 
     def _list(self) -> Sides:
+        """Return the engines that the flags and the file name."""
         options = self._options
-        listed = _read(options.engines) if options.engines else {}
-        prefillers = [*map(EngineUrl.parse, options.prefillers), *listed.get("prefillers", [])]
-        decoders = [*map(EngineUrl.parse, options.decoders), *listed.get("decoders", [])]
-        if not decoders:  # Also what a file looks like halfway through being rewritten.
+        in_file = _read(options.engines) if options.engines else Sides(prefillers=[], decoders=[])
+        prefillers = [EngineUrl.parse(url) for url in options.prefillers] + in_file.prefillers
+        decoders = [EngineUrl.parse(url) for url in options.decoders] + in_file.decoders
+        if not decoders:  # A file that is being rewritten may look like this too.
             raise ConfigError(f"{options.engines}: names no decoder; list URLs under `decoders:`")
         refuse_shared_ports(decoders)
-        return prefillers, decoders
+        return Sides(prefillers=prefillers, decoders=decoders)
 
 
-def _read(path: Path) -> dict[str, list[EngineUrl]]:
-    sides: dict[str, list[EngineUrl]] = {}
+def _read(path: Path) -> Sides:
+    sides: dict[str, list[EngineUrl]] = {"prefillers": [], "decoders": []}
     for key, value, origin in read_yaml(path):
-        urls = [] if value is None else value if isinstance(value, list) else [value]
-        if key not in ("prefillers", "decoders") or not all(isinstance(u, str) for u in urls):
+        urls = _as_list(value)
+        if key not in sides or not all(isinstance(url, str) for url in urls):
             raise ConfigError(f"{origin}: {key}: write `prefillers:` or `decoders:`, then URLs")
         try:
-            sides.setdefault(key, []).extend(map(EngineUrl.parse, urls))
+            sides[key] += [EngineUrl.parse(url) for url in urls]
         except ConfigError as error:
             raise ConfigError(f"{origin}: {error}") from None
-    return sides
+    return Sides(**sides)
+
+
+def _as_list(value: object) -> list[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 async def resolve(name: str) -> list[str]:
     found = await asyncio.get_running_loop().getaddrinfo(name, None, type=socket.SOCK_STREAM)
     # A dual-stack engine has an address in each family, and must not count twice.
-    chosen = [entry for entry in found if entry[0] == socket.AF_INET] or found
-    return sorted({str(entry[4][0]) for entry in chosen})
+    hosts = {str(address[0]) for *_, address in found}
+    ipv4_hosts = {host for host in hosts if ":" not in host}
+    return sorted(ipv4_hosts or hosts)

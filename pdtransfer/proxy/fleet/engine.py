@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import re
 from collections.abc import Coroutine
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import aiohttp
 
@@ -16,9 +17,11 @@ from pdtransfer.proxy.fleet.breaker import Breaker
 from pdtransfer.proxy.fleet.description import Description
 from pdtransfer.proxy.http.headers import RANK
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
-_QUERY = re.compile(r"\?\S*")  # aiohttp's errors quote URLs, and a query may hold a key
+_QUERY = re.compile(r"\?\S*")  # aiohttp's errors quote URLs, and a query may hold a key.
 
 
 class EngineFailed(Exception):
@@ -29,41 +32,43 @@ class EngineFailed(Exception):
         self.cause = cause
 
 
-@dataclass(eq=False)
-class Complaint:
-    """A client's request has failed at an engine, which may be the request's own fault.
-
-    It counts against the engine once another has served that request, or once a probe has failed.
-    """
-
-    engine: Engine
-    reason: str  # /health shows it to anyone, so it holds nothing that the engine said.
-    is_upheld: bool = False
-
-
-class _Call(NamedTuple):
+@dataclass(slots=True)
+class _Call:
     began: float
-    has_no_connection: bool
-    aborted: list[EngineFailed]
+    has_connection: bool
+    # The call raises this, if the engine was given up while it ran.
+    aborted_with: EngineFailed | None = None
 
 
 class Engine:
     """One server, or one of its data-parallel ranks."""
 
-    def __init__(self, address: EngineUrl, dp_rank: int | None = None) -> None:
+    def __init__(
+        self, address: EngineUrl, *, dp_rank: int | None = None, api_key: str | None = None
+    ) -> None:
         self.address = address
         self.url = address.url
         self.dp_rank = dp_rank
-        self.healthy = False
-        self.introduced = False  # it has been asked who it is since it last came up
-        self.locked = False  # it would not say without an API key
-        self.frozen = False  # /health passes, but it computes nothing
         self.description = Description()
-        self.authorization: str | None = None  # for requests of our own
         self.breaker = Breaker()
-        self.facing_host = ""  # our own address, as this engine can reach it
-        self.requests = 0  # those that it is decoding
-        self.answered_at = 0.0  # when it last showed that it computes
+        # The proxy's own requests to the engine have this Authorization header.
+        self.authorization = f"Bearer {api_key}" if api_key else None
+        # The engine can reach the proxy at this host.
+        self.facing_host = ""
+
+        # The engine passes /health.
+        self.is_healthy = False
+        # The engine has been asked who it is since it last came up.
+        self.is_introduced = False
+        # The engine would not say who it is without an API key.
+        self.is_locked = False
+        # The engine passes /health, but computes nothing.
+        self.is_frozen = False
+
+        # The engine is decoding so many requests.
+        self.requests = 0
+        # The engine last showed at this time that it computes.
+        self.answered_at = 0.0
         self._calls: dict[asyncio.Future[Any], _Call] = {}
 
     @property
@@ -72,48 +77,59 @@ class Engine:
 
     @property
     def is_up(self) -> bool:
-        return self.healthy and self.introduced and not self.frozen
+        return self.is_healthy and self.is_introduced and not self.is_frozen
 
     @property
-    def ready(self) -> bool:
-        return self.is_up and not self.breaker.reason
+    def is_ready(self) -> bool:
+        return self.is_up and not self.breaker.is_open
 
     @property
-    def role(self) -> str | None:
-        return self.description.role
+    def runs_connector(self) -> bool:
+        """Tell an engine that has described itself from one that is taken for LMCache."""
+        return bool(self.description.role)
 
     @property
     def ranks(self) -> tuple[Rank, ...]:
-        return self.description.ranks if self.role else self.address.ranks
-
-    @property
-    def rank_header(self) -> dict[str, str]:
-        return {} if self.dp_rank is None else {RANK: str(self.dp_rank)}
+        """Return where the engine receives KV. Only the operator can say that of LMCache."""
+        return self.description.ranks if self.runs_connector else self.address.ranks
 
     @property
     def own_headers(self) -> dict[str, str]:
-        return self.rank_header | ({"Authorization": key} if (key := self.authorization) else {})
+        """Return the headers for a request that the proxy makes for itself."""
+        headers = {}
+        if self.dp_rank is not None:
+            headers[RANK] = str(self.dp_rank)
+        if self.authorization:
+            headers["Authorization"] = self.authorization
+        return headers
 
     @property
     def waited_s(self) -> float:
-        """How long the oldest call has been under way."""
-        return next((monotonic() - call.began for call in self._calls.values()), 0.0)
+        """Return how long the oldest call has been under way, or 0 if there is none."""
+        oldest = next(iter(self._calls.values()), None)
+        return monotonic() - oldest.began if oldest else 0.0
+
+    def count_failure(self, reason: str, *, at_once: bool = False) -> None:
+        """Count a failure at the breaker. /health shows `reason`, so it must quote no request."""
+        if self.breaker.failed(reason, monotonic(), at_once=at_once):
+            logger.error("%s is taken out until a probe passes: %s", self.name, reason)
 
     async def call(
-        self, work: Coroutine[Any, Any, T], timeout: float, *, watched: bool = False
+        self, work: Coroutine[Any, Any, T], timeout: float, *, has_connection: bool = True
     ) -> T:
         """Run `work` until it ends, time runs out or the engine is given up.
 
-        `watched` marks a wait with no connection of its own, which would not notice a death.
+        Work that has no connection of its own would not notice the engine's death.
         """
         task = asyncio.ensure_future(work)
-        call = self._calls[task] = _Call(monotonic(), watched, [])
+        call = _Call(began=monotonic(), has_connection=has_connection)
+        self._calls[task] = call
         try:
             await asyncio.wait([task], timeout=timeout)
             if not task.done():
                 raise EngineFailed("timeout", f"no answer in {timeout:.3g} s")
-            if task.cancelled() and call.aborted:
-                raise call.aborted[0]
+            if task.cancelled() and call.aborted_with is not None:
+                raise call.aborted_with
             return task.result()
         except aiohttp.ClientConnectorError as error:
             raise EngineFailed("unreachable", str(error)) from None
@@ -121,12 +137,41 @@ class Engine:
             raise EngineFailed("lost", str(error) or type(error).__name__) from None
         finally:
             del self._calls[task]
-            if not task.cancel() and not task.cancelled():
-                task.exception()  # seen: we may have been cancelled in the moment that it failed
+            discard(task)
 
     def abort(self, cause: str, detail: str, *, everything: bool) -> None:
-        """An engine that only refuses new connections may be draining, so its calls go on."""
+        """Make the calls that have no connection fail, or with `everything` all calls.
+
+        An engine that only refuses new connections may be draining, so its other calls go on.
+        """
         for task, call in self._calls.items():
-            if everything or call.has_no_connection:
-                call.aborted.append(EngineFailed(cause, detail))
+            if everything or not call.has_connection:
+                call.aborted_with = call.aborted_with or EngineFailed(cause, detail)
                 task.cancel()
+
+
+@dataclass(eq=False)
+class Complaint:
+    """A client's request has failed at an engine, which may be the request's own fault.
+
+    It is upheld once another engine has served that request, or once a probe has failed.
+    """
+
+    engine: Engine
+    # /health shows the reason to anyone, so it holds nothing that the engine said.
+    reason: str
+    is_upheld: bool = False
+
+    def uphold(self) -> None:
+        """Count the failure against the engine. Repeats are harmless."""
+        if not self.is_upheld:
+            self.is_upheld = True
+            self.engine.count_failure(self.reason)
+
+
+def discard(task: asyncio.Future[Any]) -> None:
+    """Cancel a task. If it has just failed, keep asyncio from logging that nobody saw it."""
+    if not task.done():
+        task.cancel()
+    elif not task.cancelled():
+        task.exception()

@@ -1,266 +1,247 @@
-"""The engines of both sides, and the choice among them."""
+"""Keeps the roster of engines up to date, with a monitor for each."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from time import monotonic
 
 import aiohttp
 
 from pdtransfer.proxy.fleet.address import EngineUrl
 from pdtransfer.proxy.fleet.canary import Canary
+from pdtransfer.proxy.fleet.chooser import Chooser
 from pdtransfer.proxy.fleet.discovery import Discovery, Sides
 from pdtransfer.proxy.fleet.engine import Complaint, Engine
 from pdtransfer.proxy.fleet.monitor import Monitor
 from pdtransfer.proxy.fleet.pairing import Pairing
 from pdtransfer.proxy.fleet.reports import Reports
+from pdtransfer.proxy.fleet.roster import Roster
 from pdtransfer.proxy.metrics import Metrics
 from pdtransfer.proxy.options import ProxyOptions
-from pdtransfer.proxy.routing.policies import POLICIES, Assignment
+from pdtransfer.proxy.routing.policies import POLICIES
 from pdtransfer.runtime.network.proxy_link import ProxyLink
 
 logger = logging.getLogger(__name__)
 
 _SETTLE_S = 5.0
-# A decoder's load is its batch, cached or not. Affinity may choose only among the least busy.
-_DECODER_SLACK = 1.25
 
 
 class Fleet:
     def __init__(
         self,
+        *,
         options: ProxyOptions,
         discovery: Discovery,
         session: aiohttp.ClientSession,
         link: ProxyLink,
+        reports: Reports,
+        metrics: Metrics,
+        can_pair: Callable[[Engine, Engine], bool],
     ) -> None:
-        self.options = options
+        """`can_pair` tells whether a prefiller and a decoder have a flow in common."""
+        self._options = options
         self._discovery = discovery
-        self.session = session
-        self.link = link
-        self.reports = Reports()
-        self.metrics = Metrics()
-        canary = Canary(session, link, self.reports, options.canary_tolerance)
-        self.pairing = Pairing(canary, self.metrics, self.doubt)
-        self.prefillers: list[Engine] = []
-        self.decoders: list[Engine] = []
-        self.engines: dict[str, Engine] = {}  # by URL, with a suffix from data-parallel rank 1 on
+        self._session = session
+        self._link = link
+        self.roster = Roster()
+        self.pairing = Pairing(
+            roster=self.roster,
+            canary=Canary(session, link, reports, options.canary_tolerance),
+            metrics=metrics,
+            can_pair=can_pair,
+            doubt=self.doubt,
+        )
+        self.chooser = Chooser(self.roster, self.pairing, POLICIES[options.routing])
         self._monitors: dict[Engine, Monitor] = {}
-        self._listed: Sides = [], []
+        self._listed = Sides(prefillers=[], decoders=[])
+        # The server at each of these URLs has so many data-parallel ranks.
         self._dp_sizes: dict[str, int] = {}
         self._misplaced: list[str] = []
-        self._prefill_policy = POLICIES[options.routing]()
-        self._decode_policy = POLICIES[options.routing]()
-        self._watcher: asyncio.Task[None] | None = None
+        self._refreshing: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         """Return once the engines that are already up can be used."""
         await self.refresh()
-        for side in (self.decoders, self.prefillers):
+        for side in (self.roster.decoders, self.roster.prefillers):
             await self.settle(side)
         await self.await_canaries()
-        self._watcher = asyncio.create_task(self._watch())
+        self._refreshing = asyncio.create_task(self._refresh_forever())
 
     async def close(self) -> None:
-        tasks = [task for monitor in self._monitors.values() for task in monitor.stop()]
-        for task in filter(None, (self._watcher, *self.pairing.running.values())):
+        tasks = list(self.pairing.running.values())
+        if self._refreshing is not None:
+            tasks.append(self._refreshing)
+        for task in tasks:
             task.cancel()
-            tasks.append(task)
+        for monitor in self._monitors.values():
+            tasks += monitor.stop()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    # ---- who is there
-
-    async def _watch(self) -> None:
-        while True:
-            await asyncio.sleep(self.options.health_interval)
-            await self.refresh()
-
     async def refresh(self) -> None:
+        """Read the list of engines again."""
         self._listed = await self._discovery.engines()
         self._arrange()
-
-    async def expand(self, first: Engine, ranks: int) -> None:
-        """A server has turned out to have so many data-parallel ranks."""
-        self._dp_sizes[first.url] = ranks
-        self._arrange()
-        others = [x for x in self.engines.values() if x.url == first.url and x is not first]
-        for engine in others:
-            engine.authorization = first.authorization
-        await self.settle(others)
-
-    def _arrange(self) -> None:
-        def ranks(addresses: list[EngineUrl]) -> dict[str, tuple[EngineUrl, int]]:
-            return {
-                f"{x.url}#{rank}" if rank else x.url: (x, rank)
-                for x in addresses
-                for rank in range(self._dp_sizes.get(x.url, 1))
-            }
-
-        prefillers, decoders = map(ranks, self._listed)
-        wanted = prefillers | decoders
-        self._dp_sizes = {url: size for url, size in self._dp_sizes.items() if url in wanted}
-        for name in self.engines.keys() - wanted.keys():
-            engine = self.engines.pop(name)
-            self._monitors.pop(engine).stop()
-            self.forget(engine)
-        for name, (address, rank) in wanted.items():
-            if name not in self.engines:
-                engine = self.engines[name] = Engine(address, rank or None)
-                key = self.options.api_key
-                engine.authorization = f"Bearer {key}" if key else None
-                self._monitors[engine] = Monitor(engine, self)
-            self.engines[name].address = address
-        self.prefillers = [self.engines[name] for name in prefillers]
-        self.decoders = [self.engines[name] for name in decoders]
-        self._review()
-
-    def may_ask(self, engine: Engine) -> bool:
-        # An LMCache prefiller expects a disagg_spec in every request, so it is left alone.
-        return engine in self.decoders or any(decoder.role for decoder in self.decoders)
-
-    def met(self, engine: Engine) -> None:
-        if engine.role and engine in self.decoders:
-            for prefiller in self.prefillers:
-                if prefiller is not engine:
-                    self._monitors[prefiller].ask_if_due()
-        self._review()
-
-    def forget(self, engine: Engine) -> None:
-        self._prefill_policy.forget(engine)
-        self._decode_policy.forget(engine)
-        self.pairing.forget(engine)
-
-    def _review(self) -> None:
-        self.pairing.review(self.prefillers, self.decoders)
-        misplaced = [
-            *(wrong_role(x, "prefiller") for x in self.prefillers if x.is_up),
-            *(wrong_role(x, "decoder") for x in self.decoders if x.is_up),
-        ]
-        for problem in misplaced:
-            if problem and problem not in self._misplaced:
-                logger.error("%s", problem)
-        self._misplaced = list(filter(None, misplaced))
 
     async def settle(self, engines: Iterable[Engine]) -> None:
         """Check these engines now, and wait a short while for the verdict."""
         monitors = [self._monitors[engine] for engine in engines if engine in self._monitors]
+        if not monitors:
+            return
         waits = [asyncio.create_task(monitor.settle()) for monitor in monitors]
         try:
-            if waits:
-                await asyncio.wait(waits, timeout=_SETTLE_S)
+            await asyncio.wait(waits, timeout=_SETTLE_S)
         finally:
             for wait in waits:
                 wait.cancel()
 
     async def await_canaries(self) -> None:
+        """Wait a short while for the canaries that are running, and for those that follow them."""
         deadline = monotonic() + _SETTLE_S
         while self.pairing.running and monotonic() < deadline:
             await asyncio.wait(list(self.pairing.running.values()), timeout=deadline - monotonic())
 
     async def unlock(self, authorization: str) -> None:
         """Try a client's key on the engines that would not tell their ports without one."""
-        for side in (self.decoders, self.prefillers):
-            locked = [engine for engine in side if engine.healthy and engine.locked]
-            if locked:
-                asks = [self._monitors[engine].ask(authorization) for engine in locked]
-                await asyncio.wait(asks, timeout=_SETTLE_S)
-                await self.settle(self.prefillers)
-                if not all(engine.locked for engine in locked):
-                    await self.await_canaries()
+        for side in (self.roster.decoders, self.roster.prefillers):
+            locked = [engine for engine in side if engine.is_healthy and engine.is_locked]
+            if not locked:
+                continue
+            asks = [self._monitors[engine].ask(authorization) for engine in locked]
+            await asyncio.wait(asks, timeout=_SETTLE_S)
+            await self.settle(self.roster.prefillers)
+            if not all(engine.is_locked for engine in locked):
+                await self.await_canaries()
 
-    # ---- how they fare
+    # ---- What requests say of an engine. It may have left by then, and so have no monitor.
+
+    def doubt(self, engine: Engine) -> None:
+        """Have the engine asked again who it is, at its next health check."""
+        if monitor := self._monitors.get(engine):
+            monitor.doubt()
 
     def suspect(self, engine: Engine) -> None:
-        """A call to it broke: do not wait for the next health check."""
+        """Check the engine at once, since a call to it broke."""
         if monitor := self._monitors.get(engine):
             monitor.doubt()
             monitor.check()
 
-    def doubt(self, engine: Engine) -> None:
-        if monitor := self._monitors.get(engine):
-            monitor.doubt()
-
-    def complain(self, engine: Engine, how: int | str) -> Complaint:
-        """A client's request has failed there, with this status or cause."""
-        complaint = Complaint(engine, f"requests fail there ({how})")
+    def complain(self, engine: Engine, status_or_cause: int | str) -> Complaint:
+        """Note that a client's request has failed at the engine, and have that probed."""
+        complaint = Complaint(engine, f"requests fail there ({status_or_cause})")
         if monitor := self._monitors.get(engine):
             monitor.investigate(complaint)
         return complaint
 
-    def uphold(self, complaint: Complaint) -> None:
-        if not complaint.is_upheld:
-            complaint.is_upheld = True
-            self.failed(complaint.engine, complaint.reason)
-
-    def failed(self, engine: Engine, reason: str, *, at_once: bool = False) -> None:
-        """/health shows `reason` to anyone, so it must hold nothing of a client's request."""
-        if engine.breaker.failed(reason, monotonic(), at_once=at_once):
-            logger.error("%s is taken out until a probe passes: %s", engine.name, reason)
+    # ---- What /health says
 
     def health(self) -> dict[str, object]:
-        """A prefiller counts once it may send to a decoder."""
-        decoders = self._usable_decoders()
-        prefillers = [
-            prefiller
-            for prefiller in self.prefillers
-            if prefiller.ready
-            if not decoders or any(self.pairing.allows(prefiller, x) for x in decoders)
-        ]
-        broken = [
-            f"{x.name}: {x.breaker.reason}" for x in self.engines.values() if x.breaker.reason
-        ]
-        for (prefiller, decoder), breaker in self.pairing.breakers.items():
-            if breaker.reason:
-                broken.append(f"{prefiller.name} to {decoder.name}: {breaker.reason}")
-        counts: dict[str, object] = {"prefillers": len(prefillers), "decoders": len(decoders)}
-        return counts | ({"problems": problems} if (problems := self._misplaced + broken) else {})
+        decoders = self.chooser.usable_decoders()
+        prefillers = [engine for engine in self.roster.prefillers if engine.is_ready]
+        if decoders:  # Then a prefiller counts only once it may send to one of them.
+            prefillers = [
+                prefiller
+                for prefiller in prefillers
+                if any(self.pairing.allows(prefiller, decoder) for decoder in decoders)
+            ]
+        health: dict[str, object] = {"prefillers": len(prefillers), "decoders": len(decoders)}
+        if problems := self._problems():
+            health["problems"] = problems
+        return health
 
-    # ---- the choice
+    def _problems(self) -> list[str]:
+        problems = list(self._misplaced)
+        for engine in self.roster.engines.values():
+            if engine.breaker.is_open:
+                problems.append(f"{engine.name}: {engine.breaker.reason}")
+        for pair, breaker in self.pairing.open_breakers().items():
+            problems.append(f"{pair.prefiller.name} to {pair.decoder.name}: {breaker.reason}")
+        return problems
 
-    def pick_decoder(
-        self, blocks: Sequence[int], tried: Collection[Engine], among: Collection[Engine] = ()
-    ) -> Assignment[Engine] | None:
-        ready = self._usable_decoders(tried, among)
-        if not ready:
-            return None
-        if self.options.routing == "cache-aware":
-            most = _DECODER_SLACK * min(engine.requests for engine in ready)
-            ready = [engine for engine in ready if engine.requests <= most]
-        return self._decode_policy.assign(ready, blocks)
+    # ---- Who is there
 
-    def pick_prefiller(
-        self, blocks: Sequence[int], decoder: Engine, tried: Collection[Engine], needs: str | None
-    ) -> Assignment[Engine] | None:
-        ready = [
+    async def _refresh_forever(self) -> None:
+        while True:
+            await asyncio.sleep(self._options.health_interval)
+            await self.refresh()
+
+    def _arrange(self) -> None:
+        """Make the roster match the addresses that are listed."""
+        engines = self.roster.engines
+        prefillers = self._dp_ranks_at(self._listed.prefillers)
+        decoders = self._dp_ranks_at(self._listed.decoders)
+        wanted = prefillers | decoders
+        self._dp_sizes = {url: size for url, size in self._dp_sizes.items() if url in wanted}
+        for key in engines.keys() - wanted.keys():
+            engine = engines.pop(key)
+            self._monitors.pop(engine).stop()
+            self._forget(engine)
+        for key, (address, dp_rank) in wanted.items():
+            if key in engines:
+                engines[key].address = address
+            else:
+                engines[key] = self._enlist(address, dp_rank)
+        self.roster.prefillers = [engines[key] for key in prefillers]
+        self.roster.decoders = [engines[key] for key in decoders]
+        self._review()
+
+    def _dp_ranks_at(self, addresses: list[EngineUrl]) -> dict[str, tuple[EngineUrl, int | None]]:
+        """Return the address and the rank of each engine at these addresses, by its key.
+
+        A server's first engine has no rank here. Its monitor finds out whether it is rank 0.
+        """
+        found: dict[str, tuple[EngineUrl, int | None]] = {}
+        for address in addresses:
+            found[address.url] = (address, None)
+            for rank in range(1, self._dp_sizes.get(address.url, 1)):
+                found[f"{address.url}#{rank}"] = (address, rank)
+        return found
+
+    def _enlist(self, address: EngineUrl, dp_rank: int | None) -> Engine:
+        engine = Engine(address, dp_rank=dp_rank, api_key=self._options.api_key)
+        self._monitors[engine] = Monitor(
+            engine,
+            roster=self.roster,
+            options=self._options,
+            session=self._session,
+            link=self._link,
+            on_asked=self._on_asked,
+            on_changed=self._forget,
+            on_data_parallel=self._add_dp_ranks,
+        )
+        return engine
+
+    async def _add_dp_ranks(self, first: Engine, count: int) -> None:
+        """Add the other engines of a server that has turned out to have `count` ranks."""
+        self._dp_sizes[first.url] = count
+        self._arrange()
+        others = [
             engine
-            for engine in self.prefillers
-            if engine.ready and engine not in tried and self.pairing.allows(engine, decoder)
-            if needs is None or needs in engine.description.features
+            for engine in self.roster.engines.values()
+            if engine.url == first.url and engine is not first
         ]
-        return self._prefill_policy.assign(ready, blocks) if ready else None
+        for engine in others:
+            engine.authorization = first.authorization
+        await self.settle(others)
 
-    def _usable_decoders(
-        self, tried: Collection[Engine] = (), among: Collection[Engine] = ()
-    ) -> list[Engine]:
-        """If all have been failing they are used anyway, since nothing else could serve. One whose
-        first canary is under way is used only if there is no other."""
-        up = [x for x in among or self.decoders if x.is_up and x not in tried]
-        ready = [x for x in up if x.ready] or up
-        if self.pairing.running:
-            return [x for x in ready if not self.pairing.is_on_trial(x)] or ready
-        return ready
+    def _on_asked(self, engine: Engine) -> None:
+        if engine.runs_connector and engine in self.roster.decoders:
+            # The prefillers may now be asked who they are.
+            for prefiller in self.roster.prefillers:
+                if prefiller is not engine:
+                    self._monitors[prefiller].ask_if_due()
+        self._review()
 
+    def _forget(self, engine: Engine) -> None:
+        self.chooser.forget(engine)
+        self.pairing.forget(engine)
 
-def wrong_role(engine: Engine, side: str) -> str | None:
-    role, does, kv_role = {
-        "prefiller": ("receiver", "only receives", "kv_producer"),
-        "decoder": ("sender", "only sends", "kv_consumer"),
-    }[side]
-    if engine.role != role:
-        return None
-    return (
-        f"{engine.name} is named as a {side}, but it {does} KV. Are --prefiller and --decoder "
-        f"swapped? If not, start it with kv_role {kv_role}."
-    )
+    def _review(self) -> None:
+        """Start the canaries that are due, and log the engines that are newly on the wrong side."""
+        self.pairing.review()
+        misplaced = self.roster.misplaced()
+        for problem in misplaced:
+            if problem not in self._misplaced:
+                logger.error("%s", problem)
+        self._misplaced = misplaced

@@ -4,48 +4,89 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable
 from time import monotonic
-from typing import TYPE_CHECKING, Any
 
 import aiohttp
 
-from pdtransfer.proxy.fleet import watchdog
 from pdtransfer.proxy.fleet.address import WILDCARDS, facing_host
-from pdtransfer.proxy.fleet.description import NEEDS_KEY, Description, Refused, describe, read_card
+from pdtransfer.proxy.fleet.description import (
+    Description,
+    Refused,
+    count_dp_ranks,
+    describe,
+    read_card,
+)
 from pdtransfer.proxy.fleet.engine import Complaint, Engine, EngineFailed
-
-if TYPE_CHECKING:
-    from pdtransfer.proxy.fleet.fleet import Fleet
+from pdtransfer.proxy.fleet.roster import Roster
+from pdtransfer.proxy.fleet.watchdog import Watchdog
+from pdtransfer.proxy.options import ProxyOptions
+from pdtransfer.runtime.network.proxy_link import ProxyLink
 
 logger = logging.getLogger(__name__)
 
 CHECK_TIMEOUT_S = 5.0
 _SILENT_CHECKS = 3  # A busy engine misses one now and then.
 _DESCRIBE_TIMEOUT_S = 60.0  # It may be the engine's first request, or wait in its queue.
-_MOST_DP_RANKS = 256
 
 
 class Monitor:
-    def __init__(self, engine: Engine, fleet: Fleet) -> None:
+    """Checks an engine's /health at intervals, and asks who it is whenever that is in doubt."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        *,
+        roster: Roster,
+        options: ProxyOptions,
+        session: aiohttp.ClientSession,
+        link: ProxyLink,
+        on_asked: Callable[[Engine], None],
+        on_changed: Callable[[Engine], None],
+        on_data_parallel: Callable[[Engine, int], Awaitable[None]],
+    ) -> None:
+        """Start to check the engine.
+
+        `on_asked` follows each time that the engine was asked who it is, whatever came of it.
+        `on_changed` says that it went down or restarted, so that what was learned of it is void.
+        `on_data_parallel` says that its server has so many ranks.
+        """
         self._engine = engine
-        self._fleet = fleet
-        self._options = fleet.options
-        self._stale = True
-        self._has_only_card = False  # It was not asked for more, since it might run LMCache.
+        self._roster = roster
+        self._options = options
+        self._session = session
+        self._on_asked = on_asked
+        self._on_changed = on_changed
+        self._on_data_parallel = on_data_parallel
+        self._watchdog = Watchdog(
+            engine,
+            link,
+            probe=self._describe,
+            # A decoder that is paused or asleep keeps its requests, since they cannot be redone.
+            may_idle=lambda: engine in roster.decoders,
+            warn=self._warn,
+        )
+        # The description may be out of date.
+        self._is_stale = True
+        # The engine might run LMCache, so only its /v1/models was read.
+        self._has_only_card = False
+        # So many health checks in a row have timed out.
         self._silences = 0
-        self._state = ""
-        self._complaints: list[Complaint] = []  # They await the end of a probe.
+        self._last_logged = ""
+        # These await the end of a probe.
+        self._complaints: list[Complaint] = []
         self._checking: asyncio.Task[None] | None = None
         self._asking: asyncio.Task[None] | None = None
         self._watching: asyncio.Task[None] | None = None
-        self._loop = asyncio.create_task(self._run())
+        self._running = asyncio.create_task(self._check_forever())
 
     def stop(self) -> list[asyncio.Task[None]]:
-        tasks = [x for x in (self._loop, self._checking, self._asking, self._watching) if x]
-        for task in tasks:
+        """Cancel the monitor's tasks, and return them for a caller that awaits their end."""
+        tasks = (self._running, self._checking, self._asking, self._watching)
+        started = [task for task in tasks if task is not None]
+        for task in started:
             task.cancel()
-        return tasks
+        return started
 
     def check(self) -> asyncio.Task[None]:
         """Check now. Callers share one check, so they must not cancel it."""
@@ -61,13 +102,15 @@ class Monitor:
 
     def ask_if_due(self) -> None:
         engine = self._engine
-        is_stale = self._stale or (self._has_only_card and self._fleet.may_ask(engine))
-        if engine.healthy and (is_stale or engine.breaker.wants_probe(monotonic())):
+        if not engine.is_healthy:
+            return
+        may_learn_more = self._has_only_card and self._roster.may_describe(engine)
+        if self._is_stale or may_learn_more or engine.breaker.wants_probe(monotonic()):
             self.ask()
 
     def doubt(self) -> None:
         """Ask again at the next check: the engine may have restarted unseen, on other ports."""
-        self._stale = True
+        self._is_stale = True
 
     def investigate(self, complaint: Complaint) -> None:
         """Probe the engine now. The complaint is upheld if the probe fails too."""
@@ -75,169 +118,172 @@ class Monitor:
         self.ask()
 
     async def settle(self) -> None:
+        """Check now, and wait for the check and for any question that it leads to."""
         await asyncio.wait([self.check()])
-        if self._asking:
+        if self._asking is not None:
             await asyncio.wait([self._asking])
 
-    # ---- health
+    # ---- Whether the engine is up
 
-    async def _run(self) -> None:
+    async def _check_forever(self) -> None:
         while True:
             await asyncio.wait([self.check()])
             await asyncio.sleep(self._options.health_interval)
 
     async def _check(self) -> None:
         engine = self._engine
-        host = self._options.proxy_host
         try:
-            timeout = aiohttp.ClientTimeout(total=CHECK_TIMEOUT_S)
-            async with self._fleet.session.get(f"{engine.url}/health", timeout=timeout) as response:
-                await response.read()
-            problem = "" if response.status == 200 else f"/health answers {response.status}"
+            problem = await self._health_problem()
         except asyncio.TimeoutError:
             self._silences += 1
             if self._silences >= _SILENT_CHECKS:
-                self._down("it is silent", everything=True)
+                self._take_down("it is silent", abort_everything=True)
             return
-        except (aiohttp.ClientError, OSError) as error:
-            problem = str(error) or type(error).__name__
         self._silences = 0
         if problem:
-            self._down(problem, everything=False)
+            self._take_down(problem, abort_everything=False)
             return
         if not engine.facing_host:
-            is_wild = host in WILDCARDS
-            engine.facing_host = await facing_host(engine.address) if is_wild else host
-        engine.healthy = True
+            host = self._options.proxy_host
+            engine.facing_host = await facing_host(engine.address) if host in WILDCARDS else host
+        engine.is_healthy = True
         self.ask_if_due()
 
-    def _down(self, problem: str, everything: bool) -> None:
-        engine = self._engine
-        self._say(logging.WARNING, "down", problem)
-        engine.healthy = engine.introduced = False
-        self._stale = True
-        engine.abort("unhealthy", "it failed its health checks", everything=everything)
-        self._fleet.forget(engine)
+    async def _health_problem(self) -> str | None:
+        """Return why /health fails, or None if it passes. A timeout is raised."""
+        timeout = aiohttp.ClientTimeout(total=CHECK_TIMEOUT_S)
+        try:
+            async with self._session.get(f"{self._engine.url}/health", timeout=timeout) as response:
+                await response.read()
+        except asyncio.TimeoutError:  # It can be one of the errors below too.
+            raise
+        except (aiohttp.ClientError, OSError) as error:
+            return str(error) or type(error).__name__
+        return None if response.status == 200 else f"/health answers {response.status}"
 
-    async def _watch(self) -> None:
-        """Only an engine that has answered pings can be found frozen."""
+    def _take_down(self, problem: str, *, abort_everything: bool) -> None:
         engine = self._engine
-        fleet = self._fleet
-        while not all(await watchdog.ping(engine, fleet.link)):
-            host, port = engine.description.ping_ports[0]
-            self._say(
-                logging.WARNING,
-                "up, but its workers answer no ping, so a freeze would go unnoticed",
-                f"check that {host}:{port} is open to the proxy, and that both have one secret",
-            )
-            await asyncio.sleep(10 * watchdog.CHECK_S)
-        while True:
-            await asyncio.sleep(watchdog.CHECK_S / 2)
-            if engine.waited_s < watchdog.CHECK_S:
-                continue
-            # A decoder that is paused or asleep keeps its requests, since they cannot be redone.
-            may_idle = engine in fleet.decoders
-            if reason := await watchdog.why_frozen(engine, fleet.link, self._describe, may_idle):
-                engine.frozen = True
-                fleet.failed(engine, f"it is frozen: {reason}. Restart it", at_once=True)
-                engine.abort("frozen", reason, everything=True)
+        self._warn("down", problem)
+        engine.is_healthy = False
+        engine.is_introduced = False
+        self._is_stale = True
+        engine.abort("unhealthy", "it failed its health checks", everything=abort_everything)
+        self._on_changed(engine)
 
-    # ---- who it is
+    # ---- Who the engine is
 
     async def _ask(self, authorization: str | None) -> None:
-        """This is also the probe of an open breaker, and of a complaint."""
+        """Ask the engine who it is. That is also the probe for an open breaker, or a complaint."""
         engine = self._engine
-        fleet = self._fleet
-        has_passed = True
         try:
             await engine.call(self._introduce(authorization), _DESCRIBE_TIMEOUT_S)
         except (EngineFailed, Refused) as failure:
-            has_passed = False
-            if not _is_only_busy(failure):
-                for complaint in self._complaints:
-                    fleet.uphold(complaint)
-            if not engine.breaker.reason:
-                self._say(logging.WARNING, "up, but has not told its ports", str(failure))
+            self._probe_failed(failure)
+        else:
+            self._probe_passed()
         self._complaints.clear()
-        if has_passed:
-            engine.frozen = False
-        if engine.breaker.wants_probe(monotonic()):
-            if has_passed:
-                engine.breaker.probe_passed()
-                logger.info("%s is given requests again", engine.name)
-            else:
-                engine.breaker.postpone(monotonic())
-        engine.introduced = engine.healthy
-        fleet.met(engine)
+        engine.is_introduced = engine.is_healthy
+        self._on_asked(engine)
 
-    def _describe(self, **headers: str) -> Coroutine[Any, Any, Description]:
+    def _probe_passed(self) -> None:
         engine = self._engine
-        ask = read_card if self._has_only_card else describe
-        return ask(self._fleet.session, engine.address, engine.own_headers | headers)
+        engine.is_frozen = False
+        if engine.breaker.wants_probe(monotonic()):
+            engine.breaker.probe_passed()
+            logger.info("%s is given requests again", engine.name)
+
+    def _probe_failed(self, failure: EngineFailed | Refused) -> None:
+        breaker = self._engine.breaker
+        if not _is_only_busy(failure):
+            for complaint in self._complaints:
+                complaint.uphold()
+        if not breaker.is_open:
+            self._warn("up, but has not told its ports", str(failure))
+        if breaker.wants_probe(monotonic()):
+            breaker.postpone(monotonic())
 
     async def _introduce(self, authorization: str | None) -> None:
         engine = self._engine
-        key = {"Authorization": authorization} if authorization else {}
-        self._has_only_card = not self._fleet.may_ask(engine)
+        self._has_only_card = not self._roster.may_describe(engine)
         try:
-            description = await self._describe(**key)
+            description = await self._describe(authorization)
         except Refused as refusal:
             if refusal.status >= 500 or refusal.status == 429:
                 raise
-            engine.locked = refusal.status in NEEDS_KEY
-            self._stale = not engine.locked  # Any other refusal may pass, so it is asked again.
-            if engine.locked:
-                return self._say(logging.WARNING, "up, but needs an API key", "set OPENAI_API_KEY")
-            return self._say(logging.WARNING, "up, but has not told its ports", str(refusal))
+            self._note_refusal(refusal)
+            return
         engine.authorization = authorization or engine.authorization
-        engine.locked = False
-        if description.is_data_parallel and not (engine.dp_rank and engine.introduced):
-            if not engine.dp_rank:
+        engine.is_locked = False
+        is_known_later_rank = bool(engine.dp_rank) and engine.is_introduced
+        if description.is_data_parallel and not is_known_later_rank:
+            if not engine.dp_rank:  # The first rank finds the others.
                 engine.dp_rank = 0
-                await self._fleet.expand(engine, await self._count_ranks())
+                count = await count_dp_ranks(self._session, engine.address, engine.own_headers)
+                await self._on_data_parallel(engine, count)
+            # Any rank may have answered a request that named none.
             description = await self._describe()
-        self._stale = False
-        if description != engine.description or not engine.introduced:
-            engine.description = description
-            self._fleet.forget(engine)
-            if self._watching:
-                self._watching.cancel()
-            self._watching = asyncio.create_task(self._watch()) if description.ping_ports else None
-            self._say_who()
+        self._is_stale = False
+        if description != engine.description or not engine.is_introduced:
+            self._adopt(description)
 
-    async def _count_ranks(self) -> int:
-        """No rank knows how many there are, but the server refuses one that it lacks."""
-        for count in range(1, _MOST_DP_RANKS):
-            try:
-                await self._describe(**Engine(self._engine.address, count).rank_header)
-            except Refused as refusal:
-                if refusal.status != 400:
-                    raise
-                break
-        return count
-
-    def _say_who(self) -> None:
+    async def _describe(self, authorization: str | None = None) -> Description:
         engine = self._engine
-        if engine.role:
-            self._say(logging.INFO, "up", f"role {engine.role}, for the streamed flow")
-        elif engine.ranks:
-            self._say(logging.INFO, "up", "for the staged flow")
-        elif self._has_only_card:
-            self._say(logging.INFO, "up", "healthy")
+        headers = engine.own_headers
+        if authorization:
+            headers["Authorization"] = authorization
+        if self._has_only_card:
+            return await read_card(self._session, engine.address, headers)
+        return await describe(self._session, engine.address, headers)
+
+    def _note_refusal(self, refusal: Refused) -> None:
+        self._engine.is_locked = refusal.needs_key
+        # A locked engine waits for a key. Any other refusal may pass, so the engine is asked again.
+        self._is_stale = not refusal.needs_key
+        if refusal.needs_key:
+            self._warn("up, but needs an API key", "set OPENAI_API_KEY")
         else:
-            self._say(
-                logging.WARNING,
+            self._warn("up, but has not told its ports", str(refusal))
+
+    def _adopt(self, description: Description) -> None:
+        """Take the description of an engine that is new, or has restarted."""
+        engine = self._engine
+        engine.description = description
+        self._on_changed(engine)
+        if self._watching is not None:
+            self._watching.cancel()
+            self._watching = None
+        if description.ping_ports:
+            self._watching = asyncio.create_task(self._watchdog.watch())
+        self._log_who()
+
+    # ---- The log
+
+    def _log_who(self) -> None:
+        engine = self._engine
+        if engine.runs_connector:
+            self._log(logging.INFO, "up", f"role {engine.description.role}, for the streamed flow")
+        elif engine.ranks:
+            self._log(logging.INFO, "up", "for the staged flow")
+        elif self._has_only_card:
+            self._log(logging.INFO, "up", "healthy")
+        else:
+            self._warn(
                 "up, but not running pdtransfer's connector",
                 "if it is an LMCache decoder, add ?config=FILE to its URL, or it will get no KV",
             )
 
-    def _say(self, level: int, state: str, detail: str) -> None:
-        """Log changes only."""
-        key = state if state == "down" else state + detail
-        if key != self._state:
-            self._state = key
+    def _warn(self, state: str, detail: str) -> None:
+        self._log(logging.WARNING, state, detail)
+
+    def _log(self, level: int, state: str, detail: str) -> None:
+        """Log the engine's state if it has changed. Another reason for being down is no change."""
+        news = state if state == "down" else state + detail
+        if news != self._last_logged:
+            self._last_logged = news
             logger.log(level, "%s is %s: %s", self._engine.name, state, detail)
 
 
 def _is_only_busy(failure: EngineFailed | Refused) -> bool:
-    return failure.status == 429 if isinstance(failure, Refused) else failure.cause == "timeout"
+    if isinstance(failure, Refused):
+        return failure.status == 429
+    return failure.cause == "timeout"

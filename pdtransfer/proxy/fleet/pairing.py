@@ -1,6 +1,6 @@
 """Which prefiller may send to which decoder.
 
-Only kin do. A canary that passes makes its two engines kin, and kin of kin are kin. So a fleet
+Only engines of one family do. A canary that passes merges its two engines' families, so a fleet
 needs about one canary for each engine, not one for each pair. Each pair also has a breaker.
 """
 
@@ -9,117 +9,176 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from time import monotonic
+from typing import NamedTuple
 
 from pdtransfer.proxy.fleet.breaker import Breaker
 from pdtransfer.proxy.fleet.canary import Canary, CanaryFailed
 from pdtransfer.proxy.fleet.engine import Engine
+from pdtransfer.proxy.fleet.roster import Roster
 from pdtransfer.proxy.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
-Pair = tuple[Engine, Engine]  # a prefiller and a decoder
+# A new pair gets no canary once each of its engines has failed so many.
+_CANARIES_TO_FAIL = 3
 
-_PARTNERS_TO_TRY = 3  # after so many have failed, an engine waits for others to try it
+
+class Pair(NamedTuple):
+    prefiller: Engine
+    decoder: Engine
+
+    @property
+    def names(self) -> tuple[str, str]:
+        return self.prefiller.name, self.decoder.name
+
+
+class _Family:
+    """The engines that share one of these are joined by a chain of passed canaries."""
 
 
 class Pairing:
-    def __init__(self, canary: Canary, metrics: Metrics, doubt: Callable[[Engine], None]) -> None:
-        """`doubt` has an engine asked again who it is."""
+    def __init__(
+        self,
+        *,
+        roster: Roster,
+        canary: Canary,
+        metrics: Metrics,
+        can_pair: Callable[[Engine, Engine], bool],
+        doubt: Callable[[Engine], None],
+    ) -> None:
+        """`can_pair` tells whether a prefiller and a decoder have a flow in common.
+
+        `doubt` has an engine asked again who it is.
+        """
+        self._roster = roster
         self._canary = canary
         self._metrics = metrics
+        self._can_pair = can_pair
         self._doubt = doubt
-        self.breakers: dict[Pair, Breaker] = {}
+        # These canaries are under way.
         self.running: dict[Pair, asyncio.Task[None]] = {}
-        self._families: dict[Engine, object] = {}
-        self._failed_partners: Counter[Engine] = Counter()
-        self._sides: tuple[Sequence[Engine], Sequence[Engine]] = (), ()
+        # A pair has a breaker from its first failure on.
+        self._breakers: dict[Pair, Breaker] = {}
+        self._families: dict[Engine, _Family] = {}
+        self._failed_canaries: Counter[Engine] = Counter()
 
     def allows(self, prefiller: Engine, decoder: Engine) -> bool:
-        pair = prefiller, decoder
-        if not _fits(*pair) or (pair in self.breakers and self.breakers[pair].reason):
+        if not self._can_pair(prefiller, decoder):
+            return False
+        if self._breakers and self._open_breaker(Pair(prefiller, decoder)):
             return False
         return self._family(prefiller) is self._family(decoder)
 
     def is_on_trial(self, engine: Engine) -> bool:
-        """Its first canary is under way."""
-        is_alone = sum(x is self._family(engine) for x in self._families.values()) == 1
-        is_tried = any(engine in pair for pair in self.running)
-        return is_tried and is_alone and not self._failed_partners[engine]
+        """Tell whether the engine's first canary is under way."""
+        family = self._family(engine)
+        is_alone = list(self._families.values()).count(family) == 1
+        is_being_tried = any(engine in pair for pair in self.running)
+        return is_being_tried and is_alone and not self._failed_canaries[engine]
+
+    def open_breakers(self) -> dict[Pair, Breaker]:
+        return {pair: breaker for pair, breaker in self._breakers.items() if breaker.is_open}
 
     def failed(self, pair: Pair, reason: str, *, at_once: bool) -> None:
-        if self.breakers.setdefault(pair, Breaker()).failed(reason, monotonic(), at_once=at_once):
-            logger.error("%s sends no KV to %s: %s", pair[0].name, pair[1].name, reason)
+        breaker = self._breakers.setdefault(pair, Breaker())
+        if breaker.failed(reason, monotonic(), at_once=at_once):
+            logger.error("%s sends no KV to %s: %s", *pair.names, reason)
 
     def succeeded(self, pair: Pair) -> None:
-        if pair in self.breakers:
-            self.breakers[pair].succeeded()
+        if pair in self._breakers:
+            self._breakers[pair].succeeded()
 
     def forget(self, engine: Engine) -> None:
-        """It has left, or may have restarted as another model."""
+        """Drop what is known of an engine that has left, or may have restarted as another model."""
         self._families.pop(engine, None)
-        self._failed_partners.pop(engine, None)
-        self.breakers = {pair: x for pair, x in self.breakers.items() if engine not in pair}
-        for pair in [pair for pair in self.running if engine in pair]:
-            self.running.pop(pair).cancel()
+        self._failed_canaries.pop(engine, None)
+        for pair in list(self._breakers):
+            if engine in pair:
+                del self._breakers[pair]
+        for pair in list(self.running):
+            if engine in pair:
+                self.running.pop(pair).cancel()
 
-    def review(self, prefillers: Sequence[Engine], decoders: Sequence[Engine]) -> None:
+    def review(self) -> None:
         """Start the canaries that are due. An engine takes part in one at a time."""
-        self._sides, now = (prefillers, decoders), monotonic()
+        now = monotonic()
         busy = {engine for pair in self.running for engine in pair}
-        joining = {(self._family(x), self._family(y)) for x, y in self.running}
-        senders = [x for x in prefillers if x.ready and not x.locked]
-        receivers = [x for x in decoders if x.ready and not x.locked]
-        pairs = [(x, y) for x in senders for y in receivers if _fits(x, y)]
-        # Those that have failed least are likeliest to pass.
-        for pair in sorted(pairs, key=lambda pair: sum(self._failed_partners[x] for x in pair)):
-            breaker = self.breakers.get(pair)
-            families = tuple(map(self._family, pair))
-            if breaker and breaker.reason:
-                is_due = breaker.wants_probe(now)
-            else:
-                has_tries = min(self._failed_partners[x] for x in pair) < _PARTNERS_TO_TRY
-                is_due = has_tries and families[0] is not families[1] and families not in joining
-            if is_due and busy.isdisjoint(pair):
+        merging = {self._families_of(pair) for pair in self.running}
+        for pair in self._candidates():
+            if busy.isdisjoint(pair) and self._is_due(pair, merging, now):
                 busy.update(pair)
-                joining.add((families[0], families[1]))
+                merging.add(self._families_of(pair))
                 self.running[pair] = asyncio.create_task(self._try(pair))
+
+    def _candidates(self) -> list[Pair]:
+        """Return the pairs that could be tried. Those that have failed least come first."""
+        prefillers = [engine for engine in self._roster.prefillers if _can_be_tried(engine)]
+        decoders = [engine for engine in self._roster.decoders if _can_be_tried(engine)]
+        pairs = [
+            Pair(prefiller, decoder)
+            for prefiller in prefillers
+            for decoder in decoders
+            if self._can_pair(prefiller, decoder)
+        ]
+        return sorted(pairs, key=lambda pair: sum(self._failed_canaries[engine] for engine in pair))
+
+    def _is_due(self, pair: Pair, merging: set[tuple[_Family, _Family]], now: float) -> bool:
+        """Tell whether a pair needs a canary. Others are under way for the families `merging`."""
+        if breaker := self._open_breaker(pair):
+            return breaker.wants_probe(now)
+        if all(self._failed_canaries[engine] >= _CANARIES_TO_FAIL for engine in pair):
+            return False
+        one, other = self._families_of(pair)
+        return one is not other and (one, other) not in merging
 
     async def _try(self, pair: Pair) -> None:
         try:
-            agreement = await self._canary.try_pair(*pair)
+            agreement = await self._canary.try_pair(pair.prefiller, pair.decoder)
         except CanaryFailed as failure:
-            self._metrics.canaries.labels("failed").inc()
-            self._failed_partners.update(pair)
             self._canary_failed(pair, f"its canary failed: {failure}")
         else:
-            names = pair[0].name, pair[1].name
-            self._metrics.canaries.labels("passed").inc()
-            logger.info("%s sends KV to %s: its canary passed; %s", *names, agreement)
-            if pair in self.breakers:
-                self.breakers[pair].probe_passed()
-            kept, merged = map(self._family, pair)
-            self._families = {x: kept if y is merged else y for x, y in self._families.items()}
+            self._canary_passed(pair, agreement)
         del self.running[pair]
-        self.review(*self._sides)
+        self.review()
+
+    def _canary_passed(self, pair: Pair, agreement: str) -> None:
+        self._metrics.canaries.labels("passed").inc()
+        logger.info("%s sends KV to %s: its canary passed; %s", *pair.names, agreement)
+        if pair in self._breakers:
+            self._breakers[pair].probe_passed()
+        kept, merged = self._families_of(pair)
+        for engine, family in self._families.items():
+            if family is merged:
+                self._families[engine] = kept
 
     def _canary_failed(self, pair: Pair, reason: str) -> None:
+        self._metrics.canaries.labels("failed").inc()
         for engine in pair:
+            self._failed_canaries[engine] += 1
             self._doubt(engine)  # It may have other ports by now, or another API key.
-        breaker = self.breakers.get(pair)
-        if breaker is None or not breaker.reason:
-            return self.failed(pair, reason, at_once=True)
+        breaker = self._open_breaker(pair)
+        if breaker is None:
+            self.failed(pair, reason, at_once=True)
+            return
         breaker.postpone(monotonic())
         if reason != breaker.reason:
             breaker.reason = reason
-            logger.error("%s still sends no KV to %s: %s", pair[0].name, pair[1].name, reason)
+            logger.error("%s still sends no KV to %s: %s", *pair.names, reason)
 
-    def _family(self, engine: Engine) -> object:
-        return self._families.setdefault(engine, object())
+    def _open_breaker(self, pair: Pair) -> Breaker | None:
+        breaker = self._breakers.get(pair)
+        return breaker if breaker and breaker.is_open else None
+
+    def _family(self, engine: Engine) -> _Family:
+        if engine not in self._families:
+            self._families[engine] = _Family()
+        return self._families[engine]
+
+    def _families_of(self, pair: Pair) -> tuple[_Family, _Family]:
+        return self._family(pair.prefiller), self._family(pair.decoder)
 
 
-def _fits(prefiller: Engine, decoder: Engine) -> bool:
-    # Our connector and LMCache name chunks differently, so the two never pair.
-    roles = ("sender", "both") if decoder.role else (None,)
-    return prefiller is not decoder and prefiller.role in roles and bool(decoder.ranks)
+def _can_be_tried(engine: Engine) -> bool:
+    return engine.is_ready and not engine.is_locked

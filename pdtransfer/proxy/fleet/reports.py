@@ -1,67 +1,54 @@
-"""Match the prefillers' reports to the requests that wait for them."""
+"""Matches the prefillers' reports to the requests that wait for them."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from time import monotonic
-from typing import Any
 
 from pdtransfer.core.messages import ProxyFailure, ProxyNotif
-from pdtransfer.proxy.fleet.address import Rank
-
-
-def disagg_spec(req_id: str, ranks: Sequence[Rank], host: str, port: int) -> dict[str, Any]:
-    """Tells a prefiller to send to these ranks, and to report to that host and port."""
-    hosts = [rank.host for rank in ranks]
-    return {
-        "req_id": req_id,
-        "receiver_host": hosts[0] if len(set(hosts)) == 1 else hosts,
-        "receiver_init_port": [rank.init_port for rank in ranks],
-        "receiver_alloc_port": [rank.alloc_port for rank in ranks],
-        "proxy_host": host,
-        "proxy_port": port,
-        "report_failures": True,
-    }
 
 
 class Arrival:
-    """The KV of one request on its way: one notification for each id and decoder rank."""
+    """The KV of one request on its way. One notification is due for each id and decoder rank."""
 
     def __init__(self, ids: Sequence[str], ranks: int) -> None:
         self._ranks = ranks
-        self._left = dict.fromkeys(ids, ranks)
-        self._heard: Counter[int] = Counter()
-        self._done = asyncio.Event()
+        self._due_by_id = dict.fromkeys(ids, ranks)
+        self._heard_by_rank: defaultdict[int, int] = defaultdict(int)
+        self._ended = asyncio.Event()
         self.failure: ProxyFailure | None = None
         self.ended_at: float | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        return self._ended.is_set() and self.failure is None
 
     def hear(self, report: ProxyNotif | ProxyFailure) -> None:
         if isinstance(report, ProxyFailure):
             self.failure = self.failure or report
-            return self._end()
-        # Counted, not matched by rank: LMCache sends no rank, so all of its reports read as 0.
-        if self._left[report.req_id]:
-            self._left[report.req_id] -= 1
-            self._heard[report.rank] += 1
-        if not any(self._left.values()):
             self._end()
+            return
+        # Reports are counted, not matched by rank: LMCache sends no rank, so all of its read as 0.
+        if self._due_by_id[report.req_id]:
+            self._due_by_id[report.req_id] -= 1
+            self._heard_by_rank[report.rank] += 1
+        if not any(self._due_by_id.values()):
+            self._end()
+
+    async def wait(self) -> None:
+        """Wait until all notifications have come, or a failure has."""
+        await self._ended.wait()
+
+    def missing_ranks(self) -> list[int]:
+        ids = len(self._due_by_id)
+        return [rank for rank in range(self._ranks) if self._heard_by_rank[rank] < ids]
 
     def _end(self) -> None:
         self.ended_at = self.ended_at or monotonic()
-        self._done.set()
-
-    @property
-    def complete(self) -> bool:
-        return self._done.is_set() and self.failure is None
-
-    async def wait(self) -> None:
-        await self._done.wait()
-
-    def missing_ranks(self) -> list[int]:
-        return [rank for rank in range(self._ranks) if self._heard[rank] < len(self._left)]
+        self._ended.set()
 
 
 class Reports:
@@ -77,9 +64,10 @@ class Reports:
 
     @contextlib.contextmanager
     def expect(self, ids: Sequence[str], ranks: int) -> Iterator[Arrival]:
-        """Enter before calling the prefiller, whose reports may overtake its reply."""
+        """Collect these ids' reports. Enter before the call, since they may overtake its reply."""
         arrival = Arrival(ids, ranks)
-        self._waiting.update(dict.fromkeys(ids, arrival))
+        for req_id in ids:
+            self._waiting[req_id] = arrival
         try:
             yield arrival
         finally:

@@ -7,13 +7,12 @@ whether the engine has work.
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Coroutine
 from time import monotonic
 from typing import Any
 
 from pdtransfer.core.messages import StatusRequest, StatusResponse
-from pdtransfer.proxy.fleet.engine import Engine
+from pdtransfer.proxy.fleet.engine import Engine, discard
 from pdtransfer.runtime.network.proxy_link import ProxyLink
 
 CHECK_S = 1.0
@@ -21,40 +20,87 @@ CHECKS_TO_FREEZE = 5
 
 
 async def ping(engine: Engine, link: ProxyLink) -> list[StatusResponse | None]:
+    """Return each worker's status, or None for one that does not answer in time."""
     ports = engine.description.ping_ports
-    replies = await asyncio.gather(*(link.ask(*x, StatusRequest(), CHECK_S) for x in ports))
+    asks = [link.ask(host, port, StatusRequest(), CHECK_S) for host, port in ports]
+    replies = await asyncio.gather(*asks)
     return [reply if isinstance(reply, StatusResponse) else None for reply in replies]
 
 
-async def why_frozen(
-    engine: Engine, link: ProxyLink, probe: Callable[[], Coroutine[Any, Any, Any]], may_idle: bool
-) -> str | None:
-    """For an engine that keeps a call waiting. None at its first sign of life.
+class Watchdog:
+    """Watches an engine that keeps a call waiting, and takes it out if it is frozen."""
 
-    `probe` is a one-token request. An engine that `may_idle` is not frozen while it answers pings.
-    """
-    began = monotonic()
-    first = None
-    probing: asyncio.Task[Any] | None = None
-    try:
-        for check in range(1, CHECKS_TO_FREEZE + 1):
-            statuses = await ping(engine, link)
-            if all(statuses):
-                first = first or statuses
-                if may_idle or statuses != first or any(x and x.has_work for x in statuses):
-                    return None
-            probing = probing or asyncio.create_task(probe())
-            await asyncio.sleep(began + check * CHECK_S - monotonic())
-            has_answered = engine.answered_at > began or (
-                probing.done() and not probing.exception()
+    def __init__(
+        self,
+        engine: Engine,
+        link: ProxyLink,
+        *,
+        probe: Callable[[], Coroutine[Any, Any, Any]],
+        may_idle: Callable[[], bool],
+        warn: Callable[[str, str], None],
+    ) -> None:
+        """`probe` makes a one-token request, and `warn` logs a state and its detail.
+
+        An engine that `may_idle` is not frozen while it answers pings.
+        """
+        self._engine = engine
+        self._link = link
+        self._probe = probe
+        self._may_idle = may_idle
+        self._warn = warn
+
+    async def watch(self) -> None:
+        engine = self._engine
+        await self._await_first_pings()
+        while True:
+            await asyncio.sleep(CHECK_S / 2)
+            if engine.waited_s < CHECK_S:
+                continue
+            if reason := await self._why_frozen():
+                engine.is_frozen = True
+                engine.count_failure(f"it is frozen: {reason}. Restart it", at_once=True)
+                engine.abort("frozen", reason, everything=True)
+
+    async def _await_first_pings(self) -> None:
+        """Wait until all workers have answered, since their silence means nothing before that."""
+        while not all(await ping(self._engine, self._link)):
+            host, port = self._engine.description.ping_ports[0]
+            self._warn(
+                "up, but its workers answer no ping, so a freeze would go unnoticed",
+                f"check that {host}:{port} is open to the proxy, and that both have one secret",
             )
-            if has_answered or not engine.waited_s:
-                return None
-    finally:
-        if probing and not probing.cancel():
-            with contextlib.suppress(BaseException):
-                probing.exception()
+            await asyncio.sleep(10 * CHECK_S)
+
+    async def _why_frozen(self) -> str | None:
+        """Say why the engine is frozen. Return None at its first sign of life."""
+        engine = self._engine
+        may_idle = self._may_idle()
+        began = monotonic()
+        first_statuses = None
+        probing: asyncio.Task[Any] | None = None
+        try:
+            for check in range(1, CHECKS_TO_FREEZE + 1):
+                statuses = await ping(engine, self._link)
+                if all(statuses):
+                    first_statuses = first_statuses or statuses
+                    has_work = any(status and status.has_work for status in statuses)
+                    if may_idle or has_work or statuses != first_statuses:
+                        return None
+                if probing is None:
+                    probing = asyncio.create_task(self._probe())
+                await asyncio.sleep(began + check * CHECK_S - monotonic())
+                has_passed_probe = probing.done() and not probing.exception()
+                if has_passed_probe or engine.answered_at > began or not engine.waited_s:
+                    return None
+        finally:
+            if probing is not None:
+                discard(probing)
+        return _what_has_stopped(statuses)
+
+
+def _what_has_stopped(statuses: list[StatusResponse | None]) -> str:
     seconds = CHECKS_TO_FREEZE * CHECK_S
-    if silent := [rank for rank, status in enumerate(statuses) if status is None]:
-        return f"the worker of rank {silent[0]} is stopped: it answered no ping for {seconds:g} s"
+    if None in statuses:
+        rank = statuses.index(None)
+        return f"the worker of rank {rank} is stopped: it answered no ping for {seconds:g} s"
     return f"its scheduler is stopped: its workers took no step for {seconds:g} s"

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
+
+from pdtransfer import contract
 
 # These shape only the output, which a prefiller does not produce.
 _OUTPUT_FIELDS = frozenset(
@@ -16,37 +18,53 @@ _OUTPUT_FIELDS = frozenset(
 class UsageFields:
     """Where an answer's `usage` counts the tokens that were read from a cache, and written."""
 
-    details: str | None = None  # This object in `usage` holds the counts.
+    # This object in `usage` holds the counts, if `usage` itself does not.
+    details: str | None = None
     read: str = "cached_tokens"
     written: str | None = None
     read_by_turn: str | None = None
-    neither: str | None = None  # This count leaves out the tokens that were read or written.
+    # This count leaves out the tokens that were read or written.
+    neither: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Api:
+    """One of vLLM's APIs that generate text from a prompt."""
+
     name: str
-    prompt_fields: tuple[str, ...]  # in the order in which a template renders them
+
+    # These fields hold the prompt, in the order in which a template renders them.
+    prompt_fields: tuple[str, ...]
+    # The last of those fields may be a list of prompts.
+    takes_several_prompts: bool = False
     max_tokens_field: str = "max_tokens"
-    sampling_field: str | None = None  # an object that holds the sampling settings
+    # This object holds the sampling settings, if the body itself does not.
+    sampling_field: str | None = None
+
+    # A prefiller's body lacks the first of these, and gets the second.
     dropped_fields: frozenset[str] = _OUTPUT_FIELDS
     prefill_fields: Mapping[str, object] = field(default_factory=dict)
-    # What an engine's description must list, to take part. The second is for data-parallel ranks.
-    needs: str | None = None
-    ranks_need: str | None = None
-    names_events: bool = False  # its stream has `event:` lines
-    event_holder: str | None = None  # In an event, this field may hold what an answer has on top.
+
+    # An engine takes part in a transfer only if it lists this feature.
+    needed_feature: str | None = None
+    # A decoder that is a data-parallel rank must list this one too.
+    needed_rank_feature: str | None = None
+
+    # The API's streams have `event:` lines.
+    names_events: bool = False
+    # In an event, this field may hold what a whole answer has at its top level.
+    event_holder: str | None = None
     usage: UsageFields = UsageFields(
         details="prompt_tokens_details", written="created_cache_tokens"
     )
 
 
-COMPLETIONS = Api("completions", ("prompt",))
-CHAT = Api("chat", ("tools", "messages"))
-BATCH = replace(CHAT, name="batch", needs="batch")
+COMPLETIONS = Api(name="completions", prompt_fields=("prompt",), takes_several_prompts=True)
+CHAT = Api(name="chat", prompt_fields=("tools", "messages"))
+BATCH = replace(CHAT, name="batch", takes_several_prompts=True, needed_feature=contract.HEEDS_BATCH)
 MESSAGES = Api(
-    "messages",
-    ("tools", "system", "messages"),
+    name="messages",
+    prompt_fields=("tools", "system", "messages"),
     names_events=True,
     event_holder="message",
     usage=UsageFields(
@@ -56,12 +74,12 @@ MESSAGES = Api(
     ),
 )
 RESPONSES = Api(
-    "responses",
-    ("tools", "instructions", "input"),
-    "max_output_tokens",
+    name="responses",
+    prompt_fields=("tools", "instructions", "input"),
+    max_tokens_field="max_output_tokens",
     dropped_fields=_OUTPUT_FIELDS | {"request_id"},
     prefill_fields={"store": False, "background": False},
-    ranks_need="responses_by_rank",
+    needed_rank_feature=contract.RESPONSES_BY_RANK,
     names_events=True,
     event_holder="response",
     usage=UsageFields(
@@ -71,9 +89,12 @@ RESPONSES = Api(
     ),
 )
 COHERE = Api(
-    "cohere", ("tools", "documents", "messages"), event_holder="delta", usage=UsageFields()
+    name="cohere",
+    prompt_fields=("tools", "documents", "messages"),
+    event_holder="delta",
+    usage=UsageFields(),
 )
-TOKENS = Api("tokens", ("token_ids",), sampling_field="sampling_params")
+TOKENS = Api(name="tokens", prompt_fields=("token_ids",), sampling_field="sampling_params")
 
 GENERATING = {
     "/v1/completions": COMPLETIONS,
@@ -84,8 +105,8 @@ GENERATING = {
     "/cohere/v2/chat": COHERE,
     "/inference/v1/generate": TOKENS,
 }
-INVOCATIONS = "/invocations"  # SageMaker's one route, whose body says which API it is
-REALTIME = "/v1/realtime"  # a WebSocket
+INVOCATIONS = "/invocations"  # SageMaker has one route, whose body says which API it is.
+REALTIME = "/v1/realtime"  # This route is a WebSocket.
 
 # These go to one decoder as they are.
 RELAYED_GETS = """/v1/models /version /ping /load /tokenizer_info /openapi.json /docs
@@ -96,10 +117,22 @@ RELAYED_POSTS = """/ping /tokenize /detokenize /v1/messages/count_tokens
     /v1/completions/render /v1/completions/derender /v1/chat/completions/render
     /v1/chat/completions/derender /v1/messages/render /v1/responses/render
     /cohere/v2/chat/render""".split()
-UPLOADS = ["/v1/audio/transcriptions", "/v1/audio/translations"]  # forms, not JSON
+# These take forms, not JSON.
+UPLOADS = ["/v1/audio/transcriptions", "/v1/audio/translations"]
 
-# Closed without --admin-routes. With it, a POST goes to every engine and a GET to one decoder.
+# These need --admin-routes. Then a POST goes to every engine, and a GET to one decoder.
 ADMIN_GETS = "/server_info /is_sleeping /is_paused /weight_info".split()
 ADMIN_POSTS = """/v1/load_lora_adapter /v1/unload_lora_adapter /reset_prefix_cache /reset_mm_cache
     /reset_encoder_cache /start_profile /stop_profile /sleep /wake_up /pause /resume
     /abort_requests /collective_rpc""".split()
+
+
+def generating_api(path: str, fields: Container[str]) -> Api | None:
+    """Return the API of a POST whose body has these fields, or None if it generates nothing."""
+    if path != INVOCATIONS:
+        return GENERATING.get(path)
+    if "messages" in fields:
+        return CHAT
+    if "prompt" in fields:
+        return COMPLETIONS
+    return None

@@ -23,16 +23,18 @@ class Start(Enum):
 
 
 def payloads(events: bytes) -> Iterator[Node]:
+    """Yield the JSON of each event."""
     for line in _DATA.finditer(events):
         yield Node(events, *line.span(1))
 
 
 def start_of(events: bytes) -> Start:
+    """Judge the events that begin a stream."""
     for event in payloads(events):
         if event["error"] or event["type"].value in _ERROR_TYPES:
             code = event["error"]["code"].value
-            is_the_clients = isinstance(code, int) and code < 500
-            return Start.OUTPUT if is_the_clients else Start.SERVER_ERROR
+            is_the_clients_fault = isinstance(code, int) and code < 500
+            return Start.OUTPUT if is_the_clients_fault else Start.SERVER_ERROR
         if not _is_opening(event):
             return Start.OUTPUT
     return Start.OPENING
@@ -40,6 +42,7 @@ def start_of(events: bytes) -> Start:
 
 def _is_opening(event: Node) -> bool:
     match event["choices"].value:
+        # A chat stream opens with the role, and no text yet.
         case [{"delta": {"role": "assistant", "content": "", **others}}]:
             return not any(others.values())
     return event["type"].value in _OPENING_TYPES

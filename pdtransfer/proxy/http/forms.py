@@ -24,8 +24,9 @@ def values_of(name: str, content_type: str, data: bytes) -> list[bytes]:
             fields = parse_qsl(data.decode("latin-1"), max_num_fields=MOST_FIELDS)
         except ValueError:
             raise UsageError(_TOO_MANY) from None
-        return [value.encode() for each, value in fields if each == name]
-    if not (boundary := header.get_boundary()):
+        return [value.encode() for field, value in fields if field == name]
+    boundary = header.get_boundary()
+    if not boundary:
         return []
     parts = _parts(data, boundary.encode(errors="replace"))
     return [bytes(value) for head, value in parts if name in _names(head)]
@@ -33,13 +34,16 @@ def values_of(name: str, content_type: str, data: bytes) -> list[bytes]:
 
 def _parts(data: bytes, boundary: bytes) -> Iterator[tuple[bytes, memoryview]]:
     """Yield each part's headers and content."""
-    _, *parts = (b"\r\n" + data.lstrip(b"\r\n")).split(b"\r\n--" + boundary, MOST_FIELDS + 2)
+    delimiter = b"\r\n--" + boundary
+    # The first delimiter may lack its line break, and what precedes it is no part.
+    _, *parts = (b"\r\n" + data.lstrip(b"\r\n")).split(delimiter, MOST_FIELDS + 2)
     if len(parts) > MOST_FIELDS + 1:
         raise UsageError(_TOO_MANY)
     for part in parts:
         head_end = part.find(b"\r\n\r\n", 0, _MOST_HEAD_BYTES)
         if head_end >= 0:
-            yield part[:head_end].partition(b"\r\n")[2], memoryview(part)[head_end + 4 :]
+            _, _, head = part[:head_end].partition(b"\r\n")  # The delimiter's line ends first.
+            yield head, memoryview(part)[head_end + 4 :]
         elif not part.startswith(b"--"):  # That is the form's end.
             raise UsageError(f"each part's headers must end within {_MOST_HEAD_BYTES} bytes")
 

@@ -11,7 +11,7 @@ from multidict import CIMultiDict
 
 REQUEST_ID = "X-Request-Id"
 RANK = "X-data-parallel-rank"
-# As much as vLLM's server takes.
+# The proxy takes headers as large as vLLM's server does.
 LIMITS: dict[str, Any] = {"max_line_size": 1 << 16, "max_field_size": 1 << 16, "max_headers": 256}
 
 _HOP_BY_HOP = frozenset(
@@ -21,21 +21,28 @@ _HOP_BY_HOP = frozenset(
 
 
 def end_to_end(headers: Mapping[str, str]) -> CIMultiDict[str]:
-    """With all values of a repeated header, under one spelling, or aiohttp would keep just one."""
+    """Return the headers that pass through the proxy.
+
+    All values of a repeated header get one spelling of its name, or aiohttp would send just one.
+    """
+    passed: CIMultiDict[str] = CIMultiDict()
     spellings: dict[str, str] = {}
-    return CIMultiDict(
-        (spellings.setdefault(name.lower(), name), value)
-        for name, value in headers.items()
-        if name.lower() not in _HOP_BY_HOP
-    )
+    for name, value in headers.items():
+        lower = name.lower()
+        if lower not in _HOP_BY_HOP:
+            passed.add(spellings.setdefault(lower, name), value)
+    return passed
 
 
 @functools.cache
 def keep_bytes_that_are_not_utf8() -> None:
-    """aiohttp reads such a byte as a surrogate, but cannot write one, and has no setting for it."""
+    """Make aiohttp write a header's bytes as it read them, even those that are not UTF-8.
+
+    It reads such a byte as a surrogate, but cannot write one, and has no setting for that.
+    """
     serialize = http_writer._serialize_headers
 
-    def exactly(status_line: str, headers: CIMultiDict[str]) -> bytes:
+    def serialize_exactly(status_line: str, headers: CIMultiDict[str]) -> bytes:
         if status_line.isascii() and all(map(str.isascii, headers.values())):
             return serialize(status_line, headers)
         lines = [status_line, *(f"{name}: {value}" for name, value in headers.items())]
@@ -43,4 +50,4 @@ def keep_bytes_that_are_not_utf8() -> None:
             raise ValueError("a header holds a line break")
         return "\r\n".join([*lines, "", ""]).encode(errors="surrogateescape")
 
-    http_writer._serialize_headers = exactly
+    http_writer._serialize_headers = serialize_exactly

@@ -18,8 +18,10 @@ from pdtransfer.errors import UsageError
 Fields = dict[str, bytes | memoryview]
 
 MOST_FIELDS = 1024
-LARGE_BYTES = 1 << 20  # `split` is for a thread of its own from here on
+# A body of this size pauses in `split`, so it must be split on a thread of its own.
+LARGE_BYTES = 1 << 20
 
+# This matches from the end of one value in an object to the start of the next.
 _KEY = re.compile(rb'\s*[{,]\s*("(?:[^"\\]|\\.){0,1024}")\s*:\s*')
 # Engines use Python's parser, which takes these too. Each stand-in is as long as what it replaces.
 _STAND_INS = ((b"NaN", b"0.0"), (b"Infinity", b"1.000000"), (b"\\ud", b"\\u0"), (b"\\uD", b"\\u0"))
@@ -28,7 +30,7 @@ _MOST_SETTING_BYTES = 512
 
 
 class _Key:
-    """No two are equal, so a key that is repeated keeps each of its values."""
+    """A key that equals no other, so that a repeated name keeps each of its values."""
 
 
 class Node:
@@ -49,18 +51,31 @@ class Node:
 
     def __getitem__(self, name: str) -> Node:
         if self._members is None:
-            try:
-                self._members = _members(self._text[self.start : self.end]) if self else {}
-            except UsageError:
-                self._members = {}
-        if (span := self._members.get(name)) is None:
+            self._members = self._find_members()
+        span = self._members.get(name)
+        if span is None:
             return Node(b"")
         return Node(self._text, self.start + span.start, self.start + span.stop)
 
     @property
+    def raw(self) -> bytes:
+        return self._text[self.start : self.end]
+
+    @property
     def value(self) -> Any:
-        """It is None if the value is absent, and True if it is too long to be a setting."""
-        return _decoded(memoryview(self._text)[self.start : self.end]) if self else None
+        """Decode the value. Return None if it is absent, and True if it is too long."""
+        if not self:
+            return None
+        return _decoded(memoryview(self._text)[self.start : self.end])
+
+    def _find_members(self) -> dict[str, slice]:
+        """Return where each member lies. What is no object has none."""
+        if not self:
+            return {}
+        try:
+            return _members(self.raw)
+        except UsageError:
+            return {}
 
 
 def edited(text: bytes, changes: Mapping[Node, Any]) -> bytes:
@@ -74,30 +89,33 @@ def edited(text: bytes, changes: Mapping[Node, Any]) -> bytes:
 
 
 def split(data: bytes) -> Fields:
-    """Of a repeated key the last counts, as it does for an engine."""
+    """Split an object into its fields. The last of a repeated key counts, as for an engine."""
     view = memoryview(data)
     pause_s = _PAUSE_S if len(data) >= LARGE_BYTES else 0.0
     return {name: view[span] for name, span in _members(data, pause_s).items()}
 
 
 def join(fields: Mapping[str, bytes | memoryview], **changes: Any) -> bytes:
-    """A change that is bytes is taken for JSON already."""
+    """Encode the fields as an object, with these changes. Bytes are taken for JSON already."""
     pieces: list[bytes | memoryview] = []
     for name, value in {**fields, **changes}.items():
         is_json = isinstance(value, (bytes, memoryview))
         pieces += [b",", json.dumps(name).encode(), b":"]
         pieces.append(value if is_json else msgspec.json.encode(value))
-    return b"".join([b"{", *pieces[1:], b"}"])
+    return b"".join([b"{", *pieces[1:], b"}"])  # The first field has no comma before it.
 
 
-def small(fields: Fields, name: str) -> Any:
-    """A field's value, None if it is absent, or True if it is too long to be a setting."""
-    return None if (value := fields.get(name)) is None else _decoded(value)
+def setting(fields: Fields, name: str) -> Any:
+    """Decode a field. Return None if it is absent, and True if it is too long to be a setting."""
+    value = fields.get(name)
+    return None if value is None else _decoded(value)
 
 
 def _decoded(value: bytes | memoryview) -> Any:
+    if len(value) > _MOST_SETTING_BYTES:
+        return True
     try:
-        return json.loads(bytes(value)) if len(value) <= _MOST_SETTING_BYTES else True
+        return json.loads(bytes(value))
     except (ValueError, RecursionError):
         return True
 
@@ -111,7 +129,8 @@ def _members(data: bytes, pause_s: float = 0.0) -> dict[str, slice]:
 
     def new_key(kind: type, name: str) -> _Key:
         nonlocal count
-        if (count := count + 1) > MOST_FIELDS:
+        count += 1
+        if count > MOST_FIELDS:
             raise UsageError(f"over {MOST_FIELDS} fields")
         return _Key()
 
@@ -128,7 +147,8 @@ def _members(data: bytes, pause_s: float = 0.0) -> dict[str, slice]:
         members: dict[str, slice] = {}
         end = 0
         for value in values.values():
-            if (key := _KEY.match(data, end)) is None:
+            key = _KEY.match(data, end)
+            if key is None:
                 raise UsageError("a field's name is too long")
             end = key.end() + len(value)
             members[json.loads(key[1])] = slice(key.end(), end)

@@ -5,22 +5,27 @@ from __future__ import annotations
 import asyncio
 from dataclasses import dataclass, field
 
+import aiohttp
+
 from pdtransfer.proxy.fleet.fleet import Fleet
+from pdtransfer.proxy.fleet.reports import Reports
+from pdtransfer.proxy.metrics import Metrics
+from pdtransfer.proxy.options import ProxyOptions
 from pdtransfer.proxy.request.stored import StoredResponses
+from pdtransfer.runtime.network.proxy_link import ProxyLink
 
-ATTEMPTS = 3  # For each side. A request that kills engines must not get to try them all.
+# A request tries so many engines of each side. One that kills engines must not get to try them all.
+ATTEMPTS = 3
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Context:
+    options: ProxyOptions
+    session: aiohttp.ClientSession
+    link: ProxyLink
     fleet: Fleet
+    reports: Reports
+    metrics: Metrics
+    stored: StoredResponses
+    # These prefills are under way. One may outlast its request.
     prefills: set[asyncio.Task[None]] = field(default_factory=set)
-
-    def __post_init__(self) -> None:
-        fleet = self.fleet
-        self.options = fleet.options
-        self.session = fleet.session
-        self.link = fleet.link
-        self.reports = fleet.reports
-        self.metrics = fleet.metrics
-        self.stored = StoredResponses(fleet)

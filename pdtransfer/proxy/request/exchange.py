@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 from time import monotonic
 
@@ -10,10 +9,12 @@ from aiohttp import web
 
 from pdtransfer.proxy.fleet.engine import Complaint, Engine, EngineFailed
 from pdtransfer.proxy.http import apis
+from pdtransfer.proxy.http.errors import Refusal
 from pdtransfer.proxy.http.headers import RANK
 from pdtransfer.proxy.http.json_fields import Node
-from pdtransfer.proxy.request.completion import Body, Completion
+from pdtransfer.proxy.request.completion import Completion
 from pdtransfer.proxy.request.context import ATTEMPTS, Context
+from pdtransfer.proxy.request.flows import Flow, flow_to
 from pdtransfer.proxy.request.forwarded import Forwarded
 from pdtransfer.proxy.request.prefill import Prefill
 from pdtransfer.proxy.request.relay import Relay
@@ -22,63 +23,53 @@ logger = logging.getLogger(__name__)
 
 
 class Exchange:
-    """Without a `completion`, the request is only relayed."""
+    """Tries decoders until one answers. Each attempt at a completion has a prefill of its own."""
 
     def __init__(
         self,
         context: Context,
         forwarded: Forwarded,
-        relay: Relay,
-        body: Body | bytes | None,
-        completion: Completion | None,
+        *,
+        completion: Completion | None = None,
+        relayed_body: bytes | None = None,
     ) -> None:
+        """A request that is no `completion` goes to a decoder as it is, with `relayed_body`."""
         self._context = context
         self._forwarded = forwarded
-        self._relay = relay
-        self._body = body
         self._completion = completion
-        self._timeline = forwarded.timeline
-        self.prefill: Prefill | None = None  # the latest attempt's
+        self._relayed_body = relayed_body
+        names_events = completion is not None and completion.api.names_events
+        self._relay = Relay(forwarded, names_events=names_events)
+        # This is the prefill of the attempt under way, if that has one.
+        self._prefill: Prefill | None = None
+        # These are against the decoders that have failed the request.
         self._complaints: list[Complaint] = []
-        if completion:
-            relay.names_events = completion.api.names_events
-
-    @property
-    def _seconds_left(self) -> float:
-        spent = monotonic() - self._timeline.arrived
-        return max(0.0, self._context.options.request_timeout - spent)
 
     async def run(self) -> web.StreamResponse:
-        fleet = self._context.fleet
         relay = self._relay
         if authorization := self._forwarded.headers.get("Authorization"):
-            await fleet.unlock(authorization)
-        blocks = self._completion.blocks if self._completion else []
+            await self._context.fleet.unlock(authorization)
         among = await self._bound_to()
+        # The first kind of decoder has answered with an error, and the second not at all.
         refused: list[Engine] = []
         broken: list[Engine] = []
         answer: web.StreamResponse | None = None
         for _ in range(ATTEMPTS):
-            assignment = fleet.pick_decoder(blocks, refused + broken, among)
-            if assignment is None and broken:
-                # Perhaps only the connection broke, as when an idle one is closed under us.
-                await fleet.settle([decoder for decoder in broken if not decoder.frozen])
-                assignment = fleet.pick_decoder(blocks, refused, among)
-            if assignment is None:
+            decoder = await self._pick_decoder(among, refused, broken)
+            if decoder is None:
                 break
-            assignment.finish()  # A decoder's load is counted in requests, not in blocks.
-            decoder = assignment.worker
             try:
                 answer = await self._attempt(decoder)
             except EngineFailed as failure:
-                if (last_word := await self._broke(decoder, failure)) is not None:
+                last_word = await self._on_broken(decoder, failure)
+                if last_word is not None:
                     return last_word
                 broken.append(decoder)
                 continue
-            if relay.failure is None:
+            if relay.refusal is None:
                 decoder.breaker.succeeded()
                 return answer
-            self._refused(decoder, relay.failure)
+            self._on_refused(decoder, relay.refusal)
             refused.append(decoder)
         if answer is not None:
             return answer
@@ -86,106 +77,138 @@ class Exchange:
             return await relay.fail(502, "the engine failed, and no other could take over; retry")
         return await relay.fail(503, "no decoder is ready; retry shortly")
 
+    # ---- The choice of a decoder
+
     async def _bound_to(self) -> list[Engine]:
-        """The decoders that alone can serve this request. Empty if any can."""
+        """Return the decoders that alone can serve this request, or none if any can."""
         forwarded = self._forwarded
-        among = []
-        previous = self._completion.previous_response if self._completion else None
-        if stored := previous or forwarded.request.match_info.get("response_id"):
-            among = await self._context.stored.holders(stored, forwarded.headers)
+        holders = []
+        response_id = forwarded.request.match_info.get("response_id")
+        if self._completion is not None:
+            response_id = self._completion.previous_response
+        if response_id:
+            holders = await self._context.stored.holders(response_id, forwarded.headers)
         if rank := forwarded.headers.get(RANK, "").strip():
-            decoders = among or self._context.fleet.decoders
-            return [decoder for decoder in decoders if str(decoder.dp_rank) == rank] or among
-        return among
+            decoders = holders or self._context.fleet.roster.decoders
+            return [decoder for decoder in decoders if str(decoder.dp_rank) == rank] or holders
+        return holders
+
+    async def _pick_decoder(
+        self, among: list[Engine], refused: list[Engine], broken: list[Engine]
+    ) -> Engine | None:
+        fleet = self._context.fleet
+        blocks = self._completion.blocks if self._completion else []
+        decoder = fleet.chooser.pick_decoder(blocks, tried=refused + broken, among=among)
+        if decoder is None and broken:
+            # Perhaps only the connection broke, as when an idle one is closed under us.
+            await fleet.settle([engine for engine in broken if not engine.is_frozen])
+            decoder = fleet.chooser.pick_decoder(blocks, tried=refused, among=among)
+        return decoder
+
+    # ---- One attempt
 
     async def _attempt(self, decoder: Engine) -> web.StreamResponse:
-        self._timeline.begin_attempt(decoder.name)
-        self._timeline.answered = None
+        self._forwarded.timeline.begin_attempt(decoder.name)
+        self._forwarded.prefilling = None
+        self._prefill = None
         decoder.requests += 1
-        self.prefill = prefill = None
         try:
-            self.prefill = prefill = self._start_prefill(decoder)
-            if prefill is not None and not prefill.streamed:
-                await asyncio.wait([prefill.task], timeout=self._seconds_left)
-            return await decoder.call(self._decode(decoder, prefill), self._seconds_left)
+            if self._completion is None:
+                body = self._relayed_body
+            else:
+                body = await self._disaggregate(self._completion, decoder)
+            return await decoder.call(self._decode(decoder, body), self._seconds_left())
         finally:
             decoder.requests -= 1
-            if prefill is not None:
-                prefill.end()
+            if self._prefill is not None:
+                self._prefill.end()
 
-    def _start_prefill(self, decoder: Engine) -> Prefill | None:
-        context = self._context
-        completion = self._completion
-        if completion is None:
+    async def _disaggregate(self, completion: Completion, decoder: Engine) -> bytes:
+        """Start a prefill if one is called for. Return the decoder's body, once it may be sent."""
+        flow = flow_to(decoder)
+        req_id = None
+        self._prefill = self._start_prefill(completion, decoder, flow)
+        if self._prefill is not None:
+            self._forwarded.prefilling = self._prefill.task
+            await flow.wait_before_decode(self._prefill.task, self._seconds_left())
+            req_id = self._prefill.req_id
+        request_id = self._forwarded.timeline.safe_id
+        params = flow.decoder_params(completion, decoder, req_id=req_id, request_id=request_id)
+        return completion.body.encode(params)
+
+    def _start_prefill(self, completion: Completion, decoder: Engine, flow: Flow) -> Prefill | None:
+        if not self._wants_prefill(completion, decoder, flow):
+            self._count_no_prefill("skipped")
             return None
-        api = completion.api
-        features = {None, *decoder.description.features}
-        is_skipped = (
-            completion.needs_local_prefill
-            or completion.tokens < context.options.min_prefill_tokens
-            # LMCache would report every prompt under the one id.
-            or (completion.prompts > 1 and decoder.role is None)
-            or api.needs not in features
-            or (decoder.dp_rank is not None and api.ranks_need not in features)
+        first = self._context.fleet.chooser.pick_prefiller(
+            completion.blocks, decoder, tried=(), needed_feature=completion.api.needed_feature
         )
-        choice = completion.blocks, decoder, (), api.needs
-        if not is_skipped and (first := context.fleet.pick_prefiller(*choice)):
-            return Prefill(
-                context=context,
-                forwarded=self._forwarded,
-                completion=completion,
-                decoder=decoder,
-                first=first,
-            )
-        self._timeline.outcome = "skipped" if is_skipped else "unavailable"
-        context.metrics.prefills.labels(self._timeline.outcome).inc()
-        return None
+        if first is None:
+            self._count_no_prefill("unavailable")
+            return None
+        return Prefill(
+            context=self._context,
+            forwarded=self._forwarded,
+            completion=completion,
+            flow=flow,
+            decoder=decoder,
+            first=first,
+        )
 
-    async def _decode(self, decoder: Engine, prefill: Prefill | None) -> web.StreamResponse:
-        body = self._body
-        completion = self._completion
-        if completion and prefill and prefill.streamed:
-            body = completion.for_decoder(prefill.req_id)
-        elif completion and decoder.ranks and not decoder.role:
-            # LMCache looks for every prompt's KV, whether or not any was sent for it.
-            body = completion.body.encode(completion.lmcache_tag(decoder.description.model))
-        elif isinstance(body, Body):
-            # This API ignores X-Request-Id, so the decoder's log would not show it otherwise.
-            is_unnamed = completion and completion.api is apis.RESPONSES and decoder.role
-            body = body.encode({"pd_request_id": self._timeline.safe_id} if is_unnamed else None)
+    def _wants_prefill(self, completion: Completion, decoder: Engine, flow: Flow) -> bool:
+        api = completion.api
+        if completion.needs_local_prefill:
+            return False
+        if completion.estimated_tokens < self._context.options.min_prefill_tokens:
+            return False
+        if decoder.dp_rank is not None and not decoder.description.offers(api.needed_rank_feature):
+            return False
+        return decoder.description.offers(api.needed_feature) and flow.can_carry(completion)
+
+    def _count_no_prefill(self, outcome: str) -> None:
+        self._forwarded.timeline.outcome = outcome
+        self._context.metrics.prefills.labels(outcome).inc()
+
+    async def _decode(self, decoder: Engine, body: bytes | None) -> web.StreamResponse:
         async with self._forwarded.to(decoder, body) as upstream:
-            return await self._relay.run(upstream, decoder, prefill, self._served)
+            return await self._relay.run(upstream, decoder, self._prefill, self._on_accepted)
 
-    def _served(self, start: Node, decoder: Engine) -> None:
-        """A decoder has accepted the request, so the engines that failed it were at fault."""
+    def _seconds_left(self) -> float:
+        spent = monotonic() - self._forwarded.timeline.arrived
+        return max(0.0, self._context.options.request_timeout - spent)
+
+    # ---- How an attempt turns out
+
+    def _on_accepted(self, start: Node, decoder: Engine) -> None:
+        """Blame the engines that failed the request, now that a decoder has accepted it."""
         for complaint in self._complaints:
-            self._context.fleet.uphold(complaint)
-        if self.prefill:
-            self.prefill.served()
-        if self._completion and self._completion.api is apis.RESPONSES:
+            complaint.uphold()
+        if self._prefill is not None:
+            self._prefill.on_accepted()
+        if self._completion is not None and self._completion.api is apis.RESPONSES:
             self._context.stored.note(start, decoder)
 
-    async def _broke(self, decoder: Engine, failure: EngineFailed) -> web.StreamResponse | None:
-        """Returns the client's answer, if it is too late for another attempt."""
-        context = self._context
-        relay = self._relay
-        self._count(decoder, failure.cause, str(failure))
+    def _on_refused(self, decoder: Engine, refusal: Refusal) -> None:
+        self._count_failure(decoder, "status", f"it answers {refusal.status}: {refusal.text}")
+        if refusal.status != 429:
+            self._complaints.append(self._context.fleet.complain(decoder, refusal.status))
+
+    async def _on_broken(self, decoder: Engine, failure: EngineFailed) -> web.StreamResponse | None:
+        """Count the failure. Return the client's answer, if it is too late for another attempt."""
+        fleet = self._context.fleet
+        self._count_failure(decoder, failure.cause, str(failure))
         if failure.cause == "timeout":
-            limit = context.options.request_timeout
-            return await relay.fail(504, f"the request took over {limit:g} seconds")
-        context.fleet.suspect(decoder)
-        self._complaints.append(context.fleet.complain(decoder, failure.cause))
-        if relay.stream is not None:
-            context.fleet.uphold(self._complaints[-1])  # The decoder had accepted the request.
-            return await relay.fail(502, "the engine failed in mid-answer; retry")
+            limit = self._context.options.request_timeout
+            return await self._relay.fail(504, f"the request took over {limit:g} seconds")
+        fleet.suspect(decoder)
+        complaint = fleet.complain(decoder, failure.cause)
+        if self._relay.has_begun:
+            complaint.uphold()  # The decoder had accepted the request.
+            return await self._relay.fail(502, "the engine failed in mid-answer; retry")
+        self._complaints.append(complaint)
         return None
 
-    def _refused(self, decoder: Engine, status: int) -> None:
-        self._count(decoder, "status", f"it answers {status}: {self._relay.failure_text}")
-        if status != 429:
-            self._complaints.append(self._context.fleet.complain(decoder, status))
-
-    def _count(self, decoder: Engine, cause: str, detail: str) -> None:
-        self._context.metrics.failed(decoder.name, "decode", cause)
-        names = self._timeline.safe_id, decoder.name
-        logger.warning("request %s: decode at %s failed: %s", *names, detail)
+    def _count_failure(self, decoder: Engine, cause: str, detail: str) -> None:
+        self._context.metrics.count_failure(decoder.name, "decode", cause)
+        request_id = self._forwarded.timeline.safe_id
+        logger.warning("request %s: decode at %s failed: %s", request_id, decoder.name, detail)

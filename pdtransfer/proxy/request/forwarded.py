@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import os
 from contextlib import AbstractAsyncContextManager
 
 import aiohttp
@@ -10,18 +12,25 @@ from yarl import URL
 
 from pdtransfer.proxy.fleet.engine import Engine
 from pdtransfer.proxy.http.headers import RANK, REQUEST_ID, end_to_end
-from pdtransfer.proxy.request.timeline import Timeline, new_id
+from pdtransfer.proxy.request.timeline import Timeline
 
 
 class Forwarded:
+    """One client request, which all who serve it are handed."""
+
     def __init__(self, request: web.Request, session: aiohttp.ClientSession) -> None:
         self.request = request
         self._session = session
         self.headers = end_to_end(request.headers)
-        self.timeline = Timeline(self.headers.get(REQUEST_ID) or new_id())
+        self.timeline = Timeline(request_id=self.headers.get(REQUEST_ID) or os.urandom(16).hex())
+        # The timeline is whole only once the last attempt's prefill has ended too.
+        self.prefilling: asyncio.Task[None] | None = None
 
     def identify(self, body_id: object) -> None:
-        """vLLM prefers the header to a body's request_id, so ours must not displace that."""
+        """Settle the request's id, given the `request_id` of its body.
+
+        vLLM prefers the header to the body's id, so the proxy sets none if the body has one.
+        """
         if self.headers.get(REQUEST_ID):
             return
         if not isinstance(body_id, str):
@@ -35,12 +44,23 @@ class Forwarded:
     def to(
         self, engine: Engine, body: bytes | None, *, is_prefill: bool = False
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        """Leaving the block early closes the connection, which is how an engine learns to abort."""
+        """Send the request to an engine, with this body.
+
+        Leaving the block early closes the connection, which is how an engine learns to abort.
+        """
         headers = self.headers
-        if engine.dp_rank is not None or (is_prefill and RANK in headers):
+        if engine.dp_rank is not None:
             headers = headers.copy()
-            headers.popall(RANK, None)  # a client's choice is of a decoder's rank
-            headers.update(engine.rank_header)
+            headers[RANK] = str(engine.dp_rank)
+        elif is_prefill and RANK in headers:
+            headers = headers.copy()
+            del headers[RANK]  # A client chooses only the decoder's rank.
         method = "GET" if self.request.method == "HEAD" else self.request.method
         url = self.url_at(engine)
         return self._session.request(method, url, data=body, headers=headers, allow_redirects=False)
+
+    def stamp(self, response: web.StreamResponse) -> None:
+        """Put the request's id and its timings in the headers of its answer."""
+        response.headers[REQUEST_ID] = self.timeline.request_id
+        if self.timeline.decoder:
+            response.headers.add("Server-Timing", self.timeline.server_timing())

@@ -8,26 +8,25 @@ import aiohttp
 from aiohttp import web
 
 from pdtransfer.proxy.fleet.engine import Engine, EngineFailed
-from pdtransfer.proxy.fleet.fleet import Fleet
+from pdtransfer.proxy.http.errors import error_response
+from pdtransfer.proxy.request.context import Context
 from pdtransfer.proxy.request.forwarded import Forwarded
-from pdtransfer.proxy.request.relay import error_response
 
 _Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 
-async def relay_socket(fleet: Fleet, forwarded: Forwarded) -> web.StreamResponse:
-    if (assignment := fleet.pick_decoder([], ())) is None:
+async def relay_socket(context: Context, forwarded: Forwarded) -> web.StreamResponse:
+    options = context.options
+    decoder = context.fleet.chooser.pick_decoder(blocks=[])
+    if decoder is None:
         return error_response(503, "no decoder is ready; retry shortly")
-    assignment.finish()
-    decoder = assignment.worker
-    limit = fleet.options.max_body_size
-    client = web.WebSocketResponse(max_msg_size=limit)
+    client = web.WebSocketResponse(max_msg_size=options.max_body_size)
     if not client.can_prepare(forwarded.request):
         return error_response(400, "this route is a WebSocket")
     forwarded.timeline.begin_attempt(decoder.name)
     decoder.requests += 1
     try:
-        await decoder.call(_join(fleet, forwarded, decoder, client), fleet.options.request_timeout)
+        await decoder.call(_join(context, forwarded, decoder, client), options.request_timeout)
     except EngineFailed as failure:
         if not client.prepared:
             return error_response(502, f"the engine took no WebSocket: {failure}")
@@ -38,12 +37,18 @@ async def relay_socket(fleet: Fleet, forwarded: Forwarded) -> web.StreamResponse
 
 
 async def _join(
-    fleet: Fleet, forwarded: Forwarded, decoder: Engine, client: web.WebSocketResponse
+    context: Context, forwarded: Forwarded, decoder: Engine, client: web.WebSocketResponse
 ) -> None:
-    headers = [x for x in forwarded.headers.items() if not x[0].lower().startswith("sec-websocket")]
+    """Open the decoder's socket and then the client's, and pass messages both ways."""
+    # The proxy makes a handshake of its own with the decoder.
+    headers = [
+        (name, value)
+        for name, value in forwarded.headers.items()
+        if not name.lower().startswith("sec-websocket")
+    ]
     url = forwarded.url_at(decoder)
-    limit = fleet.options.max_body_size
-    async with fleet.session.ws_connect(url, headers=headers, max_msg_size=limit) as engine:
+    limit = context.options.max_body_size
+    async with context.session.ws_connect(url, headers=headers, max_msg_size=limit) as engine:
         await client.prepare(forwarded.request)
         await asyncio.gather(_pass_on(client, engine), _pass_on(engine, client))
 

@@ -2,58 +2,73 @@
 
 from __future__ import annotations
 
-import os
 import re
 from dataclasses import dataclass, field
 from time import monotonic
+from typing import NamedTuple
 
 _UNSAFE = re.compile(r"[^\w.:/+=@-]", re.ASCII)
 
 
-def new_id() -> str:
-    return os.urandom(16).hex()
+class Stage(NamedTuple):
+    name: str
+    start: float
+    end: float
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Timeline:
     request_id: str
-    arrived: float = field(default_factory=monotonic)
     prefiller: str = ""
     decoder: str = ""
-    outcome: str = "relayed"  # or as in prefills_total, or "pending" until that is known
-    dispatched: float | None = None  # to the engines that served it
-    engine_queue_s: float = 0.0  # at the prefiller, if it has said
-    prefilled: float | None = None
-    transferred: float | None = None  # or given up
-    answered: float | None = None  # the first byte is in hand
+    # A request that generates has "pending" here, and then an outcome of `prefills_total`.
+    outcome: str = "relayed"
     is_stream: bool = False
+
+    # The request reached the proxy.
+    arrived: float = field(default_factory=monotonic)
+    # Its last attempt began.
+    dispatched: float | None = None
+    # The prefiller says that the request waited so long in its queue.
+    engine_queue_s: float = 0.0
+    # The prefiller answered.
+    prefilled: float | None = None
+    # The KV arrived, or the transfer was given up.
+    transferred: float | None = None
+    # The first byte of the answer was in hand.
+    answered: float | None = None
 
     @property
     def safe_id(self) -> str:
-        """The id as logs show it, and as a transfer's id begins."""
+        """Return the id as logs show it, and as a transfer's id begins."""
         return _UNSAFE.sub("_", self.request_id[:128])
 
     def begin_attempt(self, decoder: str) -> None:
-        self.prefiller, self.decoder, self.dispatched = "", decoder, monotonic()
-        self.prefilled = self.transferred = None
+        self.prefiller = ""
+        self.decoder = decoder
+        self.dispatched = monotonic()
         self.engine_queue_s = 0.0
+        self.prefilled = None
+        self.transferred = None
+        self.answered = None
 
-    def stages(self) -> list[tuple[str, float, float]]:
-        """Each stage's name, start and end. They follow each other, up to the first byte."""
-        end = self.answered or monotonic()
-        marks = [("queue", (self.dispatched or end) + self.engine_queue_s)]
+    def stages(self) -> list[Stage]:
+        """Return the stages so far. They follow each other, up to the first byte."""
+        last = self.answered or monotonic()
+        ends = {"queue": (self.dispatched or last) + self.engine_queue_s}
         if self.prefiller:
             # The KV may be there before the prefiller's reply, since it travels during the prefill.
-            marks.append(("prefill", min(self.prefilled or end, self.transferred or end)))
-            marks.append(("transfer", self.transferred or marks[-1][1]))
+            ends["prefill"] = min(self.prefilled or last, self.transferred or last)
+            ends["transfer"] = self.transferred or ends["prefill"]
         if self.answered:
             # An answer that is not streamed shows only when all of its steps have ended.
-            marks.append(("first_step" if self.is_stream else "decode", end))
+            ends["first_step" if self.is_stream else "decode"] = last
         stages = []
         start = self.arrived
-        for name, mark in marks:
-            stages.append((name, start, min(max(mark, start), end)))
-            start = stages[-1][2]
+        for name, end in ends.items():
+            end = min(max(end, start), last)
+            stages.append(Stage(name, start, end))
+            start = end
         return stages
 
     def server_timing(self) -> str:
@@ -61,8 +76,14 @@ class Timeline:
         times = [f"{name};dur={(end - start) * 1e3:.1f}" for name, start, end in self.stages()]
         return ", ".join([f'pair;desc="{pair}"', f"outcome;desc={self.outcome}", *times])
 
-    def summary(self, total_s: float) -> str:
-        who = f"prefiller={self.prefiller or '-'} decoder={self.decoder or '-'}"
-        times = [f"{name}_ms={(end - start) * 1e3:.1f}" for name, start, end in self.stages()]
-        facts = f"id={self.safe_id}", who, f"outcome={self.outcome}"
-        return " ".join([*facts, *times, f"total_ms={total_s * 1e3:.1f}"])
+    def summary(self, stages: list[Stage], ended: float) -> str:
+        """Return the request's facts for the access log."""
+        facts = [
+            f"id={self.safe_id}",
+            f"prefiller={self.prefiller or '-'}",
+            f"decoder={self.decoder or '-'}",
+            f"outcome={self.outcome}",
+            *[f"{name}_ms={(end - start) * 1e3:.1f}" for name, start, end in stages],
+            f"total_ms={(ended - self.arrived) * 1e3:.1f}",
+        ]
+        return " ".join(facts)

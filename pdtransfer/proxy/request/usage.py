@@ -1,6 +1,7 @@
-"""A decoder counts transferred tokens as cached, which would bill every prompt as a cache hit.
+"""Corrects the count of cached tokens in an answer.
 
-Only the counts in an answer's own `usage` are edited, so every other byte stays the engine's.
+A decoder counts transferred tokens as cached, which would bill every prompt as a cache hit. Only
+the counts in an answer's own `usage` are edited, so every other byte stays the engine's.
 """
 
 from __future__ import annotations
@@ -15,6 +16,8 @@ MARK = b'"cache'  # The name of each API's count of cache hits begins so.
 
 
 class CacheUse(NamedTuple):
+    """How many of a prompt's tokens an engine read from its cache, and wrote to it."""
+
     read: int
     written: int
 
@@ -38,8 +41,8 @@ class Counts:
         if names.written and self._has_number(names.written):
             numbers[names.written] = theirs.written
         if names.neither and self._has_number(names.neither):
-            moved = sum(self.use) - sum(numbers.values())
-            numbers[names.neither] = max(0, self._number(names.neither) + moved)
+            no_longer_cached = self.use.read + self.use.written - sum(numbers.values())
+            numbers[names.neither] = max(0, self._number(names.neither) + no_longer_cached)
         changes: dict[Node, Any] = {}
         for name, number in numbers.items():
             node = self._holder[name]
@@ -55,7 +58,9 @@ class Counts:
         return type(value) is int or (type(value) is float and value.is_integer())
 
     def _number(self, name: str | None) -> int:
-        return int(self._holder[name].value) if name and self._has_number(name) else 0
+        if name is None or not self._has_number(name):
+            return 0
+        return int(self._holder[name].value)
 
 
 def hits_in(api: Api, data: bytes, *, is_stream: bool) -> list[Counts]:
@@ -68,4 +73,8 @@ def hits_in(api: Api, data: bytes, *, is_stream: bool) -> list[Counts]:
 
 
 def as_the_prefillers(data: bytes, hits: list[Counts], theirs: CacheUse) -> bytes:
-    return edited(data, {node: x for counts in hits for node, x in counts.changes(theirs).items()})
+    """Edit the `hits` that were found in `data`, so that they show the prefiller's use."""
+    changes: dict[Node, Any] = {}
+    for counts in hits:
+        changes |= counts.changes(theirs)
+    return edited(data, changes)

@@ -1,4 +1,4 @@
-"""Which worker should take a prompt. No I/O and no clock: the proxy and `replay` share this.
+"""The policies that say which worker should take a prompt. The proxy and `replay` share them.
 
 A prompt is a list of chained block ids, so equal ids mean equal prefixes. All costs are in
 blocks, and every constant is a ratio, so the policy does not depend on the traffic's scale.
@@ -6,21 +6,67 @@ blocks, and every constant is a ratio, so the policy does not depend on the traf
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 Worker = TypeVar("Worker", bound=Hashable)
 
-INDEX_BLOCKS = 1 << 16  # For each worker: 8 million tokens, in under 10 MB.
+# Each worker's index holds so many blocks. That is 8 million tokens, in under 10 MB.
+INDEX_BLOCKS = 1 << 16
 # Queues always differ by a few prompts, as work arrives a prompt at a time. New prompts even
 # that out for free, so no hit is given up for it.
 _QUEUE_SLACK_PROMPTS = 8
 _MEMORY_PROMPTS = 64  # A worker's past counts for about this many prompts' worth of work.
 # Recent work within these multiples of the mean counts for nothing. The busiest worker bounds
 # the fleet, so the top is tight. The bottom makes it worth teaching an idle worker a long prefix.
-_FAIR_SHARE = (0.75, 1.05)
+_LEAST_FAIR_SHARE = 0.75
+_MOST_FAIR_SHARE = 1.05
+# A decoder may run this multiple of the least busy one's requests, and still get a prompt.
+_DECODER_SLACK = 1.25
+
+
+@dataclass
+class Assignment(Generic[Worker]):
+    """A prompt that a policy has given to a worker."""
+
+    worker: Worker
+    # The policy learns from this call that the prompt has left the worker's queue.
+    on_finish: Callable[[], None] | None = None
+
+    def finish(self) -> None:
+        """Say that the worker has computed the prompt, or never will. Repeats are harmless."""
+        if self.on_finish is not None:
+            self.on_finish()
+            self.on_finish = None
+
+
+class Policy(ABC, Generic[Worker]):
+    """A way to choose among workers. The proxy has one instance for each side."""
+
+    @abstractmethod
+    def assign(self, workers: Sequence[Worker], blocks: Sequence[Hashable]) -> Assignment[Worker]:
+        """Give a prompt to one of `workers`, of which there is at least one."""
+
+    def shortlist_decoders(self, running: Mapping[Worker, int]) -> list[Worker]:
+        """Return the decoders that `assign` may choose among, given each one's running requests."""
+        return list(running)
+
+    def forget(self, worker: Worker) -> None:
+        """Drop what is known of a worker that has left or restarted, since its cache is gone."""
+
+
+class RoundRobin(Policy[Worker]):
+    """Gives prompts to the workers in turn."""
+
+    def __init__(self) -> None:
+        self._turn = -1
+
+    def assign(self, workers: Sequence[Worker], blocks: Sequence[Hashable]) -> Assignment[Worker]:
+        self._turn += 1
+        return Assignment(workers[self._turn % len(workers)])
 
 
 class PrefixCache:
@@ -34,7 +80,7 @@ class PrefixCache:
         return len(self._blocks)
 
     def match(self, blocks: Sequence[Hashable]) -> int:
-        """How many leading blocks are present."""
+        """Count the leading blocks that are present."""
         held = self._blocks
         for count, block in enumerate(blocks):
             if block not in held:
@@ -52,76 +98,76 @@ class PrefixCache:
 
 @dataclass
 class _Belief:
+    """What the policy believes of one worker, from the prompts that it has sent there."""
+
+    # The worker's cache probably holds these blocks.
     index: PrefixCache = field(default_factory=lambda: PrefixCache(INDEX_BLOCKS))
+    # The worker has so many blocks left to compute.
     queued: int = 0
+    # The worker has lately been given so many blocks to compute.
     recent: float = 0.0
 
 
-@dataclass
-class Assignment(Generic[Worker]):
-    worker: Worker
-    _belief: _Belief | None = None
-    _work: int = 0
+class CacheAware(Policy[Worker]):
+    """Gives a prompt to the worker that has most of it, unless that one has too much work."""
 
-    def finish(self) -> None:
-        """The worker has computed the prompt, or never will. Repeats are harmless."""
-        if self._belief is not None:
-            self._belief.queued -= self._work
-            self._belief = None
-
-
-class RoundRobin(Generic[Worker]):
-    def __init__(self) -> None:
-        self._turn = -1
-
-    def assign(self, workers: Sequence[Worker], blocks: Sequence[Hashable]) -> Assignment[Worker]:
-        self._turn += 1
-        return Assignment(workers[self._turn % len(workers)])
-
-    def forget(self, worker: Worker) -> None:
-        """Round robin knows nothing of a worker."""
-
-
-class CacheAware(Generic[Worker]):
     def __init__(self) -> None:
         self._beliefs: dict[Worker, _Belief] = {}
+        # The mean length of a prompt is taken over so many recent ones.
         self._prompts = 0
         self._mean_blocks = 0.0
 
     def assign(self, workers: Sequence[Worker], blocks: Sequence[Hashable]) -> Assignment[Worker]:
         beliefs = [self._belief(worker) for worker in workers]
-        mean = sum(belief.recent for belief in beliefs) / len(beliefs)
-        least, most = (mean * share for share in _FAIR_SHARE)
         # Even a full hit computes its last token.
         work = [max(1, len(blocks) - belief.index.match(blocks)) for belief in beliefs]
-
-        usual = min(belief.queued for belief in beliefs) + _QUEUE_SLACK_PROMPTS * self._mean_blocks
-
-        def cost(i: int) -> tuple[float, int, float]:
-            belief = beliefs[i]
-            unfair = belief.recent - min(max(belief.recent, least), most)
-            return work[i] + unfair + max(0.0, belief.queued - usual), belief.queued, belief.recent
-
-        best = min(range(len(workers)), key=cost)
+        best = self._cheapest(beliefs, work)
+        belief = beliefs[best]
         self._age(len(blocks), work[best])
-        beliefs[best].index.add(blocks)
-        beliefs[best].queued += work[best]
-        beliefs[best].recent += work[best]
-        return Assignment(workers[best], beliefs[best], work[best])
+        belief.index.add(blocks)
+        belief.queued += work[best]
+        belief.recent += work[best]
+
+        def leave_queue() -> None:
+            belief.queued -= work[best]
+
+        return Assignment(worker=workers[best], on_finish=leave_queue)
+
+    def shortlist_decoders(self, running: Mapping[Worker, int]) -> list[Worker]:
+        """Keep the least busy, since a decoder's load is its batch, whether cached or not."""
+        most = _DECODER_SLACK * min(running.values())
+        return [worker for worker, requests in running.items() if requests <= most]
 
     def forget(self, worker: Worker) -> None:
-        """The worker left or restarted, and its cache is gone."""
         self._beliefs.pop(worker, None)
+
+    def _cheapest(self, beliefs: list[_Belief], work: list[int]) -> int:
+        """Return the index of the worker that costs least. Ties go to the shortest queue."""
+        mean_recent = sum(belief.recent for belief in beliefs) / len(beliefs)
+        least_fair = _LEAST_FAIR_SHARE * mean_recent
+        most_fair = _MOST_FAIR_SHARE * mean_recent
+        shortest_queue = min(belief.queued for belief in beliefs)
+        usual_queue = shortest_queue + _QUEUE_SLACK_PROMPTS * self._mean_blocks
+
+        def cost(index: int) -> tuple[float, int, float]:
+            belief = beliefs[index]
+            nearest_fair = min(max(belief.recent, least_fair), most_fair)
+            unfairness = belief.recent - nearest_fair  # It is negative for an idle worker.
+            backlog = max(0.0, belief.queued - usual_queue)
+            return work[index] + unfairness + backlog, belief.queued, belief.recent
+
+        return min(range(len(beliefs)), key=cost)
 
     def _belief(self, worker: Worker) -> _Belief:
         if worker not in self._beliefs:
-            # Level with the least busy, or it would get every new prompt until it caught up.
+            # A newcomer starts level with the least busy, or it would get every new prompt until
+            # it caught up.
             recent = min((belief.recent for belief in self._beliefs.values()), default=0.0)
             self._beliefs[worker] = _Belief(recent=recent)
         return self._beliefs[worker]
 
     def _age(self, blocks: int, work: int) -> None:
-        """The past fades as work is done, so cheap hits do not erase an imbalance."""
+        """Fade the past in step with the work done, so that cheap hits erase no imbalance."""
         window = _MEMORY_PROMPTS * len(self._beliefs)
         self._prompts = min(self._prompts + 1, window)
         self._mean_blocks += (max(1, blocks) - self._mean_blocks) / self._prompts
@@ -130,7 +176,8 @@ class CacheAware(Generic[Worker]):
             belief.recent *= kept
 
 
-POLICIES: dict[str, type[CacheAware] | type[RoundRobin]] = {
+# These are the names that --routing takes.
+POLICIES: dict[str, type[Policy[Any]]] = {
     "cache-aware": CacheAware,
     "round-robin": RoundRobin,
 }

@@ -12,7 +12,13 @@ from pathlib import Path
 import msgspec
 
 from pdtransfer.errors import UsageError
-from pdtransfer.proxy.routing.policies import Assignment, CacheAware, PrefixCache, RoundRobin
+from pdtransfer.proxy.routing.policies import (
+    Assignment,
+    CacheAware,
+    Policy,
+    PrefixCache,
+    RoundRobin,
+)
 
 
 class TraceRequest(msgspec.Struct):
@@ -35,13 +41,16 @@ def read_trace(path: Path) -> list[TraceRequest]:
         data = path.read_bytes()
     except OSError as error:
         raise UsageError(f"{path}: cannot read it: {error.strerror}") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     decoder = msgspec.json.Decoder(TraceRequest, strict=False)
     trace = []
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+    for number, line in enumerate(lines, start=1):
+        if not line.strip():
+            continue
         try:
-            trace += [decoder.decode(line)] if line.strip() else []
+            trace.append(decoder.decode(line))
         except msgspec.DecodeError as error:
             raise UsageError(
                 f"{path}:{number}: {error}; each line must be one JSON object such as "
@@ -54,36 +63,40 @@ def read_trace(path: Path) -> list[TraceRequest]:
 
 def replay(trace: Sequence[TraceRequest], workers: int, cache_blocks: int) -> Replay:
     blocks = sum(len(request.hash_ids) for request in trace)
-    computed = _run(trace, CacheAware(), workers, cache_blocks)
+    cache_aware = _run(trace, CacheAware(), workers, cache_blocks)
+    round_robin = _run(trace, RoundRobin(), workers, cache_blocks)
+    ideal = _run(trace, RoundRobin(), workers=1, cache_blocks=math.inf)
     return Replay(
-        hit_rate=1 - sum(computed) / blocks,
-        round_robin_hit_rate=1 - sum(_run(trace, RoundRobin(), workers, cache_blocks)) / blocks,
-        ideal_hit_rate=1 - sum(_run(trace, RoundRobin(), 1, math.inf)) / blocks,
-        max_load_ratio=max(computed) * workers / sum(computed),
+        hit_rate=1 - sum(cache_aware) / blocks,
+        round_robin_hit_rate=1 - sum(round_robin) / blocks,
+        ideal_hit_rate=1 - sum(ideal) / blocks,
+        max_load_ratio=max(cache_aware) * workers / sum(cache_aware),
     )
 
 
 def _run(
     trace: Sequence[TraceRequest],
-    policy: CacheAware[int] | RoundRobin[int],
+    policy: Policy[int],
     workers: int,
     cache_blocks: float,
 ) -> list[int]:
-    """The blocks that each worker computes."""
+    """Return how many blocks each worker computes."""
     times = [request.timestamp for request in trace if request.timestamp is not None]
     span = max(times) - min(times) if times else 0.0
-    # The speed at which a fleet with no cache would just keep up with the trace.
+    # Workers run at the speed at which a fleet with no cache would just keep up with the trace.
     time_per_block = span * workers / sum(len(request.hash_ids) for request in trace)
 
     caches = [PrefixCache(cache_blocks) for _ in range(workers)]
     computed = [0] * workers
     now = min(times, default=0.0)
     free_at = [now] * workers
+    # This heap has each prompt's end, its place in the trace to break ties, and its assignment.
     running: list[tuple[float, int, Assignment[int]]] = []
     for order, request in enumerate(trace):
         now = max(now, request.timestamp or now)
         while running and running[0][0] <= now:
-            heapq.heappop(running)[2].finish()
+            _, _, ended = heapq.heappop(running)
+            ended.finish()
         assignment = policy.assign(range(workers), request.hash_ids)
         worker = assignment.worker
         missing = len(request.hash_ids) - caches[worker].match(request.hash_ids)

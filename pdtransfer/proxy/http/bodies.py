@@ -1,0 +1,76 @@
+"""Keeps a client's own kv_transfer_params from the engines.
+
+They could aim a prefiller at any address, or read another request's KV.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from pdtransfer import contract
+from pdtransfer.errors import UsageError
+from pdtransfer.proxy.http import apis, forms
+from pdtransfer.proxy.http.json_fields import Fields, join, split
+
+# vLLM also takes the params from these objects of a body. Each maps to the like objects inside it.
+_HOLDERS: dict[str, Any] = {"vllm_xargs": {}, "sampling_params": {"extra_args": {}}}
+_MOST_HOLDER_BYTES = 1 << 20
+
+
+class Body:
+    """A JSON body without the client's kv_transfer_params."""
+
+    def __init__(self, data: bytes) -> None:
+        data = _as_utf8(data)
+        self.fields = split(data)
+        was_edited = _strip_params(self.fields, _HOLDERS)
+        self._unedited = None if was_edited else data
+
+    def encode(self, params: contract.RequestParams | None = None) -> bytes:
+        """Return the body, with the proxy's params if there are any."""
+        if params is not None:
+            return join(self.fields, **{contract.FIELD: params})
+        return self._unedited or join(self.fields)
+
+
+def read_body(path: str, data: bytes, content_type: str) -> Body | None:
+    """Parse a POST's body. Return None for one that holds no JSON, and is passed on as it is."""
+    if path in apis.UPLOADS:
+        _check_form(content_type, data)
+        return None
+    if not data and path not in apis.GENERATING:
+        return None
+    return Body(data)
+
+
+def _check_form(content_type: str, data: bytes) -> None:
+    for value in forms.values_of("vllm_xargs", content_type, data):
+        if _strip_params({"vllm_xargs": value.strip()}, _HOLDERS):
+            raise UsageError(f"a form's vllm_xargs may not hold {contract.FIELD}")
+
+
+def _as_utf8(data: bytes) -> bytes:
+    encoding = json.detect_encoding(data)
+    if encoding == "utf-8":
+        return data
+    try:
+        return data.decode(encoding).encode()
+    except UnicodeError:
+        raise UsageError(f"the body is not valid {encoding}") from None
+
+
+def _strip_params(fields: Fields, holders: dict[str, Any]) -> bool:
+    """Take the params out of `fields` and of the holders in them. Return whether there were any."""
+    was_edited = fields.pop(contract.FIELD, None) is not None
+    for name, inner_holders in holders.items():
+        holder = fields.get(name)
+        if holder is None or holder[:1] != b"{":
+            continue
+        if len(holder) >= _MOST_HOLDER_BYTES:
+            raise UsageError(f"{name} must be under {_MOST_HOLDER_BYTES} bytes")
+        inner_fields = split(bytes(holder))
+        if _strip_params(inner_fields, inner_holders):
+            fields[name] = join(inner_fields)
+            was_edited = True
+    return was_edited
