@@ -1,10 +1,20 @@
-"""The proxy's ZeroMQ side, for asyncio: it hears reports, cancels requests and pings workers."""
+"""The proxy's ZeroMQ side, for asyncio: it hears reports, cancels requests and pings workers.
+
+Its sockets have the limits and the CURVE of all others. They have no guard, because the proxy may
+run as another user than the engines.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+import zmq
+import zmq.asyncio
 
 from pdtransfer.core.messages import (
     CancelRequest,
@@ -15,98 +25,121 @@ from pdtransfer.core.messages import (
     encode,
 )
 from pdtransfer.errors import PDError
-from pdtransfer.runtime.network.sockets import DEALER, PULL, Socket, Sockets
+from pdtransfer.runtime.network.sockets import DEALER, PULL, Sockets
 
 log = logging.getLogger(__name__)
 
+OnReport = Callable[[ProxyNotif | ProxyFailure], None]
+
 _READ_AT_ONCE = 256
-_CANCEL_LINGER_S = 2.0
+_HANG_UP_S = 2.0  # A socket for cancels stays open so long after the last one.
+_CLOSE_LINGER_MS = 200  # When the link closes, its last cancels get so long to leave.
+
+
+@dataclass
+class _CancelLine:
+    """An open socket to one decoder rank."""
+
+    socket: zmq.asyncio.Socket
+    discarding_replies: asyncio.Task[None]
+    hang_up: asyncio.TimerHandle | None = None
+
+    def close(self, linger_ms: int) -> None:
+        if self.hang_up is not None:
+            self.hang_up.cancel()
+        self.discarding_replies.cancel()
+        self.socket.close(linger=linger_ms)
 
 
 class ProxyLink:
     def __init__(
         self, host: str, port: int, secret: str | None = None, trusted_network: bool = False
     ) -> None:
-        self._sockets = Sockets(secret, trusted_network)
+        self._sockets = Sockets(secret, trusted_network, context_type=zmq.asyncio.Context)
         try:
-            self._pull = self._sockets.bind(PULL, host, port, "the port for reports")
+            bound = self._sockets.bind(PULL, host, port, "the port for reports")
         except PDError:
             self._sockets.close()
             raise
-        self.port = self._pull.port
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._decoders: dict[tuple[str, int], tuple[Socket, asyncio.TimerHandle]] = {}
+        self.port = bound.port
+        self._reports = cast(zmq.asyncio.Socket, bound.raw)
+        self._listening: asyncio.Task[None] | None = None
+        self._cancel_lines: dict[tuple[str, int], _CancelLine] = {}
 
-    def start(self, on_report: Callable[[ProxyNotif | ProxyFailure], None]) -> None:
-        self._on_report = on_report
-        self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._pull.fd, self._read)
-        self._loop.call_soon(self._read)
+    def start(self, on_report: OnReport) -> None:
+        self._listening = asyncio.create_task(self._listen(on_report))
 
     def cancel(self, host: str, alloc_port: int, req_id: str) -> None:
         """Tell one decoder rank to drop a request. If this is lost, the lease does the same."""
-        if self._loop is None:
+        if self._listening is None:  # The link has closed, or has not started.
             return
         address = (host, alloc_port)
-        if address in self._decoders:
-            decoder, timer = self._decoders[address]
-            timer.cancel()
-        else:
-            try:
-                decoder = self._sockets.connect(DEALER, host, alloc_port)
-            except PDError as error:
-                log.warning("request %s: cannot cancel: %s", req_id, error)
-                return
-        decoder.send(b"", encode(CancelRequest(req_id)))
-        decoder.receive(_READ_AT_ONCE)  # the replies to earlier ones, which nobody needs
-        timer = self._loop.call_later(_CANCEL_LINGER_S, self._hang_up, address)
-        self._decoders[address] = decoder, timer
+        try:
+            line = self._cancel_lines.get(address) or self._open_cancel_line(address)
+        except PDError as error:
+            log.warning("request %s: cannot cancel: %s", req_id, error)
+            return
+        _send_or_drop(line.socket, CancelRequest(req_id))
+        if line.hang_up is not None:
+            line.hang_up.cancel()
+        line.hang_up = asyncio.get_running_loop().call_later(_HANG_UP_S, self._hang_up, address)
 
     async def ask(self, host: str, port: int, message: Message, timeout_s: float) -> Message | None:
-        """The reply of one of an engine's ports, or None if none comes in time."""
-        loop = asyncio.get_running_loop()
-        has_news = asyncio.Event()
+        """Return the reply of one of an engine's ports, or None if none comes in time."""
         try:
-            socket = self._sockets.connect(DEALER, host, port)
-        except PDError:
+            with self._connect(host, port) as socket:
+                socket.rcvtimeo = round(timeout_s * 1000)
+                _send_or_drop(socket, message)
+                frames = await socket.recv_multipart()
+            return decode(frames[-1])
+        except (zmq.Again, PDError):
             return None
-        loop.add_reader(socket.fd, has_news.set)
-        try:
-            socket.send(b"", encode(message))
-            deadline = loop.time() + timeout_s
-            while not (replies := socket.receive(1)):
-                has_news.clear()
-                await asyncio.wait_for(has_news.wait(), deadline - loop.time())
-            return decode(replies[0][-1])
-        except (asyncio.TimeoutError, PDError):
-            return None
-        finally:
-            loop.remove_reader(socket.fd)
-            socket.close()
 
     def close(self) -> None:
-        if self._loop is not None:
-            self._loop.remove_reader(self._pull.fd)
-            self._loop = None
-        for decoder, timer in self._decoders.values():
-            timer.cancel()
-            decoder.close(linger_s=0.2)
-        self._decoders.clear()
+        if self._listening is not None:
+            self._listening.cancel()
+            self._listening = None
+        for line in self._cancel_lines.values():
+            line.close(_CLOSE_LINGER_MS)
+        self._cancel_lines.clear()
         self._sockets.close()
 
-    def _hang_up(self, address: tuple[str, int]) -> None:
-        self._decoders.pop(address)[0].close()
+    async def _listen(self, on_report: OnReport) -> None:
+        while True:
+            for _ in range(_READ_AT_ONCE):
+                frames = await self._reports.recv_multipart()
+                try:
+                    report = decode(frames[-1])
+                except PDError as error:
+                    log.warning("ignored a report: %s", error)
+                    continue
+                if isinstance(report, (ProxyNotif, ProxyFailure)):
+                    on_report(report)
+            # To await a message that is already there lets no other task run, so a flood would
+            # stop the proxy.
+            await asyncio.sleep(0)
 
-    def _read(self) -> None:
-        if self._loop is None:
-            return
-        for frames in self._pull.receive(_READ_AT_ONCE):
-            try:
-                report = decode(frames[-1])
-            except PDError as error:
-                log.warning("ignored a report: %s", error)
-                continue
-            if isinstance(report, (ProxyNotif, ProxyFailure)):
-                self._on_report(report)
-        if self._pull.readable():
-            self._loop.call_soon(self._read)
+    def _connect(self, host: str, port: int) -> zmq.asyncio.Socket:
+        return cast(zmq.asyncio.Socket, self._sockets.connect(DEALER, host, port).raw)
+
+    def _open_cancel_line(self, address: tuple[str, int]) -> _CancelLine:
+        socket = self._connect(*address)
+        line = _CancelLine(socket, asyncio.create_task(_discard_replies(socket)))
+        self._cancel_lines[address] = line
+        return line
+
+    def _hang_up(self, address: tuple[str, int]) -> None:
+        self._cancel_lines.pop(address).close(linger_ms=0)
+
+
+def _send_or_drop(socket: zmq.asyncio.Socket, message: Message) -> None:
+    """Send a request at once. If the socket's queue is full drop it, as the network could."""
+    sent = socket.send_multipart([b"", encode(message)], zmq.DONTWAIT)
+    # With DONTWAIT the future has ended already.
+    with contextlib.suppress(zmq.Again):
+        cast(asyncio.Future[None], sent).result()
+
+
+async def _discard_replies(socket: zmq.asyncio.Socket) -> None:
+    while True:
+        await socket.recv_multipart()

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import ipaddress
 import socket
+from typing import Any
 
 import zmq
 from zmq.utils import z85
@@ -90,12 +91,18 @@ class Socket:
 class Sockets:
     """Makes the sockets of one endpoint."""
 
-    def __init__(self, secret: str | None, trusted_network: bool = False) -> None:
+    def __init__(
+        self,
+        secret: str | None,
+        trusted_network: bool = False,
+        *,
+        context_type: type[zmq.Context[Any]] = zmq.Context,
+    ) -> None:
         if secret and not zmq.has("curve"):
             raise ConfigError("pd_secret needs CURVE, which this libzmq lacks: use pyzmq's wheel")
         self._secret = secret
         self.is_private = not (secret or trusted_network)
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._context: zmq.Context[zmq.Socket[bytes]] = context_type()
         self._context.set(zmq.MAX_SOCKETS, _MOST_SOCKETS)
 
     def bind(
