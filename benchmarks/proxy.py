@@ -1,9 +1,9 @@
 """The proxy's own cost, against instant fake engines, beside vllm-router in the same run.
 
-    python benchmarks/proxy.py [--vllm-router PATH] [--json FILE]
+    python benchmarks/proxy.py [--vllm-router PATH] [--beside FOLDER ...] [--json FILE]
 
-Each router runs on one core, and the engines and the client on the others. Both routers call a
-prefiller and a decoder for each request; "direct" calls only the decoder.
+Each router runs on one core, and the engines and the client on the others. The routers take turns,
+and each calls a prefiller and a decoder for each request; "direct" calls only the decoder.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import uvloop
@@ -35,12 +35,37 @@ from servers import HOST, free_port
 
 from pdtransfer.core.messages import ProxyNotif, encode
 
+ROOT = Path(__file__).resolve().parents[1]
 CHOICE = {"index": 0, "text": " word", "finish_reason": None}
 EVENT = f"data: {json.dumps({'id': 'cmpl-' + '0' * 32, 'choices': [CHOICE]})}\n\n".encode()
 CANARY_REPLY = {
     "choices": [CHOICE | {"logprobs": {"top_logprobs": [{" word": 0.0}]}}],
     "kv_transfer_params": {"pd_loaded_tokens": 1},
 }
+
+
+class Target(NamedTuple):
+    url: str
+    # The router is this process. The direct way has none.
+    pid: int | None = None
+    is_ours: bool = False
+
+    def cpu_seconds(self) -> float:
+        if self.pid is None:
+            return 0.0
+        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
+        user_ticks = int(fields[11])
+        system_ticks = int(fields[12])
+        return (user_ticks + system_ticks) / os.sysconf("SC_CLK_TCK")
+
+
+class Crowd(NamedTuple):
+    """What came of holding many streams open at once."""
+
+    whole_streams: int
+    events: int
+    seconds: float
+    cpu_seconds: float
 
 
 class Engines:
@@ -106,7 +131,8 @@ class Engines:
         if len(self._crowd) < size:
             await done.wait()
             return
-        crowd, self._crowd = self._crowd, []
+        crowd = self._crowd
+        self._crowd = []
         start = time.perf_counter()
         for step in range(steps):
             for stream, _ in crowd:
@@ -120,17 +146,13 @@ def run_engines(ports: list[int]) -> None:
     uvloop.run(Engines().serve(ports))
 
 
-def cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
 @contextlib.contextmanager
-def on_core(core: int, command: list[Any]) -> Iterator[int]:
+def on_core(core: int, command: list[Any], cwd: Path | None = None) -> Iterator[int]:
     process = subprocess.Popen(
         list(map(str, command)),
+        cwd=cwd,
         stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,  # the access log is written, as by default, and is not shown
+        stderr=subprocess.DEVNULL,  # The access log is written, as by default, and is not shown.
         preexec_fn=lambda: os.sched_setaffinity(0, {core}),
     )
     try:
@@ -174,58 +196,96 @@ async def wait_until_paired(session: aiohttp.ClientSession, url: str) -> None:
     sys.exit(f"{url} did not pair its engines")
 
 
-async def crowd(
-    session: aiohttp.ClientSession, url: str, pid: int | None, args: argparse.Namespace
-) -> dict[str, Any]:
+async def crowd(session: aiohttp.ClientSession, target: Target, args: argparse.Namespace) -> Crowd:
     """Hold every stream open at once, then time the events that follow."""
     steps = args.seconds * args.rate // args.streams
-    opened, start = 0, (0.0, 0.0)
+    opened = 0
+    began = 0.0
+    cpu_before = 0.0
 
-    async def stream(number: int) -> bool:
-        nonlocal opened, start
-        crowd = f"{args.streams} {args.rate}"
-        body = request_body(number, args.prompt_bytes, max_tokens=steps + 1, user=crowd)
-        async with session.post(f"{url}/v1/completions", json=body) as response:
+    async def is_whole(number: int) -> bool:
+        nonlocal opened, began, cpu_before
+        size_and_rate = f"{args.streams} {args.rate}"
+        body = request_body(number, args.prompt_bytes, max_tokens=steps + 1, user=size_and_rate)
+        async with session.post(f"{target.url}/v1/completions", json=body) as response:
             response.raise_for_status()
             first = await response.content.readuntil(b"\n\n")
             opened += 1
             if opened == args.streams:
-                start = time.perf_counter(), cpu_seconds(pid) if pid else 0.0
+                began = time.perf_counter()
+                cpu_before = target.cpu_seconds()
             return (first + await response.content.read()).count(EVENT) == steps + 1
 
-    whole = sum(await asyncio.gather(*map(stream, range(args.streams))))
-    events = whole * steps
-    spent_s = cpu_seconds(pid) - start[1] if pid else 0.0  # 0 too in a run under one clock tick
-    return {
-        "whole_streams": whole,
-        "events_per_sec": events / (time.perf_counter() - start[0]),
-        "events_per_cpu_sec": events / spent_s if spent_s else None,
-    }
+    whole_streams = sum(await asyncio.gather(*map(is_whole, range(args.streams))))
+    return Crowd(
+        whole_streams=whole_streams,
+        events=whole_streams * steps,
+        seconds=time.perf_counter() - began,
+        cpu_seconds=target.cpu_seconds() - cpu_before,
+    )
+
+
+def in_turns(targets: dict[str, Target], turn: int) -> list[tuple[str, Target]]:
+    """Order the targets for one turn. The order reverses each time, so that none is always last."""
+    order = list(targets.items())
+    return order[::-1] if turn % 2 else order
+
+
+async def measure_requests(
+    session: aiohttp.ClientSession, targets: dict[str, Target], args: argparse.Namespace
+) -> dict[str, dict[str, Any]]:
+    """Time one-token requests, one at a time."""
+    times: dict[str, list[float]] = {name: [] for name in targets}
+    cpu_before = {name: target.cpu_seconds() for name, target in targets.items()}
+    for number in range(args.requests):
+        body = request_body(number, args.prompt_bytes)
+        for name, target in in_turns(targets, number):
+            times[name].append(await first_token_ms(session, target.url, body))
+    results = {}
+    for name, target in targets.items():
+        median = statistics.median(times[name])
+        cpu_seconds = target.cpu_seconds() - cpu_before[name]
+        results[name] = {
+            "ttft_p50_ms": median,
+            "ttft_p99_ms": statistics.quantiles(times[name], n=100)[98],
+            "added_p50_ms": median - statistics.median(times["direct"]),
+            "cpu_ms_per_request": 1e3 * cpu_seconds / args.requests if cpu_seconds else None,
+        }
+    return results
+
+
+async def measure_streams(
+    session: aiohttp.ClientSession, targets: dict[str, Target], args: argparse.Namespace
+) -> dict[str, dict[str, Any]]:
+    crowds: dict[str, list[Crowd]] = {name: [] for name in targets}
+    for turn in range(args.rounds):
+        for name, target in in_turns(targets, turn):
+            crowds[name].append(await crowd(session, target, args))
+    results = {}
+    for name, rounds in crowds.items():
+        events = sum(each.events for each in rounds)
+        cpu_seconds = sum(each.cpu_seconds for each in rounds)  # A short run may take no tick.
+        results[name] = {
+            "whole_streams": min(each.whole_streams for each in rounds),
+            "events_per_sec": events / sum(each.seconds for each in rounds),
+            "events_per_cpu_sec": events / cpu_seconds if cpu_seconds else None,
+        }
+    return results
 
 
 async def measure(
-    targets: dict[str, tuple[str, int | None]], args: argparse.Namespace
+    targets: dict[str, Target], args: argparse.Namespace
 ) -> dict[str, dict[str, Any]]:
     connector = aiohttp.TCPConnector(limit=0)
     timeout = aiohttp.ClientTimeout(total=120)
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
-        for url, _ in targets.values():
-            await wait_until_serving(session, url)
-        await wait_until_paired(session, targets["pdtransfer"][0])
-        times: dict[str, list[float]] = {name: [] for name in targets}
-        for number in range(args.requests):  # In turns, so that noise falls on all alike.
-            for name, (url, _) in targets.items():
-                body = request_body(number, args.prompt_bytes)
-                times[name].append(await first_token_ms(session, url, body))
-        results = {}
-        for name, (url, pid) in targets.items():
-            median = statistics.median(times[name])
-            results[name] = {
-                "ttft_p50_ms": median,
-                "ttft_p99_ms": statistics.quantiles(times[name], n=100)[98],
-                "added_p50_ms": median - statistics.median(times["direct"]),
-            } | await crowd(session, url, pid, args)
-        return results
+        for target in targets.values():
+            await wait_until_serving(session, target.url)
+            if target.is_ours:
+                await wait_until_paired(session, target.url)
+        requests = await measure_requests(session, targets, args)
+        streams = await measure_streams(session, targets, args)
+    return {name: requests[name] | streams[name] for name in targets}
 
 
 def show(results: dict[str, dict[str, Any]]) -> None:
@@ -233,58 +293,84 @@ def show(results: dict[str, dict[str, Any]]) -> None:
         "ttft_p50_ms": ("first token p50, ms", ".2f"),
         "ttft_p99_ms": ("p99, ms", ".2f"),
         "added_p50_ms": ("added, ms", ".2f"),
+        "cpu_ms_per_request": ("CPU a request, ms", ".3f"),
         "whole_streams": ("streams at once", ","),
         "events_per_sec": ("events/s", ",.0f"),
         "events_per_cpu_sec": ("events a CPU second", ",.0f"),
     }
     table = Table("", *(title for title, _ in columns.values()))
     for name, row in results.items():
-        cells = ("" if row[k] is None else format(row[k], s) for k, (_, s) in columns.items())
+        cells = [
+            "" if row[key] is None else format(row[key], spec) for key, (_, spec) in columns.items()
+        ]
         table.add_row(name, *cells)
-    Console(width=110).print(table)
+    Console(width=140).print(table)
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--vllm-router", default=shutil.which("vllm-router"), metavar="PATH")
+    parser.add_argument(
+        "--beside",
+        type=Path,
+        nargs="*",
+        default=[],
+        metavar="FOLDER",
+        help="folders that have another pdtransfer, whose proxy runs too",
+    )
     parser.add_argument("--requests", type=int, default=1000, help="for the time to first token")
     parser.add_argument("--prompt-bytes", type=int, default=4096)
     parser.add_argument("--streams", type=int, default=1000)
     parser.add_argument("--rate", type=int, default=20_000, help="events a second to offer")
-    parser.add_argument("--seconds", type=int, default=5)
+    parser.add_argument("--seconds", type=int, default=5, help="that the streams run in a round")
+    parser.add_argument("--rounds", type=int, default=1, help="of streams, for each router")
     parser.add_argument("--json", type=Path, metavar="FILE")
     args = parser.parse_args()
+    for folder in args.beside:
+        # Python would otherwise take the installed pdtransfer, and compare it with itself.
+        if not (folder / "pdtransfer" / "__main__.py").is_file():
+            parser.error(f"--beside: {folder} has no pdtransfer")
+    return args
 
+
+def main() -> None:
+    args = parse_arguments()
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     core, *others = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, others or {core})
-    *engine_ports, ours, theirs, their_metrics = (free_port() for _ in range(5))
+    engine_ports = [free_port(), free_port()]
     prefiller, decoder = (f"http://{HOST}:{port}" for port in engine_ports)
     engines = multiprocessing.Process(target=run_engines, args=(engine_ports,), daemon=True)
     engines.start()
 
     with contextlib.ExitStack() as stack:
         stack.callback(engines.kill)
-        targets: dict[str, tuple[str, int | None]] = {"direct": (decoder, None)}
-        command = [sys.executable, "-m", "pdtransfer", "proxy", "--port", ours]
-        command += ["--prefiller", prefiller, "--decoder", decoder]
-        command += ["--max-requests", 2 * args.streams]
-        targets["pdtransfer"] = f"http://{HOST}:{ours}", stack.enter_context(on_core(core, command))
+        targets = {"direct": Target(decoder)}
+        checkouts = {"pdtransfer": ROOT} | {str(folder): folder for folder in args.beside}
+        for name, folder in checkouts.items():
+            port = free_port()
+            # With -m, Python takes the pdtransfer in the working folder.
+            command = [sys.executable, "-m", "pdtransfer", "proxy", "--port", port]
+            command += ["--prefiller", prefiller, "--decoder", decoder]
+            command += ["--max-requests", 2 * args.streams]
+            pid = stack.enter_context(on_core(core, command, cwd=folder))
+            targets[name] = Target(f"http://{HOST}:{port}", pid, is_ours=True)
         if args.vllm_router:
-            command = [args.vllm_router, "--host", HOST, "--port", theirs, "--log-level", "error"]
+            port = free_port()
+            command = [args.vllm_router, "--host", HOST, "--port", port, "--log-level", "error"]
             command += ["--vllm-pd-disaggregation", "--prefill", prefiller, "--decode", decoder]
-            command += ["--prometheus-host", HOST, "--prometheus-port", their_metrics]
+            command += ["--prometheus-host", HOST, "--prometheus-port", free_port()]
             command += ["--worker-startup-check-interval", 1]
             pid = stack.enter_context(on_core(core, command))
-            targets["vllm-router"] = f"http://{HOST}:{theirs}", pid
+            targets["vllm-router"] = Target(f"http://{HOST}:{port}", pid)
         results = uvloop.run(measure(targets, args))
 
     show(results)
     if not args.vllm_router:
         print("vllm-router was not found: pip install it, or pass --vllm-router PATH.")
     if args.json:
-        settings = {k: v for k, v in vars(args).items() if isinstance(v, int)}
+        settings = {name: value for name, value in vars(args).items() if isinstance(value, int)}
         args.json.write_text(json.dumps({"settings": settings, "results": results}, indent=2))
 
 
