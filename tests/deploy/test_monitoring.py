@@ -2,16 +2,14 @@
 
 import json
 import re
-import runpy
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from pdtransfer import metrics
 from pdtransfer.cache.format.messages import CacheStats, TierStats
+from pdtransfer.engine.scheduler.cache_link import CacheFigures
 from pdtransfer.proxy.metrics import Metrics
 from tests.deploy.support import CHART, ROOT, succeed
 
@@ -31,15 +29,10 @@ def named(prefix, *files):
 
 
 @pytest.fixture
-def exported(monkeypatch):
-    """The names from each real collector. That of the connector takes two base classes from vLLM,
-    which play no part in its names, so it is run with stand-ins for them."""
-    bases = SimpleNamespace(KVConnectorPromMetrics=object, KVConnectorStats=object)
-    monkeypatch.setitem(sys.modules, "pdtransfer.integrations.vllm.compat", bases)
-    connector = runpy.run_path(ROOT / "pdtransfer" / "integrations" / "vllm" / "metrics.py")
-    cache = connector["CacheFigures"](
-        0, 0, CacheStats(TierStats(), TierStats(), remote=TierStats())
-    )
+def exported():
+    """The names from each real collector."""
+    server = CacheStats(TierStats(), TierStats(), remote=TierStats())
+    cache = CacheFigures(loaded_tokens=0, failed_loads=0, server=server)
     families = [*metrics.families([]), *cache.families(), *Metrics().registry.collect()]
     return {x.name + suffix for x in families for suffix in SUFFIXES[x.type]}
 

@@ -27,9 +27,9 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
+from pdtransfer.engine.orders import CACHE
 from pdtransfer.integrations.vllm import connector, hooks
 from pdtransfer.integrations.vllm.identity.loaded import Loaded
-from pdtransfer.integrations.vllm.orders import CACHE
 from pdtransfer.integrations.vllm.settings import read_config
 from tests.kit import WAIT_S, prompt, true_kv, until
 from tests.vllm import versions

@@ -7,9 +7,10 @@ import pytest
 from vllm.v1.request import RequestStatus
 
 from pdtransfer import ConfigError, PDConfig
-from pdtransfer.integrations.vllm.scheduler import cache_store
+from pdtransfer.engine.roles import gpu_bytes
+from pdtransfer.engine.scheduler import lookups
 from pdtransfer.integrations.vllm.scheduler.planner import Planner
-from pdtransfer.integrations.vllm.settings import gpu_bytes, load_config
+from pdtransfer.integrations.vllm.settings import load_config
 from pdtransfer.memory.stream import Stream
 from tests.kit import WAIT_S, prompt, until
 from tests.vllm.files import adapter
@@ -57,7 +58,7 @@ def test_an_embedded_cache_serves_plain_requests(engine, layerwise, role, tp, pp
 
 
 def test_a_lookup_costs_a_step_only_beside_other_requests(engine, site, monkeypatch):
-    monkeypatch.setattr(cache_store, "LOOKUP_WAIT_S", WAIT_S)
+    monkeypatch.setattr(lookups, "LOOKUP_WAIT_S", WAIT_S)
     one = engine(settings=site.settings())
     first = one.add(TOKENS, max_tokens=9)
     one.step()
@@ -164,7 +165,7 @@ def test_a_corrupt_chunk_costs_a_recompute_and_spreads_nowhere(
     until(lambda: site.server.stats().ram.stored_chunks == 12)
     corrupt(site)
     # Each lookup is answered in the step that asks. A late one would find the recomputed chunks.
-    monkeypatch.setattr(cache_store, "LOOKUP_WAIT_S", WAIT_S)
+    monkeypatch.setattr(lookups, "LOOKUP_WAIT_S", WAIT_S)
     monkeypatch.setattr(Planner, "_has_one", lambda planner: True)
     one = engine(specs, tp=2, settings=settings, policy=policy, enable_prefix_caching=True)
     longer = TOKENS + prompt(1, 60)

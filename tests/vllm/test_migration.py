@@ -12,9 +12,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from pdtransfer.engine.scheduler import identifier
 from pdtransfer.integrations.vllm.identity import migration
 from pdtransfer.integrations.vllm.identity.weights import adapter_files
-from pdtransfer.integrations.vllm.scheduler import identifier
 from tests.kit import prompt, until
 from tests.vllm import versions
 from tests.vllm.files import adapter

@@ -9,8 +9,8 @@ from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request, RequestStatus
 
+from pdtransfer.engine.staged_flag import flag_writer
 from pdtransfer.integrations.vllm.scheduler.prompts import extras_of, identify, transferred_tokens
-from pdtransfer.integrations.vllm.staged_flag import flag_writer
 from pdtransfer.model.keys import KeySpace
 from pdtransfer.model.layout import KVGroup, Layout
 from tests.kit import HOST, Proxy, prompt, until
@@ -220,7 +220,7 @@ def test_a_scheduler_on_another_host_asks_about_each_plain_request(engine, proxy
     def elsewhere(name):
         return flag_writer(name + "-absent")
 
-    with mock.patch("pdtransfer.integrations.vllm.worker.access.flag_writer", elsewhere):
+    with mock.patch("pdtransfer.engine.rank.peers.flag_writer", elsewhere):
         prefiller, decoder = engine(), engine()
     run(prefiller.add(TOKENS, {"disagg_spec": decoder.spec("r", **proxy.fields)}), prefiller)
     assert proxy.next()["type"] == "ProxyNotif"

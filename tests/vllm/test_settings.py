@@ -5,11 +5,12 @@ import pytest
 from vllm.config import KVTransferConfig
 
 from pdtransfer import ConfigError
+from pdtransfer.engine.roles import gpu_bytes
 from pdtransfer.integrations.vllm import register
 from pdtransfer.integrations.vllm.connector import PDTransferConnector
 from pdtransfer.integrations.vllm.hooks import CONNECTOR, our_settings
 from pdtransfer.integrations.vllm.identity.naming import model_name
-from pdtransfer.integrations.vllm.settings import gpu_bytes, load_config, read_config
+from pdtransfer.integrations.vllm.settings import load_config, read_config
 from tests.kit import prompt
 from tests.vllm.flows import waiting_for
 from tests.vllm.rig import decode, hold, run, transfer, vllm_config

@@ -12,13 +12,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from pdtransfer.integrations.vllm.identity import digests
-from pdtransfer.integrations.vllm.identity.models import LoadedModel
-from pdtransfer.integrations.vllm.identity.parameters import (
+from pdtransfer.engine.identity import digests
+from pdtransfer.engine.identity.models import LoadedModel
+from pdtransfer.engine.identity.parameters import (
     Checksum,
-    checksum_of,
     note_before_packing,
 )
+from pdtransfer.integrations.vllm.identity.loader import VllmLoader
 from pdtransfer.integrations.vllm.identity.weights import checkpoint_digest
 from tests.kit import HOST
 from tests.vllm.files import edit
@@ -133,10 +133,13 @@ def test_notes_that_are_torn_or_cannot_be_written_cost_only_time(copy, reads, mo
 
 
 def origin(folder, module=None, meanwhile=lambda: None):
-    model = LoadedModel(lambda: configs(folder), None, prefers_files=False)
+    model_config, load_config = configs(folder)
+    vllm = SimpleNamespace(model_config=model_config, load_config=load_config)
+    loader = VllmLoader(SimpleNamespace(vllm_config=vllm, get_model=lambda: module))
+    model = LoadedModel(loader, None, prefers_files=False)
     model.will_load()
     meanwhile()
-    model.has_loaded(module)
+    model.has_loaded()
     model.has_started(Checksum(value="c", gap=None))
     return model.weights.origin
 
@@ -183,6 +186,10 @@ def vllm(tiny_model):
     return vllm_config(tiny_model)
 
 
+def checksum(vllm, model):
+    return VllmLoader(SimpleNamespace(vllm_config=vllm, get_model=lambda: model)).checksum()
+
+
 def model_with_odd_tensors():
     model = torch.nn.Module()
     model.layer = torch.nn.Linear(37, 5, dtype=torch.bfloat16).requires_grad_(False)
@@ -196,13 +203,13 @@ def model_with_odd_tensors():
 
 def test_the_checksum_sees_any_number_of_any_weight_and_nothing_else(vllm):
     model, choose = model_with_odd_tensors(), random.Random(0).randrange
-    seen = [checksum_of(vllm, model)]
+    seen = [checksum(vllm, model)]
     for tensor in [x for x in model.state_dict().values() if x.numel()] * 8:
         tensor[tuple(map(choose, tensor.shape))] += 1
-        seen.append(checksum_of(vllm, model))
+        seen.append(checksum(vllm, model))
     assert len(set(seen)) == len(seen) and not seen[-1].gap
     model.cos_sin_cache += 1
-    assert checksum_of(vllm, model) == seen[-1]
+    assert checksum(vllm, model) == seen[-1]
 
 
 def test_weights_that_a_kernel_has_taken_away_are_noted_or_known_to_be_missed(vllm):
@@ -214,7 +221,7 @@ def test_weights_that_a_kernel_has_taken_away_are_noted_or_known_to_be_missed(vl
         if is_noted:
             note_before_packing(model.layer)
         model.layer.weight = torch.nn.Parameter(torch.empty(0))
-        return checksum_of(vllm, model)
+        return checksum(vllm, model)
 
     assert "layer keeps its weights outside" in packed(1, is_noted=False).gap
     assert packed(1, is_noted=True) == packed(1, is_noted=True) != packed(2, is_noted=True)

@@ -13,6 +13,8 @@ import uuid
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
+from pdtransfer import contract
+from pdtransfer.engine.identity.records import TARGET, Weights
 from pdtransfer.errors import ConfigError
 from pdtransfer.integrations.lmcache import compat
 from pdtransfer.integrations.lmcache.keys import NOTE, Adapter, Identity, Note, digest_of
@@ -24,7 +26,6 @@ if TYPE_CHECKING:
     from vllm.v1.request import Request
 
     from pdtransfer.integrations.vllm.identity.loaded import Loaded
-    from pdtransfer.integrations.vllm.orders import Weights
 
 log = logging.getLogger("pdtransfer.vllm")
 
@@ -77,10 +78,10 @@ def _note(request: Request) -> None:
     if request not in _notes:
         _notes[request] = _read(request)
     extra_args = dict(request.sampling_params.extra_args or {})
-    theirs = extra_args.get("kv_transfer_params")
+    theirs = extra_args.get(contract.FIELD)
     params = dict(theirs) if isinstance(theirs, dict) else {}
     params[NOTE] = _notes[request]
-    extra_args["kv_transfer_params"] = params
+    extra_args[contract.FIELD] = params
     request.sampling_params = copy.copy(request.sampling_params)  # Requests may share theirs.
     request.sampling_params.extra_args = extra_args
 
@@ -130,7 +131,6 @@ def watch_worker(worker: Any) -> None:
     if transfer is None:
         return
     from pdtransfer.integrations.vllm.identity.loaded import Loaded
-    from pdtransfer.integrations.vllm.orders import TARGET
 
     if hooks.loaded and hooks.our_settings(transfer):
         loaded = hooks.loaded
@@ -150,8 +150,9 @@ def watch_worker(worker: Any) -> None:
 
 
 def _identity_of(vllm: VllmConfig, loaded: Loaded) -> Identity:
-    from pdtransfer.integrations.vllm.identity.facts import fingerprint, shown
-    from pdtransfer.integrations.vllm.orders import TARGET, RequestPrompt
+    from pdtransfer.engine.identity.names import shown
+    from pdtransfer.engine.orders import RequestPrompt
+    from pdtransfer.integrations.vllm.identity.facts import fingerprint
     from pdtransfer.model.keys import KeyExtras
 
     def adapter_in_memory(number: int, digest: str) -> str | None:

@@ -15,7 +15,7 @@ def register() -> None:
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
     name = hooks.CONNECTOR
-    with contextlib.suppress(ValueError):  # vLLM may load its plugins twice in one process
+    with contextlib.suppress(ValueError):  # vLLM may load its plugins twice in one process.
         KVConnectorFactory.register_connector(name, f"{__name__}.connector", name)
     # In a vLLM that does not fit, only an engine that uses the connector should fail, and it does.
     with contextlib.suppress(ImportError, ConfigError):

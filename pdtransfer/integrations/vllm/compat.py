@@ -37,7 +37,7 @@ def _misfit(reason: object) -> ConfigError:
 
 @contextlib.contextmanager
 def starting() -> Iterator[None]:
-    """Around start-up code. In an unsupported vLLM, a missing name is blamed on the version."""
+    """Guard start-up code. In an unsupported vLLM, a missing name is blamed on the version."""
     try:
         yield
     except (ImportError, AttributeError, TypeError) as error:
@@ -97,7 +97,8 @@ __all__ = [
 
 # ---- KV cache groups. Until 0.34 a spec's class says how blocks are kept; then its manager does.
 
-CacheGroup = Any  # vLLM's KVCacheGroup, which was KVCacheGroupSpec until 0.34
+# This is vLLM's KVCacheGroup, which was KVCacheGroupSpec until 0.34.
+CacheGroup = Any
 _HAS_MANAGERS = hasattr(specs, "ManagerConfig")
 
 
@@ -114,7 +115,7 @@ def block_size(group: CacheGroup) -> int:
 
 
 def window(group: CacheGroup) -> int | None:
-    """How many of the computed tokens vLLM keeps blocks for, or None for all."""
+    """Return how many of the computed tokens vLLM keeps blocks for, or None for all."""
     if _HAS_MANAGERS:
         slides = group.manager_cls is managers.SlidingWindowManager
         return max(group.sliding_window_reach, 1) if slides else None
@@ -126,14 +127,14 @@ def window(group: CacheGroup) -> int | None:
 
 
 def is_state(group: CacheGroup) -> bool:
-    """Whether its layers are recurrent, even on a pipeline stage that has none of them."""
+    """Tell whether a group is recurrent, even on a pipeline stage that has none of them."""
     if _HAS_MANAGERS:
         return issubclass(group.manager_cls, managers.MambaManager)
     return isinstance(_any_spec(group), MambaSpec)
 
 
 def context_ranks(vllm: VllmConfig, group: CacheGroup) -> int:
-    """How many ranks share out its tokens, under decode context parallelism."""
+    """Return how many ranks share out a group's tokens, under decode context parallelism."""
     is_shared = (group if _HAS_MANAGERS else group.kv_cache_spec).dcp_sharded
     return int(vllm.parallel_config.decode_context_parallel_size) if is_shared else 1
 
@@ -144,7 +145,7 @@ def is_replayed(group: CacheGroup) -> bool:
 
 
 def is_latent(spec: KVCacheSpec) -> bool:
-    """Whether it is MLA's, of which every rank has a copy."""
+    """Tell whether a cache is MLA's, of which every rank has a copy."""
     return isinstance(spec, (MLAAttentionSpec, getattr(specs, "SlidingWindowMLASpec", ())))
 
 
@@ -153,7 +154,7 @@ def is_indexer(spec: KVCacheSpec) -> bool:
 
 
 def state_alignment(spec: MambaSpec) -> int:
-    """In bytes, of each state in a page. There is none before 0.35."""
+    """Return the alignment of each state in a page, in bytes. Only 0.34 and 0.35 have one."""
     return getattr(spec, "state_alignment", 1)
 
 
@@ -200,7 +201,7 @@ def apply_model_rules(vllm: VllmConfig) -> None:
 # ---- requests and steps
 
 _SKIPS = "skip_reading_external_kv"
-if not hasattr(Request, _SKIPS):  # until 0.33
+if not hasattr(Request, _SKIPS):  # vLLM 0.33 and earlier have the other name.
     _SKIPS = "skip_reading_prefix_cache"
 
 
@@ -210,16 +211,18 @@ def must_compute(request: Request) -> bool:
 
 
 def token_ids(request: Request, end: int) -> array[int]:
-    """The first `end`. From 0.35 on vLLM keeps them in an array, but hands out lists. Making a
-    long one, hashing it and collecting it as garbage would each delay the request's load."""
+    """Return the first `end` tokens. From 0.35 on vLLM keeps an array, but hands out lists. Making
+    a long one, hashing it and collecting it as garbage would each delay the request's load."""
     return array("i", request._all_token_ids)[:end]
 
 
 def drop_last_token(request: Request, vllm: VllmConfig, hash_block_size: int) -> None:
-    """Of a new request's prompt. vLLM has no hook for this, and its own connectors do the same."""
+    """Shorten a new request's prompt. vLLM has no hook for this, and its connectors do the same."""
     for name in ("prompt_token_ids", "prompt_embeds", "prompt_is_token_ids"):
         if (whole := getattr(request, name)) is not None:
-            setattr(request, name, whole[:-1])  # a copy, since a prompt's samples may share it
+            setattr(
+                request, name, whole[:-1]
+            )  # This copies, since a prompt's samples may share it.
     del request._all_token_ids[-1]
     request.num_prompt_tokens -= 1
     if hasattr(request, "truncate_block_hashes"):
@@ -245,8 +248,8 @@ RESPONSES_BY_RANK = _VERSION >= (0, 35)
 
 
 def forbid_cascade_attention(output: SchedulerOutput) -> None:
-    """For one step. It takes a block with as many references as there are requests to be shared
-    by them all, and a pin is a reference too. It is gone from 0.34 on."""
+    """Turn cascade attention off for one step. It takes a block with as many references as there
+    are requests to be shared by them all, and a pin is a reference too. It is gone from 0.34 on."""
     if counts := getattr(output, "num_common_prefix_blocks", None):
         output.num_common_prefix_blocks = [0] * len(counts)
 

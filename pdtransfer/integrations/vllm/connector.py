@@ -7,26 +7,28 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from pdtransfer.engine.orders import Blocks, Orders, WorkerReport
+from pdtransfer.engine.rank.worker import Worker
+from pdtransfer.engine.roles import uses_cache
 from pdtransfer.errors import ConfigError
 from pdtransfer.integrations.vllm import compat, hooks, support
 from pdtransfer.integrations.vllm.compat import (
     CacheHitSource,
     KVConnectorBase_V1,
+    KVConnectorMetadata,
     KVConnectorRole,
     KVConnectorTransferResults,
+    KVConnectorWorkerMetadata,
     SupportsHMA,
     current_platform,
     get_pp_group,
     get_tp_group,
 )
+from pdtransfer.integrations.vllm.identity.facts import fingerprint
 from pdtransfer.integrations.vllm.identity.migration import earlier_fingerprints
-from pdtransfer.integrations.vllm.identity.rank import RankIdentity
 from pdtransfer.integrations.vllm.metrics import Exporter, Snapshots
-from pdtransfer.integrations.vllm.orders import CACHE, Blocks, Greeting, Orders, WorkerReport
 from pdtransfer.integrations.vllm.scheduler.planner import Planner
-from pdtransfer.integrations.vllm.settings import load_config, uses_cache
-from pdtransfer.integrations.vllm.worker.access import CacheAccess, PeerAccess
-from pdtransfer.integrations.vllm.worker.steps import Worker
+from pdtransfer.integrations.vllm.settings import load_config
 from pdtransfer.integrations.vllm.worker.tensors import KVTensors
 from pdtransfer.model.layout import Ranks
 
@@ -39,6 +41,10 @@ if TYPE_CHECKING:
     from vllm.v1.request import Request
 
 log = logging.getLogger("pdtransfer.vllm")
+
+# vLLM carries these between its scheduler and its workers.
+KVConnectorMetadata.register(Orders)
+KVConnectorWorkerMetadata.register(WorkerReport)
 
 
 class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
@@ -56,8 +62,6 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
         support.check_transfer(vllm_config.kv_transfer_config, self._config)
         if uses_cache(self._config):
             support.check_cacheable(vllm_config, kv_cache_config)
-        self._owes_greeting = False
-        self._question = 0
 
     # ---- the scheduler
 
@@ -78,8 +82,8 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
         return self.planner.may_load(request)
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
-        """The groups whose new blocks vLLM need not zero: none. A load may end within a block, and
-        old bytes of another dtype in the rest of it could read as NaN."""
+        """vLLM must zero the new blocks of every group. A load may end within a block, and old
+        bytes of another dtype in the rest of it could read as NaN."""
         return ()
 
     def get_num_new_matched_tokens(
@@ -158,106 +162,71 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
                 "pdtransfer's plugin did not run in this worker, so a change of weights would go "
                 "unseen: install pdtransfer with pip, and list it in VLLM_PLUGINS if that is set"
             )
-        self._tensors = tensors
-        self._loaded = hooks.loaded
-        self._identity = RankIdentity(self._vllm, tensors, self._loaded)
-        self._earlier_fingerprints = []
+        earlier = []
         if config.pd_cache_migrate and uses_cache(config):
-            model_id = config.pd_model_id
-            self._earlier_fingerprints = earlier_fingerprints(self._vllm, model_id, tensors.traits)
-        self._loaded.make_room()
-        # Who turns prefix caching off wants no KV reused, so the pool keeps none either.
-        reuse = self._vllm.cache_config.enable_prefix_caching
-        peers = PeerAccess(
-            config=config,
-            tensors=tensors,
-            loaded=self._loaded,
-            facts=self._identity.facts,
-            reuse=reuse,
+            earlier = earlier_fingerprints(self._vllm, config.pd_model_id, tensors.traits)
+        hooks.loaded.make_room()
+        self._rank = ranks.rank
+        self.worker = Worker(
+            config,
+            tensors,
+            hooks.loaded,
+            fingerprint=lambda weights: fingerprint(self._vllm, weights, tensors.traits),
+            # Who turns prefix caching off wants no KV reused, so the pool keeps none either.
+            reuse=self._vllm.cache_config.enable_prefix_caching,
+            earlier_fingerprints=earlier,
         )
-        self.worker = Worker(peers, tensors)
-        self._loaded.listeners.append(self._weights_changed)
-        log.info("rank %d of %r listens at %s", ranks.rank, tensors.model, peers.ports)
-
-    def _weights_changed(self) -> None:
-        self._identity.renew()
-        self.worker.reset(self._identity.facts)
-        self._owes_greeting = True
+        log.info("rank %d of %r listens at %s", ranks.rank, tensors.model, self.worker.peers.ports)
 
     def handle_preemptions(self, kv_connector_metadata: Orders) -> None:
-        self.worker.cancel(kv_connector_metadata)
+        self.worker.saves.cancel(kv_connector_metadata.cancels)
 
     def bind_connector_metadata(self, connector_metadata: Orders) -> None:
         super().bind_connector_metadata(connector_metadata)
-        if address := connector_metadata.cache_address:
-            access = CacheAccess(
-                config=self._config,
-                tensors=self._tensors,
-                loaded=self._loaded,
-                identity=self._identity,
-                address=address,
-            )
-            self.worker.accesses[CACHE] = access
-        if connector_metadata.question:
-            self._question = connector_metadata.question
-            self._owes_greeting = True
-            self._loaded.verify()
-        if connector_metadata.naming and self._identity.take(connector_metadata.naming):
-            self.worker.reset(self._identity.facts)
         self.worker.begin_step(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """vLLM calls this after the forward pass. Our loads began before it."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        self.worker.await_layer(layer_name)
+        self.worker.loads.await_layer(layer_name)
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any
     ) -> None:
-        self.worker.layer_done(layer_name)
+        self.worker.saves.layer_done(layer_name)
 
     def wait_for_save(self) -> None:
-        self.worker.end_step()
+        self.worker.saves.end_step()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        return self.worker.results(bool(finished_req_ids))
+        """vLLM hears only that a load has ended. Told of a failure, it would by default fail the
+        request, and otherwise take no more KV for it, so the planner has it computed."""
+        if finished_req_ids:
+            self.worker.note_news()
+        return KVConnectorTransferResults(finished_recving=self.worker.loads.end_step())
 
     def get_block_ids_with_load_errors(self) -> set[int]:
-        return self.worker.invalid_blocks()
+        return self.worker.loads.take_invalid_blocks()
 
     def build_connector_worker_meta(self) -> WorkerReport | None:
         report = self.worker.report()
-        if self._owes_greeting:
-            self._owes_greeting = False
-            cache = self.worker.accesses.get(CACHE)
-            greeting = Greeting(
-                rank=self._tensors.ranks.rank,
-                world=self._tensors.ranks.world,
-                question=self._question,
-                ports=self.worker.peers.ports,
-                identity=self._identity.own,
-                layout=cache.client.layout if isinstance(cache, CacheAccess) else None,
-                earlier_fingerprints=self._earlier_fingerprints,
-            )
-            report.greetings = [greeting]
         return None if report == WorkerReport() else report
 
     # ---- either
 
     def get_kv_connector_stats(self) -> Snapshots | None:
         if hasattr(self, "worker") and (stats := self.worker.stats()):
-            return Snapshots.of(self._tensors.ranks.rank, stats)
+            return Snapshots.of(self._rank, stats)
         cache = self.planner.cache if hasattr(self, "planner") else None
         figures = cache.figures() if cache else None
         return Snapshots.of_cache(figures) if figures else None
 
     def shutdown(self) -> None:
         if hasattr(self, "worker"):
-            self._loaded.listeners.clear()
             self.worker.close()
         if hasattr(self, "planner") and self.planner.cache:
-            self.planner.cache.close()
+            self.planner.cache.link.close()
 
     # ---- the API server
 

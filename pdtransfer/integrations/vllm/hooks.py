@@ -53,13 +53,14 @@ def install() -> None:
 
 
 def our_settings(transfer: KVTransferConfig | None) -> list[KVTransferConfig]:
-    """The settings of each of our connectors in an engine, alone or inside MultiConnector."""
+    """Return the settings of each of our connectors, alone or inside MultiConnector."""
     if transfer is None:
         return []
     if transfer.kv_connector == CONNECTOR:
         return [transfer]
+    if transfer.kv_connector != "MultiConnector":
+        return []
     inner = transfer.kv_connector_extra_config.get("connectors", ())
-    inner = inner if transfer.kv_connector == "MultiConnector" else ()
     return [ours for each in inner for ours in our_settings(type(transfer)(**each))]
 
 
@@ -129,7 +130,7 @@ def _worker_started(wrapper: Any) -> None:
 def watch_packing() -> None:
     from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
-    from pdtransfer.integrations.vllm.identity.parameters import note_before_packing
+    from pdtransfer.engine.identity.parameters import note_before_packing
 
     def will_pack(method: Any, layer: Any) -> None:
         note_before_packing(layer)

@@ -8,11 +8,10 @@ from typing import Any
 
 import msgspec
 from prometheus_client import REGISTRY
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from pdtransfer.cache.format.messages import CacheStats
-from pdtransfer.cache.server import metrics as cache_metrics
+from pdtransfer.engine.scheduler.cache_link import CacheFigures
 from pdtransfer.integrations.vllm.compat import KVConnectorPromMetrics, KVConnectorStats
 from pdtransfer.metrics import families
 from pdtransfer.stats import Stats
@@ -20,24 +19,6 @@ from pdtransfer.stats import Stats
 Labels = tuple[tuple[str, str], ...]
 
 _CACHE = "cache"
-
-
-class CacheFigures(msgspec.Struct):
-    """An engine's use of the cache, and the figures of its server, if that answers."""
-
-    loaded_tokens: int
-    failed_loads: int
-    server: CacheStats | None
-
-    def families(self) -> Iterator[Metric]:
-        for kind, name, about, value in (
-            (CounterMetricFamily, "loaded_tokens", "Tokens loaded from it.", self.loaded_tokens),
-            (CounterMetricFamily, "failed_loads", "Loads that failed.", self.failed_loads),
-            (GaugeMetricFamily, "up", "Whether the server answers.", self.server is not None),
-        ):
-            yield kind(f"pdtransfer_cache_{name}", about, value=int(value))
-        if self.server:
-            yield from cache_metrics.families(self.server)
 
 
 class Snapshots(KVConnectorStats):

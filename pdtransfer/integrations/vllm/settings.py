@@ -7,9 +7,9 @@ import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from pdtransfer.cache.client.client import POOL_BYTES
 from pdtransfer.config import PDConfig
 from pdtransfer.config.settings import PORT_KEYS
+from pdtransfer.engine.roles import uses_cache
 from pdtransfer.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def read_config(transfer: KVTransferConfig) -> PDConfig:
 
 
 def load_config(vllm: VllmConfig) -> PDConfig:
-    """`read_config`, adapted to the engine's parallelism."""
+    """Read the settings, and adapt them to the engine's parallelism."""
     config = read_config(vllm.kv_transfer_config)
     parallel = vllm.parallel_config
     changes: dict[str, Any] = {}
@@ -58,21 +58,3 @@ def load_config(vllm: VllmConfig) -> PDConfig:
 def is_data_parallel(vllm: VllmConfig) -> bool:
     """vLLM marks a data-parallel rank in the id, and for a dense model nowhere else."""
     return bool(re.search(r"_dp\d+$", vllm.kv_transfer_config.engine_id))
-
-
-def uses_cache(config: PDConfig) -> bool:
-    embeds = config.local_cpu or config.local_disk or config.pd_cache_remote
-    return bool(config.pd_cache_address or embeds)
-
-
-def sides(config: PDConfig) -> tuple[bool, bool]:
-    """Whether it sends, and whether it receives."""
-    return config.pd_role in ("sender", "both"), config.pd_role in ("receiver", "both")
-
-
-def gpu_bytes(config: PDConfig) -> int:
-    """What a rank's pools take. A shared cache server may turn out to be on another host."""
-    if config.pd_buffer_device == "cpu":
-        return 0
-    cache_pool = min(config.pd_buffer_size, POOL_BYTES) if config.pd_cache_address else 0
-    return config.pd_buffer_size * sum(sides(config)) + cache_pool

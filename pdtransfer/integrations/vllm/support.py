@@ -9,9 +9,9 @@ import os
 from typing import TYPE_CHECKING
 
 from pdtransfer.config import PDConfig
+from pdtransfer.engine import roles
 from pdtransfer.errors import ConfigError
 from pdtransfer.integrations.vllm import compat
-from pdtransfer.integrations.vllm.settings import sides
 
 if TYPE_CHECKING:
     from vllm.config import KVTransferConfig, VllmConfig
@@ -26,7 +26,8 @@ def check(vllm: VllmConfig, cache: KVCacheConfig) -> None:
 
 
 def check_transfer(transfer: KVTransferConfig, config: PDConfig) -> None:
-    if getattr(transfer, "enable_kv_checksum", False) and any(sides(config)):
+    transfers = roles.sends(config) or roles.receives(config)
+    if transfers and getattr(transfer, "enable_kv_checksum", False):
         raise ConfigError(
             "PDTransferConnector cannot serve enable_kv_checksum, under which vLLM fails each "
             "transfer that it has no sums of its own for. Leave it out: pdtransfer verifies a "

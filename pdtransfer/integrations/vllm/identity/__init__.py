@@ -1,1 +1,1 @@
-"""What an engine computes, which decides whose KV it may use."""
+"""What a vLLM engine computes: its settings, its loader's files, and its requests' media."""

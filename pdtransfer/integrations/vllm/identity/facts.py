@@ -17,6 +17,7 @@ from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
+from pdtransfer.engine.identity.names import shown
 from pdtransfer.integrations.vllm.identity.naming import kv_format
 from pdtransfer.integrations.vllm.identity.weights import locate
 from pdtransfer.model.fingerprint import DRAFT
@@ -115,7 +116,6 @@ _ROPE_BY_LENGTH = re.compile(r'"(longrope|su|dynamic)"')
 # Each of these changes the KV when it is set. With the first, even its rounding is promised.
 _VARIABLES = """VLLM_BATCH_INVARIANT VLLM_MOE_ROUTING_SIMULATION_STRATEGY
     VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT""".split()
-_LONGEST_SHOWN = 120
 
 
 def fingerprint(vllm: VllmConfig, weights: str, traits: Mapping[str, object]) -> dict[str, str]:
@@ -133,16 +133,6 @@ def draft_of(vllm: VllmConfig) -> ModelConfig | None:
     """N-gram speculation names the model itself as its draft, and so has none."""
     draft = vllm.speculative_config and vllm.speculative_config.draft_model_config
     return draft if draft and draft is not vllm.model_config else None
-
-
-def shown(value: object) -> str:
-    """Return short printable text that is equal only for equal values."""
-    text = json.dumps(value, sort_keys=True, default=_plain)
-    is_a_word = isinstance(value, str) and text == f'"{value}"' and not _reads_as_json(value)
-    text = str(value) if is_a_word else text
-    if len(text) <= _LONGEST_SHOWN:
-        return text
-    return f"{text[:60]}... ({sha256(text.encode()).hexdigest()[:32]})"
 
 
 def _engine_facts(vllm: VllmConfig) -> Facts:
@@ -232,17 +222,3 @@ def _changed(section: Any, prefix: str = "") -> Facts:
         is_size = declared.init is False and type(value) in (int, float)
         if value != default and not is_size:
             yield prefix + field.name, value
-
-
-def _reads_as_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except ValueError:
-        return False
-    return True
-
-
-def _plain(value: Any) -> object:
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return sorted(value) if isinstance(value, (set, frozenset)) else str(value)

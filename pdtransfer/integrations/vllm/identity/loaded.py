@@ -9,18 +9,18 @@ from dataclasses import replace
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from pdtransfer.engine.identity.models import LoadedModel
+from pdtransfer.engine.identity.parameters import Checksum
+from pdtransfer.engine.identity.records import TARGET, Weights
+from pdtransfer.engine.orders import RequestPrompt
+from pdtransfer.engine.roles import gpu_bytes
 from pdtransfer.integrations.vllm.identity.facts import draft_of
-from pdtransfer.integrations.vllm.identity.models import LoadedModel
-from pdtransfer.integrations.vllm.identity.parameters import Checksum, checksum_of
+from pdtransfer.integrations.vllm.identity.loader import VllmLoader
 from pdtransfer.integrations.vllm.identity.weights import adapter_digest, adapter_files
-from pdtransfer.integrations.vllm.orders import TARGET, RequestPrompt, Weights
-from pdtransfer.integrations.vllm.settings import gpu_bytes
 from pdtransfer.memory.pool import Pool
 from pdtransfer.model.fingerprint import DRAFT
 
 if TYPE_CHECKING:
-    import torch
-    from vllm.config import LoadConfig, ModelConfig
     from vllm.lora.request import LoRARequest
 
     from pdtransfer.config import PDConfig
@@ -35,18 +35,22 @@ class Loaded:
         """`configs` are those of each of our connectors in the engine."""
         self.generation = 0
         self.listeners: list[Callable[[], None]] = []
-        self.adapter_ids: Callable[[], Container[int]] = frozenset  # It lists those in memory.
-        self._worker = worker
-        self._adapters: dict[int, str] = {}  # By id, it has each one's digest.
+        # This lists the ids of the adapters in memory.
+        self.adapter_ids: Callable[[], Container[int]] = frozenset
+        self._adapters: dict[int, str] = {}  # This has each adapter's digest, by its id.
         self._adapter_files: object = None  # These are of the adapter that is being loaded.
         self._has_started = False
         self._is_updating = False
         self._is_asleep = False
         model_id = next(filter(None, (config.pd_model_id for config in configs)), None)
-        self._models = {TARGET: LoadedModel(self._target_configs, model_id, prefers_files=False)}
+        self._loaders = {TARGET: VllmLoader(worker)}
         if draft_of(worker.vllm_config):
-            self._models[DRAFT] = LoadedModel(self._draft_configs, model_id, prefers_files=True)
-        # This takes as much as the pools will, so that vLLM measures it as in use.
+            self._loaders[DRAFT] = VllmLoader(worker, is_draft=True)
+        self._models = {
+            part: LoadedModel(loader, model_id, prefers_files=part == DRAFT)
+            for part, loader in self._loaders.items()
+        }
+        # This room takes as much as the pools will, so that vLLM measures it as in use.
         nbytes = sum(map(gpu_bytes, configs)) if worker.device.type == "cuda" else 0
         self._room = Pool(worker.device, nbytes, 1) if nbytes else None
 
@@ -56,7 +60,7 @@ class Loaded:
     # ---- weights
 
     def weights(self) -> dict[str, Weights]:
-        """By the prefix of its facts, return what each model's weights are."""
+        """Return what is known of each model's weights, by the prefix of its facts."""
         known = {part: model.weights for part, model in self._models.items()}
         if self._can_sum:
             return known
@@ -67,8 +71,8 @@ class Loaded:
             model.will_load(path)
 
     def has_loaded(self) -> None:
-        for part, model in self._models.items():
-            model.has_loaded(self._module(part))
+        for model in self._models.values():
+            model.has_loaded()
 
     def has_warmed_up(self) -> None:
         """Warming up may repack weights, so their first checksum follows it."""
@@ -94,7 +98,7 @@ class Loaded:
                 model.was_updated(checksum)
             # vLLM reloads a draft only if it lies in the model's own checkpoint.
             elif part == TARGET or model.has_changed(checksum):
-                model.has_reloaded(self._module(part), checksum)
+                model.has_reloaded(checksum)
         self._changed()
 
     def verify(self) -> None:
@@ -121,21 +125,8 @@ class Loaded:
         found = [model.has_changed(self._checksum(part)) for part, model in self._models.items()]
         return any(found)
 
-    def _module(self, part: str) -> torch.nn.Module | None:
-        return self._worker.get_model() if part == TARGET else self._worker.get_draft_model()
-
     def _checksum(self, part: str) -> Checksum:
-        target = None if part == TARGET else self._module(TARGET)
-        return checksum_of(self._worker.vllm_config, self._module(part), shares_with=target)
-
-    def _target_configs(self) -> tuple[ModelConfig, LoadConfig]:
-        vllm = self._worker.vllm_config
-        return vllm.model_config, vllm.load_config
-
-    def _draft_configs(self) -> tuple[ModelConfig, LoadConfig]:
-        vllm = self._worker.vllm_config
-        speculation = vllm.speculative_config
-        return speculation.draft_model_config, speculation.draft_load_config or vllm.load_config
+        return self._loaders[part].checksum()
 
     # ---- adapters
 

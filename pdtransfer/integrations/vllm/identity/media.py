@@ -14,7 +14,8 @@ from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
-from pdtransfer.integrations.vllm.identity.weights import UNREADABLE, locate
+from pdtransfer.engine.identity.digests import UNREADABLE
+from pdtransfer.integrations.vllm.identity.weights import locate
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig

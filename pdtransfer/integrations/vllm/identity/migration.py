@@ -27,12 +27,12 @@ from xxhash import xxh3_128
 
 from pdtransfer.cache.client.index import Hit
 from pdtransfer.cache.format.shards import RAM_ONLY
-from pdtransfer.integrations.vllm.identity.cache_names import LASTING
-from pdtransfer.integrations.vllm.identity.digests import Stamp, tensors_in
+from pdtransfer.engine.identity.digests import UNREADABLE, Stamp, tensors_in
+from pdtransfer.engine.identity.names import LASTING
+from pdtransfer.engine.orders import Greeting, StoredAs
 from pdtransfer.integrations.vllm.identity.facts import draft_of
 from pdtransfer.integrations.vllm.identity.naming import kv_format, source
-from pdtransfer.integrations.vllm.identity.weights import UNREADABLE, adapter_files, locate
-from pdtransfer.integrations.vllm.orders import Greeting, StoredAs
+from pdtransfer.integrations.vllm.identity.weights import adapter_files, locate
 from pdtransfer.model.fingerprint import DRAFT
 from pdtransfer.model.keys import KeyExtras
 
@@ -317,7 +317,8 @@ def _weight_files(path: Path, load_format: str) -> list[Path]:
     if mistral and load_format in ("auto", "mistral"):
         return mistral
     index = path / "model.safetensors.index.json"
-    for pattern in ("*.pt",) if load_format == "pt" else _PATTERNS:
+    patterns = ("*.pt",) if load_format == "pt" else _PATTERNS
+    for pattern in patterns:
         files = [x for x in sorted(path.glob(pattern)) if not x.name.startswith(_TRAINER_FILES)]
         if pattern == "*.safetensors" and index.exists():
             listed = set(json.loads(index.read_bytes())["weight_map"].values())

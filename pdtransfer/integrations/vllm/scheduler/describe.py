@@ -1,14 +1,16 @@
-"""An engine's answer to `pd_describe`. docs/proxy.md has the contract."""
+"""An engine's answer to `pd_describe`."""
 
 from __future__ import annotations
 
 import uuid
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
+from pdtransfer import contract
 from pdtransfer.config import PDConfig
+from pdtransfer.contract import EngineInfo
+from pdtransfer.engine.orders import Greeting
 from pdtransfer.integrations.vllm import compat
-from pdtransfer.integrations.vllm.orders import Greeting
 from pdtransfer.integrations.vllm.settings import is_data_parallel
 from pdtransfer.runtime.network import interfaces
 
@@ -20,34 +22,39 @@ class Describer:
     def __init__(self, vllm: VllmConfig, config: PDConfig, has_state: bool) -> None:
         self._config = config
         self._boot = uuid.uuid4().hex
-        self._connections = 0
-        self._features = ["batch", *["responses_by_rank"] * compat.RESPONSES_BY_RANK]
-        self._features += ["stops_short"] * has_state
+        self._renewals = 0
+        self._features = [contract.HEEDS_BATCH]
+        if compat.RESPONSES_BY_RANK:
+            self._features.append(contract.RESPONSES_BY_RANK)
+        if has_state:
+            self._features.append(contract.STOPS_SHORT)
         has_own_url = vllm.parallel_config.data_parallel_external_lb
         self._shares_url = is_data_parallel(vllm) and not has_own_url
 
     def renew(self) -> None:
         """The engine computes other KV now, so a proxy must try its pairs again."""
-        self._connections += 1
+        self._renewals += 1
 
-    def describe(self, ranks: Sequence[Greeting], params: Mapping[str, Any]) -> dict[str, Any]:
+    def describe(self, ranks: Sequence[Greeting], *, with_links: bool) -> EngineInfo | None:
+        """Return None for an engine that only uses the cache, and so pairs with no other."""
         role = self._config.pd_role
-        if role == "cache":
-            return {}
-        ports = [each.ports for each in ranks]
-        engine: dict[str, Any] = {
-            "role": role,
-            "boot": f"{self._boot}.{self._connections}",
-            "ping_ports": [
-                [x.receiver[0], x.receiver[2]] if x.receiver else x.sender for x in ports
-            ],
-            "features": self._features,
-            "is_data_parallel": self._shares_url,
-            "has_secret": bool(self._config.pd_secret),
-        }
-        if receivers := [x.receiver for x in ports if x.receiver]:
-            names = "receiver_host", "receiver_init_port", "receiver_alloc_port"
-            engine |= dict(zip(names, map(list, zip(*receivers, strict=True)), strict=True))
-        if params.get("pd_links"):
-            engine["link_bytes"] = interfaces.sent_bytes()
-        return {"pd_engine": engine}
+        if role is None or role == "cache":
+            return None
+        engine = EngineInfo(
+            role=role,
+            boot=f"{self._boot}.{self._renewals}",
+            features=self._features,
+            is_data_parallel=self._shares_url,
+            has_secret=bool(self._config.pd_secret),
+            link_bytes=interfaces.sent_bytes() if with_links else None,
+        )
+        for rank in ranks:
+            if rank.ports.receiver:
+                host, init_port, alloc_port = rank.ports.receiver
+                engine.receiver_host.append(host)
+                engine.receiver_init_port.append(init_port)
+                engine.receiver_alloc_port.append(alloc_port)
+                engine.ping_ports.append((host, alloc_port))
+            elif rank.ports.sender:
+                engine.ping_ports.append(rank.ports.sender)
+        return engine

@@ -9,33 +9,22 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from hashlib import sha256
 from time import monotonic, time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pdtransfer.config import PDConfig
+from pdtransfer.contract import AwaitedTransfer, ReplyParams, RequestParams
 from pdtransfer.core.spec import TransferSpec
+from pdtransfer.engine import roles
+from pdtransfer.engine.orders import PEERS, Blocks, Greeting, LoadOrder, Orders
+from pdtransfer.engine.scheduler.identifier import Named
+from pdtransfer.engine.staged_flag import StagedFlag
 from pdtransfer.errors import UsageError
 from pdtransfer.integrations.vllm import compat, support
 from pdtransfer.integrations.vllm.compat import CacheHitSource, must_compute
-from pdtransfer.integrations.vllm.orders import (
-    PEERS,
-    AwaitedTransfer,
-    Blocks,
-    Greeting,
-    LoadOrder,
-    Orders,
-)
+from pdtransfer.integrations.vllm.scheduler.calls import CallPlace
 from pdtransfer.integrations.vllm.scheduler.describe import Describer
-from pdtransfer.integrations.vllm.scheduler.identifier import Named
-from pdtransfer.integrations.vllm.scheduler.params import (
-    CallPlace,
-    params_of,
-    read_awaited,
-    read_target,
-)
 from pdtransfer.integrations.vllm.scheduler.prompts import prompt_of, transferred_tokens
 from pdtransfer.integrations.vllm.scheduler.store import NextSave, Store
-from pdtransfer.integrations.vllm.settings import sides
-from pdtransfer.integrations.vllm.staged_flag import StagedFlag
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -49,22 +38,43 @@ _REMEMBERED_IDS = 1 << 16
 _ANSWER_LASTS_S = 1.0
 
 
-class _Knowledge(Enum):
-    UNKNOWN = auto()  # if any staged transfer has arrived, the workers must be asked which
+class _Load(Enum):
+    """How far a request's load has come."""
+
+    # The request wants none, or its load is over. So it loads only once, and after a failure or a
+    # preemption vLLM computes it.
+    NONE = auto()
+    # If any staged transfer has arrived, the workers must be asked whether it is this request's.
+    UNKNOWN = auto()
     ASKED = auto()
-    KNOWN = auto()  # `end` is on offer
+    # The request's first `end` tokens are on offer.
+    KNOWN = auto()
     LOADING = auto()
 
 
 @dataclass(slots=True)
-class _Wanted:
-    awaited: AwaitedTransfer | None  # with none, it takes what lies in the pool
-    family: str
-    state: _Knowledge
+class _PeerRequest:
+    """What one request has to do with other engines."""
+
+    params: RequestParams
+    place: CallPlace
+
+    # A prefiller sends the KV to the target.
+    target: TransferSpec | None = None
+    # The request waited so long for its first step.
+    queue_s: float | None = None
+    # The prompt has lost its last token, so that its state stands where the decoder begins.
+    is_cut: bool = False
+
+    # A decoder loads the awaited transfer, or with none, what lies in the pool.
+    load: _Load = _Load.NONE
+    awaited: AwaitedTransfer | None = None
     end: int = 0
     answers: list[int] = field(default_factory=list)
     answered_at: float = 0.0
-    is_empty: bool = False  # none of its tokens is transferred, but a prefiller may have said so
+    # None of the request's tokens is transferred, but a prefiller may have said so.
+    is_empty: bool = False
+    loaded_tokens: int = 0
 
     @property
     def may_be_in_pool(self) -> bool:
@@ -72,20 +82,17 @@ class _Wanted:
 
 
 class PeerStore(Store):
-    """A request is forgotten when its load ends or it runs without one. So it loads only once,
-    and after a failure or a preemption vLLM computes it."""
-
     name = PEERS
     hit_source = CacheHitSource.P2P
     saves_each_step_alone = False
 
     def __init__(self, vllm: VllmConfig, config: PDConfig, manager: KVCacheManager) -> None:
-        transfer = vllm.kv_transfer_config
         self._vllm = vllm
         self._has_state = any(map(compat.is_state, manager.kv_cache_config.kv_cache_groups))
         self._hash_block_size = manager.block_pool.hash_block_size
-        self._engine_id = sha256(transfer.engine_id.encode()).hexdigest()[:16]
-        self._sends, self._receives = sides(config)
+        self._engine_id = sha256(vllm.kv_transfer_config.engine_id.encode()).hexdigest()[:16]
+        self._sends = roles.sends(config)
+        self._receives = roles.receives(config)
         self.staged_flag = StagedFlag() if self._receives else None
         self._prefix_caching = vllm.cache_config.enable_prefix_caching
         self._needs_whole_prompts = bool(support.why_no_prefixes(vllm))
@@ -93,13 +100,9 @@ class PeerStore(Store):
         # Another connector, such as NixlConnector, answers do_remote_decode and do_remote_prefill.
         self.cedes_held_flow = False
         self._ranks: Sequence[Greeting] = ()
-        self._targets: dict[str, TransferSpec] = {}
-        self._queue_s: dict[str, float] = {}  # how long each of those waited for its first step
-        self._cut: set[str] = set()  # those of them that have lost their last token
-        self._wanted: dict[str, _Wanted] = {}
-        self._loaded_tokens: dict[str, int] = {}  # It has those of each load that ended well.
-        # Transfer ids, each with the request that took it. A second load would wait in vain.
-        self._taken: OrderedDict[str, str] = OrderedDict()
+        self._requests: dict[str, _PeerRequest] = {}
+        # This has the request that took each transfer id. A second load would wait in vain.
+        self._takers: OrderedDict[str, str] = OrderedDict()
 
     def connect(self, named: Named) -> None:
         self._ranks = named.ranks
@@ -109,212 +112,250 @@ class PeerStore(Store):
             self.staged_flag.stop_sharing()
 
     def add(self, request: Request) -> bool:
+        params = RequestParams.read(request.kv_transfer_params)
+        place = CallPlace.of(request.request_id, is_batch=params.pd_batch)
+        ours = _PeerRequest(params=params, place=place)
+        self._requests[request.request_id] = ours
         try:
-            self._read(request, params_of(request))
+            self._plan(request, ours)
         except ValueError as error:
             log.warning(
                 "request %r is computed here, and nothing is transferred: kv_transfer_params: %s",
-                *(request.request_id, error),
+                request.request_id,
+                error,
             )
-        self._log(request)
+        _log_plan(request, ours)
         return self.is_sent_on(request)
 
-    def reply(self, request: Request) -> dict[str, Any]:
-        """The kv_transfer_params that a request is answered with."""
-        params = params_of(request)
-        spec = self._targets.get(request.request_id)
-        reply = self._describer.describe(self._ranks, params) if params.get("pd_describe") else {}
-        if spec and spec.flow == "held":
-            reply = {
-                "do_remote_prefill": True,
-                "do_remote_decode": False,
-                "pd_req_id": spec.req_id,
-                "pd_sources": [list(x.ports.sender) for x in self._ranks if x.ports.sender],
-            }
-        if params.get("pd_timing") and request.request_id in self._queue_s:
-            reply["pd_queue_ms"] = round(self._queue_s[request.request_id] * 1e3, 1)
-        if params.get("pd_count_loaded"):
-            reply["pd_loaded_tokens"] = self._loaded_tokens.get(request.request_id, 0)
-        is_cut = request.request_id in self._cut
-        if "ret_first_tok" in params and request.num_output_tokens and not is_cut:
-            reply["first_tok"] = request.output_token_ids[0]
+    def reply(self, request: Request) -> ReplyParams:
+        ours = self._requests.get(request.request_id)
+        reply = ReplyParams()
+        if ours is None:
+            return reply
+        params = ours.params
+        if ours.target and ours.target.flow == "held":
+            sources = [rank.ports.sender for rank in self._ranks if rank.ports.sender]
+            reply = ReplyParams.held(ours.target.req_id, sources)
+        if params.pd_describe:
+            reply.pd_engine = self._describer.describe(self._ranks, with_links=params.pd_links)
+        if params.pd_timing and ours.queue_s is not None:
+            reply.pd_queue_ms = round(ours.queue_s * 1e3, 1)
+        if params.pd_count_loaded:
+            reply.pd_loaded_tokens = ours.loaded_tokens
+        if params.ret_first_tok and request.num_output_tokens and not ours.is_cut:
+            reply.first_tok = request.output_token_ids[0]
         return reply
 
     def finished(self, request: Request, orders: Orders) -> None:
         """vLLM keeps the blocks of a load that is under way until the workers report its end."""
-        name = request.request_id
-        self._targets.pop(name, None)
-        self._queue_s.pop(name, None)
-        self._cut.discard(name)
-        self._loaded_tokens.pop(name, None)
-        wanted = self._wanted.pop(name, None)
-        if wanted is None:
+        ours = self._requests.pop(request.request_id, None)
+        if ours is None or ours.load is _Load.NONE:
             return
-        if wanted.awaited is None:
-            if wanted.may_be_in_pool and wanted.state is not _Knowledge.LOADING:
-                orders.declines.append((prompt_of(request, wanted.end), None))
-        elif wanted.state is _Knowledge.LOADING:
-            orders.releases.append(wanted.awaited)
-        elif self._take(name, wanted.awaited):
-            if not wanted.awaited.sources:
+        if ours.awaited is None:
+            if ours.may_be_in_pool and ours.load is not _Load.LOADING:
+                orders.declines.append((prompt_of(request, ours.end), None))
+        elif ours.load is _Load.LOADING:
+            orders.releases.append(ours.awaited)
+        elif self._take(request.request_id, ours.awaited):
+            if not ours.awaited.sources:
                 # Only the release of a waiting load also turns away a sender that comes later.
-                orders.declines.append((prompt_of(request, wanted.end), wanted.awaited))
-            orders.releases.append(wanted.awaited)
+                orders.declines.append((prompt_of(request, ours.end), ours.awaited))
+            orders.releases.append(ours.awaited)
+
+    # ---- a new request
+
+    def _plan(self, request: Request, ours: _PeerRequest) -> None:
+        params = ours.params
+        if params.pd_describe:
+            return
+        if self.cedes_held_flow and not params.names_a_transfer:
+            params = RequestParams()
+        tokens = transferred_tokens(request, self._has_state)
+        may_look = self._prefix_caching or not ours.place.sample
+        if params.asks_for_prefiller:
+            if not self._sends:
+                raise UsageError("they ask for a prefiller, but this engine does not send")
+            self._plan_save(request, ours, tokens)
+        elif params.do_remote_prefill:
+            if not self._receives:
+                raise UsageError("they ask for a decoder, but this engine does not receive")
+            ours.awaited = params.awaited(ours.place.prompt)
+            if ours.awaited:
+                ours.load = _Load.KNOWN
+                ours.end = tokens
+        elif self._receives and may_look and not must_compute(request):
+            ours.load = _Load.UNKNOWN if tokens else _Load.KNOWN
+            ours.is_empty = not tokens
+
+    def _plan_save(self, request: Request, ours: _PeerRequest, tokens: int) -> None:
+        place = ours.place
+        if self._has_state and must_compute(request):
+            tokens = 0  # Its reply needs the whole prompt, and its decoder would load nothing.
+        if ours.params.disagg_spec is not None:
+            target = ours.params.target(
+                total_tokens=tokens, prompt=place.prompt, engine_id=self._engine_id
+            )
+        elif tokens and not place.prompt:
+            target = TransferSpec(
+                place.held_id, flow="held", total_tokens=tokens, engine_id=self._engine_id
+            )
+        else:
+            return  # A reply has room for one prompt's params, so nobody would ask for the others.
+        if self._has_state and tokens and not place.sample:
+            # Each further token changes the state, so the prefill ends where its decoder begins.
+            compat.end_after_prefill(request)
+            if ours.params.ret_first_tok and target.flow == "staged":
+                # LMCache's proxy adds the first token to the decoder's prompt, so it begins there.
+                target = replace(target, total_tokens=request.num_prompt_tokens)
+            else:
+                compat.drop_last_token(request, self._vllm, self._hash_block_size)
+                ours.is_cut = True
+        ours.target = target
 
     # ---- loading
 
     def may_load(self, request: Request) -> bool:
-        wanted = self._wanted.get(request.request_id)
-        flag = self.staged_flag
-        return bool(wanted and (wanted.state is not _Knowledge.UNKNOWN or (flag and flag.is_set)))
+        ours = self._wanting(request.request_id)
+        if ours is None:
+            return False
+        if ours.load is _Load.UNKNOWN:
+            return bool(self.staged_flag and self.staged_flag.is_set)
+        return True
 
     def offer(self, request: Request, computed: int, orders: Orders) -> int | None:
         if not self.may_load(request):
             return 0
-        wanted = self._wanted[request.request_id]
-        if wanted.awaited is None:
-            stale = wanted.end and monotonic() > wanted.answered_at + _ANSWER_LASTS_S
-            if wanted.state is _Knowledge.UNKNOWN or (wanted.state is _Knowledge.KNOWN and stale):
-                wanted.state = _Knowledge.ASKED
-                wanted.answers = []
-                end = transferred_tokens(request, self._has_state)
-                orders.lookups[request.request_id] = prompt_of(request, end)
-            if wanted.state is _Knowledge.ASKED:
+        ours = self._requests[request.request_id]
+        if ours.awaited is None:
+            self._ask_pools(request, ours, orders)
+            if ours.load is _Load.ASKED:
                 return None
-            if self._needs_whole_prompts and wanted.end < request.num_prompt_tokens - 1:
+            if self._needs_whole_prompts and ours.end < request.num_prompt_tokens - 1:
                 return 0
-        elif (taker := self._taken.get(wanted.awaited.req_id)) is not None:
-            # Another sample of this prompt is about to put it into the prefix cache.
-            sibling = self._wanted.get(taker)
-            waits = self._prefix_caching and sibling and sibling.family == wanted.family
-            return None if waits else 0
-        return max(wanted.end - computed, 0)
+        elif ours.awaited.req_id in self._takers:
+            taker = self._wanting(self._takers[ours.awaited.req_id])
+            if self._prefix_caching and taker and taker.place.family == ours.place.family:
+                return None  # Another sample of this prompt is about to put it in the prefix cache.
+            return 0
+        return max(ours.end - computed, 0)
 
     def is_unbeatable(self, request: Request, offered: int | None) -> bool:
         """A transfer brings all of the prompt, whether we await it or another connector does."""
-        wanted = self._wanted.get(request.request_id)
-        if wanted and wanted.awaited:
+        ours = self._wanting(request.request_id)
+        if ours and ours.awaited:
             return offered != 0
-        return self.cedes_held_flow and bool(params_of(request).get("do_remote_prefill"))
+        if self.cedes_held_flow:
+            # The other connector clears this flag once it has loaded, so it is read anew.
+            return RequestParams.read(request.kv_transfer_params).do_remote_prefill
+        return False
 
-    def answered(self, name: str, answers: list[int]) -> None:
-        """Some ranks have said how many tokens lie in their pools."""
-        if wanted := self._wanted.get(name):
-            wanted.answers += answers
-            if len(wanted.answers) == len(self._ranks):
-                wanted.state, wanted.end = _Knowledge.KNOWN, min(wanted.answers)
-                wanted.answered_at = monotonic()
+    def answered(self, request_id: str, answers: list[int]) -> None:
+        """Some ranks have said how many of a request's tokens lie in their pools."""
+        ours = self._wanting(request_id)
+        if ours is None:
+            return
+        ours.answers += answers
+        if len(ours.answers) == len(self._ranks):
+            ours.load = _Load.KNOWN
+            ours.end = min(ours.answers)
+            ours.answered_at = monotonic()
 
     def forget_lookups(self) -> None:
         """The pools are being emptied, so what a lookup found there is gone."""
-        for wanted in self._wanted.values():
-            if wanted.awaited is None and wanted.state is _Knowledge.KNOWN and not wanted.is_empty:
-                wanted.state = _Knowledge.UNKNOWN
-                wanted.end = 0
+        for ours in self._requests.values():
+            if ours.load is _Load.KNOWN and ours.awaited is None and not ours.is_empty:
+                ours.load = _Load.UNKNOWN
+                ours.end = 0
 
     def load(self, request: Request, tokens: int, blocks: Blocks, by_layer: bool) -> LoadOrder:
-        wanted = self._wanted[request.request_id]
-        self._take(request.request_id, wanted.awaited)
-        wanted.state = _Knowledge.LOADING
-        prompt = prompt_of(request, wanted.end)
+        ours = self._requests[request.request_id]
+        self._take(request.request_id, ours.awaited)
+        ours.load = _Load.LOADING
         return LoadOrder(
             store=PEERS,
-            source=wanted.awaited,
-            prompt=prompt,
-            start=wanted.end - tokens,
+            source=ours.awaited,
+            prompt=prompt_of(request, ours.end),
+            start=ours.end - tokens,
             blocks=blocks,
         )
 
     def decline(self, request: Request, orders: Orders) -> None:
-        name = request.request_id
-        wanted = self._wanted.pop(name, None)
-        if wanted and (self._take(name, wanted.awaited) or wanted.may_be_in_pool):
-            orders.declines.append((prompt_of(request, wanted.end), wanted.awaited))
+        ours = self._wanting(request.request_id)
+        if ours is None:
+            return
+        ours.load = _Load.NONE
+        if self._take(request.request_id, ours.awaited) or ours.may_be_in_pool:
+            orders.declines.append((prompt_of(request, ours.end), ours.awaited))
 
-    def load_ended(self, name: str, order: LoadOrder, is_whole: bool) -> None:
-        if self._wanted.pop(name, None) and is_whole:
-            self._loaded_tokens[name] = len(order.prompt.tokens) - order.start
+    def load_ended(self, request_id: str, order: LoadOrder, is_whole: bool) -> None:
+        ours = self._wanting(request_id)
+        if ours is None:
+            return
+        ours.load = _Load.NONE
+        if is_whole:
+            ours.loaded_tokens = len(order.prompt.tokens) - order.start
 
-    def _take(self, name: str, awaited: AwaitedTransfer | None) -> bool:
-        if awaited is None or awaited.req_id in self._taken:
+    def _wanting(self, request_id: str) -> _PeerRequest | None:
+        """Return a request's record, if it has a load to come or under way."""
+        ours = self._requests.get(request_id)
+        return ours if ours and ours.load is not _Load.NONE else None
+
+    def _ask_pools(self, request: Request, ours: _PeerRequest, orders: Orders) -> None:
+        """Order a lookup in the workers' pools, unless one is under way or has just ended."""
+        is_old = ours.end > 0 and monotonic() > ours.answered_at + _ANSWER_LASTS_S
+        if ours.load is _Load.UNKNOWN or (ours.load is _Load.KNOWN and is_old):
+            ours.load = _Load.ASKED
+            ours.answers = []
+            end = transferred_tokens(request, self._has_state)
+            orders.lookups[request.request_id] = prompt_of(request, end)
+
+    def _take(self, request_id: str, awaited: AwaitedTransfer | None) -> bool:
+        """Return whether this request is the first to take the transfer."""
+        if awaited is None or awaited.req_id in self._takers:
             return False
-        self._taken[awaited.req_id] = name
-        if len(self._taken) > _REMEMBERED_IDS:
-            self._taken.popitem(last=False)
+        self._takers[awaited.req_id] = request_id
+        if len(self._takers) > _REMEMBERED_IDS:
+            self._takers.popitem(last=False)
         return True
 
     # ---- saving
 
     def is_sent_on(self, request: Request) -> bool:
-        """Of several samples of one prompt, only the first is."""
-        name = request.request_id
-        return name in self._targets and not CallPlace.of(request).sample
+        """Tell whether a request's KV goes to a decoder. Only a prompt's first sample's does."""
+        ours = self._requests.get(request.request_id)
+        return bool(ours and ours.target and not ours.place.sample)
 
     def next_save(self, request: Request, computed: int) -> NextSave:
-        spec = self._targets[request.request_id]
-        total = spec.total_tokens or 0
-        self._queue_s.setdefault(request.request_id, max(0.0, time() - request.arrival_time))
-        return NextSave(spec, min(computed, total), total)
+        ours = self._requests[request.request_id]
+        assert ours.target is not None
+        if ours.queue_s is None:
+            ours.queue_s = max(0.0, time() - request.arrival_time)
+        total = ours.target.total_tokens or 0
+        return NextSave(target=ours.target, end=min(computed, total), total=total)
 
     def saves_again(self, request: Request) -> bool:
         """A decoder and a proxy hear of the cancel and move on. Nobody has a held id yet."""
-        return self._targets[request.request_id].flow == "held"
+        target = self._requests[request.request_id].target
+        return target is not None and target.flow == "held"
 
-    # ---- kv_transfer_params
 
-    def _read(self, request: Request, params: dict[str, Any]) -> None:
-        name = request.request_id
-        place = CallPlace.of(request)
-        tokens = transferred_tokens(request, self._has_state)
-        may_look = self._prefix_caching or not place.sample
-        if params.get("pd_describe"):
-            return
-        if self.cedes_held_flow and not params.keys() & {"disagg_spec", "pd_req_id"}:
-            params = {}
-        if params.get("do_remote_decode") or params.get("disagg_spec") is not None:
-            if not self._sends:
-                raise UsageError("they ask for a prefiller, but this engine does not send")
-            if self._has_state and must_compute(request):
-                tokens = 0  # its reply needs the whole prompt, and its decoder would load nothing
-            if spec := read_target(params, place, tokens, self._engine_id):
-                stops = self._has_state and tokens and not place.sample
-                self._targets[name] = self._stop_at_state(request, spec) if stops else spec
-        elif params.get("do_remote_prefill"):
-            if not self._receives:
-                raise UsageError("they ask for a decoder, but this engine does not receive")
-            if awaited := read_awaited(params, place):
-                self._wanted[name] = _Wanted(
-                    awaited=awaited, family=place.family, state=_Knowledge.KNOWN, end=tokens
-                )
-        elif self._receives and may_look and not must_compute(request):
-            state = _Knowledge.UNKNOWN if tokens else _Knowledge.KNOWN
-            self._wanted[name] = _Wanted(None, place.family, state, is_empty=not tokens)
+def _log_plan(request: Request, ours: _PeerRequest) -> None:
+    """vLLM's id holds the client's X-Request-Id on most routes, and a transfer's on all.
 
-    def _stop_at_state(self, request: Request, spec: TransferSpec) -> TransferSpec:
-        """End a prefill where its decoder will begin, as each further token changes the state."""
-        compat.end_after_prefill(request)
-        if "ret_first_tok" in params_of(request) and spec.flow == "staged":
-            # LMCache's proxy adds the first token to the decoder's prompt, which begins with that.
-            return replace(spec, total_tokens=request.num_prompt_tokens)
-        compat.drop_last_token(request, self._vllm, self._hash_block_size)
-        self._cut.add(request.request_id)
-        return spec
-
-    def _log(self, request: Request) -> None:
-        """vLLM's id holds the client's X-Request-Id on most routes, and a transfer's on all."""
-        name = request.request_id
-        params = params_of(request)
-        wanted = self._wanted.get(name)
-        tokens = request.num_prompt_tokens
-        if spec := self._targets.get(name):
-            # Whoever knows a held request's id can take its KV.
-            way = "is held for a decoder" if spec.flow == "held" else f"is sent as {spec.req_id!r}"
-        elif wanted and wanted.awaited:
-            is_held = wanted.awaited.sources
-            way = "pulls its KV" if is_held else f"awaits {wanted.awaited.req_id!r}"
-        elif "pd_request_id" in params:
-            way = f"has no transfer, and is known as {params['pd_request_id']!r:.140}"
-        else:
-            way = "has no transfer"
-        level = logging.DEBUG if params.get("pd_describe") else logging.INFO
-        log.log(level, "request %r, of %d tokens, %s", name, tokens, way)
+    A held request's id is left out, since whoever knows it can take its KV.
+    """
+    if ours.target and ours.target.flow == "held":
+        plan = "is held for a decoder"
+    elif ours.target:
+        plan = f"is sent as {ours.target.req_id!r}"
+    elif ours.awaited and ours.awaited.sources:
+        plan = "pulls its KV"
+    elif ours.awaited:
+        plan = f"awaits {ours.awaited.req_id!r}"
+    elif ours.params.pd_request_id is not None:
+        plan = f"has no transfer, and is known as {ours.params.pd_request_id!r:.140}"
+    else:
+        plan = "has no transfer"
+    level = logging.DEBUG if ours.params.pd_describe else logging.INFO
+    tokens = request.num_prompt_tokens
+    log.log(level, "request %r, of %d tokens, %s", request.request_id, tokens, plan)

@@ -55,12 +55,12 @@ class Pins:
             self._pool.free_blocks([self._pool.blocks[block] for block in reversed(pin.block_ids)])
 
     def cancelled(self, save: Hashable) -> None:
-        """Its blocks come back as soon as the workers have heard of that."""
+        """A cancelled save's blocks come back as soon as the workers have heard of that."""
         if pin := self._pins.get(save):
             pin.is_cancelled = True
 
     def release_preempted(self) -> None:
-        """For a reset, which needs all blocks free. The next step must then allocate none."""
+        """Free blocks for a reset, which needs them all. The next step must then allocate none."""
         for save, pin in list(self._pins.items()):
             if pin.request.status == RequestStatus.PREEMPTED or pin.is_cancelled:
                 self.release(save)

@@ -6,18 +6,18 @@ import logging
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pdtransfer.config import PDConfig
+from pdtransfer.engine.orders import Blocks, Greeting, LoadOrder, Orders, WorkerReport
+from pdtransfer.engine.roles import uses_cache
+from pdtransfer.engine.scheduler.identifier import Identifier, Named
 from pdtransfer.integrations.vllm import compat, hooks
 from pdtransfer.integrations.vllm.compat import CacheHitSource, RequestStatus
 from pdtransfer.integrations.vllm.groups import for_workers, groups_of
-from pdtransfer.integrations.vllm.orders import Blocks, Greeting, LoadOrder, Orders, WorkerReport
 from pdtransfer.integrations.vllm.scheduler.cache_store import CacheStore
-from pdtransfer.integrations.vllm.scheduler.identifier import Identifier, Named
 from pdtransfer.integrations.vllm.scheduler.peer_store import PeerStore
 from pdtransfer.integrations.vllm.scheduler.pins import Pins
 from pdtransfer.integrations.vllm.scheduler.prompts import extras_of, identify
 from pdtransfer.integrations.vllm.scheduler.saves import Saves
 from pdtransfer.integrations.vllm.scheduler.store import Store
-from pdtransfer.integrations.vllm.settings import uses_cache
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -37,12 +37,6 @@ class _Offer(NamedTuple):
     by_layer: bool
 
 
-class _Loading(NamedTuple):
-    store: Store
-    request: Request
-    order: LoadOrder
-
-
 class Planner:
     def __init__(
         self, vllm: VllmConfig, kv: KVCacheConfig, config: PDConfig, manager: KVCacheManager
@@ -54,19 +48,26 @@ class Planner:
         self.peers = PeerStore(vllm, config, manager)
         self.cache = CacheStore(vllm, kv, config, self._has_one) if uses_cache(config) else None
         # Of two equal offers the first is taken.
-        self._stores: list[Store] = [self.peers, self.cache] if self.cache else [self.peers]
-        self._orders = Orders(cache_address=self.cache.address if self.cache else None)
+        self._stores: dict[str, Store] = {self.peers.name: self.peers}
+        self._orders = Orders()
+        if self.cache:
+            self._stores[self.cache.name] = self.cache
+            self._orders.cache_address = self.cache.link.address
         if self.peers.staged_flag:
             self._orders.staged_flag = self.peers.staged_flag.name
-        self._offer: _Offer | None = None  # the latest, which vLLM takes or leaves at once
-        self._loading: dict[str, _Loading] = {}
-        self._failed: set[str] = set()  # on one rank, while others may still be loading
-        self._unverified: dict[str, int] = {}  # this step's loads by layer, with their first token
+        # vLLM takes or leaves the latest offer at once.
+        self._offer: _Offer | None = None
+        self._loading: dict[str, LoadOrder] = {}
+        # These loads have failed on one rank, while others may still be loading.
+        self._failed: set[str] = set()
+        # This has the first token of each of this step's loads by layer.
+        self._unverified: dict[str, int] = {}
         self._identifier = Identifier()
         self._named: Named | None = None
         self._is_awaited = False  # A request waits for the ranks to be identified.
-        self._adapters: dict[tuple[str, str], str | None] = {}  # digests, by name and path
-        self._admits_none = False  # in the next step
+        # This has each adapter's digest, by its name and path.
+        self._adapters: dict[tuple[str, str], str | None] = {}
+        self._admits_none = False  # The next step must allocate no blocks.
         self._busy_ranks = 0
         self._unfinished: dict[str, Request] = {}
         self.is_pausing = False
@@ -74,10 +75,11 @@ class Planner:
 
     @property
     def is_busy(self) -> bool:
-        """Whether an engine that has no requests must still take steps."""
+        """Tell whether an engine that has no requests must still take steps."""
         has_orders = self._orders.reset or self._orders.naming is not None
-        waits = self._busy_ranks > 0 or not self._identifier.is_sure or has_orders
-        return waits or self._saves.is_busy() or bool(self.cache and self.cache.is_busy)
+        if has_orders or self._busy_ranks > 0 or not self._identifier.is_sure:
+            return True
+        return self._saves.is_busy() or bool(self.cache and self.cache.link.is_busy)
 
     def add(self, request: Request) -> None:
         self._unfinished[request.request_id] = request
@@ -85,15 +87,16 @@ class Planner:
             log.info("request %r shares no KV, since %s", request.request_id, unknown)
         if request.lora_request:
             self._note_adapter(request)
-        for store in self._stores:
+        for store in self._stores.values():
             if store.add(request):
                 self._saves.add(request, store)
 
     def may_load(self, request: Request) -> bool:
-        return any(store.may_load(request) for store in self._stores)
+        return any(store.may_load(request) for store in self._stores.values())
 
     def offer(self, request: Request, computed: int) -> tuple[int | None, bool]:
-        """How many tokens can be loaded, or None for "ask again"; and whether asynchronously."""
+        """Return how many tokens can be loaded, or None for "ask again", and whether vLLM must
+        wait for them before it runs the request."""
         self._offer = None
         # vLLM's prefix cache offers blocks as soon as their load by layer is scheduled.
         is_unverified = any(computed > start for start in self._unverified.values())
@@ -102,38 +105,43 @@ class Planner:
             return None, False
         offers: dict[Store, int] = {}
         is_known = True
-        for store in self._stores:
+        for store in self._stores.values():
             offered = store.offer(request, computed, self._orders)
             offers[store] = offered or 0
             is_known = is_known and offered is not None
             if store.is_unbeatable(request, offered):
                 break
+        if not is_known:
+            return None, False
         store, tokens = max(offers.items(), key=lambda item: item[1])
-        if not (is_known and tokens):
-            return 0 if is_known else None, False
-        # Not by layer for a prefill that is sent on: what has left cannot be taken back.
+        if not tokens:
+            return 0, False
         by_layer = store.loads_by_layer(request.num_tokens - computed - tokens)
-        self._offer = _Offer(store, by_layer and not self.peers.is_sent_on(request))
-        return tokens, not self._offer.by_layer
+        if by_layer and self.peers.is_sent_on(request):
+            by_layer = False  # KV that has left for a decoder cannot be taken back.
+        self._offer = _Offer(store=store, by_layer=by_layer)
+        return tokens, not by_layer
 
     def allocated(self, request: Request, blocks: KVCacheBlocks, tokens: int) -> None:
-        """If there are `tokens`, they are those of the last offer."""
+        """vLLM has allocated a request's blocks. Any `tokens` are those of the last offer."""
         name = request.request_id
         offer = self._offer if tokens else None
-        for store in self._stores:
+        for store in self._stores.values():
             if offer is None or store is not offer.store:
                 store.decline(request, self._orders)
                 continue
             order = store.load(request, tokens, blocks.get_block_ids(), offer.by_layer)
             tables = for_workers(self._groups, order.blocks, len(order.prompt.tokens))
             order = order._replace(blocks=tables)
-            self._orders.loads[name], self._loading[name] = order, _Loading(store, request, order)
+            self._orders.loads[name] = order
+            self._loading[name] = order
             if offer.by_layer:
                 self._unverified[name] = order.start
 
     def hit_source(self, request: Request) -> CacheHitSource:
-        loading = self._loading.get(request.request_id)
-        return (loading.store if loading else self.peers).hit_source
+        order = self._loading.get(request.request_id)
+        store = self._stores[order.store] if order else self.peers
+        return store.hit_source
 
     def step(self, output: SchedulerOutput) -> Orders:
         orders = self._orders
@@ -145,7 +153,7 @@ class Planner:
             self.cache.may_save = self._identifier.is_sure
         self._saves.step(output, self._unverified, orders)
         if self.cache:
-            self.cache.step(self._saves.is_busy(self.cache))
+            self.cache.link.step(self._saves.is_busy(self.cache))
         self.pins.step(output)
         self._admits_none = False
         self._is_awaited = False
@@ -160,17 +168,18 @@ class Planner:
         for name, answers in report.found.items():
             self.peers.answered(name, answers)
         self._failed |= report.failed_loads
-        for name in self._loading.keys() & {*(output.finished_recving or ()), *self._unverified}:
+        ended = {*(output.finished_recving or ()), *self._unverified}
+        for name in ended & self._loading.keys():
             self._load_ended(name)
         self._unverified.clear()
         self._saves.answered(report.saved)
 
     def finished(self, request: Request, blocks: Blocks) -> dict[str, Any] | None:
-        """Returns the kv_transfer_params of its reply. Its saves keep their blocks by pins."""
+        """Return the kv_transfer_params of a request's reply. Its saves' pins keep its blocks."""
         self._unfinished.pop(request.request_id, None)
         served = request.status not in _UNSERVED
-        reply = self.peers.reply(request) if served else None
-        for store in self._stores:
+        reply = self.peers.reply(request).to_dict() if served else None
+        for store in self._stores.values():
             store.finished(request, self._orders)
         self._saves.finished(request.request_id, served, blocks, self._orders)
         return reply or None
@@ -222,17 +231,19 @@ class Planner:
             self._evict_prefix_cache()
 
     def _load_ended(self, name: str) -> None:
-        store, request, order = self._loading.pop(name)
-        store.load_ended(name, order, name not in self._failed)
-        if name not in self._failed:
+        order = self._loading.pop(name)
+        is_whole = name not in self._failed
+        self._stores[order.store].load_ended(name, order, is_whole)
+        if is_whole:
             return
+        request = self._unfinished.get(name)
         self._failed.remove(name)
         self._saves.load_failed(name, self._orders)
         if order.by_layer_blocks:
             # vLLM leaves them in its prefix cache, and counts on this request to mend them.
             self._manager.evict_blocks(set(order.by_layer_blocks))
-        elif request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
-            # What vLLM would do under the recompute policy. It has no hook to do so for one load.
+        elif request and request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+            # vLLM would do this under the recompute policy, but has no hook to do so for one load.
             request.num_computed_tokens = 0
             self._manager.free(request)
 
@@ -249,7 +260,7 @@ class Planner:
         self._named = named
         self._orders.naming = named.naming
         self._saves.ranks = len(named.ranks)
-        for store in self._stores:
+        for store in self._stores.values():
             store.connect(named)
             self._saves.stop_begun(store)
 

@@ -8,11 +8,11 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from pdtransfer.engine.orders import RequestPrompt
 from pdtransfer.errors import UsageError
 from pdtransfer.integrations.vllm.compat import token_ids
 from pdtransfer.integrations.vllm.identity.media import take_media
 from pdtransfer.integrations.vllm.identity.weights import adapter_digest
-from pdtransfer.integrations.vllm.orders import RequestPrompt
 from pdtransfer.model.keys import KeyExtras
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def identify(request: Request) -> str | None:
 
 
 def is_identified(request: Request) -> bool:
-    """A request that is not is computed, and nothing of it is sent or stored."""
+    """A request that is not identified is computed, and nothing of it is sent or stored."""
     return request in _EXTRAS
 
 
@@ -53,7 +53,7 @@ def extras_of(request: Request) -> KeyExtras | None:
 
 
 def transferred_tokens(request: Request, has_state: bool) -> int:
-    """All but the last, which the decoder must compute to get its logits.
+    """Count all tokens but the last, which the decoder must compute to get its logits.
 
     Were the last one claimed too, vLLM would place a sliding window one token late, and now and
     then leave out a block that this very token attends to.

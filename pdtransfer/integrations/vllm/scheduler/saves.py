@@ -7,8 +7,8 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from pdtransfer.engine.orders import Blocks, Orders, RequestPrompt, SaveOrder
 from pdtransfer.integrations.vllm.groups import NULL_BLOCK, Group, for_workers
-from pdtransfer.integrations.vllm.orders import Blocks, Orders, RequestPrompt, SaveOrder
 from pdtransfer.integrations.vllm.scheduler.pins import Pins
 from pdtransfer.integrations.vllm.scheduler.prompts import prompt_of
 from pdtransfer.integrations.vllm.scheduler.store import NextSave, Store
@@ -25,11 +25,16 @@ class _Save:
     number: int
     request: Request
     store: Store
-    is_stopped: bool = False  # its KV is from before a reset
-    tokens: int = -1  # ordered so far, or -1 before its first step
-    is_whole: bool = False  # its last step is ordered, or it is cancelled
-    answers_due: int = 0  # one for each step and rank
-    began_at: int = -1  # the tokens that it had from a hit or a load, before its first step
+    # A stopped save's KV is from before a reset.
+    is_stopped: bool = False
+    # So many tokens have been ordered. Before the first step this is -1.
+    tokens: int = -1
+    # The save's last step has been ordered, or it has been cancelled.
+    is_whole: bool = False
+    # Each rank owes one answer for each step.
+    answers_due: int = 0
+    # The request had so many tokens from a hit or a load, before its first step.
+    began_at: int = -1
 
 
 class Saves:
@@ -58,14 +63,19 @@ class Saves:
             self._start_again(name, orders, stays_stopped=False)
         orders.saves += self._postponed
         self._postponed = []
-        for name, scheduled in output.num_scheduled_tokens.items() if self._by_name else ():
+        if not self._by_name:
+            return
+        for name, scheduled in output.num_scheduled_tokens.items():
             for save in self._by_name.get(name, ()):
                 if self._states and save.is_whole and save.tokens and save.answers_due:
-                    self._cancel(save, orders)  # this step would change the state under its pack
+                    self._cancel(save, orders)  # This step would change the state under its pack.
                 for order in self._next_orders(save, scheduled, output, name in unverified):
-                    # If one rank's load fails, every rank computes from its bytes. So a step
-                    # that runs while it loads is saved only once all ranks have verified theirs.
-                    (self._postponed if order.is_computed else orders.saves).append(order)
+                    if order.is_computed:
+                        # If one rank's load fails, every rank computes from its bytes. So a step
+                        # that runs while it loads is saved once all ranks have verified theirs.
+                        self._postponed.append(order)
+                    else:
+                        orders.saves.append(order)
 
     def answered(self, numbers: Iterable[int]) -> None:
         for number in numbers:
@@ -119,14 +129,20 @@ class Saves:
         if step.end <= save.tokens and not states:
             return
         blocks = for_workers(self._groups, tables.get_block_ids(name), step.end)
-        for state_at, state in states.items() or [(0, {})]:
-            ids = tuple([state[x]] if x in state else ids for x, ids in enumerate(blocks))
-            yield self._order(save, step, ids, is_unverified, state_at)
+        if not states:
+            yield self._order(save, step, blocks, is_computed=is_unverified, state_at=0)
+        for state_at, state in states.items():
+            with_state = list(blocks)
+            for group, block in state.items():
+                with_state[group] = [block]
+            yield self._order(
+                save, step, tuple(with_state), is_computed=is_unverified, state_at=state_at
+            )
 
     def _offered_states(
         self, offers: Iterable[tuple[int, int, int]], end: int
     ) -> dict[int, dict[int, int]]:
-        """By its tokens, each state that vLLM keeps at a block's end: its block in each group."""
+        """Return the states that vLLM keeps at blocks' ends: by tokens, each group's block."""
         states: dict[int, dict[int, int]] = {}
         for group, block, tokens in offers:
             if tokens <= end and not tokens % self._groups[group].block_tokens:
@@ -134,8 +150,8 @@ class Saves:
         return {at: x for at, x in sorted(states.items()) if len(x) == len(self._states)}
 
     def _last_state(self, save: _Save, blocks: Blocks) -> list[SaveOrder]:
-        """The state at the last block's end in an answer, for the conversation's next turn. vLLM
-        offers none of it, but may still hold it. Only plain decoding is sure to stop there."""
+        """Save the state at an answer's last block's end, for the conversation's next turn. vLLM
+        does not offer it, but may still hold it. Only plain decoding is sure to stop there."""
         request = save.request
         if save.is_stopped or self._speculates or request.num_preemptions:
             return []
@@ -148,26 +164,29 @@ class Saves:
         blocks = for_workers(self._groups, blocks, step.end)
         if any(blocks[group] == [NULL_BLOCK] for group in self._states):
             return []
-        return [self._order(save, step, blocks, True, step.end)]
+        return [self._order(save, step, blocks, is_computed=True, state_at=step.end)]
 
     def _order(
-        self, save: _Save, step: NextSave, blocks: Blocks, is_computed: bool, state_at: int
+        self, save: _Save, step: NextSave, blocks: Blocks, *, is_computed: bool, state_at: int
     ) -> SaveOrder:
-        """Pins the blocks that it will read."""
+        """Make a step's order, and pin the blocks that it will read."""
         request = save.request
         store = save.store
-        target, end, total, _ = step
+        end = step.end
+        total = step.total
         if save.tokens < 0:
             fresh = prompt_of(request, end)
         else:
-            fresh = RequestPrompt(request.all_token_ids[save.tokens : end], None)
+            fresh = RequestPrompt(tokens=request.all_token_ids[save.tokens : end], extras=None)
         firsts = []
         read = []
         for group, ids in zip(self._groups, blocks, strict=True):
             if total is None:
                 first = _first_kept(group, ids, save.began_at)
-            else:  # of a sliding window only the last place counts
-                first = max(save.tokens, total - group.window if group.window else 0, 0)
+            elif group.window:  # Only a sliding window's last place is sent.
+                first = max(save.tokens, total - group.window, 0)
+            else:
+                first = max(save.tokens, 0)
             firsts.append(first)
             if not group.is_state:
                 read += group.blocks_of(ids, first, end)
@@ -178,16 +197,25 @@ class Saves:
         save.is_whole = end == total
         save.answers_due += self.ranks
         self._unanswered[save.number] = save
-        names = save.number, store.name, target, request.request_id
-        return SaveOrder(*names, fresh, blocks, is_computed, firsts, state_at)
+        return SaveOrder(
+            number=save.number,
+            store=store.name,
+            target=step.target,
+            request_id=request.request_id,
+            fresh=fresh,
+            blocks=blocks,
+            is_computed=is_computed,
+            kept_from=firsts,
+            state_at=state_at,
+        )
 
     def _start_again(self, name: str, orders: Orders, *, stays_stopped: bool) -> None:
         """A request's KV is gone or wrong, and vLLM will compute it again."""
-        for order in [each for each in self._postponed if each.name == name]:
+        for order in [each for each in self._postponed if each.request_id == name]:
             self._postponed.remove(order)
             self.answered([order.number] * self.ranks)
         for save in self._by_name.pop(name, ()):
-            if save.is_whole and not save.answers_due:  # it has left the blocks already
+            if save.is_whole and not save.answers_due:  # Its KV has left the blocks already.
                 self._by_name.setdefault(name, []).append(save)
                 continue
             self._cancel(save, orders)
@@ -205,8 +233,8 @@ class Saves:
 
 
 def _first_kept(group: Group, ids: list[int], began_at: int) -> int:
-    """The first token from which a group's blocks hold KV. A load brings only the blocks of
-    one window."""
+    """Return the first token from which a group's blocks hold KV. A load brings only the blocks
+    of one window."""
     if not group.window:
         return 0
     freed = next((at + 1 for at in reversed(range(len(ids))) if ids[at] == NULL_BLOCK), 0)

@@ -6,37 +6,41 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, NamedTuple
 
 from pdtransfer.core.spec import TransferSpec
+from pdtransfer.engine.orders import Blocks, LoadOrder, Orders
+from pdtransfer.engine.scheduler.identifier import Named
 from pdtransfer.integrations.vllm.compat import CacheHitSource
-from pdtransfer.integrations.vllm.orders import Blocks, LoadOrder, Orders
-from pdtransfer.integrations.vllm.scheduler.identifier import Named
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
 
 
 class NextSave(NamedTuple):
+    """How far a save should come in this step, in tokens."""
+
     target: TransferSpec | str
-    end: int  # in tokens
-    total: int | None  # at which the save will end, if it is not for every step
-    loaded_state_at: int = 0  # The request has loaded a state there, which is to be saved too.
+    end: int
+    # The save ends at this many tokens. With None it goes on for as long as the request runs.
+    total: int | None
+    # The request has loaded a state after this many tokens, which is to be saved too.
+    loaded_state_at: int = 0
 
 
 class Store(ABC):
-    """Its other half, in each worker, is an `Access` with the same name."""
+    """A store's other half, in each worker, is an `Access` under the same name."""
 
     name: str
-    hit_source: CacheHitSource  # for vLLM's metrics
+    hit_source: CacheHitSource  # vLLM's metrics count the store's hits under this source.
     # If so, a step's blocks are unpinned as soon as they are read, as for the cache. If not, all
     # are kept until the last step is read, since a decoder may ask for any of them late.
     saves_each_step_alone: bool
 
     @abstractmethod
     def connect(self, named: Named) -> None:
-        """At the start, and whenever the weights have changed."""
+        """Take the engine's names, at the start and whenever the weights have changed."""
 
     @abstractmethod
     def add(self, request: Request) -> bool:
-        """Take note of a new request. Returns whether it is to be saved here."""
+        """Take note of a new request. Return whether it is to be saved here."""
 
     @abstractmethod
     def finished(self, request: Request, orders: Orders) -> None: ...
@@ -48,33 +52,33 @@ class Store(ABC):
 
     @abstractmethod
     def offer(self, request: Request, computed: int, orders: Orders) -> int | None:
-        """How many tokens after `computed` can be loaded. None is "ask again"."""
+        """Return how many tokens after `computed` can be loaded, or None for "ask again"."""
 
     def is_unbeatable(self, request: Request, offered: int | None) -> bool:
-        """Whether the stores after this one need not be asked."""
+        """Tell whether the stores after this one need not be asked."""
         return False
 
     def loads_by_layer(self, tokens_left: int) -> bool:
-        """Whether a hit that leaves so many tokens to compute can run while it is loading."""
+        """Tell whether a hit that leaves so many tokens to compute can run while it is loading."""
         return False
 
     @abstractmethod
     def load(self, request: Request, tokens: int, blocks: Blocks, by_layer: bool) -> LoadOrder:
-        """Its last offer was taken, for so many tokens."""
+        """Order the load of so many tokens, since vLLM has taken the store's last offer."""
 
     @abstractmethod
     def decline(self, request: Request, orders: Orders) -> None:
         """The request runs without what this store has."""
 
     @abstractmethod
-    def load_ended(self, name: str, order: LoadOrder, is_whole: bool) -> None: ...
+    def load_ended(self, request_id: str, order: LoadOrder, is_whole: bool) -> None: ...
 
     # ---- saving
 
     @abstractmethod
     def next_save(self, request: Request, computed: int) -> NextSave | None:
-        """What to save of a request that will have KV for so many tokens after this step."""
+        """Say what to save of a request that will have KV for so many tokens after this step."""
 
     @abstractmethod
     def saves_again(self, request: Request) -> bool:
-        """Whether a save that was called off starts again when its request is recomputed."""
+        """Tell whether a cancelled save starts again when its request is recomputed."""

@@ -24,14 +24,14 @@ _RUNS = 192
 
 class Piece(NamedTuple):
     name: str
-    tensor: torch.Tensor  # [block, head, row, dim]
+    tensor: torch.Tensor  # Its axes are block, head, row and dim.
     total_heads: int
 
 
 class _Projection(NamedTuple):
     name: str
-    heads: int  # on this rank
-    width: int  # in channels, of one head
+    heads: int  # This rank has so many.
+    width: int  # One head has so many channels.
     total_heads: int
 
 
@@ -73,20 +73,20 @@ def _known_pieces(layer: Any, states: list[torch.Tensor], tp_size: int) -> list[
         # The layer's own n_groups counts the copies that ranks get of a single group.
         _, heads, head_size, state_size = ssm.shape
         groups = layer.norm.n_groups
-        shared = max(groups // tp_size, 1), state_size, groups
+        own_groups = max(groups // tp_size, 1)
         projections = [
-            _Projection(name="x", heads=heads, width=head_size, total_heads=heads * tp_size)
+            _Projection(name="x", heads=heads, width=head_size, total_heads=heads * tp_size),
+            _Projection(name="B", heads=own_groups, width=state_size, total_heads=groups),
+            _Projection(name="C", heads=own_groups, width=state_size, total_heads=groups),
         ]
-        projections += [_Projection(name, *shared) for name in "BC"]
-    elif "GatedDeltaNetAttention" in classes and axes == [2, 3]:  # KDA too
+    elif "GatedDeltaNetAttention" in classes and axes == [2, 3]:  # KDA is one too.
         _, heads, value_size, key_size = ssm.shape
         key_heads = (channels - heads * value_size) // (2 * key_size)
+        total_keys = key_heads * tp_size
         projections = [
-            _Projection(name=x, heads=key_heads, width=key_size, total_heads=key_heads * tp_size)
-            for x in "qk"
-        ]
-        projections += [
-            _Projection(name="v", heads=heads, width=value_size, total_heads=heads * tp_size)
+            _Projection(name="q", heads=key_heads, width=key_size, total_heads=total_keys),
+            _Projection(name="k", heads=key_heads, width=key_size, total_heads=total_keys),
+            _Projection(name="v", heads=heads, width=value_size, total_heads=heads * tp_size),
         ]
     elif ("ShortConv" in classes and axes == [2]) or ("MambaMixer" in classes and axes == [2, 2]):
         runs = gcd(channels * tp_size, _RUNS)
@@ -103,7 +103,9 @@ def _known_pieces(layer: Any, states: list[torch.Tensor], tp_size: int) -> list[
     if sum(x.heads * x.width for x in projections) != channels:
         return None
     pieces = list(_conv_pieces(conv[:, : _inputs_kept(layer)], projections))
-    return pieces + [Piece("ssm", ssm, ssm.shape[1] * tp_size)] * (len(states) - 1)
+    if len(states) == 2:
+        pieces.append(Piece(name="ssm", tensor=ssm, total_heads=ssm.shape[1] * tp_size))
+    return pieces
 
 
 def _conv_pieces(conv: torch.Tensor, projections: list[_Projection]) -> Iterator[Piece]:
@@ -114,6 +116,6 @@ def _conv_pieces(conv: torch.Tensor, projections: list[_Projection]) -> Iterator
 
 
 def _inputs_kept(layer: Any) -> int | None:
-    """One less than its kernel's width. Speculation adds rows, which a prefill leaves unused."""
+    """Return one less than the kernel's width. Speculation adds rows, which no prefill uses."""
     widths = (getattr(layer, name, None) for name in ("conv_kernel_size", "conv_size", "L_cache"))
     return next((width - 1 for width in widths if width), None)

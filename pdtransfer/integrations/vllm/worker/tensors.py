@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from pdtransfer.core.actions import Tables
+from pdtransfer.engine.orders import Blocks
 from pdtransfer.errors import ConfigError
 from pdtransfer.integrations.vllm import compat
 from pdtransfer.integrations.vllm.compat import KVQuantMode
 from pdtransfer.integrations.vllm.groups import NULL_BLOCK, groups_of
 from pdtransfer.integrations.vllm.identity.naming import model_name
-from pdtransfer.integrations.vllm.orders import Blocks
 from pdtransfer.integrations.vllm.worker.layers import number_layers
 from pdtransfer.integrations.vllm.worker.states import Piece, pieces_of
 from pdtransfer.memory.paged import PagedKV, PagedState
@@ -31,15 +31,16 @@ _PLAIN_MODES = (KVQuantMode.NONE, KVQuantMode.FP8_PER_TENSOR)
 class _Kind(NamedTuple):
     """Attention layers that agree in all of this make one PagedKV."""
 
-    group: int  # vLLM's, whose block table they use
-    split: int  # the tensor's blocks in one of the scheduler's
+    group: int  # The layers use the block table of this group of vLLM's.
+    split: int  # One of the scheduler's blocks is so many of the tensor's.
     shape: tuple[int, ...]
     dtype: torch.dtype
     total_heads: int
     window: int | None
     tokens_per_entry: int
     opaque: bool
-    is_indexer: bool  # its scales lie at the end of a block, so only a full block is as it seems
+    # An indexer's scales lie at the end of a block, so only a full block is as it seems.
+    is_indexer: bool
 
 
 class KVTensors:
@@ -71,7 +72,7 @@ class KVTensors:
         marked = compat.marked_draft_layers(built)
         self._layers = layers = number_layers(names, model_layers, bool(draft), marked, states)
         in_order = sorted(layers, key=layers.__getitem__)
-        # Those with attention, which alone call the connector's hooks.
+        # Only the layers with attention call the connector's hooks.
         self.layer_names = [name for name in in_order if name not in states]
         self.target_layers = sum(layers[x].number < model_layers for x in self.layer_names)
         simple = not draft and all(layer.number < model_layers for layer in layers.values())
@@ -81,17 +82,17 @@ class KVTensors:
         for name in self.layer_names:
             self._kinds.setdefault(self._kind_of(name), []).append(name)
         self._states = self._states_of([name for name in in_order if name in states])
-        self.traits = self._traits()  # for the fingerprint
+        self.traits = self._traits()  # These count in the fingerprint.
         self.model = model_name(vllm, self.traits["page order"])
         self.groups = self._paged(whole_blocks=False)
 
     @property
     def cached_groups(self) -> list[PagedKV]:
-        """`groups` for the cache, which moves only full blocks."""
+        """Return `groups` for the cache, which moves only full blocks."""
         return self._paged(whole_blocks=True)
 
     def chunk_size(self, wanted: int) -> int:
-        """The next one up that holds whole blocks, of those that move whole. It is the same on
+        """Round up to whole blocks, where blocks move whole. The result is the same on
         every pipeline stage, whether or not that has attention layers."""
         blocks = [kv.block_size * kv.tokens_per_entry for kv in self.groups if kv.opaque]
         if not self._plain_pages and any(group.is_state for group in self._groups):
@@ -114,14 +115,14 @@ class KVTensors:
         return [*tables, *([blocks[group][0] for group in groups] for _, groups in self._states)]
 
     def no_tables(self, tokens: int) -> Tables:
-        """For a load that writes nothing."""
+        """Return the tables for a load that writes nothing."""
         return [
             np.full(1 if kv.state else -(-tokens // kv.block_size), NULL_BLOCK, np.int32)
             for kv in self.groups
         ]
 
     def for_each_kind(self, by_group: Sequence[int]) -> list[int]:
-        """What is given for each of vLLM's groups, for each of ours that has attention."""
+        """Turn a value for each of vLLM's groups into one for each of ours that has attention."""
         return [by_group[kind.group] for kind in self._kinds]
 
     def _paged(self, whole_blocks: bool) -> list[PagedKV]:
@@ -155,7 +156,8 @@ class KVTensors:
         heads = tensor.shape[1]
         tp_size = self.ranks.tp_size
         if group.context_ranks > 1:
-            total_heads = heads * tp_size  # ranks that have the same head have other tokens of it
+            # Ranks that have the same head have other tokens of it.
+            total_heads = heads * tp_size
             interleave = self._vllm.parallel_config.cp_kv_cache_interleave_size
             if tensor.shape[2] * spec.tokens_per_state % interleave:
                 raise ConfigError(
@@ -179,7 +181,7 @@ class KVTensors:
         )
 
     def _states_of(self, names: list[str]) -> list[tuple[PagedState, list[int]]]:
-        """Each with vLLM's group for each of its layers. It spans those, to make few launches."""
+        """Return each state, with vLLM's group for each layer. It spans those, for few launches."""
         alike: dict[object, dict[str, Piece]] = {}
         for name in names:
             page = self._built[name], self._spec(name), self._tensors[name]
@@ -211,12 +213,12 @@ class KVTensors:
         for kind, names in self._kinds.items():
             for name in names:
                 if kind.shape[1] != self._spec(name).num_kv_heads:
-                    order.add(f"tp={self.ranks.tp_size}")  # K and V lie along the head axis
+                    order.add(f"tp={self.ranks.tp_size}")  # K and V lie along the head axis.
                     # Values and scales then fill a page in the order of memory, not of its axes.
                     _, head_stride, token_stride, _ = self._tensors[name].stride()
                     packed_orders.add("by head" if head_stride > token_stride else "by token")
                 if isa := getattr(self._built[name], "isa", None):
-                    order.add(f"isa={isa}")  # each of the CPU's kernels orders a page its own way
+                    order.add(f"isa={isa}")  # Each of the CPU's kernels has an order of its own.
                 backend = getattr(self._built[name], "attn_backend", None)
                 if kind.opaque and backend and not self._layers[name].is_draft:
                     backends.add(backend.get_name())

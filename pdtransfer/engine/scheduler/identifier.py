@@ -4,29 +4,28 @@ Whenever the weights may have changed, it asks the ranks again, and nothing is s
 answered. Weights are known by the first of these that they have:
 
 1. their origin: a checkpoint's digest, pd_model_id, or "dummy";
-2. the weight_version that vLLM was given for them, which serves pairing but not the cache;
+2. the version that the engine was given for them, which serves pairing but not the cache;
 3. the ranks' checksums, which are equal only between engines that are split alike.
 """
 
 from __future__ import annotations
 
-import logging
 import uuid
 from hashlib import sha256
 from time import monotonic
 from typing import NamedTuple
 
-from pdtransfer.integrations.vllm.identity.cache_names import cache_name
-from pdtransfer.integrations.vllm.identity.facts import shown
-from pdtransfer.integrations.vllm.orders import DUMMY, TARGET, Greeting, Naming, Weights
-
-log = logging.getLogger("pdtransfer.vllm")
+from pdtransfer.engine.identity.names import cache_name, shown
+from pdtransfer.engine.identity.records import DUMMY, TARGET, Naming, Weights
+from pdtransfer.engine.orders import Greeting
 
 # An idle engine lets calls to its workers die down, since an update may make one for each tensor.
 QUIET_S = 0.05
 
 
 class Named(NamedTuple):
+    """An engine whose ranks have all answered, with its names for peers and for the cache."""
+
     ranks: list[Greeting]
     naming: Naming
     cache_name: str
@@ -35,12 +34,15 @@ class Named(NamedTuple):
 class Identifier:
     def __init__(self) -> None:
         self._private = uuid.uuid4().hex
-        self._ask_at: float | None = 0.0  # It is None while no question is due.
+        # The next question is due then. With None, none is due.
+        self._ask_at: float | None = 0.0
         self._question = 0
-        self._greetings: dict[int, Greeting] = {}  # It has each rank's latest.
+        self._greetings: dict[int, Greeting] = {}  # This has each rank's latest greeting.
         self._version: str | None = None
+        # The version is of the weights that the ranks have when they answer this question.
         self._version_question = 0
-        self._changes_at_version: dict[int, int] = {}  # It has them by rank.
+        # This has each rank's count of changes at that answer.
+        self._changes_at_version: dict[int, int] = {}
 
     @property
     def is_sure(self) -> bool:

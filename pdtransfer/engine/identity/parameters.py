@@ -11,7 +11,7 @@ import json
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from time import monotonic
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -19,9 +19,6 @@ from pdtransfer.errors import DeadlineExceeded
 from pdtransfer.memory.job import Job
 from pdtransfer.memory.pool import Pool
 from pdtransfer.memory.stream import Stream
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 _DEVICE_TIMEOUT_S = 60.0
 _SCRATCH = ("workspace", "counter")  # A tensor with such a name changes as the model runs.
@@ -33,12 +30,28 @@ class Checksum(NamedTuple):
     gap: str | None  # The gap says why equal values do not prove equal weights.
 
 
+class Gap(NamedTuple):
+    """What an engine's settings keep a checksum from covering."""
+
+    reason: str
+    # The engine moves the tensors whose names have one of these words, so they are left out.
+    moving: Sequence[str] = ()
+
+
 def checksum_of(
-    vllm: VllmConfig, model: torch.nn.Module | None, shares_with: torch.nn.Module | None = None
+    model: torch.nn.Module | None,
+    *,
+    shares_with: torch.nn.Module | None = None,
+    known_gap: Gap | None = None,
 ) -> Checksum:
     """Sum a model's tensors, but for those that it `shares_with` another. A rank may have none."""
-    gap, moving = _known_gap(vllm)
-    shared = {id(tensor) for _, tensor in _tensors(shares_with)}
+    if model is None:
+        model = torch.nn.Module()
+    gap = known_gap.reason if known_gap else None
+    moving = known_gap.moving if known_gap else ()
+    shared = set()
+    if shares_with is not None:
+        shared = {id(tensor) for _, tensor in _tensors(shares_with)}
     tensors = {}
     for name, tensor in _tensors(model):
         if id(tensor) in shared or any(word in name for word in (*_SCRATCH, *moving)):
@@ -48,7 +61,7 @@ def checksum_of(
         else:
             gap = gap or f"{name} is no plain tensor"
     sums = dict(zip(tensors, _sums(list(tensors.values())), strict=True))
-    for name, layer in model.named_modules() if model is not None else ():
+    for name, layer in model.named_modules():
         if hasattr(layer, _PACKED_AWAY):
             sums[_without_lora(f"{name}.")] = getattr(layer, _PACKED_AWAY)
         elif _hides_its_weights(layer):
@@ -58,27 +71,15 @@ def checksum_of(
 
 
 def note_before_packing(layer: torch.nn.Module) -> None:
-    """On a CPU, vLLM is about to move a linear layer's weight where only its kernel can read it."""
+    """Sum a linear layer's weight before a CPU's kernel takes it where no other can read it."""
     weight = layer.get_parameter("weight")
     if weight.is_cpu and weight.numel():
         setattr(layer, _PACKED_AWAY, _sums([weight])[0])
 
 
-def _known_gap(vllm: VllmConfig) -> tuple[str | None, Sequence[str]]:
-    """Return the gap that the settings cause, and words in the names of tensors that vLLM moves."""
-    parallel = vllm.parallel_config
-    if vllm.offload_config.prefetch.offload_group_size:
-        return "layers take turns in the GPU's memory", ["layers."]
-    if parallel.enable_eplb or parallel.enable_elastic_ep:
-        return "experts move between ranks", ["expert"]
-    if parallel.is_moe_model and parallel.data_parallel_size > 1:
-        return "other data-parallel engines hold some of the experts", []
-    return None, []
-
-
-def _tensors(model: torch.nn.Module | None) -> Iterator[tuple[str, torch.Tensor]]:
+def _tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield the parameters, and the buffers that a checkpoint can fill, such as the KV's scales."""
-    for prefix, module in model.named_modules() if model is not None else ():
+    for prefix, module in model.named_modules():
         buffers = dict(module.named_buffers(recurse=False))
         for name in module._non_persistent_buffers_set:
             buffers.pop(name, None)

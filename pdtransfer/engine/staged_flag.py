@@ -21,7 +21,7 @@ class StagedFlag:
         shared = SharedMemory(self.name, 1)
         self._byte = shared.memory
         self._byte[0] = True
-        # For when the workers have had their chance to attach. Both ends keep their mappings.
+        # Call this once the workers have had their chance to attach. Both ends keep their mappings.
         self.stop_sharing = weakref.finalize(self, shared.close)
 
     @property
@@ -30,6 +30,12 @@ class StagedFlag:
 
 
 def flag_writer(name: str) -> Callable[[bool], None] | None:
-    """The worker's end, or None on another host than the scheduler's."""
+    """Return the worker's end, or None on another host than the scheduler's."""
     byte = attach(name)
-    return None if byte is None else lambda is_set: byte.__setitem__(0, is_set)
+    if byte is None:
+        return None
+
+    def write(is_set: bool) -> None:
+        byte[0] = is_set
+
+    return write

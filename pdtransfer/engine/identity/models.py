@@ -1,40 +1,48 @@
-"""What one rank knows of the weights that it has in memory, for the model and for its draft."""
+"""What one rank knows of the weights that it has in memory, for one model or for its draft."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+from pdtransfer.engine.identity.checkpoint import Checkpoint
+from pdtransfer.engine.identity.digests import UNREADABLE
+from pdtransfer.engine.identity.parameters import Checksum
+from pdtransfer.engine.identity.records import DUMMY, Weights
 from pdtransfer.errors import ConfigError
-from pdtransfer.integrations.vllm.identity.naming import source
-from pdtransfer.integrations.vllm.identity.parameters import Checksum
-from pdtransfer.integrations.vllm.identity.weights import UNREADABLE, Checkpoint, checkpoint_digest
-from pdtransfer.integrations.vllm.orders import DUMMY, Weights
-
-if TYPE_CHECKING:
-    import torch
-    from vllm.config import LoadConfig, ModelConfig
 
 _VOUCHED = "pd_model_id "
 
 
+class Loader(Protocol):
+    """Where an engine takes one model's weights from, as of now. A reload changes the answers."""
+
+    @property
+    def name(self) -> str:
+        """Return the loader's own name, for an error."""
+
+    @property
+    def source(self) -> str:
+        """Return the path, URL or hub name of the weights, for an error."""
+
+    @property
+    def is_dummy(self) -> bool:
+        """Tell whether it makes up random weights."""
+
+    @property
+    def reads_other_files(self) -> bool:
+        """Tell whether the loaded model has also read files outside its checkpoint."""
+
+    def checkpoint(self, path: str | None = None) -> Checkpoint | None:
+        """Return what it reads, or would read from `path`, or None if there is no telling."""
+
+
 class LoadedModel:
-    """Weights have the name of their origin for as long as their checksum stays what it was.
+    """Weights have the name of their origin for as long as their checksum stays what it was."""
 
-    `configs` gives vLLM's present settings, which a reload changes.
-    """
-
-    def __init__(
-        self,
-        configs: Callable[[], tuple[ModelConfig, LoadConfig]],
-        model_id: str | None,
-        *,
-        prefers_files: bool,
-    ) -> None:
+    def __init__(self, loader: Loader, model_id: str | None, *, prefers_files: bool) -> None:
         """With `prefers_files`, pd_model_id stands in only for weights that cannot be read."""
-        self._configs = configs
+        self._loader = loader
         self._vouched = _VOUCHED + model_id if model_id else None
         self._prefers_files = prefers_files
         self._before: Checkpoint | None = None
@@ -57,21 +65,15 @@ class LoadedModel:
         )
 
     def will_load(self, path: str | None = None) -> None:
-        """Note the files before vLLM reads them, so that a change under its hands is seen."""
-        model, load = self._configs()
-        if path:
-            model = copy.copy(model)
-            model.model = path
-            model.model_weights = ""
-            model.revision = None
-        self._before = Checkpoint.find(model, load)
+        """Note the files before the engine reads them, so that a change under its hands is seen."""
+        self._before = self._loader.checkpoint(path)
 
-    def has_loaded(self, module: torch.nn.Module | None) -> None:
-        """Begin to read the files, while Linux still has them cached and vLLM warms up."""
+    def has_loaded(self) -> None:
+        """Begin to read the files, while Linux still has them cached and the engine warms up."""
         if self._vouched and not self._prefers_files:
             return
         reader = ThreadPoolExecutor(1, "pd-checkpoint")
-        self._reading = reader.submit(self._read_origin, module)
+        self._reading = reader.submit(self._read_origin)
         reader.shutdown(wait=False)
 
     def has_started(self, checksum: Checksum) -> None:
@@ -79,17 +81,16 @@ class LoadedModel:
         origin = self._reading.result() if self._reading else None
         self._begin(origin or self._vouched, checksum)
         if self._origin is None and checksum.gap:
-            model, load = self._configs()
             raise ConfigError(
-                f"the weights of {source(model)} cannot be identified: the loader "
-                f"{load.load_format!r} did not take them from files that can be read here, and a "
+                f"the weights of {self._loader.source} cannot be identified: the loader "
+                f"{self._loader.name!r} did not take them from files that can be read here, and a "
                 f"checksum cannot cover them, since {checksum.gap}. Set pd_model_id to one value "
                 "wherever they are served, and change it when they change."
             )
 
-    def has_reloaded(self, module: torch.nn.Module | None, checksum: Checksum) -> None:
+    def has_reloaded(self, checksum: Checksum) -> None:
         if checksum.gap or checksum.value != self._checksum_at_origin:
-            self._begin(self._read_origin(module), checksum)
+            self._begin(self._read_origin(), checksum)
         self._checksum = checksum
         self._changes += 1
 
@@ -111,15 +112,13 @@ class LoadedModel:
         self._checksum = checksum
         self._checksum_at_origin = checksum.value
 
-    def _read_origin(self, module: torch.nn.Module | None) -> str | None:
-        model, load = self._configs()
-        if load.load_format == "dummy":
+    def _read_origin(self) -> str | None:
+        if self._loader.is_dummy:
             return DUMMY
-        # Such a model has vLLM load other files than those of its checkpoint.
-        if any(getattr(module, x, None) for x in ("secondary_weights", "allow_patterns_overrides")):
+        if self._loader.reads_other_files:
             return None
-        loaded = Checkpoint.find(model, load)
-        if loaded is None or (self._before and _was_overwritten(self._before, loaded)):
+        loaded = self._loader.checkpoint()
+        if loaded is None or (self._before and loaded.has_overwritten(self._before)):
             return None
         try:
             names = loaded.tensor_names()
@@ -129,14 +128,5 @@ class LoadedModel:
         if names and not names >= self._tensor_names:
             return None
         self._tensor_names = names
-        digest = checkpoint_digest(model, load)
-        return digest if Checkpoint.find(model, load) == loaded else None
-
-
-def _was_overwritten(before: Checkpoint, after: Checkpoint) -> bool:
-    """A download adds files, or a folder of another revision, but leaves the old ones alone."""
-    if before.objects:
-        return before != after
-    folders = {file.parent for file in before.files}
-    is_same_folder = any(file.parent in folders for file in after.files)
-    return is_same_folder and not before.files.items() <= after.files.items()
+        digest = loaded.digest()
+        return digest if self._loader.checkpoint() == loaded else None

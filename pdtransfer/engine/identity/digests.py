@@ -8,6 +8,7 @@ import json
 import os
 import socket
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from pathlib import Path
@@ -21,6 +22,9 @@ _SEGMENT_BYTES = 32 << 20  # A thread hashes this much at a time. It is part of 
 _READ_BYTES = 1 << 20
 _MOST_THREADS = 16
 _SLOWEST_BYTES_PER_S = 50e6
+
+# Each of these says that weights cannot be read, as when a file is missing or its header is bad.
+UNREADABLE = (OSError, RuntimeError, ValueError, KeyError, TypeError, AttributeError)
 
 # A file that changed this recently could change again and keep its times.
 SETTLING_S = 2.0
@@ -129,6 +133,11 @@ def remembered_digests(file: Path) -> list[bytes]:
             with contextlib.suppress(OSError):
                 path.write_bytes(msgspec.msgpack.encode(_Note(stamp=stamp, digests=digests)))
         return digests
+
+
+def joined(digests: Iterable[bytes]) -> str:
+    """Return one digest for several, in whatever order they come."""
+    return sha256(b"".join(sorted(digests))).hexdigest()[:32]
 
 
 def _segments(tensor: Tensor) -> list[range]:

@@ -1,0 +1,1 @@
+"""What an engine computes, which decides whose KV it may use."""

@@ -1,0 +1,1 @@
+"""The parts of an integration that run in an engine's scheduler."""
