@@ -153,7 +153,7 @@ class RequestParams(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tru
         return AwaitedTransfer(req_id=check_id("pd_req_id", self.pd_req_id), sources=sources)
 
 
-class EngineInfo(msgspec.Struct, kw_only=True):
+class EngineInfo(msgspec.Struct, kw_only=True, omit_defaults=True):
     """An engine's answer to `pd_describe`. Each list of hosts or ports has one entry a rank."""
 
     role: str
@@ -166,7 +166,7 @@ class EngineInfo(msgspec.Struct, kw_only=True):
     # This text changes with each restart and each change of weights.
     boot: str = ""
     # Several data-parallel ranks share the engine's URL.
-    is_data_parallel: bool = False
+    is_data_parallel: bool | None = None
     has_secret: bool | None = None
     # With `pd_links`, these are the bytes sent so far, by transport and interface.
     link_bytes: dict[str, int] | None = None
