@@ -109,7 +109,7 @@ async def describe(
         ping_ports=tuple((reachable(host), port) for host, port in info.ping_ports),
         features=frozenset(info.features),
         boot=info.boot,
-        is_data_parallel=info.is_data_parallel,
+        is_data_parallel=bool(info.is_data_parallel),
         has_secret=info.has_secret,
         link_bytes=info.link_bytes,
     )
