@@ -11,17 +11,15 @@ from pdtransfer.core.receive.inbound import Load
 from pdtransfer.core.spec import check_id, check_port
 from pdtransfer.errors import UsageError
 from pdtransfer.memory.paged import PagedKV
-from pdtransfer.model.fingerprint import checked
 from pdtransfer.model.keys import KeyExtras, KeySpace, Tokens
 from pdtransfer.model.layout import MAX_RANKS, Ranks
-from pdtransfer.runtime.endpoint import Receiving
 from pdtransfer.runtime.engine_kv import BlockIds, EngineKV, snapshot
-from pdtransfer.stats import Stats
+from pdtransfer.runtime.receiving import Receiving
 
 Sources = Sequence[tuple[str, int]]
 
 
-class Receiver:
+class Receiver(Receiving):
     """Takes KV from any number of senders, and loads it into one rank's blocks.
 
     It listens from the moment it is made, at `host`, `init_port` and `alloc_port`. With `reuse`,
@@ -38,7 +36,7 @@ class Receiver:
         fingerprint: Mapping[str, str] | None = None,
         reuse: bool = True,
     ) -> None:
-        self._engine = engine = EngineKV(
+        engine = EngineKV(
             config=config,
             kv=kv,
             model=model,
@@ -46,22 +44,17 @@ class Receiver:
             total_layers=None,
             fingerprint=fingerprint,
         )
+        self._engine = engine
         self._space = KeySpace(engine.layout)
-        self.runtime = Receiving(config, engine.layout, engine.device, engine.groups, reuse=reuse)
-        self.host, self.init_port, self.alloc_port = self.runtime.address
-
-    @property
-    def kernel(self) -> str:
-        """What unpacks the chunks: "cuda", "cpp" or "torch"."""
-        return self.runtime.mover.kernel
+        super().__init__(config, engine.layout, engine.device, engine.groups, reuse=reuse)
 
     def lookup(self, tokens: Tokens, *, start: int = 0, extras: KeyExtras | None = None) -> int:
-        """How many leading tokens have arrived. Those before `start` count as there."""
-        self.runtime.loop.check_open()
+        """Count the leading tokens that have arrived. Those before `start` count as there."""
+        self.loop.check_open()
         prompt = self._space.prompt(snapshot(tokens), extras)
         _check_start(start, len(prompt))
-        with self.runtime.loop.machine_lock():
-            return self.runtime.machine.requests.lookup(prompt, start)
+        with self.loop.machine_lock():
+            return self.machine.loads.lookup(prompt, start)
 
     def load(
         self,
@@ -84,13 +77,12 @@ class Receiver:
             check_id("req_id", req_id)
         pairs = _checked_sources(sources)
         copied = snapshot(tokens)
-        runtime = self.runtime
         _check_start(start, len(copied))
         tables = self._engine.tables(block_ids, start, len(copied), None)
         prompt = self._space.prompt((), extras)
-        runtime.loop.check_open()
-        event = runtime.mover.record_event()
-        future: Future[int] = runtime.loop.track(Future())
+        self.loop.check_open()
+        event = self.mover.record_event()
+        future: Future[int] = self.loop.track(Future())
         load = Load(
             prompt=prompt,
             start=int(start),
@@ -99,27 +91,12 @@ class Receiver:
             after=[] if event is None else [event],
             future=future,
         )
-        runtime.loop.call(runtime.machine.load, load, copied, pairs)
+        self.loop.call(self.machine.load, load, copied, pairs)
         return future
 
     def release(self, req_id: str, *, sources: Sources = ()) -> None:
         """Cancel a request, or drop it unread. With `sources`, a held one is freed too."""
-        name = check_id("req_id", req_id)
-        pairs = _checked_sources(sources)
-        with self.runtime.loop.machine_lock() as now:
-            self.runtime.machine.release(name, pairs, now)
-
-    def reset(self, fingerprint: Mapping[str, str] | None = None) -> None:
-        """Forget all KV that has arrived or is arriving, as after a change of weights, and take
-        a new `fingerprint`. The requests that it belongs to fail."""
-        self.runtime.reset(None if fingerprint is None else checked(fingerprint))
-
-    def stats(self) -> Stats:
-        return self.runtime.stats()
-
-    def close(self) -> None:
-        """Fail what is unfinished, and return within pd_shutdown_timeout_sec."""
-        self.runtime.close()
+        self.drop_request(check_id("req_id", req_id), _checked_sources(sources))
 
     def __enter__(self) -> Receiver:
         return self
@@ -140,4 +117,7 @@ def _checked_sources(sources: Sources) -> list[tuple[str, int]]:
         raise UsageError("sources must be (host, port) pairs, one for each sender rank") from None
     if len(pairs) > MAX_RANKS:
         raise UsageError(f"sources names more than {MAX_RANKS} sender ranks")
-    return [(check_id("a source's host", h), check_port("a source's port", p)) for h, p in pairs]
+    return [
+        (check_id("a source's host", host), check_port("a source's port", port))
+        for host, port in pairs
+    ]

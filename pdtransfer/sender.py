@@ -3,37 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence, Sized
-from dataclasses import dataclass
 
 import numpy as np
 
 from pdtransfer.config import PDConfig
+from pdtransfer.core.actions import Tables
 from pdtransfer.core.base import SendFuture
 from pdtransfer.core.messages import MAX_CHUNKS
-from pdtransfer.core.send.outbound import Outbound
+from pdtransfer.core.send.outbound import NO_STEP, Outbound, Step
 from pdtransfer.core.spec import TransferSpec
 from pdtransfer.errors import Cancelled, UsageError
 from pdtransfer.memory.paged import PagedKV
-from pdtransfer.model.fingerprint import checked
 from pdtransfer.model.keys import KeyExtras, Tokens
 from pdtransfer.model.layout import Ranks
 from pdtransfer.model.sharding import layer_groups_done
 from pdtransfer.runtime.engine_kv import BlockIds, EngineKV, snapshot
 from pdtransfer.runtime.sending import Sending
-from pdtransfer.stats import Stats
 
 
 class Transfer:
     """The handle of one request, from `Sender.open`. One thread at a time may extend it."""
 
-    def __init__(self, runtime: Sending, engine: EngineKV, request: Outbound) -> None:
-        self._runtime = runtime
+    def __init__(self, sender: Sending, engine: EngineKV, request: Outbound) -> None:
+        self._sender = sender
         self._engine = engine
         self._request = request
-        # As of the latest call, which the loop may not have seen yet.
-        self._tokens = self._layer_groups = 0
-        self._is_whole = self._has_begun = False
-        self._replaces: Outbound | None = None
+        # This is the step of the latest call, which the loop may not have seen yet.
+        self._latest = NO_STEP
 
     def extend(
         self,
@@ -53,38 +49,38 @@ class Transfer:
         `layers_done`, only this rank's first so many attention layers are computed yet. A
         recurrent state leaves after the last step's call without it.
         """
-        runtime = self._runtime
-        request = self._request
+        latest = self._latest
         fresh = snapshot(tokens)
-        count = self._tokens + len(fresh)
+        count = latest.end_token + len(fresh)
         if is_last_prefill is None:
-            is_last_prefill = request.spec.total_tokens in (None, count)
-        if self._is_whole and (count > self._tokens or not is_last_prefill):
+            is_last_prefill = self._request.spec.total_tokens in (None, count)
+        if latest.ends_prompt and (count > latest.end_token or not is_last_prefill):
             raise UsageError(
                 "this request's prompt has ended: give total_tokens in its TransferSpec, or "
                 "is_last_prefill=False at each step but the last"
             )
         total = self._total(count, is_last_prefill)
         tables = self._engine.tables(block_ids, 0, count, total)
-        step = runtime.new_step(count, is_last_prefill, self._groups_in(layers_done))
-        if not self._has_begun:
-            request.total_tokens = total
-            self._has_begun = True
-        if earlier := self._replaces:
-            runtime.loop.call(runtime.machine.fail, earlier, Cancelled("a new request took its id"))
-        self._tokens = count
-        self._is_whole = is_last_prefill
-        self._replaces = None
-        self._layer_groups = step.layer_groups
-        runtime.loop.call(runtime.machine.extend, request, step, fresh, tables)
-        return step.future
+        step = self._sender.new_step(count, is_last_prefill, self._groups_in(layers_done))
+        if latest is NO_STEP:
+            self._request.total_tokens = total
+        self._latest = step
+        future = step.future
+        self._submit(step, fresh, tables)
+        return future
 
     def cancel(self) -> None:
-        """On return, work on the current stream may overwrite its blocks."""
-        self._runtime.cancel(self._request)
+        """Call the request off. On return, work on the current stream may overwrite its blocks."""
+        sender = self._sender
+        with sender.loop.machine_lock() as now:
+            sender.machine.requests.fail(self._request, Cancelled("cancelled by the sender"), now)
+        sender.mover.fence()
+
+    def _submit(self, step: Step, tokens: Tokens, tables: Tables) -> None:
+        self._sender.loop.call(self._sender.machine.extend, self._request, step, tokens, tables)
 
     def _groups_in(self, layers_done: int | None) -> int:
-        groups = self._runtime.layer_groups
+        groups = self._sender.layer_groups
         layout = self._engine.layout
         if layers_done is None:
             return groups
@@ -93,6 +89,7 @@ class Transfer:
         return min(done, groups - 1) if layout.state_chunks else done
 
     def _total(self, count: int, is_last: bool) -> int:
+        """Check the prompt's length so far. Return its whole length, or 0 if that is unknown."""
         layout = self._engine.layout
         total = self._request.spec.total_tokens
         if layout.chunks(total or count) + layout.state_chunks > MAX_CHUNKS:
@@ -108,37 +105,85 @@ class Transfer:
         return total
 
 
-@dataclass(slots=True)
-class _Unfinished:
-    """What `send` must keep, to tell a request's next step from a retry or another prompt."""
+class _KeptTransfer(Transfer):
+    """The handle that `Sender.send` keeps for its caller. It keeps the tokens too, to tell the
+    request's next step from a retry or from another prompt."""
 
-    transfer: Transfer
-    extras: KeyExtras | None
-    tokens: Tokens
+    def __init__(
+        self,
+        sender: Sending,
+        engine: EngineKV,
+        request: Outbound,
+        *,
+        extras: KeyExtras | None,
+        replaces: _KeptTransfer | None,
+    ) -> None:
+        """The request of `replaces` fails when this one's first step has passed its checks."""
+        super().__init__(sender, engine, request)
+        self._extras = extras
+        self._replaces = replaces
+        self._tokens: Tokens = ()
+
+    @property
+    def request(self) -> Outbound:
+        return self._request
+
+    @property
+    def has_all_steps(self) -> bool:
+        return self._latest.is_last
 
     def is_continued_by(
-        self, spec: TransferSpec, tokens: Tokens, is_last: bool, layers: int | None, extras: object
+        self,
+        spec: TransferSpec,
+        tokens: Tokens,
+        *,
+        is_last: bool,
+        layers_done: int | None,
+        extras: KeyExtras | None,
     ) -> bool:
-        transfer = self.transfer
-        count = len(self.tokens)
-        ours = transfer._request.spec
-        if (ours.flow, ours.engine_id, self.extras) != (spec.flow, spec.engine_id, extras):
+        ours = self._request.spec
+        latest = self._latest
+        if ours.flow != spec.flow or ours.engine_id != spec.engine_id or self._extras != extras:
             return False
-        if not isinstance(tokens, Sized) or len(tokens) < count:
+        if not isinstance(tokens, Sized) or len(tokens) < latest.end_token:
             return False
-        if transfer._is_whole and (len(tokens) > count or not is_last):
+        adds_tokens = len(tokens) > latest.end_token
+        if latest.ends_prompt and (adds_tokens or not is_last):
             return False
+        adds_end = is_last and not latest.ends_prompt
+        adds_layers = self._groups_in(layers_done) > latest.layer_groups
+        is_retry = self._request.error and not (adds_tokens or adds_end or adds_layers)
+        return self._is_prefix_of(tokens) and not is_retry
+
+    def extend_to(
+        self, tokens: Tokens, block_ids: BlockIds, *, is_last: bool, layers_done: int | None
+    ) -> SendFuture:
+        """Extend the request by those of the prompt's `tokens` that are new."""
+        known = self._latest.end_token
+        fresh = snapshot(tokens, known) if known else tokens
+        future = self.extend(fresh, block_ids, is_last, layers_done=layers_done)
+        if not self.has_all_steps:
+            self._tokens = snapshot(tokens)
+        return future
+
+    def _submit(self, step: Step, tokens: Tokens, tables: Tables) -> None:
+        if self._replaces:
+            error = Cancelled("a new request took its id")
+            self._sender.loop.call(
+                self._sender.machine.requests.fail, self._replaces.request, error
+            )
+            self._replaces = None
+        super()._submit(step, tokens, tables)
+
+    def _is_prefix_of(self, tokens: Tokens) -> bool:
         # Every token is compared: one that differed would put KV under another prompt's key.
-        if isinstance(self.tokens, list) and isinstance(tokens, list):
-            same = self.tokens == tokens[:count]
-        else:
-            same = np.array_equal(self.tokens, snapshot(tokens)[:count])
-        adds = len(tokens) > count or is_last > transfer._is_whole
-        adds |= transfer._groups_in(layers) > transfer._layer_groups
-        return same and (adds or not transfer._request.error)
+        count = len(self._tokens)
+        if isinstance(self._tokens, list) and isinstance(tokens, list):
+            return self._tokens == tokens[:count]
+        return np.array_equal(self._tokens, snapshot(tokens)[:count])
 
 
-class Sender:
+class Sender(Sending):
     """Sends one rank's KV to any number of receivers.
 
     `kv` is a PagedKV, or one for each group of layers with its own block table. `total_layers`
@@ -156,7 +201,7 @@ class Sender:
         total_layers: int | None = None,
         fingerprint: Mapping[str, str] | None = None,
     ) -> None:
-        self._engine = engine = EngineKV(
+        engine = EngineKV(
             config=config,
             kv=kv,
             model=model,
@@ -164,21 +209,12 @@ class Sender:
             total_layers=total_layers,
             fingerprint=fingerprint,
         )
-        self.runtime = Sending(config, engine.layout, engine.device, engine.groups)
-
-    @property
-    def kernel(self) -> str:
-        """What packs the chunks: "cuda", "cpp" or "torch"."""
-        return self.runtime.mover.kernel
+        self._engine = engine
+        super().__init__(config, engine.layout, engine.device, engine.groups)
 
     def open(self, spec: TransferSpec, *, extras: KeyExtras | None = None) -> Transfer:
-        """A handle for one request, which begins with its first `extend`."""
-        runtime = self.runtime
-        runtime.loop.check_open()
-        if _checked(spec).flow == "held":
-            runtime.query_address()
-        prompt = runtime.machine.space.prompt((), extras)
-        return Transfer(runtime, self._engine, runtime.new_request(spec, prompt))
+        """Return a handle for one request, which begins with its first `extend`."""
+        return Transfer(self, self._engine, self._open_request(spec, extras))
 
     def send(
         self,
@@ -190,44 +226,28 @@ class Sender:
         layers_done: int | None = None,
         extras: KeyExtras | None = None,
     ) -> SendFuture:
-        """`open` and `extend` in one call, which passes all of the prompt's tokens so far."""
+        """Do `open` and `extend` in one call, which passes all of the prompt's tokens so far."""
         is_last = bool(is_last_prefill)
         name = _checked(spec).identity
-        earlier: _Unfinished | None = self.runtime.recall(name)
-        if earlier and earlier.is_continued_by(spec, tokens, is_last, layers_done, extras):
-            transfer = earlier.transfer
-            fresh = snapshot(tokens, len(earlier.tokens))
+        transfer: _KeptTransfer | None = self._recall(name)
+        if transfer is None or not transfer.is_continued_by(
+            spec, tokens, is_last=is_last, layers_done=layers_done, extras=extras
+        ):
+            request = self._open_request(spec, extras)
+            transfer = _KeptTransfer(self, self._engine, request, extras=extras, replaces=transfer)
+        future = transfer.extend_to(tokens, block_ids, is_last=is_last, layers_done=layers_done)
+        if transfer.has_all_steps:
+            self._forget(name)
         else:
-            transfer = self.open(spec, extras=extras)
-            fresh = tokens
-            transfer._replaces = earlier.transfer._request if earlier else None
-        future = transfer.extend(fresh, block_ids, is_last, layers_done=layers_done)
-        is_over = is_last and transfer._layer_groups == self.runtime.layer_groups
-        state = None if is_over else _Unfinished(transfer, extras, snapshot(tokens))
-        self.runtime.remember(name, transfer._request, state)
+            self._remember(name, transfer.request, transfer)
         return future
 
-    def cancel(self, req_id: str | TransferSpec) -> None:
-        """Call off each request with this id, or the one that was sent with this spec.
-
-        On return, work on the current stream may overwrite its blocks.
-        """
-        self.runtime.cancel(req_id)
-
-    def reset(self, fingerprint: Mapping[str, str] | None = None) -> None:
-        """Cancel every request, as after a change of weights, and take a new `fingerprint`."""
-        self.runtime.reset(None if fingerprint is None else checked(fingerprint))
-
-    def listen(self) -> tuple[str, int]:
-        """Open the port at which receivers ask for held requests, and return its host and port."""
-        return self.runtime.query_address()
-
-    def stats(self) -> Stats:
-        return self.runtime.stats()
-
-    def close(self) -> None:
-        """Fail what is unfinished, and return within pd_shutdown_timeout_sec."""
-        self.runtime.close()
+    def _open_request(self, spec: TransferSpec, extras: KeyExtras | None) -> Outbound:
+        self.loop.check_open()
+        if _checked(spec).flow == "held":
+            self.listen()
+        prompt = self.machine.peers.latest_space.prompt((), extras)
+        return self._new_request(spec, prompt)
 
     def __enter__(self) -> Sender:
         return self

@@ -68,7 +68,7 @@ class _Engine:
         self.slots = [blocks[n::SLOTS] for n in range(SLOTS)]
         kind = {"sender": Sender, "receiver": Receiver}[role]
         self.end = kind(config(pages, **settings), self.cache.kv, model=MODEL)
-        self.end.runtime.pool.tensor.fill_(0x55)
+        self.end.pool.tensor.fill_(0x55)
         if device != "cpu":
             torch.cuda.synchronize()
 
@@ -100,7 +100,7 @@ class _Engine:
         return self.end.lookup(tokens_of(parts))
 
     def signal_at_next_write(self, number):
-        agent = self.end.runtime.mover.link
+        agent = self.end.mover.link
         post = agent.post
 
         def interrupted(*arguments, **keywords):
@@ -126,12 +126,12 @@ class _Engine:
 
     def serve_cache(self):
         """Run a cache server with this engine's settings, and return its address."""
-        self.cache_server = CacheServer(self.end.runtime.config, 16 * CHUNK_BYTES)
+        self.cache_server = CacheServer(self.end.config, 16 * CHUNK_BYTES)
         return f"{HOST}:{self.cache_server.port}"
 
     def use_cache(self, address, command, parts=()):
         """A command of a new client of that cache server, which has this engine's settings."""
-        settings, tokens = self.end.runtime.config, tokens_of(parts)
+        settings, tokens = self.end.config, tokens_of(parts)
         kv = EngineKV(settings, self.cache.kv, MODEL, None, None)
         if command == "save":
             self.cache_client = CacheClient(settings, address, kv)

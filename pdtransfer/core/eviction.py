@@ -11,37 +11,41 @@ from pdtransfer.core.pages import Pages
 
 
 class Ring(Eviction):
-    """For a receiver's pool. Pages are taken round a ring, so that a request's are adjacent and
-    NIXL writes them as one piece. An unpinned chunk's page counts as free."""
+    """A receiver's pages are taken round a ring, so that a request's are adjacent and NIXL writes
+    them as one piece. An unpinned chunk's page counts as free."""
 
     def __init__(self, pages: int) -> None:
         self.pages = Pages(pages, rotate=True)
-        self._unpinned: dict[int, Chunk] = {}  # by page
+        self._unpinned_by_page: dict[int, Chunk] = {}
 
     def take(self, chunks: list[Chunk], evict: Callable[[Chunk], None], keep: Container) -> bool:
         if len(chunks) > self.pages.count:
             return False
         for chunk, page in zip(chunks, self.pages.take(len(chunks)), strict=True):
-            if page in self._unpinned:
-                evict(self._unpinned[page])
+            if page in self._unpinned_by_page:
+                self._vacate(page, evict)
             chunk.page = page
         return True
 
     def give(self, chunk: Chunk) -> None:
-        if self._unpinned.pop(chunk.page, None) is None:
+        if self._unpinned_by_page.pop(chunk.page, None) is None:
             self.pages.give(chunk.page)
 
     def unpinned(self, chunk: Chunk) -> None:
-        self._unpinned[chunk.page] = chunk
+        self._unpinned_by_page[chunk.page] = chunk
         self.pages.give(chunk.page)
 
     def pinned(self, chunk: Chunk) -> None:
-        del self._unpinned[chunk.page]
+        del self._unpinned_by_page[chunk.page]
         self.pages.take_page(chunk.page)
+
+    def _vacate(self, page: int, evict: Callable[[Chunk], None]) -> None:
+        """No key may lead to a page that is about to be written."""
+        evict(self._unpinned_by_page[page])
 
 
 class LeastRecentlyUsed(Eviction):
-    """For the cache's RAM, where the pages of different models differ in size."""
+    """The cache's RAM evicts in this order. The pages of different models differ in size."""
 
     def __init__(self, nbytes: int) -> None:
         self.arena: Arena[Chunk] = Arena(nbytes)
@@ -54,14 +58,17 @@ class LeastRecentlyUsed(Eviction):
     def take(self, chunks: list[Chunk], evict: Callable[[Chunk], None], keep: Container) -> bool:
         (chunk,) = chunks
         size = chunk.page_bytes
-        page = self.arena.take(size, chunk) if size <= self.arena.nbytes else None
-        if page is None and size <= self.arena.nbytes:
+        if size > self.arena.nbytes:
+            return False
+        page = self.arena.take(size, chunk)
+        if page is None:
             for victim in self._victims(size, keep):
                 evict(victim)
             page = self.arena.take(size, chunk)
-        if page is not None:
-            chunk.page = page
-        return page is not None
+        if page is None:
+            return False
+        chunk.page = page
+        return True
 
     def give(self, chunk: Chunk) -> None:
         self._order.pop(chunk, None)
@@ -71,13 +78,14 @@ class LeastRecentlyUsed(Eviction):
         self._order.setdefault(chunk)
 
     def pinned(self, chunk: Chunk) -> None:
-        """It keeps its place in the order, and is passed over."""
+        """The chunk keeps its place in the order, and is passed over."""
 
     def _victims(self, size: int, keep: Container) -> list[Chunk]:
-        """The oldest chunk that can go, with any neighbours that a larger page would cover."""
+        """Find the oldest chunk that can go, and any neighbours that a larger page would cover."""
         for oldest in self._order:
             if oldest.key in keep:
-                break  # better to wait for it than to evict something newer
+                # It is better to wait for this chunk than to evict a newer one.
+                break
             if not oldest.pins:
                 victims = self.arena.in_the_way(size, oldest.page * oldest.page_bytes)
                 if not any(each.pins or each.key in keep for each in victims):

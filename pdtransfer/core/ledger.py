@@ -20,13 +20,16 @@ class Chunk:
     key: Any
     page_bytes: int
     tokens: int = 0
-    checksums: Any = None  # of its parts: a dict by slice at a receiver, packed in the cache
+    # Each part has a checksum. A receiver keeps a dict by slice, and the cache packed bytes.
+    checksums: Any = None
     page: int = -1
     state: PageState = PageState.FILLING
-    pins: int = 1  # the first is its writer's
+    # The first pin is the writer's.
+    pins: int = 1
     committed_bytes: int = 0
     was_read: bool = False
-    compressed: tuple[Any, ...] = ()  # the slices whose parts came so, at a receiver
+    # At a receiver, the parts of these slices came compressed.
+    compressed: tuple[Any, ...] = ()
 
 
 class Eviction(ABC):
@@ -34,20 +37,20 @@ class Eviction(ABC):
 
     @abstractmethod
     def take(self, chunks: list[Chunk], evict: Callable[[Chunk], None], keep: Container) -> bool:
-        """Give each chunk its `page`, after calling `evict` on whatever was there. False if there
-        is no room, or if it would cost a chunk whose key is in `keep`."""
+        """Give each chunk its `page`, after calling `evict` on whatever was there. Return False if
+        there is no room, or if it would cost a chunk whose key is in `keep`."""
 
     @abstractmethod
     def give(self, chunk: Chunk) -> None:
-        """Its page is empty now."""
+        """The chunk's page is empty now."""
 
     @abstractmethod
     def unpinned(self, chunk: Chunk) -> None:
-        """It has lost its last pin, and stays readable."""
+        """The chunk has lost its last pin, and stays readable."""
 
     @abstractmethod
     def pinned(self, chunk: Chunk) -> None:
-        """It has a pin again."""
+        """The chunk has a pin again."""
 
 
 class Quarantine(NamedTuple):
@@ -63,17 +66,22 @@ class Ledger:
         reuse: bool = True,
         on_evict: Callable[[Chunk], None] = lambda chunk: None,
     ) -> None:
-        """Without `reuse`, a chunk is forgotten as soon as nobody pins it."""
+        """A ledger without `reuse` forgets a chunk as soon as nobody pins it."""
         self._eviction = eviction
         self._reuse = reuse
         self._on_evict = on_evict
-        self.chunks: dict[Any, Chunk] = {}  # the readable ones, by key
-        self.lengths: Counter[int] = Counter()  # how many of them have each number of tokens
-        self.quarantines: dict[Any, Quarantine] = {}  # by the request that wrote them
-        self.filling = self.quarantined = 0
+        # These are the readable chunks, by key.
+        self.chunks: dict[Any, Chunk] = {}
+        # So many of them have each number of tokens.
+        self.lengths: Counter[int] = Counter()
+        # The key is the request that was writing the pages.
+        self.quarantines: dict[Any, Quarantine] = {}
+        # So many pages are in each of these states.
+        self.filling = 0
+        self.quarantined = 0
 
     def reserve(self, chunks: list[Chunk], keep: Container = ()) -> bool:
-        """Find pages for new chunks, which the caller then pins. False if there is no room."""
+        """Find pages for new chunks, which the caller then pins. Return whether there was room."""
         if not self._eviction.take(chunks, self._evict, keep):
             return False
         self.filling += len(chunks)
@@ -122,16 +130,21 @@ class Ledger:
         if chunk.state is PageState.FORGOTTEN and not chunk.pins:
             self._free(chunk)
 
+    def forget_all(self) -> None:
+        for chunk in list(self.chunks.values()):
+            self.forget(chunk)
+
     def quarantine(self, writer: Hashable, chunks: list[Chunk], until: float) -> None:
         """Nothing can cancel a write, so these pages stay out of use until `clear`."""
         for chunk in chunks:
-            self.filling -= chunk.state is PageState.FILLING
+            if chunk.state is PageState.FILLING:
+                self.filling -= 1
             PAGE.move(chunk, PageState.QUARANTINED)
         self.quarantines[writer] = Quarantine(chunks, until)
         self.quarantined += len(chunks)
 
     def clear(self, writer: Hashable) -> int:
-        """Let a writer's pages out of quarantine. Returns how many there were."""
+        """Let a writer's pages out of quarantine. Return how many there were."""
         chunks = self.quarantines.pop(writer).chunks
         self.quarantined -= len(chunks)
         for chunk in chunks:
@@ -139,8 +152,8 @@ class Ledger:
         return len(chunks)
 
     def overdue(self, now: float) -> list[Any]:
-        """The writers whose time in quarantine is up."""
-        return [writer for writer, (_, until) in self.quarantines.items() if now >= until]
+        """List the writers whose time in quarantine is up."""
+        return [writer for writer, held in self.quarantines.items() if now >= held.until]
 
     def _evict(self, chunk: Chunk) -> None:
         assert not chunk.pins

@@ -20,6 +20,7 @@ MAX_CHUNKS = 1 << 20  # in one request
 MAX_TRANSFERS = 1 << 17  # from one sender to one receiver at a time
 MAX_SENDERS = 4096  # that one receiver knows at a time
 MAX_ID_CHARS = 256
+MAX_KEY_CHARS = 448
 HOST = -1  # in place of a GPU's index
 CODEC = 1  # the compressed form of docs/compression.md
 SKIP = -1  # in place of a page: the chunk is there already, or is not needed
@@ -27,7 +28,7 @@ SKIP = -1  # in place of a page: the chunk is there already, or is not needed
 STOCK_PEER = "the peer is stock LMCache, whose wire has no commit: both sides need pdtransfer"
 
 Id = Annotated[str, Meta(max_length=MAX_ID_CHARS)]
-Key = Annotated[str, Meta(max_length=448)]
+Key = Annotated[str, Meta(max_length=MAX_KEY_CHARS)]
 Count = Annotated[int, Meta(ge=0, le=1 << 62)]
 Index = Annotated[int, Meta(ge=0, le=MAX_CHUNKS)]
 Port = Annotated[int, Meta(ge=1, le=65535)]

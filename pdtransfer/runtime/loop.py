@@ -25,7 +25,6 @@ from pdtransfer.core.actions import Problem, Push, Reply, Resolve, Send
 from pdtransfer.core.base import Machine, SendFuture, as_failure, log
 from pdtransfer.core.limits import Limits
 from pdtransfer.errors import Closed, NotAllowed, PDError, ProtocolError, UsageError
-from pdtransfer.runtime.gil import short_switch_interval
 from pdtransfer.runtime.mover import Mover
 from pdtransfer.runtime.network.hub import Hub
 from pdtransfer.runtime.network.sockets import Frames, Socket
@@ -98,7 +97,6 @@ class Loop:
             **(mover.performers if mover else {}),
             **(performers or {}),
         }
-        self.resources.enter_context(short_switch_interval())
         self._thread.start()
         atexit.register(self.close)
 

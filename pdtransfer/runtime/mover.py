@@ -33,6 +33,7 @@ from pdtransfer.core.base import as_failure
 from pdtransfer.errors import Cancelled, DeadlineExceeded, PDError, PeerLost
 from pdtransfer.model.parts import Run
 
+# Only the types are needed, so that the cache server and its index start without torch.
 if TYPE_CHECKING:
     from pdtransfer.memory.job import Job
     from pdtransfer.memory.paged import PagedKV
@@ -81,15 +82,17 @@ class Mover:
         self._opened: tuple[Pool, Agent] | None = None
         self._mapped: dict[str, Pool] = {}
         self._launching = threading.Lock()
-        # Each ends in order. The likeliest to end soon comes first, and is the one to sleep on.
+        # Each queue ends in order. The likeliest to end soon comes first, and we sleep on it.
         self._unpacking: deque[_Launched] = deque()
         self._packing: deque[_Launched] = deque()
         self._awaiting: deque[_Launched] = deque()
         self._to_post: dict[tuple[str, bool], list[Write]] = {}
-        self._posted: dict[str, deque[_Posted]] = {}  # by peer
+        # Each peer's writes are in the order of their posts.
+        self._posted: dict[str, deque[_Posted]] = {}
         self._last_post_at = 0.0
         self._ended: list[tuple[Done, object]] = []
-        self.running_job: Job | None = None  # as of the last `poll`
+        # The last `poll` found this job to be the one to sleep on.
+        self.running_job: Job | None = None
         self.performers: dict[type, Callable[[Any], None]] = {
             Pack: self._pack,
             Unpack: self._unpack,
@@ -123,7 +126,7 @@ class Mover:
     # ---- the engine's thread
 
     def record_event(self) -> Event | None:
-        """Where the calling thread's CUDA stream stands now. None on the host."""
+        """Mark where the calling thread's CUDA stream stands now. Return None on the host."""
         return self._packs.record_event()
 
     def fence(self) -> None:
@@ -145,32 +148,31 @@ class Mover:
         return self._side.spin(fd, spin_s, timeout_s)
 
     def flush(self, now: float) -> None:
-        """After a round of actions. All that is ready for a peer goes as one NIXL write."""
+        """Post the writes of a round of actions. All that is ready for a peer goes as one."""
         while self._to_post:
             (peer, is_read), writes = self._to_post.popitem()
             try:
-                base = self.pool.address
-                ranges = _merged([(base + a, b, n) for x in writes for a, b, n in x.ranges])
-                device = writes[0].device
-                handle = self.link.post(peer, device, ranges, read=is_read) if ranges else None
+                handle = self._post(peer, writes, is_read)
             except Exception as error:
                 self._end_writes(writes, as_failure(error))
                 continue
             if handle is None:
                 self._end_writes(writes, None)
             else:
-                self._posted.setdefault(peer, deque()).append(_Posted(handle, writes, now))
+                posted = _Posted(handle=handle, writes=writes, at=now)
+                self._posted.setdefault(peer, deque()).append(posted)
                 self._last_post_at = now
 
     def poll(self, now: float) -> list[tuple[Done, object]]:
-        """The actions that have ended since the last call, each with its result."""
+        """Return the actions that have ended since the last call, each with its result."""
         for peer, posted in list(self._posted.items()):
             # Writes to one peer end in order, or nearly, so only the oldest is worth asking about.
             while posted and self._has_ended(peer, posted[0], now):
                 posted.popleft()
             if not posted:
                 del self._posted[peer]
-        running = [self._collect(x) for x in (self._unpacking, self._packing, self._awaiting)]
+        queues = self._unpacking, self._packing, self._awaiting
+        running = [self._collect(queue) for queue in queues]
         self.running_job = next(filter(None, running), None)
         ended = self._ended
         self._ended = []
@@ -198,12 +200,10 @@ class Mover:
 
     def _pack(self, action: Pack) -> None:
         def packed(jobs: list[Job]) -> Packed:
-            result = Packed([], [])
+            result = Packed(checksums=[], lengths=[])
             for run, job in zip(action.runs, jobs, strict=True):
-                sums = iter(job.checksums())
-                lengths = iter(job.lengths() if run.codec_room else ())
-                result.checksums.append([run.keyed(x, x.nbytes and next(sums)) for x in run.parts])
-                result.lengths.append([x.nbytes and next(lengths, x.nbytes) for x in run.parts])
+                result.checksums.append(_keyed_checksums(run, job))
+                result.lengths.append(_packed_lengths(run, job))
             return result
 
         with self._launching:
@@ -211,17 +211,21 @@ class Mover:
 
     def _unpack(self, action: Unpack) -> None:
         def damaged(jobs: list[Job]) -> list[int]:
-            rows = [job.checksums() for job in jobs]
-            return sorted(
-                {
-                    part.chunk
-                    for run, sums in zip(action.runs, map(iter, rows), strict=True)
-                    for part in run.parts
-                    if part.nbytes and run.keyed(part, next(sums)) != part.checksum
-                }
-            )
+            chunks: set[int] = set()
+            for run, job in zip(action.runs, jobs, strict=True):
+                chunks.update(self._damaged_chunks(run, job.checksums()))
+            return sorted(chunks)
 
         self._unpacking.append(self._launch(self._side, action, damaged))
+
+    def _damaged_chunks(self, run: Run, checksums: Sequence[int]) -> list[int]:
+        """Compare each part that an unpack has read with what was packed."""
+        parts = [part for part in run.parts if part.nbytes]
+        return [
+            part.chunk
+            for part, checksum in zip(parts, checksums, strict=True)
+            if run.keyed(part, checksum) != part.checksum
+        ]
 
     def _await(self, action: Await) -> None:
         """Only jobs can be polled, so a one-byte checksum is queued behind the event."""
@@ -229,25 +233,34 @@ class Mover:
             self._side.wait_event(action.event)
             job = self._side.checksum(self.pool, [0], [1])
         except Exception as error:
-            return self._ended.append((action.done, as_failure(error)))
-        self._awaiting.append(_Launched([job], lambda jobs: None, action.done))
+            self._ended.append((action.done, as_failure(error)))
+        else:
+            self._awaiting.append(_Launched(jobs=[job], result=lambda jobs: None, done=action.done))
 
     def _launch(
         self, stream: Stream, action: Pack | Unpack, result: Callable[[list[Job]], object]
     ) -> _Launched:
         jobs: list[Job] = []
         try:
-            if isinstance(action, Pack) and action.is_revoked():
+            if self._is_revoked(action):
                 raise Cancelled("it was called off")
             pool = self._mapped_pool(action.mapped) if action.mapped else self.pool
-            for event in action.after:
-                stream.wait_event(event)
+            self._wait_for_engine(stream, action.after)
             for run in action.runs:
                 jobs.append(self._launch_run(stream, action, pool, run))
         except Exception as error:
-            # It fails only when the jobs so far have run, since they still use their pages.
+            # The action fails only when the jobs so far have run, since they still use their pages.
             result = functools.partial(_instead, as_failure(error))
-        return _Launched(jobs, result, action.done)
+        return _Launched(jobs=jobs, result=result, done=action.done)
+
+    def _is_revoked(self, action: Pack | Unpack) -> bool:
+        """The engine's thread may have cancelled a pack since the machine asked for it."""
+        return isinstance(action, Pack) and action.is_revoked()
+
+    def _wait_for_engine(self, stream: Stream, events: Sequence[Event]) -> None:
+        """Keep the stream's next kernels from blocks on which the engine is still working."""
+        for event in events:
+            stream.wait_event(event)
 
     def _mapped_pool(self, mapped: Mapped) -> Pool:
         if mapped.peer not in self._mapped:
@@ -263,11 +276,14 @@ class Mover:
         kv = self._kv[run.place.group]
         table = action.tables[run.place.group]
         chunks = [part.chunk - run.first_chunk for part in parts]
-        rows = run.rows.stop, run.rows.start, run.chunk_rows
-        return copy(kv, pool, run.region, table, chunks, pages, *rows, run.codec_room)
+        end = run.rows.stop
+        first = run.rows.start
+        return copy(
+            kv, pool, run.region, table, chunks, pages, end, first, run.chunk_rows, run.codec_room
+        )
 
     def _collect(self, queue: deque[_Launched]) -> Job | None:
-        """Note what has ended. Returns the job to wait for next."""
+        """Note what has ended. Return the job to wait for next."""
         while queue:
             jobs, result, done = queue[0]
             try:
@@ -310,6 +326,18 @@ class Mover:
     def _write(self, action: Write) -> None:
         self._to_post.setdefault((action.peer, action.is_read), []).append(action)
 
+    def _post(self, peer: str, writes: list[Write], is_read: bool) -> int | None:
+        """Post writes as one. Return its handle, or None if they have no bytes."""
+        base = self.pool.address
+        ranges = [
+            (base + offset, theirs, nbytes)
+            for write in writes
+            for offset, theirs, nbytes in write.ranges
+        ]
+        if not ranges:
+            return None
+        return self.link.post(peer, writes[0].device, _merged(ranges), read=is_read)
+
     def _has_ended(self, peer: str, posted: _Posted, now: float) -> bool:
         failure: PDError | None = None
         try:
@@ -324,7 +352,23 @@ class Mover:
         return True
 
     def _end_writes(self, writes: list[Write], error: PDError | None) -> None:
-        self._ended += [(x.done, error or sum(n for _, _, n in x.ranges)) for x in writes]
+        for write in writes:
+            result = error or sum(nbytes for _, _, nbytes in write.ranges)
+            self._ended.append((write.done, result))
+
+
+def _keyed_checksums(run: Run, job: Job) -> list[int]:
+    """Return a checksum for each part. The job has none for a part with no bytes."""
+    of_job = iter(job.checksums())
+    return [run.keyed(part, next(of_job) if part.nbytes else 0) for part in run.parts]
+
+
+def _packed_lengths(run: Run, job: Job) -> list[int]:
+    """Return how many bytes each part takes in its page."""
+    if not run.codec_room:
+        return [part.nbytes for part in run.parts]
+    of_job = iter(job.lengths())
+    return [next(of_job, part.nbytes) if part.nbytes else 0 for part in run.parts]
 
 
 def _instead(error: PDError, jobs: object) -> PDError:

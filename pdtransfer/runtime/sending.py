@@ -1,4 +1,5 @@
-"""A running sender, for whoever drives it: `Sender`, and LMCache's back end."""
+"""A running sender. `Sender` adds the engine's blocks to it, and LMCache's back end packs into its
+pool."""
 
 from __future__ import annotations
 
@@ -11,10 +12,11 @@ import torch
 from pdtransfer.config import PDConfig
 from pdtransfer.core import messages as wire
 from pdtransfer.core.base import SendFuture
+from pdtransfer.core.pages import Pages
 from pdtransfer.core.send.machine import SenderMachine
 from pdtransfer.core.send.outbound import Outbound, Step
 from pdtransfer.core.spec import TransferSpec
-from pdtransfer.errors import Cancelled
+from pdtransfer.errors import Cancelled, PDError
 from pdtransfer.memory.paged import PagedKV
 from pdtransfer.model.keys import Prompt
 from pdtransfer.model.layout import Layout
@@ -35,109 +37,121 @@ class Sending(Endpoint[SenderMachine]):
     ) -> None:
         super().__init__(config, layout, device, kv)
         layers = max(len(layout.layer_ids), 1)
-        link = self.mover.link
         self.layer_groups = min(config.pd_layer_groups, layers) if config.use_layerwise else 1
         self._query_port = 0
-        # For callers that have no handle, and name their request again at each step.
+        # Some callers keep no handle, and name their request again at each step. Each such name
+        # leads to its request and to the handle that we keep for them.
         self._unfinished: dict[Hashable, tuple[Outbound, Any]] = {}
         self._sweep_at = 0.0
         on_host = device.type == "cpu"
         batch_bytes = _HOST_BATCH_BYTES if on_host else _GPU_BATCH_BYTES
         batch_chunks = max(1, batch_bytes // layout.page_bytes)
         with self.loop.setting_up():
+            hello = wire.Hello(
+                version=wire.VERSION,
+                boot=self.mover.link.name,
+                layout=layout,
+                bands=self.layer_groups,
+                process=this_process(),
+            )
             machine = SenderMachine(
-                wire.Hello(
-                    version=wire.VERSION,
-                    boot=link.name,
-                    layout=layout,
-                    bands=self.layer_groups,
-                    process=this_process(),
-                ),
-                link.greeting,
-                self.limits,
+                hello=hello,
+                metadata=self.mover.link.greeting,
+                limits=self.limits,
                 pages=self.pool.pages,
                 batch_chunks=batch_chunks,
                 packing_chunks=batch_chunks if on_host else None,
-                refusal=self.dialling.receiver_refusal,
-                compression=self.compression,
+                refusal=self._dialling.receiver_refusal,
+                compression=self._compression,
             )
-            self.start(machine)
+            self._start(machine)
 
-    def new_request(self, spec: TransferSpec, prompt: Prompt | None) -> Outbound:
-        reports_failures = spec.report_failures or self.config.pd_notify_failures
-        request = Outbound(
-            spec=spec,
-            prompt=prompt,
-            addresses=list(spec.addresses),
-            proxy=self._proxy(spec),
-            reports_failures=reports_failures,
-        )
-        request.total_tokens = spec.total_tokens or 0
-        if request.proxy and (refusal := self.dialling.proxy_refusal(*request.proxy)):
-            request.proxy = None
-            request.refusal = refusal
-        return request
+    def listen(self) -> tuple[str, int]:
+        """Open the port at which receivers ask for held requests, and return its host and port."""
+        self.loop.check_open()
+        if not self._query_port:
+            with self.loop.machine_lock():
+                self._query_port = self._query_port or self._open_port("pd_peer_query_port")
+            self.loop.wake()
+        return self.host, self._query_port
+
+    def cancel(self, req_id: str | TransferSpec) -> None:
+        """Call off each request with this id, or the one that was sent with this spec.
+
+        On return, work on the current stream may overwrite its blocks.
+        """
+        with self.loop.machine_lock() as now:
+            for name, (request, _) in list(self._unfinished.items()):
+                if _is_meant(request, req_id):
+                    self._unfinished.pop(name, None)
+            for request in list(self.machine.requests.active):
+                if _is_meant(request, req_id):
+                    self.machine.requests.fail(request, Cancelled("cancelled by the sender"), now)
+        self.mover.fence()
+
+    # ---- for an engine that names chunks itself, and packs them straight into the pool
+
+    @property
+    def free_pages(self) -> Pages:
+        """The pool's free pages. A request that is sent in place takes none of them itself."""
+        return self.machine.batcher.pages
+
+    def in_place(
+        self, spec: TransferSpec, *, total_chunks: int, first_rank_only: bool, is_last_step: bool
+    ) -> InPlaceTransfer:
+        """Return the handle for a request's next step, which is the same one until its last.
+
+        `total_chunks` is 0 if it is unknown. With `first_rank_only`, the receiver's other ranks get
+        no KV, but the proxy is told of them too.
+        """
+        name = spec.identity, total_chunks
+        transfer: InPlaceTransfer | None = self._recall(name)
+        if transfer is None:
+            request = self._new_request(spec, prompt=None)
+            request.total_tokens = total_chunks * self.layout.chunk_tokens
+            if first_rank_only:
+                request.idle_ranks = len(request.addresses) - 1
+                del request.addresses[1:]
+            transfer = InPlaceTransfer(self, request)
+        if is_last_step:
+            self._forget(name)
+        else:
+            self._remember(name, transfer.request, transfer)
+        return transfer
+
+    # ---- for a request's handle
 
     def new_step(self, end_token: int, ends_prompt: bool, layer_groups: int) -> Step:
-        """One that follows the work which is now on the calling thread's CUDA stream."""
-        size = self.layout.chunk_tokens
-        chunks = self.layout.chunks(end_token) if ends_prompt else end_token // size
-        is_last = ends_prompt and layer_groups == self.layer_groups
+        """Make a step that follows the work which is now on the calling thread's CUDA stream."""
+        if ends_prompt:
+            chunks = self.layout.chunks(end_token)
+        else:
+            chunks = end_token // self.layout.chunk_tokens
         self.loop.check_open()
-        event = self.mover.record_event() if layer_groups else None
-        future = self.loop.track(SendFuture())
         return Step(
             end_token=end_token,
             chunks=chunks,
             layer_groups=layer_groups,
             ends_prompt=ends_prompt,
-            is_last=is_last,
-            event=event,
-            future=future,
+            is_last=ends_prompt and layer_groups == self.layer_groups,
+            event=self.mover.record_event() if layer_groups else None,
+            future=self.loop.track(SendFuture()),
         )
 
-    def query_address(self) -> tuple[str, int]:
-        self.loop.check_open()
-        if not self._query_port:
-            with self.loop.machine_lock():
-                self._query_port = self._query_port or self.listen("pd_peer_query_port")
-            self.loop.wake()
-        return self.host, self._query_port
+    def _new_request(self, spec: TransferSpec, prompt: Prompt | None) -> Outbound:
+        proxy = self._proxy_of(spec)
+        refusal = self._dialling.proxy_refusal(*proxy) if proxy else None
+        return Outbound(
+            spec=spec,
+            prompt=prompt,
+            addresses=list(spec.addresses),
+            proxy=None if refusal else proxy,
+            reports_failures=spec.report_failures or self.config.pd_notify_failures,
+            total_tokens=spec.total_tokens or 0,
+            refusal=refusal,
+        )
 
-    def cancel(self, which: Outbound | TransferSpec | str) -> None:
-        """One request, or those with this spec or id. On return their blocks may be reused."""
-        with self.loop.machine_lock() as now:
-            if isinstance(which, Outbound):
-                meant = [which]
-            else:
-                meant = [each for each in self.machine.requests if _is_meant(each, which)]
-                for name, (request, _) in list(self._unfinished.items()):
-                    if _is_meant(request, which):
-                        self._unfinished.pop(name, None)
-            for request in meant:
-                self.machine.fail(request, Cancelled("cancelled by the sender"), now)
-        self.mover.fence()
-
-    def recall(self, name: Hashable) -> Any:
-        """What `remember` was given for that name, or None."""
-        return self._unfinished.get(name, (None, None))[1]
-
-    def remember(self, name: Hashable, request: Outbound, state: object | None) -> None:
-        """Keep a caller's state for a request that has steps to come, or with None drop it.
-
-        A failed request is kept for a while too, so that its later steps fail alike.
-        """
-        if state is None:
-            self._unfinished.pop(name, None)
-            return
-        self._unfinished[name] = request, state
-        if (now := monotonic()) >= self._sweep_at:
-            self._sweep_at = now + self.limits.heartbeat_s
-            for each, (other, _) in list(self._unfinished.items()):
-                if other.is_over and now >= other.deadline + self.limits.progress_s:
-                    self._unfinished.pop(each, None)
-
-    def _proxy(self, spec: TransferSpec) -> tuple[str, int] | None:
+    def _proxy_of(self, spec: TransferSpec) -> tuple[str, int] | None:
         config = self.config
         if spec.proxy_host and spec.proxy_port:
             return spec.proxy_host, spec.proxy_port
@@ -146,6 +160,63 @@ class Sending(Endpoint[SenderMachine]):
         if config.pd_proxy_host and config.pd_proxy_port:
             return config.pd_proxy_host, config.pd_proxy_port
         return None
+
+    # ---- for callers that keep no handle
+
+    def _recall(self, name: Hashable) -> Any:
+        """Return the handle that is kept under a name, or None."""
+        _, handle = self._unfinished.get(name, (None, None))
+        return handle
+
+    def _remember(self, name: Hashable, request: Outbound, handle: object) -> None:
+        """Keep the handle of a request that has steps to come.
+
+        That of a failed request is kept for a while too, so that its later steps fail alike.
+        """
+        self._unfinished[name] = request, handle
+        now = monotonic()
+        if now < self._sweep_at:
+            return
+        self._sweep_at = now + self.limits.heartbeat_s
+        for other_name, (other, _) in list(self._unfinished.items()):
+            if other.is_over and now >= other.deadline + self.limits.progress_s:
+                self._forget(other_name)
+
+    def _forget(self, name: Hashable) -> None:
+        self._unfinished.pop(name, None)
+
+
+class InPlaceTransfer:
+    """The handle of a request whose chunks the engine packs into the pool itself."""
+
+    def __init__(self, sending: Sending, request: Outbound) -> None:
+        self._sending = sending
+        self.request = request
+        # The steps so far have brought these keys and bytes. The loop may not have seen them yet.
+        self.keys: set[str] = set()
+        self._nbytes = 0
+
+    @property
+    def has_failed(self) -> bool:
+        return self.request.error is not None
+
+    def extend(
+        self, keys: list[str], pages: list[int], nbytes: int, *, is_last: bool
+    ) -> SendFuture:
+        """Add a step's chunks, which have `nbytes` in all. The current stream must follow their
+        packing, and their pages must stay as they are until the Future's `blocks_free`."""
+        sending = self._sending
+        self.keys.update(keys)
+        self._nbytes += nbytes
+        end_token = self._nbytes // sending.layout.token_bytes
+        step = sending.new_step(end_token, is_last, sending.layer_groups)
+        future = step.future
+        sending.loop.call(sending.machine.extend_in_place, self.request, step, keys, pages)
+        return future
+
+    def fail(self, error: PDError) -> None:
+        """Fail the request, and so each later step."""
+        self._sending.loop.call(self._sending.machine.requests.fail, self.request, error)
 
 
 def _is_meant(request: Outbound, which: str | TransferSpec) -> bool:

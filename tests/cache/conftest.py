@@ -42,7 +42,7 @@ def heard(*connections):
     its pins hold, and a lookup in a small RAM finds no room."""
 
     def ping(machine):
-        yield CachePing(*machine.next_id())
+        yield machine.new_request(CachePing)
 
     wait([each.run(ping(each.machine)) for each in connections], WAIT_S)
 

@@ -277,7 +277,10 @@ def test_a_client_that_knows_no_boot_id_yet_can_give_its_pages_back(site):
     server, index = site.serve(), site.engine().index
 
     def reserve():
-        return (yield CacheReserve(*index.machine.next_id(), "ab" * 16, CHUNK_BYTES, bytes(16), 0))
+        request = index.machine.new_request(
+            CacheReserve, shard="ab" * 16, slot_bytes=CHUNK_BYTES, keys=bytes(16)
+        )
+        return (yield request)
 
     reply = index.run(reserve()).result(WAIT_S)
     for boot, chunks in [("an earlier server's", 1), ("", 0)]:

@@ -21,7 +21,7 @@ class Started(Exception):
 def serve(site, monkeypatch):
     """Run `cache serve` with a store on another host, up to the moment before it is dialled."""
 
-    def start(address, host, seal, *rest):
+    def start(seal, **others):
         raise Started(seal.root)
 
     monkeypatch.setattr(server, "StoreProcess", start)

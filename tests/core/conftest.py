@@ -30,7 +30,7 @@ class Lab:
         options = {name: settings.pop(name) for name in {"fingerprint", "reuse"} & set(settings)}
         end = role(config(pages, chunk_bytes, **settings), kv, model, ranks=ranks, **options)
         self._stack.enter_context(end)
-        end.runtime.pool.tensor.fill_(0x55)
+        end.pool.tensor.fill_(0x55)
         end.cache = cache
         return end
 
@@ -70,7 +70,7 @@ class HeldWrites:
     """Stands between a sender and NIXL. Writes wait, and go out for real when let go."""
 
     def __init__(self, sender):
-        agent = sender.runtime.mover.link
+        agent = sender.mover.link
         self._post, self._poll = agent.post, agent.poll
         agent.post, agent.poll = self._hold, self._look
         self.posted, self._go = threading.Event(), threading.Event()
@@ -92,7 +92,7 @@ class HeldWrites:
 
 def fail_writes(sender, when):
     """Fail the writes whose number, from 1, passes the test."""
-    agent, numbers = sender.runtime.mover.link, itertools.count(1)
+    agent, numbers = sender.mover.link, itertools.count(1)
     post = agent.post
 
     def flaky(name, device, ranges, read):

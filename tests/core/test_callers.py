@@ -8,7 +8,6 @@ import pytest
 from pdtransfer import Cancelled, KeyExtras, TransferSpec, UsageError
 from pdtransfer.memory.job import Job
 from pdtransfer.memory.stream import Stream
-from pdtransfer.runtime.gil import SWITCH_INTERVAL_S
 from tests.core.conftest import fail_writes, loads_right, send
 from tests.kit import CHUNK, WAIT_S, Cache, is_clean, prompt, spec_for, until
 
@@ -90,7 +89,7 @@ def test_a_load_hears_of_a_request_that_was_cancelled_before_its_first_chunk(lab
 
 def test_a_pull_cannot_overtake_its_send(lab):
     sender, receiver, tokens = lab.sender(), lab.receiver(), prompt(1, 9)
-    loop, sources = sender.runtime.loop, [sender.listen()]
+    loop, sources = sender.loop, [sender.listen()]
     ids, blocks, loads = sender.cache.fill(tokens), receiver.cache.take(tokens), []
     unknown = receiver.load(tokens, blocks, "connects the two", sources=sources)
     assert unknown.exception(WAIT_S)
@@ -142,14 +141,11 @@ def test_bad_arguments_are_refused_and_harm_no_other_request(lab):
     assert loads_right(receiver, tokens, extras=KeyExtras(media=[(3, "h")]))
 
 
-@pytest.mark.parametrize("own_s", [None, 0.02])
-def test_the_switch_interval_is_short_until_the_last_close_or_the_programs_own(lab, request, own_s):
+def test_the_switch_interval_of_the_process_is_left_alone(lab):
     before_s = sys.getswitchinterval()
-    request.addfinalizer(lambda: sys.setswitchinterval(before_s))
-    sender, receiver = lab.sender(), lab.receiver()
+    sender, receiver, tokens = lab.sender(), lab.receiver(), prompt(1, CHUNK)
+    send(sender, spec_for("r", receiver), tokens).result(WAIT_S)
+    assert sys.getswitchinterval() == before_s
     sender.close()
-    assert sys.getswitchinterval() == pytest.approx(SWITCH_INTERVAL_S, abs=2e-6)
-    if own_s:
-        sys.setswitchinterval(own_s)
     receiver.close()
-    assert sys.getswitchinterval() == pytest.approx(own_s or before_s, abs=2e-6)
+    assert sys.getswitchinterval() == before_s

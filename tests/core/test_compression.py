@@ -101,7 +101,7 @@ def test_a_damaged_part_fails_its_load_and_the_next_try_succeeds(lab):
     sender, receiver = pair(lab)
     writes, sent = HeldWrites(sender), send(sender, spec_for("r", receiver), TOKENS)
     assert writes.posted.wait(WAIT_S)
-    sender.runtime.pool.tensor[:, 4100:4200] = 0xFF  # codes, which now claim more escapes
+    sender.pool.tensor[:, 4100:4200] = 0xFF  # codes, which now claim more escapes
     writes.let_go()
     sent.result(WAIT_S)
     with pytest.raises(ChecksumError):
@@ -134,7 +134,7 @@ def test_a_commit_with_impossible_flags_fails_its_request(
 def test_auto_counts_the_time_that_a_write_spends_inside_a_poll(lab, monkeypatch):
     monkeypatch.setattr(HostBackend, "codec_pays_below_bytes_per_s", 5e6)
     sender, receiver = pair(lab, "auto")
-    writes, link, lost_s = HeldWrites(sender), sender.runtime.mover.link, [0.0]
+    writes, link, lost_s = HeldWrites(sender), sender.mover.link, [0.0]
     writes.let_go()
 
     def poll(name, write, look=link.poll):

@@ -101,7 +101,7 @@ def test_requests_fail_at_once_while_the_data_path_to_their_receiver_is_down(lab
     writes = HeldWrites(sender)
     first = send(sender, spec_for("first", cut_off), TOKENS[:CHUNK])
     assert writes.posted.wait(WAIT_S)
-    peers = sender.runtime.machine.peers
+    peers = sender.machine.peers
     until(lambda: any(peers.why_stalled(x, time.monotonic()) for x in peers.by_boot.values()))
     error = send(sender, spec_for("second", cut_off), TOKENS).exception(WAIT_S)
     assert "the data path" in str(error) and error.retryable
@@ -199,7 +199,7 @@ def test_a_forked_child_is_refused_at_once_and_leaves_its_parent_alone(lab):
 def test_the_handle_of_an_abandoned_write_is_kept_until_the_write_ends(lab, monkeypatch):
     sender, receiver = lab.sender(pd_quarantine_sec=0.1, pd_lease_sec=1), lab.receiver()
     assert goes_through(sender, receiver, "first")
-    agent, ended, polls = sender.runtime.mover.link, threading.Event(), []
+    agent, ended, polls = sender.mover.link, threading.Event(), []
     monkeypatch.setattr(agent, "post", lambda *_, read: 7)
     monkeypatch.setattr(agent, "poll", lambda *_: polls.append(ended.is_set()) or polls[-1])
     assert "outlasted" in str(send(sender, spec_for("r", receiver), TOKENS).exception(WAIT_S))
@@ -217,11 +217,11 @@ def test_an_idle_receiver_stays_connected_and_a_dead_one_is_dropped(lab):
     """Each healthy connection that is dropped leaks a descriptor in UCX."""
     sender, receiver = lab.sender(), lab.receiver()
     assert goes_through(sender, receiver)
-    hello = wire.Hello(wire.VERSION, "sender", sender.runtime.layout)
+    hello = wire.Hello(wire.VERSION, "sender", sender.layout)
     limits, out, address = Limits(30, 30, 120, 600, 8), [], wire.Address(HOST, 1, 2)
     peers = Peers(hello, b"", limits, out, None)
     peers.find(address, 0)
-    peers.welcome(address, wire.NixlInitResponse("", b"", receiver.runtime.machine.welcome), 0)
+    peers.welcome(address, wire.NixlInitResponse("", b"", receiver.machine.sessions.welcome), 0)
     beats = 0
     for now in range(3000):
         out.clear()

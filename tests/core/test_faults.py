@@ -125,7 +125,7 @@ def test_a_key_is_no_hit_and_is_not_skipped_until_its_bytes_have_landed(lab):
 def test_whole_chunks_in_each_others_pages_fail_the_checksum(lab):
     sender, receiver, tokens = lab.sender(), lab.receiver(2), prompt(1, 2 * CHUNK)
     send(sender, spec_for("r", receiver), tokens).result(WAIT_S)
-    pool = receiver.runtime.pool.tensor
+    pool = receiver.pool.tensor
     pool.copy_(pool.flip(0))
     with pytest.raises(ChecksumError) as caught:
         loads_right(receiver, tokens)
@@ -243,7 +243,7 @@ def test_nothing_grows_over_many_transfers(lab, monkeypatch):
             failed += sum(future.exception(WAIT_S) is not None for future in sent)
             for name in names:
                 receiver.release(name)
-        until(lambda: not any(s.legs for s in receiver.runtime.machine.sessions.values()))
+        until(lambda: not any(s.legs for s in receiver.machine.sessions.by_boot.values()))
         gc.collect()
         with open("/proc/self/statm") as statm:
             resident = int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
@@ -252,7 +252,7 @@ def test_nothing_grows_over_many_transfers(lab, monkeypatch):
     _, descriptors, resident = run(range(5000))
     failed, descriptors_after, resident_after = run(range(5000, 20_000))
     assert 0 < failed < 7500
-    assert sender.runtime.mover.link.open_handles == 0
+    assert sender.mover.link.open_handles == 0
     assert descriptors_after <= descriptors + 4
     assert resident_after < resident + (32 << 20)
     until(lambda: is_clean(sender, receiver))

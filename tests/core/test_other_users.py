@@ -41,7 +41,7 @@ def test_another_user_can_neither_probe_nor_clear_a_cache(remote):
 def test_another_user_gets_no_metadata_and_no_held_kv(lab, remote):
     receiver, sender = remote("receiver", user=NOBODY), remote("sender", user=NOBODY)
     ours = lab.receiver()
-    hello = wire.Hello(wire.VERSION, "stranger", ours.runtime.layout)
+    hello = wire.Hello(wire.VERSION, "stranger", ours.layout)
     reply = ask(receiver.init_port, wire.encode(wire.NixlInitRequest(b"", hello)))
     assert (reply["type"], reply["error"]["code"]) == ("ErrorResponse", "not_allowed")
     ports = {"pd_peer_init_port": receiver.init_port, "pd_peer_alloc_port": receiver.alloc_port}

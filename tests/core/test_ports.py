@@ -63,7 +63,7 @@ def test_a_stock_lmcache_sender_is_told_that_both_sides_need_pdtransfer(lab):
 
 def test_a_plain_req_socket_can_be_the_sender(lab):
     receiver = lab.receiver()
-    layout = msgspec.to_builtins(receiver.runtime.layout)
+    layout = msgspec.to_builtins(receiver.layout)
     hello = {"version": 2, "boot": "me", "layout": layout}
     init = {"type": "NixlInitRequest", "local_meta_bytes": b"", "pdtransfer": hello}
     names = {"sender": "me", "receiver": ask(receiver.init_port, init)["pdtransfer"]["boot"]}
@@ -103,7 +103,7 @@ def test_a_peer_without_the_secret_gets_no_metadata(lab, theirs):
     stranger = lab.sender(pd_secret=theirs, pd_allocation_timeout_sec=0.5)
     with pytest.raises(PeerLost, match="secret"):
         send(stranger, spec_for("r", receiver), prompt(1, 5)).result(WAIT_S)
-    assert not receiver.runtime.machine.sessions
+    assert not receiver.machine.sessions.by_boot
     assert still_serves(lab, receiver, pd_secret=SECRET)
 
 
@@ -131,7 +131,7 @@ def test_a_sender_can_be_held_to_a_list_of_receivers(lab):
     sender = lab.sender(pd_allowed_receivers=["127.0.0.8/30", *(f"{HOST}:{p}" for p in ports)])
     with pytest.raises(NotAllowed, match="pd_allowed_receivers"):
         send(sender, spec_for("r", receiver), prompt(1, 5)).result(WAIT_S)
-    assert not receiver.runtime.machine.sessions
+    assert not receiver.machine.sessions.by_boot
     send(sender, spec_for("r", other), prompt(1, 5)).result(WAIT_S)
     assert still_serves(lab, receiver, pd_allowed_receivers=["127.0.0.0/8"])
 

@@ -116,7 +116,7 @@ def test_a_damaged_state_fails_its_checksum(pair):
     writes.let_go()
     sent.result(WAIT_S)
     _, address, nbytes = max(writes.ranges, key=lambda each: each[2])
-    pool = receiver.runtime.pool
+    pool = receiver.pool
     pool.tensor.view(-1)[address - pool.address + nbytes - 1] ^= 1
     with pytest.raises(ChecksumError):
         loads_right(receiver, TOKENS)

@@ -86,7 +86,7 @@ def test_renewing_the_oldest_lease_does_not_save_newer_ones():
         )
         ask = wire.AllocRequest([name], 1, [], "", 4, name, sender=name, receiver="r", transfer=1)
         machine.on_request(None, ask, 0)
-    machine.requests.advance(0)
+    machine.advance(0)
     assert machine.stats().filling_pages == 11
     for now in range(1, 9):
         machine.on_request(None, wire.Heartbeat("0", "r", now, 2, [1]), now)

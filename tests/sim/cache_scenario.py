@@ -6,7 +6,9 @@ import functools
 import zlib
 from collections import Counter
 
-from pdtransfer.cache.client.copies import CacheLoad, Copies, SavedPrompt, SaveStep
+from pdtransfer.cache.client.loads import CacheLoad, Loads
+from pdtransfer.cache.client.route import Routes
+from pdtransfer.cache.client.saves import SavedPrompt, Saves, SaveStep
 from pdtransfer.cache.client.session import ClientMachine
 from pdtransfer.cache.format import messages as wire
 from pdtransfer.cache.format import shards
@@ -44,7 +46,7 @@ def layouts_of(cell_bytes):
 
 
 class Store:
-    """The calls of pdtransfer/cache/tiers/mooncake.py, on dicts."""
+    """The calls of pdtransfer/cache/tiers/store.py, on dicts."""
 
     def __init__(self):
         self.values, self.clears, self.shards = {}, {}, {}
@@ -240,9 +242,14 @@ class ClientNode(Node):
         pages, is_local = rng.choice((2, 4, 8)), rng.random() < 0.5
         self.machine = ClientMachine(f"c{self.pid}", ("host", port), LIMITS, world.now)
         page_bytes = shards.Shard.of(layout).page_bytes
-        sizes = {"pool_pages": pages, "batch_bytes": rng.choice((1, 2, 99)) * page_bytes}
-        habits = {"launches_block": rng.random() < 0.5, "compresses": rng.random() < 0.8}
-        self.copies = Copies(self.machine, layout, self.process, **sizes, **habits)
+        batch_bytes = rng.choice((1, 2, 99)) * page_bytes
+        self.routes = Routes(
+            self.machine, pool_pages=pages, page_bytes=page_bytes, batch_bytes=batch_bytes
+        )
+        self.loads = Loads(self.machine, self.routes, layout, launches_block=rng.random() < 0.5)
+        self.saves = Saves(
+            self.machine, self.routes, layout, process=self.process, compresses=rng.random() < 0.8
+        )
         mapped = lambda boot: world.by_boot[boot].pool if is_local else None  # noqa: E731
         equip(self, layout, Pool(pages, page_bytes), mapped)
         self.later(0, self.machine.tick)
@@ -251,10 +258,10 @@ class ClientNode(Node):
         return False
 
     def is_clean(self):
-        return not self.futures and self.copies.pages.count == self.copies.pages.total
+        return not self.futures and self.routes.pages.count == self.routes.pages.total
 
     def check(self):
-        check_source_pages(self, self.copies.pages)
+        check_source_pages(self, self.routes.pages)
 
     def _keyed(self):
         return self._sections, prompts_for(self._sections, None)
@@ -263,7 +270,7 @@ class ClientNode(Node):
         world, blocks, saved = self.world, Blocks(), SavedPrompt(*self._keyed())
         future = Future(self, ended, Future(self, lambda _: blocks.give_back()))
         step = SaveStep(tokens, [blocks], future)
-        self.machine.run(self.copies.save(saved, step), (future,), now)
+        self.machine.run(self.saves.save(saved, step), (future,), now)
 
         def launch_layer(layer, now):
             event = Event()
@@ -310,7 +317,7 @@ class ClientNode(Node):
         by_layer = range(2 * world.rng.randrange(2))
         groups = [Future(self, functools.partial(verified, [layer])) for layer in by_layer]
         load = CacheLoad(*self._keyed(), tokens[:end], start, [blocks], [], groups)
-        self.machine.run(self.copies.load(load), (Future(self, loaded), *groups), now)
+        self.machine.run(self.loads.load(load), (Future(self, loaded), *groups), now)
 
 
 def simulate_cache(seed):

@@ -48,7 +48,7 @@ class SenderNode(Rank):
 
     def is_idle(self):
         peers = self.machine.peers.by_boot.values()
-        return not (self.machine.requests or any(p.live or p.owed_beat for p in peers))
+        return not (self.machine.requests.active or any(p.live or p.owed_beat for p in peers))
 
     def check(self):
         check_source_pages(self, self.machine.batcher.pages)
@@ -72,9 +72,9 @@ class ReceiverNode(Rank):
 
     def is_idle(self):
         requests = self.requests
-        busy = requests.by_id or requests.waiting_loads or self.ledger.quarantines
+        busy = requests.by_id or self.machine.loads.waiting or self.ledger.quarantines
         tombstones = requests.for_load or requests.for_sender or requests.for_other_ranks
-        legs = any(session.legs for session in self.machine.sessions.values())
+        legs = any(session.legs for session in self.machine.sessions.by_boot.values())
         return not (busy or tombstones or legs or requests.turnstile.turns)
 
     def on_Reply(self, caller, message):

@@ -126,7 +126,7 @@ class Request:
 
     def _cancel_at_sender(self, node, now):
         request, blocks = self.parts[node]
-        node.machine.fail(request, Cancelled("by the sender"), now)
+        node.machine.requests.fail(request, Cancelled("by the sender"), now)
         node.mover.fence()
         node.packs.then(blocks.give_back)
 

@@ -6,10 +6,11 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from pdtransfer.cache.client import copies
 from pdtransfer.cache.client.connection import Connection, parse_address
-from pdtransfer.cache.client.copies import CacheLoad, Copies, SavedPrompt, SaveStep
-from pdtransfer.cache.format.sections import prompts_for, sections_of
+from pdtransfer.cache.client.loads import CacheLoad, Loads
+from pdtransfer.cache.client.route import Routes
+from pdtransfer.cache.client.saves import SavedPrompt, Saves, SaveStep
+from pdtransfer.cache.format.sections import layer_groups_of, prompts_for, sections_of
 from pdtransfer.config import PDConfig
 from pdtransfer.core.actions import Event
 from pdtransfer.core.base import SendFuture
@@ -21,12 +22,14 @@ from pdtransfer.runtime.hardware import open_mover
 from pdtransfer.runtime.network.access import names_loopback
 from pdtransfer.runtime.process import this_process
 
-POOL_BYTES = 512 << 20  # at most, and only with a server on another host
-_HOST_BATCH_BYTES = 256 << 20  # a host copy blocks the loop, which should stay responsive
+# A client's own pool is no larger than this. Only a server on another host needs it.
+POOL_BYTES = 512 << 20
+# A copy on the host blocks the loop, which should stay responsive.
+_HOST_BATCH_BYTES = 256 << 20
 
 
 class LoadFuture(Future[int]):
-    """Ends with how many leading tokens are in place."""
+    """A Future of how many leading tokens are in place."""
 
     def __init__(self, layer_groups: int) -> None:
         super().__init__()
@@ -37,32 +40,43 @@ class CacheClient(Connection):
     def __init__(self, config: PDConfig, address: str, engine: EngineKV) -> None:
         self.engine = engine
         self.layout = engine.layout
-        page_bytes = copies.page_bytes(self.layout)
-        on_host = engine.device.type == "cpu"
+        self.layer_groups = layer_groups_of(self.layout)
+        # A page of our own pool holds an entry of any section.
+        page_bytes = max(section.shard.page_bytes for section in sections_of(self.layout))
         pages = max(2, min(config.pages(page_bytes), POOL_BYTES // page_bytes))
-        loopback = names_loopback(parse_address(address)[0])
+        host, _ = parse_address(address)
         self.mover = open_mover(
-            config, engine.groups, engine.device, page_bytes, pages, loopback=loopback
+            config=config,
+            kv=engine.groups,
+            device=engine.device,
+            page_bytes=page_bytes,
+            pages=pages,
+            loopback=names_loopback(host),
         )
         super().__init__(config, address)
-        self.copies = Copies(
+        on_host = engine.device.type == "cpu"
+        routes = Routes(
             self.machine,
-            self.layout,
-            this_process(),
             pool_pages=pages,
+            page_bytes=page_bytes,
             batch_bytes=_HOST_BATCH_BYTES if on_host else sys.maxsize,
-            launches_block=on_host,
-            compresses=config.pd_compression == "on"
-            # A GPU's hit is bound by PCIe, and so comes sooner. A CPU's would come later.
-            or (config.pd_compression == "auto" and self.mover.kernel == "cuda"),
         )
+        self.saves = Saves(
+            self.machine,
+            routes,
+            self.layout,
+            process=this_process(),
+            compresses=_compresses(config, self.mover.kernel),
+        )
+        self._loads = Loads(self.machine, routes, self.layout, launches_block=on_host)
         self.loop.resources.callback(self.mover.close)
         self.loop.start(self.machine, self.mover)
 
     def open(self, extras: KeyExtras | None = None, model: str | None = None) -> CacheTransfer:
-        """A handle for one request's saves. `model` is a name to use in place of the layout's."""
+        """Return a handle for one request's saves. `model` replaces the layout's name."""
         sections = sections_of(self.layout, model)
-        return CacheTransfer(self, SavedPrompt(sections, prompts_for(sections, extras)))
+        saved = SavedPrompt(sections=sections, prompts=prompts_for(sections, extras))
+        return CacheTransfer(self, saved)
 
     def load(
         self,
@@ -82,16 +96,22 @@ class CacheClient(Connection):
         sections = sections_of(self.layout, model)
         if by_layer and len(sections) > 1:
             raise UsageError("only layers of one kind load layer by layer")
-        future = LoadFuture(self.copies.layer_groups * by_layer)
-        keyed = (sections, prompts_for(sections, extras))
-        groups = future.layer_groups
-        load = CacheLoad(*keyed, snapshot(tokens), int(start), tables, self.events(), groups)
-        self.run(self.copies.load(load), future, *groups)
+        future = LoadFuture(self.layer_groups if by_layer else 0)
+        load = CacheLoad(
+            sections=sections,
+            prompts=prompts_for(sections, extras),
+            tokens=snapshot(tokens),
+            start=int(start),
+            tables=tables,
+            after=self.events(),
+            layer_groups=future.layer_groups,
+        )
+        self.run(self._loads.load(load), future, *future.layer_groups)
         return future
 
     def groups_in(self, layers: int) -> int:
         """How many layer groups lie within so many layers. Layer i is in `groups_in(i)`."""
-        return layer_groups_done(layers, len(self.layout.layer_ids), self.copies.layer_groups)
+        return layer_groups_done(layers, len(self.layout.layer_ids), self.layer_groups)
 
     def events(self) -> list[Event]:
         """What a kernel must wait for, to follow the calling thread's work so far."""
@@ -128,7 +148,7 @@ class CacheTransfer:
         client = self._client
         step = self._step
         fresh = snapshot(tokens)
-        groups = client.copies.layer_groups
+        groups = client.layer_groups
         done = groups if layers_done is None else client.groups_in(layers_done)
         if step is None or len(fresh) or len(step.computed) == groups:
             size = client.layout.chunk_tokens
@@ -144,7 +164,7 @@ class CacheTransfer:
                 state_at=state_at,
             )
             step.computed += [client.events()] * done
-            client.run(client.copies.save(self._saved, step), step.future)
+            client.run(client.saves.save(self._saved, step), step.future)
             self._step = step
             self._tokens = count
         elif done > len(step.computed):
@@ -153,7 +173,15 @@ class CacheTransfer:
         return step.future
 
     def cancel(self) -> None:
-        """On return, work on the current stream may overwrite its blocks."""
+        """Call the saves off. On return, work on the current stream may overwrite their blocks."""
         self._saved.is_cancelled = True
         self._client.mover.fence()
         self._client.loop.wake()
+
+
+def _compresses(config: PDConfig, kernel: str) -> bool:
+    """Whether a client compresses what it saves. Every client can load compressed chunks."""
+    if config.pd_compression == "auto":
+        # A GPU's hit is bound by PCIe, and so comes sooner. A CPU's would come later.
+        return kernel == "cuda"
+    return config.pd_compression == "on"

@@ -20,7 +20,8 @@ T = TypeVar("T")
 def parse_address(address: str) -> tuple[str, int]:
     text = address.strip().removeprefix("tcp://")
     host, colon, port = text.rpartition(":")
-    if not colon or (":" in host and not host.endswith("]")):
+    is_bare_ipv6 = ":" in host and not host.endswith("]")
+    if not colon or is_bare_ipv6:
         host = text
         port = str(wire.DEFAULT_PORT)
     try:
@@ -33,13 +34,16 @@ class Connection:
     """A subclass starts the loop."""
 
     def __init__(self, config: PDConfig, address: str) -> None:
-        server = parse_address(address)
-        limits = limits_of(config)
-        self.machine = ClientMachine(uuid.uuid4().hex, server, limits, monotonic())
+        self.machine = ClientMachine(
+            name=uuid.uuid4().hex,
+            server=parse_address(address),
+            limits=limits_of(config),
+            now=monotonic(),
+        )
         self.loop = Loop("cache client", config, wire.decode)
 
     def run(self, operation: Operation[T], *futures: Future[Any]) -> Future[T]:
-        """Start an operation, from any thread. Returns the first of its futures."""
+        """Start an operation, from any thread. Return the first of its futures."""
         futures = tuple(map(self.loop.track, futures or [Future()]))
         self.loop.call(self.machine.run, operation, futures)
         return futures[0]

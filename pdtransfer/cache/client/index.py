@@ -26,7 +26,8 @@ class Hit(NamedTuple):
 
     tokens: int
     release: Callable[[], None]
-    model: str = ""  # the name under which they were found
+    # The tokens were found under this name.
+    model: str = ""
 
 
 class _Shards(NamedTuple):
@@ -46,7 +47,7 @@ def _namespace_of(layouts: Sequence[Layout], model: str) -> _Namespace:
     sections: dict[Reach, _Shards] = {}
     for layout in layouts:
         for section in sections_of(layout, model):
-            of_reach = sections.setdefault(section.reach, _Shards({}, section.space))
+            of_reach = sections.setdefault(section.reach, _Shards(shards={}, space=section.space))
             of_reach.shards[section.shard] = None
     return _Namespace(model=model, chunk_tokens=layouts[0].chunk_tokens, sections=sections)
 
@@ -64,30 +65,44 @@ class _Search:
         for reach, section in name.sections.items():
             prompt = prompt.in_space(section.space)
             self._keys[reach] = keys_of(prompt)
+        # Every section has a key for each whole chunk.
         self._chunks = len(self._keys[reach]) // KEY_BYTES
         self._pins: list[wire.CacheResponse] = []
 
     def pin_longest(self, start: int) -> Operation[int]:
-        """The longest prefix at which every section has what it needs, or 0.
+        """Pin the longest prefix at which every section has what it needs. Return its tokens.
 
         Windows and states are surveyed first, so that no chunk is read from a drive in vain.
         """
         size = self._name.chunk_tokens
         first = start // size
-        sparse = [x for x in self._name.sections if x != FULL]
-        ends: Sequence[int] = range(first + 1, self._chunks + 1)  # in chunks
-        for reach in sparse if ends else ():
-            reply = yield self._request(reach, range(first, self._chunks), survey=True)
-            held = {first + place for place in reply.held}
-            ends = [n for n in ends if held.issuperset(reach.chunks(start, n * size, size))]
+        sparse = [reach for reach in self._name.sections if reach != FULL]
+        # A hit could end after any of these numbers of chunks.
+        ends: Sequence[int] = range(first + 1, self._chunks + 1)
+        if ends:
+            for reach in sparse:
+                ends = yield from self._survey(reach, start, ends)
         if FULL in self._name.sections and (ends or not sparse):
-            count = yield from self._pin(FULL, range(first, ends[-1] if ends else first))
+            end = ends[-1] if ends else first
+            count = yield from self._pin(FULL, range(first, end))
             ends = ends[: bisect_right(ends, first + count)]
-        for reach in sparse if ends else ():
-            chunks = reach.chunks(start, ends[-1] * size, size)
-            if (yield from self._pin(reach, chunks)) < len(chunks):
+        if not ends:
+            return 0
+        tokens = ends[-1] * size
+        for reach in sparse:
+            chunks = reach.chunks(start, tokens, size)
+            count = yield from self._pin(reach, chunks)
+            if count < len(chunks):
                 return 0
-        return ends[-1] * size if ends else 0
+        return tokens
+
+    def _survey(self, reach: Reach, start: int, ends: Sequence[int]) -> Operation[list[int]]:
+        """Return those of the ends at which this section has what it needs."""
+        size = self._name.chunk_tokens
+        first = start // size
+        reply = yield self._request(reach, range(first, self._chunks), survey=True)
+        held = {first + place for place in reply.held}
+        return [end for end in ends if held.issuperset(reach.chunks(start, end * size, size))]
 
     def release(self, now: float = 0) -> None:
         while self._pins:
@@ -101,17 +116,19 @@ class _Search:
 
     def _request(self, reach: Reach, chunks: range, survey: bool = False) -> wire.CacheLookup:
         shards = self._name.sections[reach].shards
-        return wire.CacheLookup(
-            *self._machine.next_id(),
-            [shard.id.hex() for shard in shards],
-            *reach.in_use(self._keys[reach][: chunks.stop * KEY_BYTES], chunks.start),
+        keys, first = reach.in_use(self._keys[reach][: chunks.stop * KEY_BYTES], chunks.start)
+        return self._machine.new_request(
+            wire.CacheLookup,
+            shards=[shard.id.hex() for shard in shards],
+            keys=keys,
+            first=first,
             described=described(shards),
             survey=survey,
         )
 
 
 class CacheIndex(Connection):
-    """Until it has layouts, it can only clear everything and read the server's figures."""
+    """An index that has no layouts yet can only clear everything and read the server's figures."""
 
     def __init__(self, config: PDConfig, address: str, layouts: Sequence[Layout] = ()) -> None:
         self.describe(layouts, layouts[0].model if layouts else "")
@@ -133,7 +150,7 @@ class CacheIndex(Connection):
         extras: KeyExtras | None = None,
         model: str | None = None,
     ) -> Future[Hit]:
-        """Ends when the hit is in RAM. A server that is away gives a miss, which is `start`.
+        """The Future ends when the hit is in RAM. A server that is away gives a miss: `start`.
 
         `tokens` must not change until then. `model` is a name to use in place of the described one.
         """
@@ -145,12 +162,15 @@ class CacheIndex(Connection):
     def clear(self, models: Sequence[str] = ()) -> Future[None]:
         """Drop the chunks of the described name and of `models` from every tier, however they are
         sharded. An index that has no layouts drops every model's."""
-        names = map(self._namespace, [self._model, *models] if self._layouts else [])
-        sections = [section for name in names for section in name.sections.values()]
-        return self.run(self._clear([shard for section in sections for shard in section.shards]))
+        shards: list[Shard] = []
+        if self._layouts:
+            for model in (self._model, *models):
+                for section in self._namespace(model).sections.values():
+                    shards += section.shards
+        return self.run(self._clear(shards))
 
     def stored_models(self) -> Future[dict[str, int]]:
-        """Ends with how many chunks the server's RAM and drives hold under each model's name.
+        """Count the chunks that the server's RAM and drives hold under each model's name.
         Entries whose shard has no description count under ""."""
         return self.run(self._stored_models())
 
@@ -162,7 +182,8 @@ class CacheIndex(Connection):
     ) -> Operation[Hit]:
         search = _Search(self.machine, name, tokens, extras)
         with contextlib.suppress(PDError):
-            if (found := (yield from search.pin_longest(start))) > start:
+            found = yield from search.pin_longest(start)
+            if found > start:
                 release = functools.partial(self.loop.call, search.release)
                 return Hit(tokens=found, release=release, model=name.model)
         search.release()
@@ -170,13 +191,15 @@ class CacheIndex(Connection):
 
     def _clear(self, shards: list[Shard]) -> Operation[None]:
         ids = [shard.id.hex() for shard in shards]
-        yield wire.CacheClear(*self.machine.next_id(), ids or None, described(shards))
+        yield self.machine.new_request(
+            wire.CacheClear, shards=ids or None, described=described(shards)
+        )
 
     def _stored_models(self) -> Operation[dict[str, int]]:
-        reply: wire.CacheResponse = yield wire.CacheModelsRequest(*self.machine.next_id())
+        reply: wire.CacheResponse = yield self.machine.new_request(wire.CacheModelsRequest)
         return reply.models
 
     def _stats(self) -> Operation[wire.CacheStats]:
-        reply = yield wire.CacheStatsRequest(*self.machine.next_id())
+        reply = yield self.machine.new_request(wire.CacheStatsRequest)
         stats: wire.CacheStats = reply.stats
         return stats

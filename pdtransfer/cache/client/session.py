@@ -28,6 +28,7 @@ from pdtransfer.errors import (
 )
 
 T = TypeVar("T")
+AnyRequest = TypeVar("AnyRequest", bound=wire.Request)
 Operation = Generator[Any, Any, T]
 
 _PING_S = 0.5
@@ -36,7 +37,8 @@ _SILENCE_S = 3.0
 
 class Until(NamedTuple):
     condition: Callable[[], bool]
-    deadline: float = inf  # it is resumed then too, and must look at the condition itself
+    # The operation is resumed at its deadline too, and must then look at the condition itself.
+    deadline: float = inf
 
 
 class Outcome:
@@ -75,14 +77,18 @@ class ClientMachine(Machine):
         self._ping_s = min(_PING_S, self._silence_s / 4)
         self.out = []
         self.tick_s = self._ping_s / 2
-        self.boot = ""  # of the server that answered last
+        # This is the boot id of the server that answered last.
+        self.boot = ""
         self.on_new_server: Callable[[str], None] = lambda boot: None
         self._numbers = itertools.count(1)
+        # Each of these tasks can be resumed, with the reply or the error beside it.
         self._ready: deque[tuple[_Task, object]] = deque()
-        self._asked: dict[int, tuple[_Task, float]] = {}  # each with its deadline
+        # Each of these waits for the reply to the request with that number, until a deadline.
+        self._asked: dict[int, tuple[_Task, float]] = {}
         self._waiting: list[tuple[_Task, Until]] = []
         self._heard_at = now
         self._ping_at = -inf
+        # While this is set, every request fails with it.
         self._down: PDError | None = None
 
     @property
@@ -93,14 +99,16 @@ class ClientMachine(Machine):
         """Start an operation. Its outcome ends those of the futures that it has not ended."""
         self._ready.append((_Task(operation, futures), None))
 
-    def next_id(self) -> tuple[str, int]:
-        """This client's name and a new number, with which each of its requests begins."""
-        return self._name, next(self._numbers)
+    def new_request(self, kind: type[AnyRequest], **fields: Any) -> AnyRequest:
+        """Make a request with this client's name and a new number."""
+        return kind(client=self._name, number=next(self._numbers), **fields)
 
     def finish(self, reply: wire.CacheResponse, **fields: Any) -> None:
         """End the claim that this reply opened."""
-        message = wire.CacheFinish(self._name, reply.number, reply.boot, **fields)
-        self.out.append(Send(*self._server, message))
+        message = wire.CacheFinish(
+            client=self._name, number=reply.number, boot=reply.boot, **fields
+        )
+        self._send(message)
 
     def on_reply(self, host: str, port: int, message: Message | PDError, now: float) -> None:
         if self.is_closed:
@@ -108,12 +116,17 @@ class ClientMachine(Machine):
         if isinstance(message, wire.OtherVersion):
             message = wire.mismatch(client=VERSION, server=message.version)
         if isinstance(message, (IncompatiblePeer, NotAllowed, PeerLost)):
-            self._heard_at = now  # This cause says more than silence would.
-            return self._go_down(message)
-        if not isinstance(message, wire.CacheResponse):
-            return self._go_down(PeerLost(f"what answers at {host}:{port} is no cache server"))
+            # This cause says more than silence would, so silence must not take its place.
+            self._heard_at = now
+            self._go_down(message)
+        elif isinstance(message, wire.CacheResponse):
+            self._answered(message, now)
+        else:
+            self._go_down(PeerLost(f"what answers at {host}:{port} is no cache server"))
+
+    def _answered(self, message: wire.CacheResponse, now: float) -> None:
         if self._down:
-            log.warning("the cache server at %s:%d is back", host, port)
+            log.warning("the cache server at %s:%d is back", *self._server)
         self._heard_at = now
         self._down = None
         asked = self._asked.pop(message.number, None)
@@ -123,9 +136,12 @@ class ClientMachine(Machine):
             self.boot = message.boot
             self.on_new_server(message.boot)
         if asked:
-            self._ready.append((asked[0], message.error.error() if message.error else message))
+            task, _ = asked
+            outcome = message.error.error() if message.error else message
+            self._ready.append((task, outcome))
         elif message.count or message.slots:
-            self.finish(message)  # we gave up on it, so it should not keep its room
+            # We have given up on this claim, so it should not keep its room.
+            self.finish(message)
 
     def advance(self, now: float) -> None:
         self.now = now
@@ -145,25 +161,34 @@ class ClientMachine(Machine):
     def tick(self, now: float) -> None:
         if now >= self._ping_at + self._ping_s:
             if now >= self._ping_at + 3 * self._ping_s:
-                self._heard_at = now  # it was we who were away, copying or pinning memory
+                # It was we who were away, copying or pinning memory.
+                self._heard_at = now
             self._ping_at = now
-            self.out.append(Send(*self._server, wire.CachePing(self._name, 0)))
+            self._send(wire.CachePing(client=self._name, number=0))
         if now >= self._heard_at + self._silence_s and not self.is_closed:
             host, port = self._server
             cause = "check that it is up, and that both sides have one secret"
             self._go_down(PeerLost(f"the cache server at {host}:{port} is silent: {cause}"))
-        for number in [n for n, (_, deadline) in self._asked.items() if now >= deadline]:
-            error = DeadlineExceeded("the cache gave no answer within pd_allocation_timeout_sec")
-            self._ready.append((self._asked.pop(number)[0], error))
+        for number, (task, deadline) in list(self._asked.items()):
+            if now >= deadline:
+                del self._asked[number]
+                error = DeadlineExceeded(
+                    "the cache gave no answer within pd_allocation_timeout_sec"
+                )
+                self._ready.append((task, error))
 
     def close(self, error: PDError, now: float) -> None:
         for number in self._asked:
-            self.out.append(Send(*self._server, wire.CacheFinish(self._name, number, self.boot)))
+            self._send(wire.CacheFinish(client=self._name, number=number, boot=self.boot))
         self._down = error
         self._fail_asked(error)
 
     def is_quiet(self, closing_s: float) -> bool:
         return not (self._waiting or self._asked)
+
+    def _send(self, message: wire.Request) -> None:
+        host, port = self._server
+        self.out.append(Send(host, port, message))
 
     def _go_down(self, error: PDError) -> None:
         if type(error) is not type(self._down):
@@ -184,11 +209,12 @@ class ClientMachine(Machine):
                 wanted = operation.send(outcome)
         except Exception as end:
             result = end.value if isinstance(end, StopIteration) else as_failure(end)
-            return self.out.extend(Resolve(future, result) for future in task.futures)
+            self.out.extend(Resolve(future, result) for future in task.futures)
+            return
         if isinstance(wanted, Until):
             self._waiting.append((task, wanted))
         elif self._down:
             self._ready.append((task, self._down))
         else:
             self._asked[wanted.number] = task, self.now + self.limits.allocation_s
-            self.out.append(Send(*self._server, wanted))
+            self._send(wanted)

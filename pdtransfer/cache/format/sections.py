@@ -160,6 +160,11 @@ def sections_of(layout: Layout, model: str | None = None) -> tuple[Section, ...]
     return tuple(sections)
 
 
+def layer_groups_of(layout: Layout) -> int:
+    """Count the layer groups in which a rank saves and loads."""
+    return max(piece.layer_group for piece in sections_of(layout)[0].slices) + 1
+
+
 def prompts_for(sections: Iterable[Section], extras: KeyExtras | None) -> list[Prompt]:
     """One empty prompt as each section keys it. To extend one is to extend them all."""
     prompts: list[Prompt] = []

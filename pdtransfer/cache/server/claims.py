@@ -15,13 +15,15 @@ from pdtransfer.core.ledger import Chunk
 from pdtransfer.core.states import ClaimState
 from pdtransfer.model.keys import KEY_BYTES
 
-ROOM_WAIT_S = 1.0  # for the other tiers to catch up, while the engine keeps its blocks
-READ_WAIT_S = 10.0  # for the next chunk from one of them
+# A claim waits so long for the other tiers to catch up, while the engine keeps its blocks.
+ROOM_WAIT_S = 1.0
+# A lookup waits so long for the next chunk from one of them.
+READ_WAIT_S = 10.0
 
 
 @dataclass(eq=False, slots=True)
 class Claim:
-    """From its request until the client finishes it."""
+    """A lookup or a reservation, from its request until the client finishes it."""
 
     caller: Caller
     request: wire.CacheLookup | wire.CacheReserve
@@ -29,25 +31,50 @@ class Claim:
     deadline: float
     state: ClaimState = ClaimState.WAITING
     pinned: dict[Name, Chunk] = field(default_factory=dict)
-    prefix: list[Name] = field(default_factory=list)  # all that counts as used by it
-    # A lookup's.
-    has_asked: bool = False  # the remote store
-    in_remote: set[Name] | None = None  # its answer
+    # All of these chunks count as used by the claim.
+    prefix: list[Name] = field(default_factory=list)
+
+    # ---- a lookup's fields
+
+    # The remote store has been asked, and has these chunks. They are None until it has answered.
+    has_asked: bool = False
+    in_remote: set[Name] | None = None
     is_searched: bool = False
-    wanted: list[Name] = field(default_factory=list)  # chunk by chunk, and then by shard
-    recipes: dict[Name, Recipe] = field(default_factory=dict)  # for those made of other shards
-    ready: int = 0  # how many of the wanted are in RAM
-    beyond: int = 0  # how many more there are, for which RAM has no room
+    # The search has found these. They are in the order of chunks, and then of shards.
+    wanted: list[Name] = field(default_factory=list)
+    # Those of the wanted that must be built from other shards have a recipe.
+    recipes: dict[Name, Recipe] = field(default_factory=dict)
+    # So many of the wanted are in RAM.
+    ready: int = 0
+    # So many more were found, for which RAM has no room.
+    beyond: int = 0
     brought_bytes: int = 0
-    held: list[int] = field(default_factory=list)  # the chunks that a survey has found
-    # A reservation's.
+    # A survey has found the chunks with these indexes.
+    held: list[int] = field(default_factory=list)
+
+    # ---- a reservation's fields
+
     filling: list[Chunk] = field(default_factory=list)
-    pages: list[int] = field(default_factory=list)  # its answer so far
-    cleared: bool = False  # what it would save is from before a clear
+    # The answer so far has a page or SKIP for each chunk.
+    pages: list[int] = field(default_factory=list)
+    # What the client would save is from before a clear.
+    cleared: bool = False
+
+
+@dataclass(slots=True)
+class Answer:
+    """The fields of a `CacheResponse` that answer a claim."""
+
+    count: int = 0
+    slots: list[int] = field(default_factory=list)
+    checksums: list[bytes] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    held: list[int] = field(default_factory=list)
 
 
 class Room:
-    """As a container, it has the names that should not be evicted yet."""
+    """Gives claims their pages and pins. As a container, a Room has the names that should not be
+    evicted yet, because they are still to be stored."""
 
     def __init__(self, tiers: Tiers, remote: RemoteTier | None) -> None:
         self._tiers = tiers
@@ -63,14 +90,14 @@ class Room:
         return bool(has_unsent or any(drive.unwritten for drive in self._tiers.drives))
 
     def is_stored(self, name: Name, now: float) -> bool:
-        """Whether it could be brought back if RAM lost it."""
+        """Whether a chunk could be brought back if RAM lost it."""
         tiers = self._tiers
         if tiers.has_readable_file(name) and not tiers.is_unwritten(name):
             return True
         return bool(self._remote and self._remote.holds(name, now))
 
     def pin(self, claim: Claim, names: Iterable[Name]) -> None:
-        """Those that are in RAM."""
+        """Pin those of these chunks that are in RAM."""
         for chunk in filter(None, map(self._tiers.ram.chunks.get, names)):
             if chunk.key not in claim.pinned:
                 self._tiers.ram.pin(chunk)
@@ -82,12 +109,12 @@ class Room:
                 self._tiers.ram.unpin(chunk)
 
     def take(self, name: Name, nbytes: int, hurry: bool) -> Chunk | None:
-        """Only in a hurry may a page cost a chunk that is still to be stored."""
-        return self._tiers.reserve(name, nbytes, () if hurry else self)
+        """Find a page. Only in a hurry may that cost a chunk which is still to be stored."""
+        return self._tiers.reserve(name, nbytes, keep=() if hurry else self)
 
     def give_way(self, claim: Claim, names: Iterable[Name], now: float) -> bool:
-        """A prompt can be longer than RAM, so it unpins its own chunks that can be had again.
-        Returns whether there were any."""
+        """A prompt can be longer than RAM, so its claim unpins chunks that can be had again.
+        Return whether there were any."""
         pinned = filter(claim.pinned.__contains__, names)
         resharded = self._tiers.resharded
         stored = [name for name in pinned if name in resharded or self.is_stored(name, now)]

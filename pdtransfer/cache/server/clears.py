@@ -20,9 +20,12 @@ _PUBLISH_S = 5.0
 class _Clear:
     answer: Callable[[PDError | None], None]
     shards: tuple[bytes, ...]
-    updates: dict[Drive, int]  # by when each will have recorded it, and deleted the files
+    # After so many updates, each drive will have recorded the clear and deleted the files.
+    updates: dict[Drive, int]
+    # The remote store is not yet known to hold these clears. It has until the deadline.
     unpublished: Cleared
     deadline: float
+    # From this time on, no other host serves the chunks.
     holds_from: float
 
 
@@ -33,7 +36,10 @@ class Clears:
         self._waiting: dict[_Clear, None] = {}
 
     def widen(self, shards: list[str] | None) -> tuple[bytes, ...]:
-        """To all shards of their models, since any of them could serve these."""
+        """Return all shards of these shards' models, since any of them could serve their chunks.
+
+        None stands for everything, and so does the empty id, with which every name begins.
+        """
         ids = [b""] if shards is None else list(map(bytes.fromhex, shards))
         families = filter(None, map(self._tiers.catalog.family, ids))
         return tuple({*ids, *(shard for family in families for shard in family.shards)})
@@ -54,7 +60,7 @@ class Clears:
         drives = tiers.drives if stored else []
         for scope in stored:
             if self._remote:
-                # The time of day, so that it also outdoes a clear that has not been heard of here.
+                # The time of day also outdoes a clear that has not been heard of here.
                 unpublished[scope] = max(epochs.fleet_cleared.get(scope, 0) + 1, time_ns)
                 epochs.hear(scope, unpublished[scope], is_news=True)
                 self._remote.sync_soon()
@@ -67,7 +73,7 @@ class Clears:
         clear = _Clear(
             answer=answer,
             shards=shards,
-            updates={drive: drive.updates + drive.is_updating + 1 for drive in drives},
+            updates={drive: _next_whole_update(drive) for drive in drives},
             unpublished=unpublished,
             deadline=now + _PUBLISH_S,
             holds_from=inf if unpublished else now,
@@ -77,13 +83,15 @@ class Clears:
     def advance(self, now: float) -> None:
         for clear in list(self._waiting):
             self._follow_store(clear, now)
-            is_decided = now >= (clear.deadline if clear.unpublished else clear.holds_from)
-            if is_decided and all(_is_done(*each) for each in clear.updates.items()):
+            decided_at = clear.deadline if clear.unpublished else clear.holds_from
+            updates = clear.updates.items()
+            if now >= decided_at and all(_is_done(drive, count) for drive, count in updates):
                 del self._waiting[clear]
                 clear.answer(self._failure(clear))
 
     def _follow_store(self, clear: _Clear, now: float) -> None:
-        if (remote := self._remote) is None:
+        remote = self._remote
+        if remote is None:
             return
         for scope, number in list(clear.unpublished.items()):
             if remote.published.get(scope, 0) >= number:
@@ -102,8 +110,16 @@ class Clears:
                 "the remote store is down or full, so other hosts have not heard yet: clear again "
                 "when it is back"
             )
-        kind = TransferFailed if clear.unpublished else ConfigError  # only the first is retryable
-        return kind(f"RAM is cleared, but {'; and '.join(problems)}") if problems else None
+        if not problems:
+            return None
+        # Only a store that is down is worth a retry.
+        kind = TransferFailed if clear.unpublished else ConfigError
+        return kind(f"RAM is cleared, but {'; and '.join(problems)}")
+
+
+def _next_whole_update(drive: Drive) -> int:
+    """Return the number of the first update that begins from now on."""
+    return drive.updates + (2 if drive.is_updating else 1)
 
 
 def _is_done(drive: Drive, updates: int) -> bool:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from itertools import takewhile
-from typing import Any
 
 from pdtransfer.cache.format import messages as wire
 from pdtransfer.cache.format.entry import Flaw, Name
 from pdtransfer.cache.server import claims
-from pdtransfer.cache.server.claims import Claim, Room
+from pdtransfer.cache.server.claims import Answer, Claim, Room
 from pdtransfer.cache.server.search import find_recipe, sources_of
+from pdtransfer.cache.tiers.drive_tier import DriveTier
+from pdtransfer.cache.tiers.drives import Drive
 from pdtransfer.cache.tiers.remote import RemoteTier
 from pdtransfer.cache.tiers.resharding import Recipe, Reshard, Verify
 from pdtransfer.cache.tiers.tiers import Tiers
@@ -21,100 +22,127 @@ _MOST_SPAN_BYTES = 1 << 30
 
 
 class _Lost(Exception):
-    """It was there when the lookup began."""
+    """A chunk that was there when the lookup began can no longer be had."""
 
 
 class Fetch:
-    def __init__(self, tiers: Tiers, remote: RemoteTier | None, room: Room) -> None:
+    def __init__(
+        self, tiers: Tiers, drive_tier: DriveTier, remote: RemoteTier | None, room: Room
+    ) -> None:
         self._tiers = tiers
+        self._drive_tier = drive_tier
         self._remote = remote
         self._room = room
-        self._to_build: dict[Chunk, tuple[Recipe, list[Chunk]]] = {}  # once the sources are in RAM
-        self.building = self.built = 0
+        # Each of these chunks is built as soon as its sources are in RAM.
+        self._to_build: dict[Chunk, tuple[Recipe, list[Chunk]]] = {}
+        self.building = 0
+        self.built = 0
 
     def pursue(
         self, claim: Claim, request: wire.CacheLookup, hurry: bool, now: float
-    ) -> dict[str, Any] | None:
-        """The answer, once all is in RAM that there is room for."""
+    ) -> Answer | None:
+        """Return the answer once all is in RAM that there is room for, and until then None."""
         if request.survey:
-            return {"held": claim.held}
-        wanted = claim.wanted
+            return Answer(held=claim.held)
         shards = len(request.shards) or 1
-        while claim.ready < len(wanted) and _is_readable(claim.pinned.get(wanted[claim.ready])):
+        while True:
+            self._note_arrivals(claim, shards, now)
+            if self._bring_all(claim, request, hurry, now):
+                return None
+            # The next chunk may be one that another claim had brought.
+            if not _is_next_readable(claim):
+                break
+        if claim.ready < len(claim.wanted) and now < claim.deadline:
+            return None
+        if request.locate:
+            return self._locate(claim, shards)
+        return Answer(count=self._count(claim, shards))
+
+    def advance(self) -> None:
+        """Have the doubted chunks verified, and those built whose sources have arrived."""
+        tiers = self._tiers
+        while tiers.to_verify:
+            chunk = tiers.to_verify.pop()
+            verified = functools.partial(self._was_verified, chunk)
+            tiers.out.append(
+                Verify(shard=tiers.catalog.shard(chunk.key), chunk=chunk, done=verified)
+            )
+        for chunk, (recipe, sources) in list(self._to_build.items()):
+            built = functools.partial(self._was_built, chunk, sources)
+            if any(each.state is PageState.FORGOTTEN for each in (chunk, *sources)):
+                # The build fails, and blames no source.
+                del self._to_build[chunk]
+                built([], 0)
+            elif self._have_arrived(sources):
+                del self._to_build[chunk]
+                tiers.out.append(Reshard(recipe=recipe, sources=sources, chunk=chunk, done=built))
+
+    def _have_arrived(self, sources: list[Chunk]) -> bool:
+        return all(map(_is_readable, sources))
+
+    def _note_arrivals(self, claim: Claim, shards: int, now: float) -> None:
+        """Count the wanted chunks that have become readable, and let go of their sources."""
+        while _is_next_readable(claim):
             claim.ready += 1
             if claim.brought_bytes:
                 claim.deadline = now + claims.READ_WAIT_S
-            if claim.recipes and not claim.ready % shards:
-                row = wanted[claim.ready - shards : claim.ready]
-                used = {source for name in row for source in sources_of(claim, name)}
-                self._room.unpin(claim, used.difference(row))
-        if self._bring_all(claim, request, hurry, now):
-            return None
-        if claim.ready < len(wanted) and _is_readable(claim.pinned.get(wanted[claim.ready])):
-            return self.pursue(claim, request, hurry, now)  # another claim had brought it
-        if claim.ready < len(wanted) and now < claim.deadline:
-            return None
+            if claim.recipes and claim.ready % shards == 0:
+                row = claim.wanted[claim.ready - shards : claim.ready]
+                sources = {source for name in row for source in sources_of(claim, name)}
+                self._room.unpin(claim, sources.difference(row))
+
+    def _locate(self, claim: Claim, shards: int) -> Answer:
+        """Say where the first shard's chunks are."""
         count = claim.ready // shards
-        if request.locate:
-            ours = [claim.pinned[name] for name in wanted[: count * shards : shards]]
-            pages = [x.page for x in ours]
-            checksums = [x.checksums for x in ours]
-            answer = {"count": count, "slots": pages, "checksums": checksums}
-            if any(map(self._is_compressed, ours)):
-                answer["sizes"] = [x.page_bytes for x in ours]
-            return answer
-        longer = (claim.ready + claim.beyond) // shards if claim.ready == len(wanted) else 0
-        if 0 < count < longer:
-            # Its ranks will load it span by span, and need the room that its pins would take.
+        chunks = [claim.pinned[name] for name in claim.wanted[: count * shards : shards]]
+        answer = Answer(
+            count=count,
+            slots=[chunk.page for chunk in chunks],
+            checksums=[chunk.checksums for chunk in chunks],
+        )
+        catalog = self._tiers.catalog
+        if any(catalog.is_compressed(chunk.key, chunk.page_bytes) for chunk in chunks):
+            answer.sizes = [chunk.page_bytes for chunk in chunks]
+        return answer
+
+    def _count(self, claim: Claim, shards: int) -> int:
+        """Count the chunks of the hit, with those for which RAM has no room."""
+        in_ram = claim.ready // shards
+        in_all = (claim.ready + claim.beyond) // shards
+        if claim.ready == len(claim.wanted) and 0 < in_ram < in_all:
+            # The ranks will load it span by span, and need the room that its pins would take.
             self._room.unpin(claim, list(claim.pinned))
             claim.ready = 0
-            count = longer
-        return {"count": count}
-
-    def advance(self) -> None:
-        while self._tiers.to_verify:
-            chunk = self._tiers.to_verify.pop()
-            verified = functools.partial(self._was_verified, chunk)
-            self._tiers.out.append(Verify(self._tiers.catalog.shard(chunk.key), chunk, verified))
-        for chunk, (recipe, sources) in list(self._to_build.items()):
-            done = functools.partial(self._was_built, chunk, sources)
-            if any(each.state is PageState.FORGOTTEN for each in (chunk, *sources)):
-                del self._to_build[chunk]
-                done([], 0)
-            elif all(map(_is_readable, sources)):
-                del self._to_build[chunk]
-                self._tiers.out.append(
-                    Reshard(recipe=recipe, sources=sources, chunk=chunk, done=done)
-                )
-
-    def _is_compressed(self, chunk: Chunk) -> bool:
-        return self._tiers.catalog.is_compressed(chunk.key, chunk.page_bytes)
+            return in_all
+        return in_ram
 
     def _bring_all(self, claim: Claim, request: wire.CacheLookup, hurry: bool, now: float) -> bool:
-        """Cuts the claim short where it must. True if it has to wait for its first page."""
+        """Bring the wanted chunks, and cut the claim short where that is not possible. Return
+        whether it has to wait for its first page."""
         wanted = claim.wanted
         is_span = request.locate
-        # So that each of an engine's ranks has room for a span of its own.
+        # This leaves each of an engine's ranks room for a span of its own.
         span_bytes = min(self._tiers.arena.nbytes // 4, _MOST_SPAN_BYTES)
         for position in range(claim.ready, len(wanted)):
             name = wanted[position]
-            is_enough = is_span and position and claim.brought_bytes >= span_bytes
+            is_enough = is_span and position > 0 and claim.brought_bytes >= span_bytes
             if is_enough and name not in claim.pinned:
                 del wanted[position:]
                 break
             try:
-                has_page = self._bring(claim, name, hurry, now) or (
-                    self._room.give_way(claim, self._later(claim, position, now), now)
-                    and self._bring(claim, name, hurry, now)
-                )
+                has_page = self._bring(claim, name, hurry, now)
+                if not has_page and self._room.give_way(
+                    claim, self._later(claim, position, now), now
+                ):
+                    has_page = self._bring(claim, name, hurry, now)
             except _Lost:
                 claim.beyond = 0
                 del wanted[position:]
                 break
             if has_page:
                 continue
-            if is_span and not position and now < claim.arrived + claims.READ_WAIT_S:
-                # It waits for another rank's span to end, and holds nothing that one may need.
+            if is_span and position == 0 and now < claim.arrived + claims.READ_WAIT_S:
+                # The claim waits for another rank's span to end, so it holds nothing meanwhile.
                 self._room.give_way(claim, sources_of(claim, name), now)
                 return True
             if hurry:
@@ -125,12 +153,14 @@ class Fetch:
         return False
 
     def _later(self, claim: Claim, position: int, now: float) -> list[Name]:
-        """What it needs only after that position. A resharded chunk counts if it has a recipe."""
+        """List the chunks that a claim needs only after that position. A resharded one counts if it
+        can be built again."""
         later = []
         is_stored = functools.partial(self._room.is_stored, now=now)
         for name in claim.wanted[position + 1 :]:
             if name in self._tiers.resharded and name not in claim.recipes:
-                if (recipe := find_recipe(self._tiers, name, is_stored)) is None:
+                recipe = find_recipe(self._tiers, name, is_stored)
+                if recipe is None:
                     continue
                 claim.recipes[name] = recipe
             later.append(name)
@@ -139,14 +169,17 @@ class Fetch:
         return [name for name in later + sources if name not in needed]
 
     def _is_stored(self, claim: Claim, name: Name, now: float) -> bool:
-        return all(self._room.is_stored(x, now) for x in list(sources_of(claim, name)) or [name])
+        needed = sources_of(claim, name) or [name]
+        return all(self._room.is_stored(each, now) for each in needed)
 
     def _bring(self, claim: Claim, name: Name, hurry: bool, now: float) -> bool:
-        """Have it pinned, and on its way if it is not in RAM. False if there is no room."""
+        """Pin a chunk, and send for it if it is not in RAM. Return False for lack of room."""
         tiers = self._tiers
         if name not in claim.pinned:
             chunk = tiers.ram.chunks.get(name) or tiers.reading.get(name)
-            if (chunk := chunk or self._begin(claim, name, hurry, now)) is None:
+            if chunk is None:
+                chunk = self._begin(claim, name, hurry, now)
+            if chunk is None:
                 return False
             tiers.ram.pin(chunk)
             claim.pinned[name] = chunk
@@ -158,28 +191,42 @@ class Fetch:
         return True
 
     def _begin(self, claim: Claim, name: Name, hurry: bool, now: float) -> Chunk | None:
-        tiers = self._tiers
-        remote = self._remote
-        if drive := tiers.drive_of(name):
-            file = drive.files[name]
-            if file.may_be_cleared and remote and not remote.has_heard_about(name):
-                raise _Lost
-            if chunk := self._room.take(name, tiers.catalog.page_bytes(name, file.nbytes), hurry):
-                tiers.read(drive, chunk)
-        elif recipe := claim.recipes.pop(name, None):
-            try:  # Without its own recipe, so that no chunk is ever needed to build itself.
-                names = [shard.id + name[len(shard.id) :] for shard in recipe.sources]
-                has_sources = all(self._bring(claim, each, hurry, now) for each in names)
-            finally:
-                claim.recipes[name] = recipe
-            chunk = self._room.take(name, recipe.target.page_bytes, hurry) if has_sources else None
-            if chunk:
-                self._build(chunk, recipe, [claim.pinned[each] for each in names])
-        elif remote and remote.holds(name, now):
-            if chunk := self._room.take(name, remote.page_bytes(name), hurry):
-                remote.get(chunk)
-        else:
+        """Have the nearest tier fill a page with a chunk. Return None if there is no room."""
+        if drive := self._tiers.drive_of(name):
+            return self._begin_read(drive, name, hurry)
+        if name in claim.recipes:
+            return self._begin_build(claim, name, hurry, now)
+        if self._remote and self._remote.holds(name, now):
+            return self._begin_get(self._remote, name, hurry)
+        raise _Lost
+
+    def _begin_read(self, drive: Drive, name: Name, hurry: bool) -> Chunk | None:
+        file = drive.files[name]
+        if file.may_be_cleared and self._remote and not self._remote.has_heard_about(name):
             raise _Lost
+        chunk = self._room.take(name, self._tiers.catalog.page_bytes(name, file.nbytes), hurry)
+        if chunk:
+            self._drive_tier.get(drive, chunk)
+        return chunk
+
+    def _begin_get(self, remote: RemoteTier, name: Name, hurry: bool) -> Chunk | None:
+        chunk = self._room.take(name, remote.page_bytes(name), hurry)
+        if chunk:
+            remote.get(chunk)
+        return chunk
+
+    def _begin_build(self, claim: Claim, name: Name, hurry: bool, now: float) -> Chunk | None:
+        sources = sources_of(claim, name)
+        # The recipe is put aside meanwhile, so that no chunk is ever needed to build itself.
+        recipe = claim.recipes.pop(name)
+        try:
+            if not all(self._bring(claim, source, hurry, now) for source in sources):
+                return None
+        finally:
+            claim.recipes[name] = recipe
+        chunk = self._room.take(name, recipe.target.page_bytes, hurry)
+        if chunk:
+            self._build(chunk, recipe, [claim.pinned[source] for source in sources])
         return chunk
 
     def _build(self, chunk: Chunk, recipe: Recipe, sources: list[Chunk]) -> None:
@@ -198,8 +245,9 @@ class Fetch:
         if _is_readable(chunk):
             self.built += 1
             tiers.resharded.add(chunk.key)
-        for source in () if isinstance(result, bytes) else result:
-            self.drop_damaged(source)
+        if isinstance(result, list):
+            for source in result:
+                self.drop_damaged(source)
         for each in (chunk, *sources):
             tiers.ram.unpin(each)
 
@@ -216,7 +264,8 @@ class Fetch:
         if tiers.catalog.family(name) and (file or self._remote):
             tiers.doubted.add(name)
         elif file:
-            file.flaw = Flaw.UNREAD  # Its slices are unknown here, so the next save replaces it.
+            # The chunk's slices are unknown here, so the next save replaces its file.
+            file.flaw = Flaw.UNREAD
 
     def _was_verified(self, chunk: Chunk, flaw: Flaw | None, now: float) -> None:
         tiers = self._tiers
@@ -233,5 +282,12 @@ class Fetch:
         tiers.ram.unpin(chunk)
 
 
-def _is_readable(chunk: Chunk | None) -> bool:
+def _is_next_readable(claim: Claim) -> bool:
+    if claim.ready >= len(claim.wanted):
+        return False
+    chunk = claim.pinned.get(claim.wanted[claim.ready])
     return chunk is not None and chunk.state is PageState.READABLE
+
+
+def _is_readable(chunk: Chunk) -> bool:
+    return chunk.state is PageState.READABLE

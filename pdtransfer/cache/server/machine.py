@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 from pdtransfer.cache.format import messages as wire
 from pdtransfer.cache.format.messages import CacheResponse, CacheStats
 from pdtransfer.cache.server import claims
-from pdtransfer.cache.server.claims import Claim, Room, names_of
+from pdtransfer.cache.server.claims import Answer, Claim, Room
 from pdtransfer.cache.server.clears import Clears
 from pdtransfer.cache.server.fetch import Fetch
+from pdtransfer.cache.server.reserve import Reserve
 from pdtransfer.cache.server.search import Search
+from pdtransfer.cache.tiers.drive_tier import DriveTier
 from pdtransfer.cache.tiers.drives import Drive, Stock
 from pdtransfer.cache.tiers.recovery import Recovery
 from pdtransfer.cache.tiers.remote import RemoteTier
@@ -21,11 +23,12 @@ from pdtransfer.cache.tiers.tiers import Tiers
 from pdtransfer.core.actions import Caller, Done, Reply
 from pdtransfer.core.base import Machine, log
 from pdtransfer.core.limits import Limits
-from pdtransfer.core.messages import SKIP, VERSION, ErrorResponse, Fault, Message, Process
+from pdtransfer.core.messages import VERSION, ErrorResponse, Fault, Message, Process
 from pdtransfer.core.states import CLAIM, ClaimState, PageState
 from pdtransfer.errors import PDError, PoolFull, ProtocolError, TooLarge
 
-_LOG_REFUSALS_EVERY_S = 60.0  # A refused client pings twice a second.
+# A refused client pings twice a second.
+_LOG_REFUSALS_EVERY_S = 60.0
 
 
 class Expose(NamedTuple):
@@ -51,13 +54,19 @@ class CacheMachine(Machine):
         self._is_gone = is_gone
         self.out = tiers.out
         self.tick_s = limits.tick_s
-        self.remote = remote = RemoteTier(tiers, self._drop) if tiers.epochs.fleet else None
-        self._room = Room(tiers, remote)
-        self._search = Search(tiers, remote, self._room)
-        self._fetch = Fetch(tiers, remote, self._room)
-        self._clears = Clears(tiers, remote)
-        self._recovery = Recovery(tiers, self._drop)
+        self._drive_tier = DriveTier(tiers)
+        self.remote = RemoteTier(tiers, on_cleared=self._drop) if tiers.epochs.fleet else None
+        self._room = Room(tiers=tiers, remote=self.remote)
+        self._search = Search(tiers=tiers, remote=self.remote, room=self._room)
+        self._fetch = Fetch(
+            tiers=tiers, drive_tier=self._drive_tier, remote=self.remote, room=self._room
+        )
+        self._reserve = Reserve(tiers=tiers, remote=self.remote, room=self._room)
+        self._clears = Clears(tiers=tiers, remote=self.remote)
+        self._recovery = Recovery(tiers=tiers, drive_tier=self._drive_tier, on_cleared=self._drop)
+        # The key is the client's name and its request's number.
         self._claims: dict[tuple[str, int], Claim] = {}
+        # These claims have no answer yet. The oldest comes first.
         self._waiting: dict[Claim, None] = {}
         self._refusal_logged_at = -inf
 
@@ -82,10 +91,7 @@ class CacheMachine(Machine):
             self._reply(caller, message, models=self.tiers.chunks_by_model())
         elif isinstance(message, wire.CacheClear):
             self._learn(message.described)
-            shards = self._clears.widen(message.shards)
-            self._drop(shards, self.tiers.drives)
-            answer = functools.partial(self._cleared, caller, message)
-            self._clears.begin(shards, answer, self._stamp(now), now)
+            self._clear(caller, message, now)
         elif isinstance(message, wire.CacheAttach):
             self.out.append(Expose(functools.partial(self._exposed, caller, message)))
         elif isinstance(message, wire.OtherVersion):
@@ -104,62 +110,60 @@ class CacheMachine(Machine):
         self._fetch.advance()
         self._clears.advance(now)
         self._recovery.advance(now)
-        self.tiers.update_files(now)
+        self._drive_tier.advance(now)
         if self.remote:
             self.remote.advance(now)
 
     def tick(self, now: float) -> None:
-        for claim in [each for each in self._claims.values() if each not in self._waiting]:
-            process = getattr(claim.request, "process", None)
-            is_late = now >= claim.deadline and claim.state is ClaimState.LEASED
-            if (process and self._is_gone(process)) or (is_late and not claim.filling):
+        for claim in list(self._claims.values()):
+            if claim in self._waiting:
+                continue
+            if self._has_client_exited(claim):
                 self._end(claim)
-            elif is_late:
-                # Its client may still be writing these pages. Others may save the keys meanwhile.
-                CLAIM.move(claim, ClaimState.SILENT)
-                for chunk in claim.filling:
-                    self.tiers.end_filling(chunk, None)
-                self.tiers.ram.quarantine(claim, claim.filling, now + self._limits.quarantine_s)
+            elif claim.state is ClaimState.LEASED and now >= claim.deadline:
+                if self._may_be_written(claim):
+                    self._quarantine(claim, now)
+                else:
+                    self._end(claim)
         for claim in self.tiers.ram.overdue(now):
             self._end(claim)
         self.tiers.arena.drop_unused_sizes()
 
     def close(self, error: PDError, now: float) -> None:
         """Clients take silence for a miss."""
-        self.tiers.is_closing = True
+        self._drive_tier.close()
 
     def is_quiet(self, closing_s: float) -> bool:
         return all(drive.is_quiet for drive in self.tiers.drives) and not self._room.is_writing
 
     def stats(self) -> CacheStats:
         tiers = self.tiers
-        remote = self.remote
-        claims = self._claims.values()
         ram = tiers.ram_stats
+        ram.used_bytes = tiers.arena.used_bytes
+        ram.chunks = len(tiers.ram.chunks)
         disk = tiers.disk_stats
-        ram.used_bytes, ram.chunks = tiers.arena.used_bytes, len(tiers.ram.chunks)
         disk.used_bytes = sum(drive.used_bytes for drive in tiers.drives)
         disk.chunks = sum(len(drive.files) for drive in tiers.drives)
-        unwritten = sum(len(drive.unwritten) for drive in tiers.drives)
-        filling = sum(len(claim.filling) for claim in claims)
-        pinned = filling + len({chunk for claim in claims for chunk in claim.pinned.values()})
+        filling = sum(len(claim.filling) for claim in self._claims.values())
+        pinned = {chunk for claim in self._claims.values() for chunk in claim.pinned.values()}
         stats = CacheStats(
             ram=ram,
             disk=disk,
             missed_chunks=self._search.missed,
-            unwritten_chunks=unwritten,
-            pinned_chunks=pinned,
+            unwritten_chunks=sum(len(drive.unwritten) for drive in tiers.drives),
+            pinned_chunks=filling + len(pinned),
             filling_chunks=filling,
+            resharded_chunks=self._fetch.built,
         )
-        stats.resharded_chunks = self._fetch.built
-        if remote:
-            stats.remote = remote.stats
-            stats.remote_up = remote.is_up
-            stats.unsent_chunks = remote.unsent_chunks
+        if self.remote:
+            stats.remote = self.remote.stats
+            stats.remote_up = self.remote.is_up
+            stats.unsent_chunks = self.remote.unsent_chunks
         return stats
 
     def _reply(self, caller: Caller, request: wire.Request, **fields: Any) -> None:
-        self.out.append(Reply(caller, CacheResponse(request.number, self._boot, **fields)))
+        response = CacheResponse(number=request.number, boot=self._boot, **fields)
+        self.out.append(Reply(caller, response))
 
     def _refuse(self, caller: Caller, message: wire.OtherVersion, now: float) -> None:
         """Tell a client of another version why it is not served. The reply has no boot id, with
@@ -177,9 +181,11 @@ class CacheMachine(Machine):
         if isinstance(result, PDError):
             self._reply(caller, request, error=Fault.of(result))
         else:
-            self._reply(caller, request, metadata=result[0], address=result[1])
+            metadata, address = result
+            self._reply(caller, request, metadata=metadata, address=address)
 
     def _stamp(self, now: float) -> int:
+        """Return the time of day, in ns."""
         return int((self._day_s + now) * 1e9)
 
     # ---- shards and clears
@@ -189,15 +195,22 @@ class CacheMachine(Machine):
             if self.tiers.catalog.learn(description) and self.remote:
                 self.remote.sync_soon()
 
+    def _clear(self, caller: Caller, request: wire.CacheClear, now: float) -> None:
+        shards = self._clears.widen(request.shards)
+        self._drop(shards, self.tiers.drives)
+        answer = functools.partial(self._cleared, caller, request)
+        self._clears.begin(shards, answer, self._stamp(now), now)
+
     def _drop(self, shards: tuple[bytes, ...], drives: Collection[Drive]) -> None:
         self.tiers.drop_shards(shards, drives)
         if self.remote:
             self.remote.forget()
         for claim in self._waiting:
-            claim.cleared |= any(name.startswith(shards) for name in claim.prefix[:1])
+            if claim.prefix and claim.prefix[0].startswith(shards):
+                claim.cleared = True
 
     def _cleared(self, caller: Caller, request: wire.Request, error: PDError | None) -> None:
-        self._reply(caller, request, error=error and Fault.of(error))
+        self._reply(caller, request, error=Fault.of(error) if error else None)
 
     # ---- claims
 
@@ -206,11 +219,9 @@ class CacheMachine(Machine):
     ) -> None:
         if (request.client, request.number) in self._claims:
             return
-        if len(self._claims) >= 16 * self._limits.waiting_requests:
-            return self._reply(caller, request, error=Fault.of(PoolFull("the cache is overloaded")))
-        if isinstance(request, wire.CacheReserve) and request.slot_bytes > self.tiers.arena.nbytes:
-            error = TooLarge(f"the cache's RAM cannot hold one chunk of {request.slot_bytes} bytes")
-            return self._reply(caller, request, error=Fault.of(error))
+        if error := self._refusal_of(request):
+            self._reply(caller, request, error=Fault.of(error))
+            return
         claim = Claim(
             caller=caller, request=request, arrived=now, deadline=now + claims.ROOM_WAIT_S
         )
@@ -218,81 +229,89 @@ class CacheMachine(Machine):
         self._claims[request.client, request.number] = claim
         self._waiting[claim] = None
         if isinstance(request, wire.CacheReserve):
-            claim.prefix = names_of(request.shard, request.keys)
-            if request.is_ram_only:
-                self.tiers.catalog.keep_in_ram(bytes.fromhex(request.shard))
-            if self.remote and (family := self.tiers.catalog.family(bytes.fromhex(request.shard))):
-                self.remote.follow(family)
-            self._room.pin(claim, claim.prefix)  # so that a long prompt does not evict its head
-        if is_first:  # or `advance` takes them in order
+            self._reserve.begin(claim, request)
+        # Where others wait already, `advance` takes them all in order.
+        if is_first:
             self._pursue(claim, now)
 
+    def _refusal_of(self, request: wire.CacheLookup | wire.CacheReserve) -> PDError | None:
+        if len(self._claims) >= 16 * self._limits.waiting_requests:
+            return PoolFull("the cache is overloaded")
+        if isinstance(request, wire.CacheReserve) and request.slot_bytes > self.tiers.arena.nbytes:
+            return TooLarge(f"the cache's RAM cannot hold one chunk of {request.slot_bytes} bytes")
+        return None
+
     def _pursue(self, claim: Claim, now: float) -> None:
+        """Take a waiting claim as far as it can go now."""
         request = claim.request
-        tiers = self.tiers
         if isinstance(request, wire.CacheLookup) and not claim.is_searched:
             if not self._search.pursue(claim, request, now):
                 return
             claim.is_searched = True
             claim.deadline = now + claims.ROOM_WAIT_S
-        # A page comes free when it has been stored or resharded, or read for a claim that is gone.
-        room_comes = self._room.is_writing or self._fetch.building
-        room_comes = room_comes or any(chunk.pins == 1 for chunk in tiers.reading.values())
-        if tiers.saving and not claim.filling:  # and those pages will be stored next
-            room_comes = room_comes or bool(tiers.drives or self.remote)
-        tiers.is_lagging &= self._room.is_writing
-        hurry = now >= claim.deadline or tiers.is_lagging or not room_comes
+        if not self._room.is_writing:
+            self.tiers.is_lagging = False
+        hurry = now >= claim.deadline or self.tiers.is_lagging or not self._is_room_coming(claim)
         if isinstance(request, wire.CacheLookup):
             answer = self._fetch.pursue(claim, request, hurry, now)
         else:
-            answer = self._reserve(claim, request, hurry, now)
-        if answer is None:
-            return
-        tiers.is_lagging |= now >= claim.deadline and self._room.is_writing
+            answer = self._reserve.pursue(claim, request, self._waiting, hurry, now)
+        if answer is not None:
+            self._answer(claim, answer, now)
+
+    def _is_room_coming(self, claim: Claim) -> bool:
+        """Whether a page will come free by itself, so that a claim may as well wait for it."""
+        tiers = self.tiers
+        if self._room.is_writing or self._fetch.building:
+            return True
+        # A chunk that only its read pins was wanted by a claim that is gone.
+        if any(chunk.pins == 1 for chunk in tiers.reading.values()):
+            return True
+        # The pages of other saves will be stored next.
+        has_tier_behind = bool(tiers.drives or self.remote)
+        return bool(tiers.saving) and not claim.filling and has_tier_behind
+
+    def _answer(self, claim: Claim, answer: Answer, now: float) -> None:
+        if now >= claim.deadline and self._room.is_writing:
+            self.tiers.is_lagging = True
         del self._waiting[claim]
-        self._reply(claim.caller, request, **answer)
+        self._reply(
+            claim.caller,
+            claim.request,
+            count=answer.count,
+            slots=answer.slots,
+            checksums=answer.checksums,
+            sizes=answer.sizes,
+            held=answer.held,
+        )
         CLAIM.move(claim, ClaimState.LEASED)
         claim.deadline = now + self._limits.lease_s
         if not claim.filling:
             self._used(claim, now)
             claim.prefix = []
-            if not answer.get("count"):
+            if not self._will_be_read(answer):
                 self._end(claim)
 
-    def _reserve(
-        self, claim: Claim, request: wire.CacheReserve, hurry: bool, now: float
-    ) -> dict[str, Any] | None:
-        tiers = self.tiers
-        room = self._room
-        size = request.compressed_bytes
-        if not (is_compressed := tiers.catalog.is_compressed(bytes.fromhex(request.shard), size)):
-            size = request.slot_bytes
-        for name in () if claim.cleared else claim.prefix[request.first + len(claim.pages) :]:
-            is_in_ram = name in tiers.ram.chunks or name in tiers.saving or name in tiers.reading
-            if is_in_ram or self._is_stored(name, now):
-                claim.pages.append(SKIP)
-                continue
-            chunk = room.take(name, size, hurry)
-            if chunk is None and not claim.filling:
-                for save in [x for x in self._waiting if isinstance(x.request, wire.CacheReserve)]:
-                    room.give_way(save, save.prefix, now)
-                chunk = room.take(name, size, hurry)
-            if chunk:
-                tiers.saving[name] = chunk
-                claim.filling.append(chunk)
-                claim.pages.append(chunk.page)
-            elif hurry:
-                break
-            else:
-                return None
-        del claim.prefix[request.first + len(claim.pages) :]
-        return {"slots": claim.pages, "sizes": [size] * len(claim.pages) * is_compressed}
+    def _will_be_read(self, answer: Answer) -> bool:
+        """Whether the client will read chunks, which must stay pinned until it has finished."""
+        return answer.count > 0
 
-    def _is_stored(self, name: bytes, now: float) -> bool:
-        """Whether a lookup could bring a chunk in. It reads a file, if there is one."""
-        if self.tiers.drive_of(name):
-            return self.tiers.has_readable_file(name)
-        return bool(self.remote and self.remote.holds(name, now))
+    def _may_be_written(self, claim: Claim) -> bool:
+        """Whether a client that has fallen silent may still write to pages of its claim."""
+        return bool(claim.filling)
+
+    def _has_client_exited(self, claim: Claim) -> bool:
+        request = claim.request
+        if not isinstance(request, wire.CacheReserve) or request.process is None:
+            return False
+        return self._is_gone(request.process)
+
+    def _quarantine(self, claim: Claim, now: float) -> None:
+        """Keep a silent client's pages out of use. Others may save its keys meanwhile."""
+        CLAIM.move(claim, ClaimState.SILENT)
+        for chunk in claim.filling:
+            self.tiers.end_filling(chunk, None)
+        self.tiers.ram.quarantine(claim, claim.filling, now + self._limits.quarantine_s)
 
     def _finish(self, message: wire.CacheFinish, now: float) -> None:
         claim = self._claims.get((message.client, message.number))
@@ -300,8 +319,9 @@ class CacheMachine(Machine):
         if claim is None or message.boot not in (self._boot, ""):
             return
         tiers = self.tiers
-        for name in [claim.wanted[index] for index in message.corrupt if index < claim.ready]:
-            self._fetch.drop_damaged(claim.pinned[name])
+        for index in message.corrupt:
+            if index < claim.ready:
+                self._fetch.drop_damaged(claim.pinned[claim.wanted[index]])
         for chunk, checksums in zip(claim.filling, message.checksums, strict=False):
             if chunk.state is PageState.FILLING:
                 tiers.end_filling(chunk, checksums)
@@ -310,13 +330,14 @@ class CacheMachine(Machine):
         self._end(claim)
 
     def _used(self, claim: Claim, now: float) -> None:
-        """A save also stores what a failure or an eviction left of its prefix in RAM alone."""
+        """Mark a claim's prefix as used. A save stores its chunks in the tiers behind, and also
+        those of its prefix that a failure or an eviction has left in RAM alone."""
         if claim.filling:
-            self.tiers.write_behind(claim.prefix, now)
+            self._drive_tier.put_behind(claim.prefix, now)
         if self.remote and isinstance(claim.request, wire.CacheReserve):
             self.remote.put_behind(claim.prefix, now)
         self.tiers.touch(claim.prefix, self._stamp(now))
-        self.tiers.trim()
+        self._drive_tier.trim()
 
     def _end(self, claim: Claim) -> None:
         tiers = self.tiers

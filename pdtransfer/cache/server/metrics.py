@@ -25,7 +25,8 @@ _OVERALL = {
     "filling_chunks": (GaugeMetricFamily, "Pages that clients may be writing."),
     "resharded_chunks": (CounterMetricFamily, "Chunks built for engines that are split otherwise."),
 }
-_OF_THE_REMOTE_TIER = ("hit_chunks", "stored_chunks", "errors")  # the store's master has its sizes
+# The remote store's master reports its sizes itself.
+_OF_THE_REMOTE_TIER = ("hit_chunks", "stored_chunks", "errors")
 _WITH_A_REMOTE_TIER = {
     "remote_up": (GaugeMetricFamily, "Whether the remote store answers in time."),
     "unsent_chunks": (GaugeMetricFamily, "Chunks that wait to be put in the remote store."),
@@ -40,7 +41,10 @@ def families(stats: CacheStats) -> Iterator[Metric]:
         if stats.remote and name in _OF_THE_REMOTE_TIER:
             family.add_metric(["remote"], getattr(stats.remote, name))
         yield family
-    for name, (kind, about) in (_OVERALL | (_WITH_A_REMOTE_TIER if stats.remote else {})).items():
+    overall = dict(_OVERALL)
+    if stats.remote:
+        overall |= _WITH_A_REMOTE_TIER
+    for name, (kind, about) in overall.items():
         yield kind(f"pdtransfer_cache_{name}", about, value=int(getattr(stats, name)))
 
 

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from itertools import compress, count, takewhile
+from collections.abc import Callable, Sequence
+from itertools import chain, takewhile
 
 from pdtransfer.cache.format import messages as wire
 from pdtransfer.cache.format.entry import Name
 from pdtransfer.cache.format.shards import SHARD_BYTES
 from pdtransfer.cache.server.claims import Claim, Room, names_of
+from pdtransfer.cache.tiers.catalog import Family
 from pdtransfer.cache.tiers.remote import RemoteTier
 from pdtransfer.cache.tiers.resharding import Recipe, recipe_for
 from pdtransfer.cache.tiers.tiers import Tiers
 
-_MOST_ASKED = 1 << 14  # keys in one question to the remote store
+# One question to the remote store has about so many keys at most.
+_MOST_ASKED = 1 << 14
+
+# A row has one chunk's name in each of a lookup's shards.
+Row = Sequence[Name]
 
 
 class Search:
@@ -26,105 +30,151 @@ class Search:
         self.missed = 0
 
     def pursue(self, claim: Claim, request: wire.CacheLookup, now: float) -> bool:
-        """Fill in what the claim wants. False while it waits for the remote store."""
-        tiers = self._tiers
-        first = request.first
-        families = [self._catalog.family(bytes.fromhex(shard)) for shard in request.shards]
-        family = families[0] if len(set(families)) == 1 else None
-        is_shared = family is not None and not self._catalog.is_ram_only(family.id)
-        remote = self._remote if is_shared and self._remote and self._remote.is_up else None
-        if remote and family and not remote.is_fresh(family, claim.arrived):
-            return False
-        if remote and claim.has_asked and claim.in_remote is None:
-            return False
+        """Fill in what the claim wants. Return False while it waits for the remote store."""
+        family = self._family_of(request)
+        remote = self._remote_for(family)
+        if remote and family:
+            if not remote.is_fresh(family, claim.arrived):
+                return False
+            if claim.has_asked and claim.in_remote is None:
+                return False
         by_shard = [names_of(shard, request.keys) for shard in request.shards]
-        rows = list(zip(*by_shard, strict=True))[first:]
-        runs = [list(takewhile(tiers.__contains__, names[first:])) for names in by_shard]
-        claim.wanted = [x for row in zip(*runs, strict=False) for x in row]
+        rows = list(zip(*by_shard, strict=True))[request.first :]
+        claim.wanted = []
         claim.recipes = {}
-        rest = rows[len(claim.wanted) // (len(by_shard) or 1) :]
         if request.survey:
-            held = [self._recipes(claim, row, bool(family)) is not None for row in rows]
-            claim.held = list(compress(count(first), held))
-            claim.wanted = []
-            rest = [row for row, is_held in zip(rows, held, strict=True) if not is_held]
-            rest.reverse()  # if the store cannot be asked about all, the longest hits count most
-        elif family:
-            rest = rest[self._go_on(claim, rest) :]
-        if remote and family and rest and not claim.has_asked:
-            keys = [row[0][SHARD_BYTES:] for row in rest[: _MOST_ASKED // len(family.shards) + 1]]
-            names = [shard + key for key in keys for shard in family.shards]
-            claim.has_asked, found = True, functools.partial(setattr, claim, "in_remote")
-            remote.find([name for name in names if name not in tiers], found, now)
+            lacking = self._survey(claim, rows, request.first, may_build=family is not None)
+        else:
+            lacking = self._find_prefix(claim, rows, may_build=family is not None)
+        if remote and family and lacking and not claim.has_asked:
+            self._ask(remote, claim, family, lacking, now)
             return False
         if request.survey:
-            self.missed += 0 if claim.held else len(rows) * len(by_shard)
+            if not claim.held:
+                self.missed += len(rows) * len(by_shard)
             return True
-        self._count(claim, request, len(rest) * len(by_shard))
-        sources = [x for name in claim.recipes for x in sources_of(claim, name)]
-        # Pinned before anything is read, so that a read cannot evict what this lookup has found.
-        self._room.pin(claim, claim.wanted + sources)
-        # A prefix that the engine holds itself is still what makes the rest worth keeping.
-        heads = [takewhile(tiers.__contains__, names[:first]) for names in by_shard]
-        claim.prefix = [name for head in heads for name in head] + claim.wanted + sources
+        self.missed += len(lacking) * len(by_shard)
+        # A load's lookup follows the scheduler's, which has counted these hits.
+        if not request.locate:
+            self._count_hits(claim)
+        self._keep(claim, heads=[names[: request.first] for names in by_shard])
         return True
 
-    def _go_on(self, claim: Claim, rows: Sequence[Sequence[Name]]) -> int:
-        """Add the leading rows that can be had by any means. Returns how many those are."""
-        for number, row in enumerate(rows):
-            if (recipes := self._recipes(claim, row, may_build=True)) is None:
-                return number
-            claim.wanted += row
-            claim.recipes |= recipes
-        return len(rows)
+    def _family_of(self, request: wire.CacheLookup) -> Family | None:
+        """Return the model of a lookup's shards, if all are described and have the same."""
+        families = {self._catalog.family(bytes.fromhex(shard)) for shard in request.shards}
+        return families.pop() if len(families) == 1 else None
 
-    def _recipes(
-        self, claim: Claim, row: Sequence[Name], may_build: bool
-    ) -> dict[Name, Recipe] | None:
-        """For those of one chunk's names that must be built. None if one cannot be had at all."""
-        here = self._tiers.__contains__
-        there = (claim.in_remote or set()).__contains__
+    def _remote_for(self, family: Family | None) -> RemoteTier | None:
+        """Return the remote tier, if it is up and may hold this model."""
+        if family is None or self._catalog.is_ram_only(family.id):
+            return None
+        return self._remote if self._remote and self._remote.is_up else None
+
+    def _find_prefix(self, claim: Claim, rows: Sequence[Row], may_build: bool) -> Sequence[Row]:
+        """Want the leading rows that can be had by any means, and return the rest."""
+        if not rows:
+            return rows
+        # Most hits are all on this host, and these need no closer look.
+        shards = len(rows[0])
+        here = list(takewhile(self._tiers.__contains__, chain.from_iterable(rows)))
+        rows_here = len(here) // shards
+        claim.wanted = here[: rows_here * shards]
+        for number in range(rows_here, len(rows)):
+            recipes = self._recipes(claim, rows[number], may_build)
+            if recipes is None:
+                return rows[number:]
+            claim.wanted += rows[number]
+            claim.recipes |= recipes
+        return []
+
+    def _survey(
+        self, claim: Claim, rows: Sequence[Row], first: int, may_build: bool
+    ) -> Sequence[Row]:
+        """Note each row that can be had, gaps or not, and return the rest."""
+        claim.held = []
+        lacking = []
+        for index, row in enumerate(rows, first):
+            if self._recipes(claim, row, may_build) is None:
+                lacking.append(row)
+            else:
+                claim.held.append(index)
+        # If the store cannot be asked about all of them, the longest hits count most.
+        lacking.reverse()
+        return lacking
+
+    def _ask(
+        self, remote: RemoteTier, claim: Claim, family: Family, rows: Sequence[Row], now: float
+    ) -> None:
+        """Ask the remote store about these chunks, in every shard of their model."""
+        most_rows = _MOST_ASKED // len(family.shards) + 1
+        keys = [row[0][SHARD_BYTES:] for row in rows[:most_rows]]
+        names = [shard + key for key in keys for shard in family.shards]
+
+        def found(in_remote: set[Name]) -> None:
+            claim.in_remote = in_remote
+
+        claim.has_asked = True
+        remote.find([name for name in names if name not in self._tiers], found, now)
+
+    def _keep(self, claim: Claim, heads: list[list[Name]]) -> None:
+        """Pin what the lookup has found, before a read can evict it, and note all that it uses."""
+        sources = [source for name in claim.recipes for source in sources_of(claim, name)]
+        self._room.pin(claim, claim.wanted + sources)
+        # A head that the engine holds itself is still what makes the rest worth keeping.
+        is_here = self._tiers.__contains__
+        claim.prefix = [name for head in heads for name in takewhile(is_here, head)]
+        claim.prefix += claim.wanted + sources
+
+    def _recipes(self, claim: Claim, row: Row, may_build: bool) -> dict[Name, Recipe] | None:
+        """Return a recipe for each name that must be built, or None if one cannot be had."""
+        is_here = self._tiers.__contains__
+        is_there = (claim.in_remote or set()).__contains__
         recipes = {}
         for name in row:
-            if here(name):
+            if is_here(name):
                 continue
             if not may_build:
                 return None
-            recipe = find_recipe(self._tiers, name, here)
-            if not recipe and there(name):
-                continue
-            if not (recipe := recipe or find_recipe(self._tiers, name, here, there)):
+            # Building from what is here is best, then a get, and then building from gets.
+            recipe = find_recipe(self._tiers, name, is_here)
+            if recipe is None:
+                if is_there(name):
+                    continue
+                recipe = find_recipe(self._tiers, name, is_here, is_there)
+            if recipe is None:
                 return None
             recipes[name] = recipe
         return recipes
 
-    def _count(self, claim: Claim, request: wire.CacheLookup, missed: int) -> None:
+    def _count_hits(self, claim: Claim) -> None:
         """A chunk that is built from others counts for the farthest tier that it needs."""
         tiers = self._tiers
-        self.missed += missed
-        if request.locate:
-            return
         elsewhere = [name for name in claim.wanted if name not in tiers.ram.chunks]
         tiers.ram_stats.hit_chunks += len(claim.wanted) - len(elsewhere)
         for name in elsewhere:
-            needed = list(sources_of(claim, name)) or [name]
-            if self._remote and not all(map(tiers.__contains__, needed)):
+            needed = sources_of(claim, name) or [name]
+            if self._remote and not all(each in tiers for each in needed):
                 self._remote.stats.hit_chunks += 1
+            elif all(each in tiers.ram.chunks for each in needed):
+                tiers.ram_stats.hit_chunks += 1
             else:
-                is_in_ram = all(each in tiers.ram.chunks for each in needed)
-                (tiers.ram_stats if is_in_ram else tiers.disk_stats).hit_chunks += 1
+                tiers.disk_stats.hit_chunks += 1
 
 
 def find_recipe(tiers: Tiers, name: Name, *places: Callable[[Name], bool]) -> Recipe | None:
-    """From other shards' chunks in those places, of which the earlier are preferred."""
+    """Find a way to build a chunk from other shards' in these places, the earlier ones first."""
     family = tiers.catalog.family(name)
     key = name[SHARD_BYTES:]
     assert family is not None
-    shards = [x for x in family.shards.values() if x.id + key not in tiers.resharded]
+    shards = [shard for shard in family.shards.values() if shard.id + key not in tiers.resharded]
     available = tuple(shard for has in places for shard in shards if has(shard.id + key))
     return recipe_for(tiers.catalog.shard(name), available) if available else None
 
 
-def sources_of(claim: Claim, name: Name) -> Iterator[Name]:
+def sources_of(claim: Claim, name: Name) -> list[Name]:
+    """List the chunks from which one is built. One that is not built has none."""
     recipe = claim.recipes.get(name)
-    return (shard.id + name[SHARD_BYTES:] for shard in (recipe.sources if recipe else ()))
+    if recipe is None:
+        return []
+    return [shard.id + name[SHARD_BYTES:] for shard in recipe.sources]

@@ -22,8 +22,8 @@ from pdtransfer.cache.tiers.drive_worker import DriveWorker, open_drives
 from pdtransfer.cache.tiers.drives import OpenDrive, ReadFile, UpdateFiles
 from pdtransfer.cache.tiers.folder import folders_in
 from pdtransfer.cache.tiers.mooncake_process import StoreProcess
-from pdtransfer.cache.tiers.remote import RemoteCall
 from pdtransfer.cache.tiers.resharding import Memory, Reshard, Verify, reshard, verify
+from pdtransfer.cache.tiers.store import RemoteCall
 from pdtransfer.cache.tiers.tiers import Tiers
 from pdtransfer.config import PDConfig
 from pdtransfer.config.store_address import StoreAddress
@@ -40,7 +40,8 @@ from pdtransfer.runtime.network.sockets import advertised, is_loopback
 from pdtransfer.runtime.process import is_gone
 from pdtransfer.runtime.shared_memory import SharedMemory, address_of
 
-_READERS = 4  # enough to keep an SSD's queue full while others hash
+# So many threads keep an SSD's queue full while some of them hash.
+_READERS = 4
 _GIB = 1 << 30
 
 
@@ -78,9 +79,9 @@ class CacheServer:
             folders = folders_in(disk) if disk else []
             self._drives = list(map(self._new_drive, folders))
             tiers = Tiers(
-                ram_bytes,
-                folders,
-                disk_bytes,
+                ram_bytes=ram_bytes,
+                folders=folders,
+                disk_bytes=disk_bytes,
                 folder_bytes=FOLDER_OVERHEAD_BYTES,
                 fleet=seal.root if seal else None,
                 started=time.time_ns(),
@@ -93,18 +94,20 @@ class CacheServer:
             performers = self._performers()
             if remote and seal:
                 performers[RemoteCall] = self._start_store(remote, seal)
-            self._delete_files(disk_bytes)  # only now, when nothing else can refuse the start
+            # Files are deleted only now, when nothing else can refuse the start.
+            self._delete_files(disk_bytes)
             self.loop.start(self.machine, performers=performers)
 
     @classmethod
     def embedded(cls, config: PDConfig) -> CacheServer:
-        """The cache that LMCache's keys describe, on a free port."""
+        """Start the cache that LMCache's keys describe, on a free port."""
         disk_bytes = int(config.max_local_disk_size * _GIB) if config.local_disk else 0
         ram_bytes = int(config.max_local_cpu_size * _GIB)
         return cls(config, ram_bytes, config.local_disk, disk_bytes, host=config.pd_peer_host)
 
     def stats(self) -> wire.CacheStats:
         with self.loop.machine_lock():
+            # This makes a deep copy.
             return msgspec.convert(msgspec.to_builtins(self.machine.stats()), wire.CacheStats)
 
     def close(self) -> None:
@@ -112,24 +115,35 @@ class CacheServer:
 
     def _expose(self, action: Expose) -> None:
         """NIXL is started for the first client that needs it, since it opens all of the RAM."""
-        address = address_of(self._shared.memory)
+        result: object
         try:
-            if is_loopback(self._host) and is_private(self._config):
-                raise NotAllowed(
-                    "with no secret, a cache on loopback serves its own user alone: set "
-                    "pd_secret_file or pd_trusted_network on both sides"
-                )
-            if self._agent is None:
-                ram = address, len(self.memory), HOST
-                backends = self._config.nixl_backends
-                self._agent = Agent(backends, *ram, name=self.boot, host=self._host)
-                self._resources.callback(self._agent.close)
+            result = self._open_agent().metadata, address_of(self._shared.memory)
         except Exception as error:
-            return self.loop.call(action.done, as_failure(error))
-        self.loop.call(action.done, (self._agent.metadata, address))
+            result = as_failure(error)
+        self.loop.call(action.done, result)
+
+    def _open_agent(self) -> Agent:
+        if is_loopback(self._host) and is_private(self._config):
+            raise NotAllowed(
+                "with no secret, a cache on loopback serves its own user alone: set "
+                "pd_secret_file or pd_trusted_network on both sides"
+            )
+        if self._agent is None:
+            self._agent = Agent(
+                self._config.nixl_backends,
+                address_of(self._shared.memory),
+                len(self.memory),
+                HOST,
+                name=self.boot,
+                host=self._host,
+            )
+            self._resources.callback(self._agent.close)
+        return self._agent
 
     def _new_drive(self, folder: str) -> DriveWorker:
-        worker = DriveWorker(folder, self._page, lambda: self.loop.is_stopped)
+        worker = DriveWorker(
+            folder=folder, page=self._page, is_stopped=lambda: self.loop.is_stopped
+        )
         self._resources.callback(worker.close)
         return worker
 
@@ -166,16 +180,23 @@ class CacheServer:
         }
 
     def _start_store(self, address: StoreAddress, seal: Seal) -> Callable[[object], None]:
-        host = self._config.pd_advertised_host
+        """Start the remote store's client, and return what carries out a `RemoteCall`."""
         self.store = StoreProcess(
-            address=address, host=host, seal=seal, boot=self.boot, deliver=self.loop.call
+            address=address,
+            host=self._config.pd_advertised_host,
+            seal=seal,
+            boot=self.boot,
+            deliver=self.loop.call,
         )
         call = self._start_workers(1, self.store.call)
         self._resources.callback(self.store.close)
         return call
 
     def _start_workers(self, count: int, work: Callable[..., None]) -> Callable[[object], None]:
-        """Daemon threads, unlike an executor's, cannot keep a process alive over a hung disk."""
+        """Start threads that do `work`, and return what gives them a job.
+
+        They are daemons, which unlike an executor's cannot keep a process alive over a hung disk.
+        """
         jobs: queue.SimpleQueue[object] = queue.SimpleQueue()
 
         def run() -> None:
@@ -191,7 +212,7 @@ class CacheServer:
         return jobs.put
 
     def _page(self, chunk: Chunk) -> memoryview:
-        """A chunk's memory, ready for direct I/O."""
+        """Return a chunk's memory, ready for direct I/O."""
         offset = chunk.page * chunk.page_bytes
         self._huge_pages.cover(offset, chunk.page_bytes)
         return self.memory[offset : offset + chunk.page_bytes]
@@ -215,9 +236,8 @@ class CacheServer:
         def checksum(address: int, nbytes: int) -> int:
             return scan_host(address, nbytes, 1, [0], [nbytes])[0]
 
-        ram = address_of(self._shared.memory)
         memory = Memory(
-            ram=ram,
+            ram=address_of(self._shared.memory),
             allocate=allocate,
             copy=ctypes.memmove,
             decompress=decompress_host,
@@ -225,10 +245,12 @@ class CacheServer:
         )
         result: object
         try:
-            result = (
-                verify(action, memory) if isinstance(action, Verify) else reshard(action, memory)
-            )
+            if isinstance(action, Verify):
+                result = verify(action, memory)
+            else:
+                result = reshard(action, memory)
         except OSError as error:
             log.warning("cache: no memory to decompress a chunk: %s", error)
+            # Neither result blames a chunk.
             result = Flaw.UNREAD if isinstance(action, Verify) else []
         self.loop.call(action.done, result)

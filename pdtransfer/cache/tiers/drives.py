@@ -16,33 +16,42 @@ from pdtransfer.core.ledger import Chunk
 
 # Besides its payload, a file costs the disk a header and a place in its folder.
 DISK_OVERHEAD_BYTES = HEADER_BYTES + 256
-REST_S = 5.0  # after a failed write; and an update that takes longer looks like a hang
+# A drive rests so long after a failed write. An update that takes longer looks like a hang.
+REST_S = 5.0
 
 _WRITE_AT_ONCE_BYTES = 256 << 20
 _WRITE_AT_ONCE = 64
-_FULL_FOR_S = 60.0  # A drive counts as full for so long after a write has found it so.
-_RESERVED_BYTES = 64 << 20  # A file system may refuse a write while it shows so much to spare.
+# A drive counts as full for so long after a write has found it so.
+_FULL_FOR_S = 60.0
+# A file system may refuse a write while it shows so much to spare.
+_RESERVED_BYTES = 64 << 20
 
 
 @dataclass(eq=False, slots=True)
 class File:
     name: Name
     nbytes: int
-    stamp: int = 0  # when it was last used, which orders the drive again after a restart
-    flaw: Flaw | None = None  # why its last read gave no chunk
-    # The file that could not be read, which stays until this one has been written.
+    # The stamp is the time of the file's last use, which orders the drive again after a restart.
+    stamp: int = 0
+    # The flaw says why the file's last read gave no chunk.
+    flaw: Flaw | None = None
+    # That file could not be read. It stays on its drive until this one has been written.
     replaces: tuple[Drive, File] | None = None
-    may_be_cleared: bool = False  # by the fleet, while its drive was not in use
+    # The fleet may have cleared the file while its drive was not in use.
+    may_be_cleared: bool = False
 
 
 class Stock(NamedTuple):
     """What a drive holds when it is opened."""
 
-    files: list[File]  # from the least recently used on
+    # The least recently used file comes first.
+    files: list[File]
     damaged: list[Name]
-    labels: list[Label]  # of some of the files
+    # These are the labels of some of the files.
+    labels: list[Label]
     record: Record
-    are_copies_alike: bool  # of the record
+    # Both copies of the record could be read, and are the same.
+    are_copies_alike: bool
 
 
 class OpenDrive(NamedTuple):
@@ -62,6 +71,12 @@ class ReadFile(NamedTuple):
     done: Done
 
 
+class FileWrite(NamedTuple):
+    file: File
+    chunk: Chunk
+    label: Label
+
+
 class UpdateFiles(NamedTuple):
     """Delete, record, write and stamp, in that order. Nothing is written unless the record is, so
     no entry is ahead of it. One runs at a time on each drive. The result is an `Updated`."""
@@ -69,7 +84,7 @@ class UpdateFiles(NamedTuple):
     drive: int
     delete: list[Name]
     record: Record | None
-    write: list[tuple[File, Chunk, Label]]
+    write: list[FileWrite]
     stamp: list[File]
     done: Done
 
@@ -77,8 +92,10 @@ class UpdateFiles(NamedTuple):
 class Updated(NamedTuple):
     undeleted: list[Name]
     is_recorded: bool
-    written: int  # how many of the first writes succeeded
-    free_bytes: int | None = None  # of the file system, if a write found no room in it
+    # So many of the first writes succeeded.
+    written: int
+    # If a write found no room, the file system has so much free.
+    free_bytes: int | None = None
 
 
 class Drive:
@@ -90,16 +107,21 @@ class Drive:
         self._stats = stats
         self.used_bytes = 0
         self.files: OrderedDict[Name, File] = OrderedDict()
-        self.unwritten: dict[Name, File] = {}  # so far only in RAM
+        # These files are so far only in RAM.
+        self.unwritten: dict[Name, File] = {}
         self.to_delete: list[Name] = []
-        self.undeleted: set[Name] = set()  # a restart would find these again
+        # These files could not be deleted, so a restart would find them again.
+        self.undeleted: set[Name] = set()
         self.to_stamp: dict[File, None] = {}
         self.cleared: Cleared = {}
         self.membership: Membership | None = None
         self.needs_record = False
-        self.is_away = False  # Its folder cannot be opened.
-        self.check_at = inf  # After a failure it rests until then, and is then looked at.
-        self.updates = 0  # that have ended
+        # The drive's folder cannot be opened.
+        self.is_away = False
+        # After a failure the drive rests until this time, and is then looked at.
+        self.check_at = inf
+        # So many updates have ended.
+        self.updates = 0
         self.updating_since = inf
         self.stamp_at = 0.0
         self._full_since = inf
@@ -134,7 +156,8 @@ class Drive:
         return now < self._full_until
 
     def rank(self, now: float) -> tuple[bool, bool, int]:
-        """The least gets the next files: the emptiest, or the full one with the oldest file."""
+        """Rank the drive for the next files, which go to the lowest. That is the emptiest, or else
+        the full one with the oldest file. A drive that hangs comes last."""
         if self.is_full(now) and self.files:
             return self.is_hung(now), True, self.oldest.stamp
         return self.is_hung(now), self.is_full(now), self.used_bytes
@@ -145,8 +168,10 @@ class Drive:
     def restock(self, files: list[File]) -> None:
         """Start again from what its folder holds."""
         self.used_bytes = 0
-        for each in (self.files, self.to_delete, self.undeleted, self.to_stamp):
-            each.clear()
+        self.files.clear()
+        self.to_delete.clear()
+        self.undeleted.clear()
+        self.to_stamp.clear()
         for file in files:
             self.add(file)
 
@@ -170,12 +195,15 @@ class Drive:
 
     def abandon(self, name: Name) -> None:
         """Give up an unwritten file. One that it was to replace counts again."""
-        if (replaces := self.unwritten[name].replaces) is None:
-            return self.remove(name)
+        replaces = self.unwritten[name].replaces
+        if replaces is None:
+            self.remove(name)
+            return
         drive, file = replaces
         self.forget(name)
         if drive is not self:
-            self.to_delete.append(name)  # Its write may be under way.
+            # The write of the new file may be under way.
+            self.to_delete.append(name)
         if not drive.is_away and name not in drive.files:
             drive.add(file)
 
@@ -186,7 +214,7 @@ class Drive:
         return file
 
     def next_writes(self) -> list[File]:
-        files = list[File]()
+        files: list[File] = []
         nbytes = 0
         for file in self.unwritten.values():
             if nbytes >= _WRITE_AT_ONCE_BYTES or len(files) >= _WRITE_AT_ONCE:
@@ -217,7 +245,8 @@ class Drive:
         lacking = sum(file.nbytes + HEADER_BYTES for file in failed) - free_bytes
         is_lasting = now >= self._full_since + REST_S
         is_of_use = free_bytes > self._free_before_eviction and lacking > -_RESERVED_BYTES
-        if not (failed and is_lasting and is_of_use and len(self.files) > len(self.unwritten)):
+        has_written_files = len(self.files) > len(self.unwritten)
+        if not (failed and is_lasting and is_of_use and has_written_files):
             return False
         self._free_before_eviction = free_bytes
         lacking = max(lacking, 1)
@@ -226,7 +255,10 @@ class Drive:
         return True
 
     def _remove_replaced(self, file: File) -> None:
-        """On the same drive a write has taken the other's place, and a deletion takes both."""
-        if file.replaces and file.replaces[0] is not self:
-            file.replaces[0].to_delete.append(file.name)
+        """Delete the file that this one replaces, if that is on another drive. On the same drive
+        the two have one name, so a write or a deletion has taken both."""
+        if file.replaces:
+            drive, _ = file.replaces
+            if drive is not self:
+                drive.to_delete.append(file.name)
         file.replaces = None

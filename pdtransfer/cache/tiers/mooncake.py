@@ -30,7 +30,7 @@ from pdtransfer.cache.format import entry
 from pdtransfer.cache.format.entry import HEADER_BYTES, Flaw
 from pdtransfer.cache.format.record import with_hash, without_hash
 from pdtransfer.cache.format.seal import Seal
-from pdtransfer.cache.tiers.remote import Value
+from pdtransfer.cache.tiers.store import Store, Value
 from pdtransfer.config.store_address import StoreAddress
 from pdtransfer.errors import ConfigError, PDError, PeerLost
 from pdtransfer.runtime.shared_memory import address_of, attach
@@ -58,7 +58,7 @@ class _Place(NamedTuple):
     payload_address: int
 
 
-class Store:
+class MooncakeStore(Store):
     def __init__(
         self, address: StoreAddress, host: str | None, seal: Seal, memory: mmap.mmap
     ) -> None:
@@ -297,7 +297,7 @@ def main() -> None:
     def open_store(address: StoreAddress, host: str | None, seal: Seal, boot: str) -> None:
         if (memory := attach(boot)) is None:
             raise PeerLost("the cache's RAM cannot be mapped")
-        stores.append(Store(address, host, seal, memory))
+        stores.append(MooncakeStore(address, host, seal, memory))
 
     for number in (signal.SIGINT, signal.SIGTERM):  # The server first sends what it has left.
         signal.signal(number, signal.SIG_IGN)

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 from pdtransfer.cache.format.seal import Seal
-from pdtransfer.cache.tiers.remote import RemoteCall
+from pdtransfer.cache.tiers.store import RemoteCall
 from pdtransfer.config.store_address import StoreAddress
 from pdtransfer.core.actions import Done
 from pdtransfer.errors import ConfigError, PDError, PeerLost

@@ -6,13 +6,15 @@ import functools
 from collections.abc import Mapping
 from math import inf
 
+from pdtransfer.cache.tiers.drive_tier import DriveTier
 from pdtransfer.cache.tiers.drives import Drive, OpenDrive, Stock
 from pdtransfer.cache.tiers.tiers import DropShards, Tiers
 
 
 class Recovery:
-    def __init__(self, tiers: Tiers, on_cleared: DropShards) -> None:
+    def __init__(self, tiers: Tiers, drive_tier: DriveTier, on_cleared: DropShards) -> None:
         self._tiers = tiers
+        self._drive_tier = drive_tier
         self._on_cleared = on_cleared
 
     def admit(self, stocks: Mapping[Drive, Stock | None], now: float) -> None:
@@ -31,14 +33,14 @@ class Recovery:
                 self._catch_up(drive)
         for drive in stocks:
             self._drop_duplicates(drive)
-        tiers.trim()
+        self._drive_tier.trim()
 
     def advance(self, now: float) -> None:
         for drive in self._tiers.drives:
             if now >= drive.check_at and not drive.is_updating:
                 drive.updating_since = now
                 done = functools.partial(self._was_checked, drive)
-                self._tiers.out.append(OpenDrive(drive.number, done))
+                self._tiers.out.append(OpenDrive(drive=drive.number, done=done))
 
     def _was_checked(self, drive: Drive, result: Stock | bool, now: float) -> None:
         drive.updating_since = inf
@@ -71,4 +73,7 @@ class Recovery:
                 continue
             for name in sorted(drive.files.keys() & other.files.keys()):
                 is_newer = drive.files[name].stamp > other.files[name].stamp
-                (other if is_newer and name not in other.unwritten else drive).remove(name)
+                if is_newer and name not in other.unwritten:
+                    other.remove(name)
+                else:
+                    drive.remove(name)

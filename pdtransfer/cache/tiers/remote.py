@@ -18,10 +18,11 @@ from itertools import islice
 from math import inf
 from typing import Any, NamedTuple
 
-from pdtransfer.cache.format.entry import HEADER_BYTES, Flaw, Label, Name
+from pdtransfer.cache.format.entry import HEADER_BYTES, Flaw, Name
 from pdtransfer.cache.format.messages import TierStats
 from pdtransfer.cache.format.record import ALL, Cleared, Scope, latest
 from pdtransfer.cache.tiers.catalog import Family
+from pdtransfer.cache.tiers.store import RemoteCall, Value
 from pdtransfer.cache.tiers.tiers import DropShards, Tiers
 from pdtransfer.core.actions import Done
 from pdtransfer.core.base import log
@@ -29,10 +30,14 @@ from pdtransfer.core.ledger import Chunk
 from pdtransfer.core.states import PageState
 from pdtransfer.errors import PDError
 
-ANSWER_S = 2.0  # for any call, besides the time of all bytes under way at the slowest rate
-FRESH_S = 1.0  # a lookup goes by no older news of clears, so a clear waits that long
-MOST_AT_ONCE = 64  # chunks in a call
-MOST_SYNCED = 32  # models
+# Any call may take so long, besides the time of all bytes under way at the slowest rate.
+ANSWER_S = 2.0
+# A lookup goes by no older news of clears, so a clear waits that long.
+FRESH_S = 1.0
+# A call moves at most so many chunks.
+MOST_AT_ONCE = 64
+# At most so many models are kept in sync.
+MOST_SYNCED = 32
 
 _SLOWEST_BYTES_PER_S = 50e6
 _SYNC_EVERY_S = 0.4
@@ -45,38 +50,22 @@ _KNOWN_S = 30.0
 _MOST_KNOWN = 1 << 18
 
 
-class RemoteCall(NamedTuple):
-    """Call a method of `Store`, in store.py. The result is its own, or a PDError."""
-
-    method: str
-    arguments: tuple[Any, ...]
-    done: Done
-
-
-class Value(NamedTuple):
-    """A chunk's key in the store, and its page in our RAM."""
-
-    key: str
-    label: Label
-    offset: int
-    nbytes: int
-    seen_bytes: int  # the size that the store has given for the value, or 0
-
-
 class _Seen(NamedTuple):
-    """That the store has a chunk."""
+    """The latest news that the store has a chunk."""
 
     at: float
-    value_bytes: int  # 0 if that is not known
+    # The size is 0 if it is not known.
+    value_bytes: int
 
 
-_NEVER = _Seen(-inf, 0)
+_NEVER = _Seen(at=-inf, value_bytes=0)
 
 
 @dataclass(eq=False, slots=True)
 class _Call:
     method: str
-    chunks: list[Chunk]  # each with a pin of this call's
+    # Each chunk has a pin of this call's.
+    chunks: list[Chunk]
     deadline: float
     is_given_up: bool = False
 
@@ -90,12 +79,15 @@ class RemoteTier:
         self._epochs = tiers.epochs
         self.stats = TierStats()
         self.is_up = True
+        # These chunks wait in RAM for a put.
         self.unsent: dict[Name, None] = {}
-        self.published: Cleared = {}  # the clears that the store is known to hold
+        # The store is known to hold these clears.
+        self.published: Cleared = {}
         self._known: OrderedDict[Name, _Seen] = OrderedDict()
         self._to_get: dict[Chunk, None] = {}
         self._calls: dict[_Call, None] = {}
         self._synced: OrderedDict[Family, None] = OrderedDict()
+        # The next sync is due at this time. While someone waits for it, the time is -inf.
         self._sync_at = -inf
 
     @property
@@ -103,11 +95,12 @@ class RemoteTier:
         return len(self.unsent) + sum(len(call.chunks) for call in self._running("put"))
 
     def holds(self, name: Name, now: float) -> bool:
-        """As far as we have lately seen."""
+        """Whether the store has lately been seen to have a chunk."""
         return now < self._known.get(name, _NEVER).at + _KNOWN_S
 
     def page_bytes(self, name: Name) -> int:
-        """Of a chunk that it holds. With any odd size, a get will find the value damaged."""
+        """Return the page size for a chunk that the store holds. If the value has an odd size, a
+        get will find it damaged."""
         return self._catalog.page_bytes(name, self._known[name].value_bytes - HEADER_BYTES)
 
     def has_heard_about(self, name: Name) -> bool:
@@ -116,7 +109,7 @@ class RemoteTier:
         return (family.id if family else ALL) in self.published
 
     def follow(self, family: Family) -> None:
-        """The models that were last used are kept in sync."""
+        """Note that a model is in use. Those that were last used are kept in sync."""
         if self._catalog.is_ram_only(family.id):
             return
         self._synced[family] = None
@@ -127,7 +120,8 @@ class RemoteTier:
     def is_fresh(self, family: Family, at: float) -> bool:
         """Whether each clear that had been answered at that time is known here, or cannot be."""
         self.follow(family)
-        if is_stale := self.is_up and family.synced_at < at - FRESH_S:
+        is_stale = self.is_up and family.synced_at < at - FRESH_S
+        if is_stale:
             self.sync_soon()
         return not is_stale
 
@@ -136,7 +130,7 @@ class RemoteTier:
             self._sync_at = -inf
 
     def find(self, names: list[Name], found: Callable[[set[Name]], None], now: float) -> None:
-        """`found` is not called if the tier goes down first."""
+        """Tell `found` which of these chunks the store has, unless the tier goes down first."""
 
         def answered(sizes: list[int | None], now: float) -> None:
             for name, size in zip(names, sizes, strict=True):
@@ -150,7 +144,9 @@ class RemoteTier:
         self._to_get[chunk] = None
 
     def put_behind(self, names: Iterable[Name], now: float) -> None:
-        for chunk in self._tiers.originals(names) if self.is_up else ():
+        if not self.is_up:
+            return
+        for chunk in self._tiers.originals(names):
             if self._catalog.family(chunk.key) and not self.holds(chunk.key, now):
                 self.unsent[chunk.key] = None
 
@@ -159,7 +155,7 @@ class RemoteTier:
         self.stats.errors += 1
         self._known.pop(name, None)
         if self.is_up and self._catalog.family(name):
-            self._call("remove", ([self._key(name)],), [], lambda *_: None, now)
+            self._call("remove", ([self._key(name)],), [], _ignore, now)
 
     def forget(self) -> None:
         """Something has been cleared, so keys have changed."""
@@ -168,9 +164,12 @@ class RemoteTier:
     def purge(self, scope: Scope) -> None:
         """Free the room of what has been cleared. No key leads to it any more."""
         number = self._epochs.fleet_cleared[scope]
-        older = rf"(?!{number}/)\d" if scope == ALL else rf"\d+/{scope}/(?!{number}/)"
+        # A key is fleet/clear of all/scope/clear of that scope/name, as `_key` makes it.
+        older_of_all = rf"(?!{number}/)\d"
+        older_of_scope = rf"\d+/{scope}/(?!{number}/)"
+        older = older_of_all if scope == ALL else older_of_scope
         pattern = f"^{self._epochs.fleet}/{older}"
-        self._tiers.out.append(RemoteCall("purge", (pattern,), lambda *_: None))
+        self._tiers.out.append(RemoteCall(method="purge", arguments=(pattern,), done=_ignore))
 
     def advance(self, now: float) -> None:
         for call in self._calls:
@@ -182,19 +181,28 @@ class RemoteTier:
             self._sync(now)
         is_syncing = self._running("sync") and self._sync_at > -inf
         if self._to_get and not (self._running("get") or is_syncing):
-            chunks = _batch(self._to_get, _GET_BYTES)
-            for chunk in chunks:
-                del self._to_get[chunk]
-            self._move("get", chunks, self._got, now)
+            self._get_next(now)
         while self.unsent and not self._running("put"):
-            names = list(islice(self.unsent, MOST_AT_ONCE))
-            present = self._tiers.originals(names)
-            chunks = _batch(present, _PUT_BYTES)
-            for name in set(names) - {chunk.key for chunk in present[len(chunks) :]}:
+            self._put_next(now)
+
+    def _get_next(self, now: float) -> None:
+        chunks = _batch(self._to_get, _GET_BYTES)
+        for chunk in chunks:
+            del self._to_get[chunk]
+        self._move("get", chunks, self._got, now)
+
+    def _put_next(self, now: float) -> None:
+        names = list(islice(self.unsent, MOST_AT_ONCE))
+        # A chunk may have left RAM since it was saved.
+        present = self._tiers.originals(names)
+        chunks = _batch(present, _PUT_BYTES)
+        left_for_later = {chunk.key for chunk in present[len(chunks) :]}
+        for name in names:
+            if name not in left_for_later:
                 del self.unsent[name]
-            for chunk in chunks:
-                self._tiers.ram.pin(chunk)
-            self._move("put", chunks, self._was_put, now)
+        for chunk in chunks:
+            self._tiers.ram.pin(chunk)
+        self._move("put", chunks, self._was_put, now)
 
     # ---- calls
 
@@ -210,12 +218,12 @@ class RemoteTier:
     def _call(
         self, method: str, arguments: tuple[Any, ...], chunks: list[Chunk], done: Done, now: float
     ) -> None:
-        others = [x for call in self._calls if not call.is_given_up for x in call.chunks]
+        others = [chunk for call in self._calls if not call.is_given_up for chunk in call.chunks]
         bytes_s = sum(chunk.page_bytes for chunk in chunks + others) / _SLOWEST_BYTES_PER_S
-        call = _Call(method, chunks, now + ANSWER_S + bytes_s)
+        call = _Call(method=method, chunks=chunks, deadline=now + ANSWER_S + bytes_s)
         self._calls[call] = None
         returned = functools.partial(self._returned, call, done)
-        self._tiers.out.append(RemoteCall(method, arguments, returned))
+        self._tiers.out.append(RemoteCall(method=method, arguments=arguments, done=returned))
 
     def _returned(self, call: _Call, done: Done, result: Any, now: float) -> None:
         if isinstance(result, PDError) and not call.is_given_up:
@@ -232,14 +240,21 @@ class RemoteTier:
         self.is_up = False
         self._sync_at = now + _REST_S
         self.stats.errors += 1
-        for chunk in [*self._to_get, *(x for call in self._running("get") for x in call.chunks)]:
-            self._tiers.end_filling(chunk, None)
         for chunk in self._to_get:
+            self._tiers.end_filling(chunk, None)
             self._tiers.ram.unpin(chunk)
+        for call in self._running("get"):
+            self._give_up_get(call.chunks)
         for call in self._calls:
             call.is_given_up = True
-        for each in (self._to_get, self.unsent, self._known):
-            each.clear()
+        self._to_get.clear()
+        self.unsent.clear()
+        self._known.clear()
+
+    def _give_up_get(self, chunks: list[Chunk]) -> None:
+        """The store may still write these pages, so they keep their pins until the call returns."""
+        for chunk in chunks:
+            self._tiers.end_filling(chunk, None)
 
     # ---- chunks
 
@@ -250,7 +265,7 @@ class RemoteTier:
     def _note(self, name: Name, is_there: bool, value_bytes: int, now: float) -> None:
         before = self._known.pop(name, _NEVER)
         if is_there:
-            self._known[name] = _Seen(now, value_bytes or before.value_bytes)
+            self._known[name] = _Seen(at=now, value_bytes=value_bytes or before.value_bytes)
             if len(self._known) > _MOST_KNOWN:
                 self._known.popitem(last=False)
 
@@ -271,7 +286,8 @@ class RemoteTier:
     def _got(self, chunks: list[Chunk], results: list[bytes | Flaw], now: float) -> None:
         for chunk, result in zip(chunks, results, strict=True):
             checksums = result if isinstance(result, bytes) else None
-            self.stats.errors += checksums is None and result is not Flaw.GONE
+            if checksums is None and result is not Flaw.GONE:
+                self.stats.errors += 1
             is_there = checksums is not None and chunk.state is PageState.FILLING
             self._note(chunk.key, is_there, HEADER_BYTES + chunk.page_bytes, now)
             self._tiers.end_reading(chunk, checksums)
@@ -283,7 +299,9 @@ class RemoteTier:
         self.stats.errors += results.count(False)
         for chunk, result in zip(chunks, results, strict=True):
             is_there = result is not False and chunk.state is PageState.READABLE
-            self._note(chunk.key, is_there, HEADER_BYTES + chunk.page_bytes if result else 0, now)
+            # A value that was there already may have another size than ours.
+            value_bytes = HEADER_BYTES + chunk.page_bytes if result else 0
+            self._note(chunk.key, is_there, value_bytes, now)
 
     # ---- records
 
@@ -292,7 +310,10 @@ class RemoteTier:
         cleared = self._epochs.fleet_cleared
         scopes = ALL, *(family.id for family in families), *latest(cleared)
         clears = {scope: cleared.get(scope, 0) for scope in scopes}
-        shards = {x.id: [shard.description for shard in x.shards.values()] for x in families}
+        shards = {
+            family.id: [shard.description for shard in family.shards.values()]
+            for family in families
+        }
         self._sync_at = now + _SYNC_EVERY_S
         done = functools.partial(self._was_synced, families, now)
         self._call("sync", (clears, shards), [], done, now)
@@ -300,7 +321,8 @@ class RemoteTier:
     def _was_synced(self, families: list[Family], began: float, records: Any, now: float) -> None:
         if not self.is_up:
             log.warning("cache: the remote store is back")
-        if self._sync_at > -inf:  # or syncs that are slow would leave gets no turn
+        # Without this pause, syncs that are slow would leave gets no turn.
+        if self._sync_at > -inf:
             self._sync_at = max(self._sync_at, now + _SYNC_EVERY_S / 4)
         self.is_up = True
         clears, shards = records
@@ -322,8 +344,12 @@ class RemoteTier:
             self._on_cleared(self._catalog.shards_in([scope]), drives)
 
 
+def _ignore(result: object, now: float) -> None:
+    """This is the `done` of a call whose result does not matter."""
+
+
 def _batch(chunks: Iterable[Chunk], most_bytes: int) -> list[Chunk]:
-    batch = list[Chunk]()
+    batch: list[Chunk] = []
     nbytes = 0
     for chunk in islice(chunks, MOST_AT_ONCE):
         if batch and nbytes + chunk.page_bytes > most_bytes:

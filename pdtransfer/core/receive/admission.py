@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections import Counter
 from enum import Enum
+from typing import NamedTuple
 
 from pdtransfer.core.ledger import Chunk, Ledger
 from pdtransfer.core.limits import share
@@ -25,17 +26,30 @@ class _Stop(Enum):
     SENDER = "its sender has all the pages that one may write at a time"
 
 
+class _Found(NamedTuple):
+    """What a request's unanswered keys need."""
+
+    # These chunks, by their index in the prompt, must be written into new pages.
+    missing: list[int]
+    # So many free pages go to those, and to the unpinned chunks that were here already.
+    used: int
+    stop: _Stop | None
+
+
 class Admission:
     def __init__(self, ledger: Ledger, pages: Pages, layout: Layout) -> None:
         """`pages` are the ledger's free ones."""
         self._ledger = ledger
         self._pages = pages
         self._layout = layout
-        self.reserved = 0  # pages promised to admitted requests, but not yet taken
-        # Dicts keep their order, and drop a member in constant time.
-        self.growing: dict[Inbound, None] = {}  # admitted already, so they go first
+        # So many pages are promised to admitted requests, but not yet taken.
+        self.reserved = 0
+        # Both lines are dicts, which keep their order and drop a member in constant time.
+        # The requests in the first are admitted already, so they go first.
+        self.growing: dict[Inbound, None] = {}
         self._queue: dict[Inbound, None] = {}
-        self._filling: Counter[str] = Counter()  # pages, by sender
+        # Each sender is writing so many pages.
+        self._filling: Counter[str] = Counter()
 
     def __len__(self) -> int:
         return len(self.growing) + len(self._queue)
@@ -47,46 +61,52 @@ class Admission:
 
     def offer(self, inbound: Inbound) -> None:
         """Put a request in line, if it has keys without an answer and may be given pages."""
-        if len(inbound.answers) < len(inbound.keys) and (inbound.load or not inbound.streamed):
-            (self.growing if inbound.admitted else self._queue)[inbound] = None
+        if len(inbound.answers) >= len(inbound.keys):
+            return
+        if inbound.streamed and not inbound.load:
+            return
+        line = self.growing if inbound.admitted else self._queue
+        line[inbound] = None
 
     def withdraw(self, inbound: Inbound) -> None:
         self.growing.pop(inbound, None)
         self._queue.pop(inbound, None)
-        self.reserved -= inbound.reserved
-        inbound.reserved = 0
+        self._drop_reservation(inbound)
 
     def filled(self, inbound: Inbound, pages: int) -> None:
-        """So many of a request's pages are committed, or in quarantine."""
+        """Note that so many of a request's pages are committed, or in quarantine."""
         self._filling[inbound.sender] -= pages
         if not self._filling[inbound.sender]:
             del self._filling[inbound.sender]
 
     def grant(self) -> list[tuple[Inbound, int]]:
-        """Serve the line. Returns who was served, each with the index of its first new answer."""
+        """Serve the lines. Return who was served, each with the index of its first new answer."""
         served = []
-        blocked = False
+        is_blocked = False
         for line in (self.growing, self._queue):
             leaving = []
             for inbound in line:
-                first = len(inbound.answers)
-                if blocked and not inbound.reserved:
+                if is_blocked and not inbound.reserved:
                     if line is self._queue:
                         break
-                    continue  # one further on may have room reserved
+                    # A request further on may have room reserved.
+                    continue
                 if not inbound.admitted and not inbound.load:
                     need = self._need(inbound)
                     if need > self._pages.total - self._ledger.quarantined:
-                        continue  # waiting would not help it, so it holds nobody up
-                    if blocked := need > self.available:
+                        # Waiting would not help this request, so it holds nobody up.
+                        continue
+                    is_blocked = need > self.available
+                    if is_blocked:
                         break
                     inbound.admitted = True
-                    inbound.reserved = need
-                    self.reserved += need
-                stop = self._claim(inbound, may_take_free=not blocked)
+                    self._reserve(inbound, need)
+                first = len(inbound.answers)
+                stop = self._claim(inbound, may_take_free=not is_blocked)
                 if len(inbound.answers) > first:
                     served.append((inbound, first))
-                blocked |= stop is _Stop.POOL
+                if stop is _Stop.POOL:
+                    is_blocked = True
                 if stop is None or (inbound.admitted and line is self._queue):
                     leaving.append((inbound, stop))
             for inbound, stop in leaving:
@@ -95,49 +115,74 @@ class Admission:
                     self.growing[inbound] = None
         return served
 
+    def _reserve(self, inbound: Inbound, pages: int) -> None:
+        """Make a request's reservation so many pages."""
+        self.reserved += pages - inbound.reserved
+        inbound.reserved = pages
+
+    def _drop_reservation(self, inbound: Inbound) -> None:
+        self._reserve(inbound, 0)
+
     def _need(self, inbound: Inbound) -> int:
+        """Count the free pages that a whole request takes. A pinned chunk takes none."""
         total = max(inbound.total_chunks, len(inbound.keys))
-        pinned = sum(bool(x and x.pins) for x in map(self._ledger.chunks.get, inbound.keys))
+        found = filter(None, map(self._ledger.chunks.get, inbound.keys))
+        pinned = sum(1 for chunk in found if chunk.pins)
         return self._layout.pages_for(max(total - inbound.state_chunks, 0)) - pinned
 
-    def _room_for(self, inbound: Inbound, index: int) -> int:
-        """In bytes. A rank that has no attention layers needs none for the tokens' chunks."""
+    def _bytes_of(self, inbound: Inbound, index: int) -> int:
+        """Return a chunk's size. On a rank with no attention layers, a chunk of tokens has none."""
         layout = self._layout
         return layout.chunk_bytes if inbound.tokens_in(index) else layout.state_chunk_bytes
 
     def _credit(self, inbound: Inbound) -> int:
-        """How many more pages its sender may write. Those that it left in quarantine count too."""
+        """Count the further pages that a request's sender may write. Those that it left in
+        quarantine count against it."""
         sessions = {leg.session for leg in inbound.legs}
-        own = sum(
-            len(chunks)
-            for failed, (chunks, _) in self._ledger.quarantines.items()
+        own_quarantined = sum(
+            len(quarantine.chunks)
+            for failed, quarantine in self._ledger.quarantines.items()
             if any(leg.session in sessions for leg in failed.legs)
         )
-        usable = self._pages.total - self._ledger.quarantined + own
-        return max(usable * 3 // 4, 1) - own - self._filling[inbound.sender]
+        usable = self._pages.total - self._ledger.quarantined + own_quarantined
+        return self._most_for_one_sender(usable) - own_quarantined - self._filling[inbound.sender]
+
+    def _most_for_one_sender(self, usable_pages: int) -> int:
+        return max(usable_pages * 3 // 4, 1)
 
     def _claim(self, inbound: Inbound, may_take_free: bool) -> _Stop | None:
-        """Answer as many keys as there is room for. Returns why it must stay in line, if so."""
+        """Answer as many keys as there is room for. Return why the request must stay in line."""
+        free = self.available if may_take_free else 0
+        found = self._find(inbound, min(free + inbound.reserved, self._pages.count))
+        # Pages are taken last, so that they cannot evict a chunk that this request found.
+        if found.missing:
+            self._take_pages(inbound, found.missing)
+        unanswered = max(inbound.total_chunks, len(inbound.keys)) - len(inbound.answers)
+        unused = max(0, inbound.reserved - found.used)
+        self._reserve(inbound, min(unused, unanswered))
+        return found.stop
+
+    def _find(self, inbound: Inbound, room: int) -> _Found:
+        """Answer keys with SKIP, and pin the chunks that are here, until `room` pages are used."""
         ledger = self._ledger
         load = inbound.load
-        answers = inbound.answers
-        room = min(self.available * may_take_free + inbound.reserved, self._pages.count)
         allowed = self._pages.total
         if load and not inbound.admitted:
             allowed = share(self._pages.total) - len(inbound.filling) - load.busy
-        credit = self._credit(inbound)
         limit = min(room, allowed)
+        credit = self._credit(inbound)
+        missing: list[int] = []
         used = 0
         stop = None
-        missing: list[int] = []
-        for index in range(len(answers), len(inbound.keys)):
-            is_needed = not load or load.needs(inbound.chunk_end(index))
-            if is_needed and self._room_for(inbound, index):
+        for index in range(len(inbound.answers), len(inbound.keys)):
+            is_needed = load is None or load.needs(inbound.chunk_end(index))
+            if is_needed and self._bytes_of(inbound, index):
                 chunk = ledger.chunks.get(inbound.keys[index])
                 if chunk is None or not chunk.pins:
                     if used >= limit:
                         # A streamed request at its own share returns when its load frees a page.
-                        stop = None if allowed <= room and not inbound.admitted else _Stop.POOL
+                        if inbound.admitted or allowed > room:
+                            stop = _Stop.POOL
                         break
                     if chunk is None and len(missing) >= credit:
                         stop = _Stop.SENDER
@@ -148,25 +193,21 @@ class Admission:
                 else:
                     ledger.pin(chunk)
                     inbound.pinned[index] = chunk
-            answers.append(SKIP)
-        # Pages are taken last, so that they cannot evict a chunk that this request found.
-        if missing:
-            chunks = [
-                Chunk(
-                    key=inbound.keys[i],
-                    page_bytes=self._room_for(inbound, i),
-                    tokens=inbound.tokens_in(i),
-                    checksums={},
-                )
-                for i in missing
-            ]
-            ledger.reserve(chunks)
-            for index, chunk in zip(missing, chunks, strict=True):
-                answers[index] = chunk.page
-                inbound.filling[index] = chunk
-            self._filling[inbound.sender] += len(missing)
-        still_owed = max(inbound.total_chunks, len(inbound.keys)) - len(answers)
-        kept = min(max(0, inbound.reserved - used), still_owed)
-        self.reserved -= inbound.reserved - kept
-        inbound.reserved = kept
-        return stop
+            inbound.answers.append(SKIP)
+        return _Found(missing=missing, used=used, stop=stop)
+
+    def _take_pages(self, inbound: Inbound, missing: list[int]) -> None:
+        chunks = [
+            Chunk(
+                key=inbound.keys[index],
+                page_bytes=self._bytes_of(inbound, index),
+                tokens=inbound.tokens_in(index),
+                checksums={},
+            )
+            for index in missing
+        ]
+        self._ledger.reserve(chunks)
+        for index, chunk in zip(missing, chunks, strict=True):
+            inbound.answers[index] = chunk.page
+            inbound.filling[index] = chunk
+        self._filling[inbound.sender] += len(missing)

@@ -1,4 +1,4 @@
-"""For an engine that names chunks itself and reads them straight from the pool, as LMCache does."""
+"""Serves an engine that names chunks itself and reads them from the pool, as LMCache does."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from itertools import takewhile
 from typing import Any
 
-from pdtransfer.core.actions import Problem, Resolve, Unpack
+from pdtransfer.core.actions import Resolve, Unpack
 from pdtransfer.core.ledger import Chunk
 from pdtransfer.core.receive.matching import runs_of
 from pdtransfer.core.receive.requests import Requests
@@ -25,43 +25,48 @@ class KeyedReads:
         self._pin_s = pin_s
         self._out = out
         self._ledger = requests.ledger
-        self._pins: dict[str, deque[tuple[Chunk, float]]] = {}  # each with its deadline
+        # Each of a key's pins has its deadline.
+        self._pins: dict[str, deque[tuple[Chunk, float]]] = {}
+        # These chunks were given back, and are still to be unpinned.
         self._returned: deque[Chunk] = deque()
 
     def count(self, keys: Sequence[str], pin: bool, now: float) -> int:
-        """How many leading keys are readable. A pin lasts until `unpin`, or its deadline."""
+        """Count the leading keys that are readable. A pin lasts until `unpin`, or its deadline."""
         chunks = self._leading(keys)
-        for chunk in chunks if pin else ():
-            self._ledger.pin(chunk)
-            self._pins.setdefault(chunk.key, deque()).append((chunk, now + self._pin_s))
+        if pin:
+            for chunk in chunks:
+                self._ledger.pin(chunk)
+                self._pins.setdefault(chunk.key, deque()).append((chunk, now + self._pin_s))
         return len(chunks)
 
     def unpin(self, key: str) -> bool:
         pins = self._pins.get(key)
         if not pins:
             return False
-        self.give_back(pins.popleft()[0])
+        chunk, _ = pins.popleft()
+        self.give_back(chunk)
         return True
 
     def lease(self, keys: Sequence[str], whole_prompt: bool, verified: Future[int]) -> list[Chunk]:
-        """The leading readable chunks, each pinned until `give_back`. `verified` ends with how
-        many of the first have their checksums."""
+        """Return the leading readable chunks, each pinned until `give_back`. `verified` ends with
+        how many of the first have their checksums."""
         chunks = self._leading(keys)
+        if not chunks:
+            self._out.append(Resolve(verified, 0))
+            return chunks
         for chunk in chunks:
             self._ledger.pin(chunk)
-        runs = runs_of(self._layout, list(enumerate(chunks)), 0, 0) if chunks else []
-        done = functools.partial(self._verified, chunks, whole_prompt, verified)
-        self._out.append(
-            Unpack(tables=None, runs=runs, after=(), done=done) if chunks else Resolve(verified, 0)
+        verify = Unpack(
+            tables=None,
+            runs=runs_of(self._layout, list(enumerate(chunks)), start=0, total=0),
+            after=(),
+            done=functools.partial(self._verified, chunks, whole_prompt, verified),
         )
+        self._out.append(verify)
         return chunks
 
-    def end_empty(self) -> None:
-        """End a request that brought no chunks, which no read would end."""
-        self._requests.end_unread("")
-
     def give_back(self, chunk: Chunk) -> None:
-        """It takes no lock, since the garbage collector may call it on any thread at any time."""
+        """This needs no lock, since the garbage collector may call it on any thread at any time."""
         self._returned.append(chunk)
 
     def drop(self, keys: Sequence[str] | None) -> list[Chunk]:
@@ -80,13 +85,18 @@ class KeyedReads:
 
     def tick(self, now: float) -> None:
         for key, pins in list(self._pins.items()):
-            while pins and now >= pins[0][1]:
-                self._ledger.unpin(pins.popleft()[0])
+            while pins:
+                chunk, deadline = pins[0]
+                if now < deadline:
+                    break
+                pins.popleft()
+                self._ledger.unpin(chunk)
             if not pins:
                 del self._pins[key]
 
     def _leading(self, keys: Sequence[str]) -> list[Chunk]:
-        self.collect()  # A ledger without reuse forgets those chunks now.
+        # A ledger without reuse forgets now what has been given back.
+        self.collect()
         known = self._ledger.chunks
         return [known[key] for key in takewhile(known.__contains__, keys)]
 
@@ -98,8 +108,12 @@ class KeyedReads:
         result: list[int] | PDError,
         now: float,
     ) -> None:
-        error, good = (result, 0) if isinstance(result, PDError) else (None, len(chunks))
-        if isinstance(result, list) and result:
+        error: PDError | None = None
+        good = len(chunks)
+        if isinstance(result, PDError):
+            error = result
+            good = 0
+        elif result:
             keys = [chunks[index].key for index in result]
             error = ChecksumError(f"{keys} changed after they were packed")
             good = result[0]
@@ -110,8 +124,7 @@ class KeyedReads:
         self._end_request(chunks[-1].key, whole_prompt)
         self._requests.stats.loaded_tokens += sum(chunk.tokens for chunk in chunks[:good])
         if error:
-            self._requests.stats.count_failure(error)
-            self._out.append(Problem("", error))
+            self._requests.note_failure("", error)
         self._out.append(Resolve(verified, good))
 
     def _end_request(self, last_key: str, whole_prompt: bool) -> None:
@@ -120,7 +133,8 @@ class KeyedReads:
             return
         # A proxy that appends a token changes the key of a short last chunk, which is never read.
         for inbound in self._requests.inbounds():
-            is_short = (inbound.end_token or 0) % inbound.chunk_tokens
-            complete = inbound.state is InboundState.COMPLETE
-            if complete and is_short and inbound.keys[-2:-1] == [last_key]:
-                return self._requests.end(inbound)
+            ends_short = (inbound.end_token or 0) % inbound.chunk_tokens != 0
+            is_complete = inbound.state is InboundState.COMPLETE
+            if is_complete and ends_short and inbound.keys[-2:-1] == [last_key]:
+                self._requests.end(inbound)
+                return

@@ -9,6 +9,7 @@ from pdtransfer.model.layout import Layout
 from pdtransfer.model.parts import Run, cut
 from pdtransfer.model.sharding import Slice
 
+# A match has (index, chunk) pairs, and the token at which they end.
 Matched = tuple[list[tuple[int, Chunk]], int]
 
 
@@ -21,7 +22,9 @@ def agrees(layout: Layout, load: Load, inbound: Inbound, first: int = 0) -> bool
     for index in range(first, len(inbound.keys)):
         if inbound.chunk_end(index) > len(prompt):
             return layout.has_prefixes
-        if not (tokens := inbound.tokens_in(index)):
+        tokens = inbound.tokens_in(index)
+        if not tokens:
+            # All chunks from here on are the state's.
             keys = prompt.state_keys(inbound.total_tokens, inbound.state_chunks)
             sent = inbound.keys[layout.chunks(inbound.total_tokens) :]
             return sent == keys[: len(sent)]
@@ -31,15 +34,14 @@ def agrees(layout: Layout, load: Load, inbound: Inbound, first: int = 0) -> bool
 
 
 def runs_of(layout: Layout, chunks: list[tuple[int, Chunk]], start: int, total: int) -> list[Run]:
-    """The parts of these (index, chunk) pairs, in the slices in which they were committed.
+    """Cut these (index, chunk) pairs into runs, by the slices in which they were committed.
     A slice's compressed parts make one run, and its raw ones another."""
     alike: dict[tuple[Slice, bool], list[tuple[str, int, int, int]]] = {}
     for index, chunk in chunks:
         for piece, checksum in chunk.checksums.items():
             parts = alike.setdefault((piece, piece in chunk.compressed), [])
             parts.append((chunk.key, index, chunk.page, checksum))
-    ends = (index * layout.chunk_tokens + x.tokens for index, x in reversed(chunks) if x.tokens)
-    tokens = range(start, next(ends, 0))
+    tokens = range(start, _end_token(layout, chunks))
     runs = []
     for (piece, is_compressed), parts in alike.items():
         run = cut(layout, piece, piece.target, parts, tokens, total)
@@ -47,8 +49,15 @@ def runs_of(layout: Layout, chunks: list[tuple[int, Chunk]], start: int, total: 
     return runs
 
 
+def _end_token(layout: Layout, chunks: list[tuple[int, Chunk]]) -> int:
+    for index, chunk in reversed(chunks):
+        if chunk.tokens:
+            return index * layout.chunk_tokens + chunk.tokens
+    return 0
+
+
 def arrived(layout: Layout, ledger: Ledger, prompt: Prompt, start: int) -> Matched:
-    """The readable (index, chunk) pairs from token `start` on, and the token at which they end."""
+    """Find the readable chunks of a prompt, from token `start` on."""
     size = layout.chunk_tokens
     if not layout.has_prefixes:
         return _arrived_whole(layout, ledger, prompt, start)
@@ -60,10 +69,12 @@ def arrived(layout: Layout, ledger: Ledger, prompt: Prompt, start: int) -> Match
             break
         found.append((index, chunk))
         end = (index + 1) * size
+    # A short chunk may follow. Only the lengths that the pool holds are tried, the longest first.
     index = end // size
     for key, tokens in prompt.candidates(index, sorted(ledger.lengths, reverse=True)):
-        if index * size + tokens > start and (chunk := ledger.chunks.get(key)):
-            return [*found, (index, chunk)], index * size + tokens
+        short_end = index * size + tokens
+        if short_end > start and key in ledger.chunks:
+            return [*found, (index, ledger.chunks[key])], short_end
     return found, end
 
 
@@ -73,10 +84,10 @@ def _arrived_whole(layout: Layout, ledger: Ledger, prompt: Prompt, start: int) -
     for total in (len(prompt), len(prompt) - 1):
         if total <= start:
             break
-        keys = (
-            dict(enumerate(prompt.keys(first, total, total), first)) if layout.chunk_bytes else {}
-        )
-        keys |= enumerate(prompt.state_keys(total, layout.state_chunks), layout.chunks(total))
+        keys: dict[int, str] = {}
+        if layout.chunk_bytes:
+            keys.update(enumerate(prompt.keys(first, total, total), first))
+        keys.update(enumerate(prompt.state_keys(total, layout.state_chunks), layout.chunks(total)))
         if all(key in ledger.chunks for key in keys.values()):
             return [(index, ledger.chunks[key]) for index, key in keys.items()], total
     return [], start

@@ -10,12 +10,14 @@ from pdtransfer.core import messages as wire
 from pdtransfer.core.actions import Send
 from pdtransfer.core.limits import Limits
 from pdtransfer.core.receive.inbound import Load
-from pdtransfer.core.receive.requests import Requests
+from pdtransfer.core.receive.loads import Loads
 from pdtransfer.errors import PDError, PeerLost
 from pdtransfer.model.layout import Ranks
 
-Source = tuple[str, int]  # a sender rank's host and query port
-SourceRefusal = Callable[[str, int], PDError | None]  # says why a source may not be dialled
+# A source is a sender rank's host and query port.
+Source = tuple[str, int]
+# This function says why a source may not be dialled, or returns None if it may.
+SourceRefusal = Callable[[str, int], PDError | None]
 
 # The sender was up a moment ago, when it gave its address, so a short silence means it is gone.
 _PULL_TRIES = 5
@@ -34,7 +36,8 @@ class _Pull:
 class Pulls:
     def __init__(
         self,
-        requests: Requests,
+        *,
+        loads: Loads,
         ranks: Ranks,
         address: wire.Address,
         limits: Limits,
@@ -42,7 +45,7 @@ class Pulls:
         refusal: SourceRefusal,
     ) -> None:
         self._refusal = refusal
-        self._requests = requests
+        self._loads = loads
         self._ranks = ranks
         self._address = address
         self._limits = limits
@@ -53,55 +56,62 @@ class Pulls:
     def pull(self, load: Load, sources: list[Source], now: float) -> None:
         for source in sources:
             if refusal := self._refusal(*source):
-                return self._requests.abandon(load, refusal, now)
-        ranks = self._ranks
-        number = self._next_number
-        self._next_number += 1
+                self._loads.abandon(load, refusal, now)
+                return
         message = wire.PullRequest(
             req_id=load.req_id or "",
-            load=number,
-            rank=ranks.rank,
-            world=ranks.world,
+            load=self._next_number,
+            rank=self._ranks.rank,
+            world=self._ranks.world,
             address=self._address,
         )
-        self._pulls[number] = pull = _Pull(
-            load=load, message=message, sources=sources, unanswered=set(sources)
-        )
+        self._next_number += 1
+        pull = _Pull(load=load, message=message, sources=sources, unanswered=set(sources))
+        self._pulls[message.load] = pull
         self._send(pull, now)
 
     def cancel(self, req_id: str, sources: list[Source]) -> None:
-        allowed = [source for source in sources if not self._refusal(*source)]
-        self._out.extend(Send(*source, wire.CancelRequest(req_id)) for source in allowed)
+        for host, port in sources:
+            if not self._refusal(host, port):
+                self._out.append(Send(host, port, wire.CancelRequest(req_id)))
 
     def receive(self, host: str, port: int, message: wire.Message | PDError, now: float) -> None:
+        source = host, port
         if isinstance(message, PDError):
-            for each in [each for each in self._pulls.values() if (host, port) in each.unanswered]:
-                self._give_up(each, message, now)
-        elif isinstance(message, wire.PullResponse) and (pull := self._pulls.get(message.load)):
-            if (host, port) in pull.unanswered and message.error:
+            for pull in list(self._pulls.values()):
+                if source in pull.unanswered:
+                    self._give_up(pull, message, now)
+        elif isinstance(message, wire.PullResponse) and message.load in self._pulls:
+            pull = self._pulls[message.load]
+            if source in pull.unanswered and message.error:
                 self._give_up(pull, message.error.error(), now)
-            pull.unanswered.discard((host, port))
+            pull.unanswered.discard(source)
 
     def tick(self, now: float) -> None:
         for pull in list(self._pulls.values()):
-            if (pull.load.inbound and not pull.unanswered) or pull.load.outcome is not None:
+            has_begun = pull.load.inbound is not None and not pull.unanswered
+            if has_begun or pull.load.outcome is not None:
                 del self._pulls[pull.message.load]
             elif now >= pull.sent_at + self._limits.heartbeat_s:
-                if not pull.unanswered:
-                    # A sender that fails or dies before it begins has no other way to tell us.
-                    pull.unanswered = set(pull.sources)
-                    pull.tries = 0
-                if pull.tries < _PULL_TRIES:
-                    self._send(pull, now)
-                    continue
-                host, port = min(pull.unanswered)
-                self._give_up(pull, PeerLost(f"the sender at {host}:{port} did not answer"), now)
+                self._repeat(pull, now)
+
+    def _repeat(self, pull: _Pull, now: float) -> None:
+        if not pull.unanswered:
+            # A sender that fails or dies before it begins has no other way to tell us.
+            pull.unanswered = set(pull.sources)
+            pull.tries = 0
+        if pull.tries < _PULL_TRIES:
+            self._send(pull, now)
+        else:
+            host, port = min(pull.unanswered)
+            self._give_up(pull, PeerLost(f"the sender at {host}:{port} did not answer"), now)
 
     def _send(self, pull: _Pull, now: float) -> None:
         pull.sent_at = now
-        pull.tries = pull.tries + 1
-        self._out.extend(Send(*source, pull.message) for source in sorted(pull.unanswered))
+        pull.tries += 1
+        for host, port in sorted(pull.unanswered):
+            self._out.append(Send(host, port, pull.message))
 
     def _give_up(self, pull: _Pull, error: PDError, now: float) -> None:
         del self._pulls[pull.message.load]
-        self._requests.abandon(pull.load, error, now)
+        self._loads.abandon(pull.load, error, now)

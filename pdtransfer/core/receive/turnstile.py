@@ -13,9 +13,10 @@ from typing import Any
 
 from pdtransfer.core.actions import Caller, Reply
 from pdtransfer.core.messages import Fault, TurnRequest, TurnResponse
-from pdtransfer.errors import PoolFull, TooLarge
+from pdtransfer.errors import PDError, PoolFull, TooLarge
 
-Member = tuple[str, int]  # a sender's boot id and its transfer
+# A member of a turn is a sender rank's boot id and its transfer's number.
+Member = tuple[str, int]
 
 
 @dataclass(eq=False, slots=True)
@@ -24,8 +25,10 @@ class _Turn:
     pool_pages: int
     deadline: float
     members: dict[Member, Caller] = field(default_factory=dict)
+    # The turn has been let through.
     through: bool = False
-    arrived: bool = False  # its request has reached this rank, and ends the turn when it ends
+    # Its request has reached this rank, and ends the turn when it ends.
+    arrived: bool = False
 
 
 def too_large(chunks: int, pages: int) -> TooLarge:
@@ -39,21 +42,23 @@ class Turnstile:
     def __init__(self, out: list[Any], most_waiting: int) -> None:
         self._out = out
         self._most_waiting = most_waiting
+        # The key is a request's id and its sender's engine_id.
         self.turns: dict[tuple[str, str], _Turn] = {}
         self._waiting: dict[_Turn, None] = {}
+        # So many pages are promised to the turns that are through.
         self._taken = 0
 
     def enter(self, caller: Caller, message: TurnRequest, deadline: float) -> None:
         name = message.req_id, message.origin
         turn = self.turns.get(name)
         if turn is None:
-            if message.total_chunks > message.pool_pages:
-                fault = Fault.of(too_large(message.total_chunks, message.pool_pages))
-                return self._out.append(Reply(caller, TurnResponse(message.transfer, fault)))
-            if len(self._waiting) >= self._most_waiting:
-                fault = Fault.of(PoolFull("too many requests wait: see pd_max_waiting_requests"))
-                return self._out.append(Reply(caller, TurnResponse(message.transfer, fault)))
-            turn = self.turns[name] = _Turn(message.total_chunks, message.pool_pages, deadline)
+            if error := self._refusal(message):
+                self._out.append(Reply(caller, TurnResponse(message.transfer, Fault.of(error))))
+                return
+            turn = _Turn(
+                chunks=message.total_chunks, pool_pages=message.pool_pages, deadline=deadline
+            )
+            self.turns[name] = turn
             self._waiting[turn] = None
         turn.members[message.sender, message.transfer] = caller
         if turn.through:
@@ -61,11 +66,13 @@ class Turnstile:
         self._admit()
 
     def arrive(self, req_id: str, origin: str) -> None:
-        if (turn := self.turns.get((req_id, origin))) and turn.through:
+        turn = self.turns.get((req_id, origin))
+        if turn and turn.through:
             turn.arrived = True
 
     def leave(self, req_id: str, origin: str) -> None:
-        if (turn := self.turns.get((req_id, origin))) and turn.arrived:
+        turn = self.turns.get((req_id, origin))
+        if turn and turn.arrived:
             self._drop((req_id, origin))
             self._admit()
 
@@ -83,15 +90,26 @@ class Turnstile:
                 self._drop(name)
         self._admit()
 
+    def _refusal(self, message: TurnRequest) -> PDError | None:
+        if message.total_chunks > message.pool_pages:
+            return too_large(message.total_chunks, message.pool_pages)
+        if len(self._waiting) >= self._most_waiting:
+            return PoolFull("too many requests wait: see pd_max_waiting_requests")
+        return None
+
+    def _fits_every_rank(self, turn: _Turn) -> bool:
+        return self._taken + turn.chunks <= turn.pool_pages
+
     def _drop(self, name: tuple[str, str]) -> None:
         turn = self.turns.pop(name)
         self._waiting.pop(turn, None)
-        self._taken -= turn.chunks * turn.through
+        if turn.through:
+            self._taken -= turn.chunks
 
     def _admit(self) -> None:
         while self._waiting:
             turn = next(iter(self._waiting))
-            if self._taken + turn.chunks > turn.pool_pages:
+            if not self._fits_every_rank(turn):
                 return
             del self._waiting[turn]
             turn.through = True

@@ -17,12 +17,14 @@ class Batcher:
     def __init__(self, layout: Layout, pages: int, batch_chunks: int, packing_chunks: int) -> None:
         """A batch has at most `batch_chunks`, and at most `packing_chunks` are packed at a time."""
         self.pages = Pages(pages, rotate=False)
-        self.packing = 0
+        # So many chunks are being packed.
+        self._packing = 0
         self._layout = layout
         self._batch_chunks = min(batch_chunks, MAX_KEYS)
         self._packing_chunks = packing_chunks
+        # These legs have granted chunks that are in no batch yet.
         self._line: OrderedDict[Leg, None] = OrderedDict()
-        # Legs that found no page. They are looked at again only when their peer may have one.
+        # These legs found no page. They are looked at again only when their peer may have one.
         self._starved: dict[Peer, OrderedDict[Leg, None]] = {}
         self._next_number = 1
 
@@ -40,6 +42,9 @@ class Batcher:
             if not self._starved[leg.peer]:
                 del self._starved[leg.peer]
 
+    def end_packing(self, batch: Batch) -> None:
+        self._packing -= len(batch.chunks)
+
     def give_back(self, batch: Batch) -> None:
         if batch.leg.request.in_place:
             return
@@ -48,39 +53,39 @@ class Batcher:
             self.pages.give(page)
 
     def take(self, now: float) -> Iterator[tuple[Leg, Batch | None]]:
-        """Each leg that moved on, with its new batch unless its chunks were all skipped.
+        """Yield each leg that moved on, with its new batch unless its chunks were all skipped.
 
         A leg that was served goes to the back, so a long prompt does not hold up a short one.
         """
-        while self.packing < self._packing_chunks and (leg := self._next_leg()):
+        while self._packing < self._packing_chunks:
+            leg = self._next_leg()
+            if leg is None:
+                return
             peer = leg.peer
             assert peer is not None
-            room = min(self._batch_chunks, self._packing_chunks - self.packing)
-            if not leg.request.in_place:
-                room = min(room, self._room(peer))
             numbers, start, end = self._next_range(leg, peer)
             if not numbers:
                 continue
-            chunks: list[int] = []
-            for index in range(start, end):
-                if leg.answers[index] != SKIP:
-                    if len(chunks) >= room:
-                        end = index
-                        break
-                    chunks.append(index)
+            room = min(self._batch_chunks, self._packing_chunks - self._packing)
+            if not leg.request.in_place:
+                room = min(room, self._room(peer))
+            chunks, end = _chunks_to_send(leg, start, end, room)
             if end == start:
                 self._starved.setdefault(peer, OrderedDict())[leg] = None
                 continue
             for number in numbers:
                 leg.launched[number] = end
             self._line[leg] = None
-            yield leg, self._batch(leg, peer, numbers, chunks, now) if chunks else None
+            if chunks:
+                yield leg, self._batch(leg, peer, numbers, chunks, now)
+            else:
+                yield leg, None
 
     def _room(self, peer: Peer) -> int:
         return min(self.pages.count, share(self.pages.total) - peer.pages_out)
 
     def _next_leg(self) -> Leg | None:
-        """Take one out of the line. Those that have waited for a page go first, peers in turn."""
+        """Take a leg out of the line. Those that have waited for a page go first, peers in turn."""
         peer = next((peer for peer in self._starved if self._room(peer) > 0), None)
         if peer is None:
             return self._line.popitem(last=False)[0] if self._line else None
@@ -91,10 +96,12 @@ class Batcher:
         return leg
 
     def _next_range(self, leg: Leg, peer: Peer) -> tuple[list[int], int, int]:
-        """The slices that lag furthest behind, and the chunks that all of them can take next."""
+        """Return the numbers of the slices that lag furthest behind, and the start and the end of
+        the chunks that all of them can take next."""
         request = leg.request
         numbers: list[int] = []
-        start = end = len(leg.answers)
+        start = len(leg.answers)
+        end = start
         # Once its latest step has freed them, the engine may have overwritten the blocks.
         if leg.closed or not request.steps or request.steps[-1].freed:
             return numbers, start, end
@@ -121,24 +128,39 @@ class Batcher:
         else:
             pages = self.pages.take(len(chunks))
             peer.pages_out += len(pages)
-        placed = [(leg.keys[i], i, page, None) for i, page in zip(chunks, pages, strict=True)]
-        tokens = range(min(request.end_token, (chunks[-1] + 1) * layout.chunk_tokens))
-        slices = [peer.plan.slices[number] for number in numbers]
-        runs = [cut(layout, x, x.source, placed, tokens, request.total_tokens) for x in slices]
-        if peer.compression.is_on and not request.in_place:
-            runs = [
-                x.compressed() if is_compressible(layout.groups[x.place.group], x.piece) else x
-                for x in runs
-            ]
-        self._next_number += 1
-        self.packing += len(chunks)
-        return Batch(
-            number=self._next_number - 1,
+        placed = [
+            (leg.keys[index], index, page, None) for index, page in zip(chunks, pages, strict=True)
+        ]
+        tokens = range(min(request.latest.end_token, (chunks[-1] + 1) * layout.chunk_tokens))
+        compresses = peer.compression.is_on and not request.in_place
+        runs = []
+        for number in numbers:
+            piece = peer.plan.slices[number]
+            run = cut(layout, piece, piece.source, placed, tokens, request.total_tokens)
+            if compresses and is_compressible(layout.groups[run.place.group], piece):
+                run = run.compressed()
+            runs.append(run)
+        batch = Batch(
+            number=self._next_number,
             leg=leg,
-            peer=peer,
             slice_numbers=numbers,
             chunks=chunks,
             pages=pages,
             runs=runs,
             since=now,
         )
+        self._next_number += 1
+        self._packing += len(chunks)
+        return batch
+
+
+def _chunks_to_send(leg: Leg, start: int, end: int, room: int) -> tuple[list[int], int]:
+    """Return up to `room` chunks of a range that are not skipped, and where the rest begins."""
+    chunks: list[int] = []
+    for index in range(start, end):
+        if leg.answers[index] == SKIP:
+            continue
+        if len(chunks) >= room:
+            return chunks, index
+        chunks.append(index)
+    return chunks, end

@@ -10,7 +10,7 @@ from pdtransfer.core.messages import Address, Fault, Message, Welcome
 from pdtransfer.core.send.compression import CompressionChoice
 from pdtransfer.core.spec import TransferSpec
 from pdtransfer.core.states import BatchState, OutboundState
-from pdtransfer.errors import PDError
+from pdtransfer.errors import IncompatiblePeer, PDError
 from pdtransfer.model.keys import KeySpace, Prompt
 from pdtransfer.model.layout import Layout
 from pdtransfer.model.parts import Run
@@ -23,37 +23,61 @@ class Peer:
 
     welcome: Welcome
     plan: Plan
-    space: KeySpace  # keys are made under the receiver's name for the model
+    # Keys are made under the receiver's name for the model.
+    space: KeySpace
     address: Address
     heard_at: float
     beat_at: float
     compression: CompressionChoice
+    # These legs may still write to the peer. The key is the transfer's number.
     live: dict[int, Leg] = field(default_factory=dict)
-    # Failures to report, each with the first beat that also shows the transfer as ended.
+    # Each failure to report has the first beat that also shows its transfer as ended.
     failed: dict[int, tuple[Fault, int | None]] = field(default_factory=dict)
-    owed_beat: int = 0  # the first beat to show every ended transfer, until one is answered
-    first_beat: int = 0  # since the latest handshake
-    pages_out: int = 0  # of our pool, lent to batches for this peer
-    unwritten_bytes: int = 0  # of the writes under way
-    wrote_at: float = 0.0  # since when those have shown no progress
-    replaced: bool = False  # someone else answers at its address
+    # This beat is the first to show every ended transfer. It is 0 once one is answered.
+    owed_beat: int = 0
+    # This beat is the first since the latest handshake.
+    first_beat: int = 0
+    # So many pages of our pool are lent to batches for this peer.
+    pages_out: int = 0
+    # The writes under way have so many bytes, and last showed progress at this time.
+    unwritten_bytes: int = 0
+    wrote_at: float = 0.0
+    # Another run of the receiver answers at its address.
+    replaced: bool = False
 
 
 @dataclass(eq=False, slots=True)
 class Step:
-    """One call of `extend`: the first `layer_groups` of the first `chunks` chunks are computed
+    """One call of `extend`. The first `layer_groups` of the first `chunks` chunks are computed
     once the engine has reached `event`."""
 
     end_token: int
+    # A chunk that is not full counts only at the prompt's end.
     chunks: int
     layer_groups: int
-    ends_prompt: bool  # no more tokens will come
-    is_last: bool  # nor more layers
+    # No more tokens will come.
+    ends_prompt: bool
+    # Neither more tokens nor more layers will come.
+    is_last: bool
     event: Event | None
-    future: SendFuture
+    future: SendFuture = field(repr=False)
     started_at: float = 0.0
+    # The Future's `blocks_free` has ended.
     freed: bool = False
+    # The Future itself has ended.
     ended: bool = False
+
+
+# This stands for the latest step of a request that has had none.
+NO_STEP = Step(
+    end_token=0,
+    chunks=0,
+    layer_groups=0,
+    ends_prompt=False,
+    is_last=False,
+    event=None,
+    future=SendFuture(),
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -63,30 +87,42 @@ class Outbound:
 
     spec: TransferSpec
     prompt: Prompt | None
-    addresses: list[Address]  # by receiver rank; empty while a held request waits to be pulled
+    # There is one address for each receiver rank, and none while a held request waits.
+    addresses: list[Address]
     proxy: tuple[str, int] | None = None
     reports_failures: bool = False
-    idle_ranks: int = 0  # further receiver ranks, which get no KV but whose reports a proxy counts
-    total_tokens: int = 0  # 0 while it is unknown
+    # So many further receiver ranks get no KV, but a proxy counts their reports.
+    idle_ranks: int = 0
+    # The prompt's length is 0 while it is unknown.
+    total_tokens: int = 0
     state: OutboundState = OutboundState.NEW
-    chunks: int = 0  # of its tokens so far. One that is not full counts only at the prompt's end
-    end_token: int = 0
-    is_whole: bool = False  # it has all of its tokens
-    is_computed: bool = False  # its last step too, so its recurrent state may be packed
-    tables: Tables | None = None
-    keys: list[str] = field(default_factory=list)  # of each chunk, if it is sent in place
-    pages: list[int] = field(default_factory=list)  # the same
-    events: list[Event] = field(default_factory=list)  # that its next pack must wait for
-    computed: list[int] = field(default_factory=list)  # chunks that may be packed, by layer group
-    steps: list[Step] = field(default_factory=list)
-    legs: list[Leg] = field(default_factory=list)
-    turn: Leg | None = None  # its place at the receiver's turnstile
-    pulls: dict[int, Address] = field(default_factory=dict)
-    reading: list[Batch] = field(default_factory=list)  # batches that use the caller's memory
-    any_freed: bool = False
     deadline: float = 0.0
     error: PDError | None = None
-    refusal: PDError | None = None  # it names a proxy that we may not dial, and fails at its start
+    # A request that names a proxy which we may not dial fails with this error at its start.
+    refusal: PDError | None = None
+
+    latest: Step = NO_STEP
+    # These steps have a Future that has not ended.
+    steps: list[Step] = field(default_factory=list)
+    any_freed: bool = False
+    tables: Tables | None = None
+    # A request that is sent in place has a key and a page for each chunk.
+    keys: list[str] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)
+    # The next pack must wait for these events.
+    events: list[Event] = field(default_factory=list)
+    # So many chunks of each layer group may be packed.
+    computed: list[int] = field(default_factory=list)
+    # The last step is computed too, so a recurrent state may be packed.
+    is_computed: bool = False
+    # These batches still use the caller's memory.
+    reading: list[Batch] = field(default_factory=list)
+
+    legs: list[Leg] = field(default_factory=list)
+    # This leg carries no KV. It holds the request's place at the receiver's turnstile.
+    turn: Leg | None = None
+    # These receiver ranks have pulled a held request.
+    pulls: dict[int, Address] = field(default_factory=dict)
 
     @property
     def in_place(self) -> bool:
@@ -100,6 +136,20 @@ class Outbound:
     def is_over(self) -> bool:
         return self.state is OutboundState.DONE or self.state is OutboundState.FAILED
 
+    @property
+    def awaits_pull(self) -> bool:
+        """Whether the request is held, and has all of its tokens."""
+        return self.state is OutboundState.HELD and self.latest.ends_prompt
+
+    def legs_and_turn(self) -> list[Leg]:
+        return [*self.legs, self.turn] if self.turn else self.legs
+
+    def total_chunks(self, layout: Layout) -> int:
+        """Count the chunks of the whole prompt's tokens. Return 0 while that is unknown."""
+        if self.latest.ends_prompt:
+            return self.latest.chunks
+        return layout.chunks(self.total_tokens)
+
 
 @dataclass(eq=False, slots=True)
 class Leg:
@@ -107,40 +157,73 @@ class Leg:
 
     request: Outbound
     rank: int
+    # This sender rank is the one that tells the proxy about that receiver rank.
     notifies: bool
     started_at: float
-    peer: Peer | None = None  # None until the handshake is done
+    # The leg gets its peer and its number when the handshake is done.
+    peer: Peer | None = None
     transfer: int = 0
-    prompt: Prompt | None = None  # the request's, as its receiver keys it
-    keys: list[str] = field(default_factory=list)  # of the tokens' chunks, then of the state's
-    asking: Message | None = None  # sent, and sent again until it is answered
+    # This is the request's prompt, as this leg's receiver keys it.
+    prompt: Prompt | None = None
+    # The keys of the tokens' chunks come first, and then those of the state's.
+    keys: list[str] = field(default_factory=list)
+    # This message is sent again and again until it is answered.
+    asking: Message | None = None
     asked_at: float = 0.0
-    answers: list[int] = field(default_factory=list)  # for each chunk, a page there or SKIP
-    asked_all: bool = False  # the last AllocRequest, or the TurnRequest, has its answer
-    launched: list[int] = field(default_factory=list)  # by slice, the next chunk for a batch
+    # Each chunk's answer is a page at the receiver, or SKIP.
+    answers: list[int] = field(default_factory=list)
+    # The last AllocRequest, or the TurnRequest, has its answer.
+    asked_all: bool = False
+    # For each slice, this is the next chunk to put into a batch.
+    launched: list[int] = field(default_factory=list)
     batches: dict[int, Batch] = field(default_factory=dict)
     reported: bool = False
     closed: bool = False
 
-    def key_new_chunks(self, layout: Layout) -> None:
-        """`layout` is its receiver's."""
+    @property
+    def address(self) -> Address:
+        return self.request.addresses[self.rank]
+
+    def owes_report(self) -> bool:
+        """Whether the proxy has yet to hear from this leg. It must hear exactly once."""
+        return self.notifies and not self.reported
+
+    def is_writing(self) -> bool:
+        """Whether a write of this leg may still land in the receiver's pages."""
+        return any(batch.state is BatchState.WRITING for batch in self.batches.values())
+
+    def wrong_rank(self, peer: Peer) -> IncompatiblePeer | None:
+        """Return an error if the peer is not the rank that the spec's ports make it."""
+        ranks = peer.welcome.layout.ranks
+        world = len(self.request.addresses)
+        if ranks.rank == self.rank and ranks.world == world:
+            return None
+        return IncompatiblePeer(
+            f"the ports name {peer.address} as rank {self.rank} of {world}, but it is rank "
+            f"{ranks.rank} of {ranks.world}: list one port for each rank of one decoder"
+        )
+
+    def key_new_chunks(self, receiver_layout: Layout) -> None:
         request = self.request
-        known = len(self.keys)
         if self.prompt is None:
             self.keys = request.keys
             return
-        if known < request.chunks:
-            end = min(request.end_token, request.chunks * layout.chunk_tokens)
+        latest = request.latest
+        known = len(self.keys)
+        if known < latest.chunks:
+            end = min(latest.end_token, latest.chunks * receiver_layout.chunk_tokens)
             self.keys += self.prompt.keys(known, end, request.total_tokens)
-        if request.is_whole and known <= request.chunks:
-            self.keys += self.prompt.state_keys(request.total_tokens, layout.state_chunks)
+        if latest.ends_prompt and known <= latest.chunks:
+            self.keys += self.prompt.state_keys(request.total_tokens, receiver_layout.state_chunks)
 
     def granted(self, piece: Slice) -> int:
-        """The end of the chunks that have that slice, among those that the receiver answered."""
-        return len(self.answers) if piece.is_state else min(len(self.answers), self.request.chunks)
+        """Return the end of the chunks that have this slice, and that the receiver has answered."""
+        if piece.is_state:
+            return len(self.answers)
+        return min(len(self.answers), self.request.latest.chunks)
 
     def packable(self, piece: Slice) -> int:
-        """The same, as far as they are computed."""
+        """Return the end of the granted chunks in which this slice is computed."""
         if piece.is_state:
             return len(self.answers) if self.request.is_computed else 0
         return min(len(self.answers), self.request.computed[piece.layer_group])
@@ -152,40 +235,47 @@ class Batch:
 
     number: int
     leg: Leg
-    peer: Peer
     slice_numbers: list[int]
     chunks: list[int]
-    pages: list[int]  # ours, one for each chunk
-    runs: list[Run]  # one for each slice
+    # Each chunk has one page of our pool.
+    pages: list[int]
+    # Each slice has one run.
+    runs: list[Run]
+    # The batch has been in its state since this time.
     since: float
     state: BatchState = BatchState.PACKING
     checksums: list[list[int]] = field(default_factory=list)
-    compressed: list[list[bool]] = field(default_factory=list)  # empty if no run used the codec
-    saved_bytes: int = 0  # by that
+    # This says of each part whether it is compressed. It is empty if no run used the codec.
+    compressed: list[list[bool]] = field(default_factory=list)
+    saved_bytes: int = 0
 
-    def note(self, packed: Packed) -> None:
+    @property
+    def peer(self) -> Peer:
+        assert self.leg.peer is not None
+        return self.leg.peer
+
+    def note_packed(self, packed: Packed) -> None:
         self.checksums = packed.checksums
-        if any(run.codec_room for run in self.runs):
-            saved = [
-                [part.nbytes - length for part, length in zip(run.parts, row, strict=True)]
-                for run, row in zip(self.runs, packed.lengths, strict=True)
-            ]
-            self.compressed = [[nbytes > 0 for nbytes in row] for row in saved]
-            self.saved_bytes = sum(map(sum, saved))
+        if not any(run.codec_room for run in self.runs):
+            return
+        for run, lengths in zip(self.runs, packed.lengths, strict=True):
+            saved = [part.nbytes - length for part, length in zip(run.parts, lengths, strict=True)]
+            self.compressed.append([nbytes > 0 for nbytes in saved])
+            self.saved_bytes += sum(saved)
 
     def ranges(self, our_page_bytes: int, lengths: list[list[int]]) -> list[Range]:
-        """What its write copies, page by page."""
+        """List what the batch's write copies, page by page."""
         welcome = self.peer.welcome
+        their_page_bytes = welcome.layout.page_bytes
         answers = self.leg.answers
-        return [
-            (
-                page * our_page_bytes + run.piece.source.offset,
-                welcome.address
-                + answers[chunk] * welcome.layout.page_bytes
-                + run.piece.target.offset,
-                row[number],
-            )
-            for number, (chunk, page) in enumerate(zip(self.chunks, self.pages, strict=True))
-            for run, row in zip(self.runs, lengths, strict=True)
-            if row[number]
-        ]
+        rows = [(run.piece, row) for run, row in zip(self.runs, lengths, strict=True)]
+        ranges = []
+        for number, (chunk, page) in enumerate(zip(self.chunks, self.pages, strict=True)):
+            ours = page * our_page_bytes
+            theirs = welcome.address + answers[chunk] * their_page_bytes
+            for piece, row in rows:
+                if length := row[number]:
+                    source = ours + piece.source.offset
+                    target = theirs + piece.target.offset
+                    ranges.append((source, target, length))
+        return ranges

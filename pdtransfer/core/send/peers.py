@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import inf
 from typing import Any
 
 from msgspec import structs
@@ -38,20 +39,29 @@ class Peers:
         self._out = out
         self._metadata = metadata
         self._compression = compression
+        self.boot = hello.boot
         self.by_boot: dict[str, Peer] = {}
         self.by_address: dict[Address, Peer] = {}
-        self.greeting: dict[Address, float] = {}  # handshakes under way, and when last sent
-        self.legs: dict[int, Leg] = {}  # live at any peer, by transfer
+        # Each handshake that is under way has the time at which it was last sent.
+        self.greeting: dict[Address, float] = {}
+        # These legs are live at any peer. The key is the transfer's number.
+        self.legs: dict[int, Leg] = {}
+        # New prompts are keyed as for the latest receiver, so that few are hashed twice.
+        self.latest_space = KeySpace(self._layout)
+        # These peers get a heartbeat at once.
+        self._urgent: dict[Peer, None] = {}
         self._next_transfer = 1
         self._next_beat = 1
 
+    # ---- handshakes
+
     def find(self, address: Address, now: float) -> Peer | None:
-        """The peer at an address, or None while we are shaking hands with it."""
+        """Return the peer at an address, or None while we are shaking hands with it."""
         peer = self.by_address.get(address)
-        if peer is None and now >= self.greeting.get(address, -1e18) + self._limits.heartbeat_s:
+        if peer is None and now >= self.greeting.get(address, -inf) + self._limits.heartbeat_s:
             self.greeting[address] = now
             hello = structs.replace(self._hello, next_transfer=self._next_transfer)
-            greeting = wire.NixlInitRequest(self._metadata, hello)
+            greeting = wire.NixlInitRequest(local_meta_bytes=self._metadata, pdtransfer=hello)
             self._out.append(Send(address.host, address.init_port, greeting))
         return peer
 
@@ -62,20 +72,18 @@ class Peers:
         welcome = response.pdtransfer
         if welcome is None:
             raise IncompatiblePeer(f"{address} is not pdtransfer: {wire.STOCK_PEER}")
-        # Planned anew for a known peer too, since either fingerprint may have changed.
+        # A known peer is planned anew too, since either fingerprint may have changed.
         plan = sharding.plan(self._layout, welcome.layout, self._hello.bands)
         peer = self.by_boot.get(welcome.boot)
         if peer is None:
-            space = KeySpace(self._layout, welcome.layout)
-            choice = CompressionChoice(self._compression, welcome.compression)
             peer = Peer(
                 welcome=welcome,
                 plan=plan,
-                space=space,
+                space=KeySpace(self._layout, welcome.layout),
                 address=address,
                 heard_at=now,
                 beat_at=now,
-                compression=choice,
+                compression=CompressionChoice(self._compression, welcome.compression),
             )
             self.by_boot[welcome.boot] = peer
         peer.address = address
@@ -86,19 +94,28 @@ class Peers:
         return peer
 
     def unlink(self, peer: Peer) -> None:
-        """Shake hands again before the next request.
-
-        Ranks that we send nothing to could change unnoticed, so they are asked again too.
-        """
-        for address, other in list(self.by_address.items()):
-            if other is peer or not (other.plan.slices or other.plan.notifies):
-                del self.by_address[address]
+        """Shake hands again before the next request."""
+        self._forget_addresses(peer)
+        # A rank that we send nothing to could change unnoticed, so it is asked again too.
+        for other in list(self.by_address.values()):
+            if not (other.plan.slices or other.plan.notifies):
+                self._forget_addresses(other)
 
     def reintroduce(self, layout: Layout) -> None:
-        """Our fingerprint has changed: shake hands again before the next request to anyone."""
-        self._layout, self._hello = layout, structs.replace(self._hello, layout=layout)
+        """Shake hands again before the next request to anyone, if our fingerprint has changed."""
+        if layout == self._layout:
+            return
+        self._layout = layout
+        self._hello = structs.replace(self._hello, layout=layout)
         self.by_address.clear()
         self.greeting.clear()
+
+    def _forget_addresses(self, peer: Peer) -> None:
+        for address, other in list(self.by_address.items()):
+            if other is peer:
+                del self.by_address[address]
+
+    # ---- legs and their writes
 
     def begin(self, leg: Leg, peer: Peer, now: float) -> None:
         if not peer.live and not peer.owed_beat:
@@ -107,17 +124,25 @@ class Peers:
         leg.transfer = self._next_transfer
         leg.started_at = now
         self._next_transfer += 1
-        peer.live[leg.transfer] = self.legs[leg.transfer] = leg
+        peer.live[leg.transfer] = leg
+        self.legs[leg.transfer] = leg
 
     def report(self, leg: Leg, peer: Peer, fault: Fault) -> None:
+        """Tell a peer, with a heartbeat, that a leg has failed."""
         peer.failed[leg.transfer] = fault, None
+        self._urgent[peer] = None
 
-    def end(self, leg: Leg, peer: Peer) -> None:
-        """The leg has no write under way, and will post none."""
-        del peer.live[leg.transfer], self.legs[leg.transfer]
+    def end_if_quiet(self, leg: Leg, peer: Peer) -> None:
+        """Show a closed leg as ended in the heartbeats, unless a write of it is under way."""
+        if leg.is_writing():
+            return
+        del peer.live[leg.transfer]
+        del self.legs[leg.transfer]
         peer.owed_beat = self._next_beat
         if leg.transfer in peer.failed:
-            peer.failed[leg.transfer] = peer.failed[leg.transfer][0], self._next_beat
+            fault, _ = peer.failed[leg.transfer]
+            peer.failed[leg.transfer] = fault, self._next_beat
+            self._urgent[peer] = None
 
     def write_began(self, peer: Peer, nbytes: int, now: float) -> None:
         if not peer.unwritten_bytes:
@@ -126,7 +151,7 @@ class Peers:
         peer.unwritten_bytes += nbytes
 
     def write_ended(self, peer: Peer, nbytes: int, now: float) -> None:
-        peer.unwritten_bytes = peer.unwritten_bytes - nbytes
+        peer.unwritten_bytes -= nbytes
         peer.wrote_at = now
 
     def why_stalled(self, peer: Peer, now: float) -> TransferFailed | None:
@@ -143,13 +168,34 @@ class Peers:
     def send(self, peer: Peer, message: wire.Message) -> None:
         self._out.append(Send(peer.address.host, peer.address.alloc_port, message))
 
-    def beat(self, peer: Peer, now: float) -> None:
+    # ---- heartbeats
+
+    @property
+    def has_unheard_failures(self) -> bool:
+        return any(peer.failed for peer in self.by_boot.values())
+
+    def hurry_owed_beats(self) -> None:
+        for peer in self.by_boot.values():
+            if peer.owed_beat:
+                self._urgent[peer] = None
+
+    def send_urgent_beats(self, now: float) -> None:
+        for peer in self._urgent:
+            self._beat(peer, now)
+        self._urgent.clear()
+
+    def _beat(self, peer: Peer, now: float) -> None:
         if peer.replaced:
             return
-        failed = {transfer: fault for transfer, (fault, _) in peer.failed.items()}
-        names = self._hello.boot, peer.welcome.boot
-        live = list(peer.live)
-        self.send(peer, wire.Heartbeat(*names, self._next_beat, self._next_transfer, live, failed))
+        heartbeat = wire.Heartbeat(
+            sender=self.boot,
+            receiver=peer.welcome.boot,
+            beat=self._next_beat,
+            next_transfer=self._next_transfer,
+            live=list(peer.live),
+            failed={transfer: fault for transfer, (fault, _) in peer.failed.items()},
+        )
+        self.send(peer, heartbeat)
         self._next_beat += 1
         peer.beat_at = now
 
@@ -170,14 +216,14 @@ class Peers:
                 del self.greeting[address]
         for peer in list(self.by_boot.values()):
             memory_s = limits.lease_s + limits.quarantine_s
-            silent = now >= peer.heard_at + memory_s
+            is_silent = now >= peer.heard_at + memory_s
             # An idle peer is asked now and then, and dropped only if it does not answer: UCX keeps
             # the sockets of each healthy connection that we drop.
-            busy = peer.live or peer.owed_beat
-            interval_s = self.interval_s(peer) if busy else memory_s / 4
-            if not peer.live and (silent or peer.replaced):
+            is_busy = peer.live or peer.owed_beat
+            interval_s = self.interval_s(peer) if is_busy else memory_s / 4
+            if not peer.live and (is_silent or peer.replaced):
                 self.unlink(peer)
                 del self.by_boot[peer.welcome.boot]
                 self._out.append(Disconnect(peer.welcome.boot))
             elif now >= peer.beat_at + interval_s:
-                self.beat(peer, now)
+                self._beat(peer, now)

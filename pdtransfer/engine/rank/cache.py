@@ -34,7 +34,7 @@ class CacheAccess(Access):
             total_layers=tensors.total_layers,
         )
         self.client = CacheClient(config, address, engine)
-        self.layer_groups = self.client.copies.layer_groups if config.use_layerwise else 1
+        self.layer_groups = self.client.layer_groups if config.use_layerwise else 1
         self._tensors = tensors
         self._weights = weights
         self._identity = identity

@@ -72,12 +72,12 @@ class PeerAccess(Access):
 
     def begin_step(self, orders: Orders) -> None:
         for end in self.ends.values():
-            end.runtime.note_step(orders.has_work)
+            end.note_step(orders.has_work)
         # Each transfer comes to every rank, so the first can speak for all.
         if orders.staged_flag and self._tensors.ranks.rank == 0:
             writer = flag_writer(orders.staged_flag)
             if writer:
-                self._receiver.runtime.watch_staged(writer)
+                self._receiver.watch_staged(writer)
 
     def give_up(self, orders: Orders) -> None:
         """Let go of the KV that no request needs. The step's loads must have pinned theirs."""

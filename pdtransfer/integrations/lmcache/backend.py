@@ -28,9 +28,12 @@ from pdtransfer.integrations.lmcache.settings import (
     read_config,
 )
 from pdtransfer.memory.stream import Stream
+from pdtransfer.runtime.receiving import Receiving
+from pdtransfer.runtime.sending import Sending
 from pdtransfer.stats import Stats
 
-Key = Any  # LMCache's CacheEngineKey
+# A key is LMCache's CacheEngineKey.
+Key = Any
 
 
 class PDBackend(compat.Backend):
@@ -67,7 +70,8 @@ class PDBackend(compat.Backend):
             )
         device = engine_device(settings)
         super().__init__(dst_device or str(device))
-        self.pd_config = SimpleNamespace(role=settings.pd_role)  # LMCache's manager reads this
+        # LMCache's storage manager reads this.
+        self.pd_config = SimpleNamespace(role=settings.pd_role)
         self._metadata = metadata
         self._device = device
         self._local = local
@@ -78,7 +82,8 @@ class PDBackend(compat.Backend):
         self._remove_drops_reference = compat.remove_drops_reference(config)
         self._handed_over: WeakValueDictionary[tuple[int, str], ChunkObject] = WeakValueDictionary()
         self._puts: dict[Future[None], Sequence[Key]] = {}
-        self._packing: Stream | None = None  # on LMCache's stream
+        # This wraps the CUDA stream on which LMCache packs.
+        self._packing: Stream | None = None
         self.outbox: Outbox | None = None
         self.inbox: Inbox | None = None
         alone = compat.first_rank_only(config, metadata)
@@ -101,9 +106,11 @@ class PDBackend(compat.Backend):
         log.info("pdtransfer is LMCache's PD backend, as %s", settings.pd_role)
 
     def _take_fingerprint(self, identity: Identity) -> None:
-        for end in (self.outbox, self.inbox):
-            if end:
-                end.runtime.reset(fingerprint_of(end.runtime.layout, identity))
+        for runtime in self._runtimes():
+            runtime.reset(fingerprint_of(runtime.layout, identity))
+
+    def _runtimes(self) -> list[Sending | Receiving]:
+        return [box.runtime for box in (self.outbox, self.inbox) if box]
 
     def __str__(self) -> str:
         return "PDBackend"
@@ -141,8 +148,8 @@ class PDBackend(compat.Backend):
         return self._allocator.batched_allocate(shapes, dtypes, batch_size, fmt)
 
     def calculate_chunk_budget(self) -> int:
-        end = self.outbox or self.inbox
-        return end.runtime.pool.pages if end else 0
+        box = self.outbox or self.inbox
+        return box.runtime.pool.pages if box else 0
 
     # ---- sending
 
@@ -165,7 +172,8 @@ class PDBackend(compat.Backend):
         try:
             if self.outbox is None:
                 raise UsageError("it has a disagg_spec, but pd_role is not sender or both")
-            future = self.outbox.put(transfer_spec, [k.to_string() for k in keys], memory_objs)
+            names = [key.to_string() for key in keys]
+            future = self.outbox.put(transfer_spec, names, memory_objs)
         except PDError as error:
             # The spec comes from a client, and an exception here would end the whole engine.
             log.error("request %.80r is not sent: %s", getattr(transfer_spec, "req_id", ""), error)
@@ -191,8 +199,10 @@ class PDBackend(compat.Backend):
         """LMCache packs on a stream of its own, and does not wait for it."""
         if self._device.type != "cuda":
             return
-        if self._packing is None and (stream := compat.store_stream(self._metadata)) is not None:
-            self._packing = Stream(self._device, 1, torch_stream=stream)
+        if self._packing is None:
+            stream = compat.store_stream(self._metadata)
+            if stream is not None:
+                self._packing = Stream(self._device, 1, torch_stream=stream)
         if self._packing:
             self._packing.fence()
         else:
@@ -217,35 +227,37 @@ class PDBackend(compat.Backend):
         if self.inbox is None:
             return 0
         if keys and not is_shared(keys[0]):
-            self.inbox.end_empty()  # This request's prefiller has sent no chunks either.
+            # This request's prefiller has sent no chunks either.
+            self.inbox.runtime.end_empty_request()
             return 0
-        return self.inbox.count([key.to_string() for key in keys], pin)
+        return self.inbox.runtime.count_keys([key.to_string() for key in keys], pin=pin)
 
     def pin(self, key: Key) -> bool:
         return self.contains(key, pin=True)
 
     def unpin(self, key: Key) -> bool:
-        return self.inbox is not None and self.inbox.unpin(key.to_string())
+        return self.inbox is not None and self.inbox.runtime.unpin_key(key.to_string())
 
     def get_blocking(self, key: Key) -> Any:
         return self._get([key], whole_prompt=False)[0]
 
     def batched_get_blocking(self, keys: Sequence[Key]) -> list[Any]:
-        """None stands for the first chunk that is missing or damaged, and for all after it."""
+        """Return the chunks. None stands for the first chunk that is missing or damaged, and for
+        all after it."""
         return self._get(keys, whole_prompt=True)
 
     def remove(self, key: Key, force: bool = True) -> bool:
         """The engine removes what it has read. That ends its own use, and no other request's."""
         chunk = self._handed_over.pop((threading.get_ident(), key.to_string()), None)
         if chunk is None or not chunk.is_valid():
-            return self.inbox is not None and bool(self.inbox.drop([key.to_string()]))
+            return self.inbox is not None and bool(self.inbox.runtime.drop_keys([key.to_string()]))
         if self._remove_drops_reference:
             chunk.ref_count_down()
         return True
 
     def clear(self) -> int:
-        """Forget the chunks that no request counts on. Returns how many tokens they held."""
-        return sum(chunk.tokens for chunk in self.inbox.drop()) if self.inbox else 0
+        """Forget the chunks that no request counts on. Return how many tokens they held."""
+        return sum(self.inbox.runtime.drop_keys()) if self.inbox else 0
 
     def touch_cache(self) -> None:
         """Pages are reused in the order of their arrival, whatever has been looked up."""
@@ -276,19 +288,21 @@ class PDBackend(compat.Backend):
     # ---- both
 
     def cancel_request(self, req_id: str) -> None:
-        for end in (self.outbox, self.inbox):
-            if end:
-                end.cancel(req_id)
+        if self.outbox:
+            self.outbox.runtime.cancel(req_id)
+        if self.inbox:
+            self.inbox.runtime.drop_request(req_id)
 
     def stats(self) -> dict[str, Stats]:
-        """Under "sender" and "receiver", for the roles that this rank has."""
-        return {x.runtime.role: x.runtime.stats() for x in (self.outbox, self.inbox) if x}
+        """Return the figures of each role that this rank has, under "sender" and "receiver"."""
+        return {runtime.role: runtime.stats() for runtime in self._runtimes()}
 
     def close(self) -> None:
         """Fail what is unfinished, and return within pd_shutdown_timeout_sec."""
-        # Side by side, so that the two roles share one timeout.
+        # The two roles close side by side, so that they share one timeout.
         closing = threading.Thread(target=self.inbox.close if self.inbox else None, daemon=True)
         closing.start()
         if self.outbox:
             self.outbox.close()
-        closing.join()  # `close` has its own deadline
+        # The inbox's `close` has its own deadline.
+        closing.join()

@@ -11,7 +11,7 @@ from msgspec import structs
 from pdtransfer.config import PDConfig, keys, sources
 from pdtransfer.errors import ConfigError
 from pdtransfer.integrations.lmcache.keys import Identity
-from pdtransfer.model.fingerprint import MAX_FACT_CHARS, Fingerprint, checked
+from pdtransfer.model.fingerprint import MAX_FACT_CHARS, checked
 from pdtransfer.model.layout import KVGroup, Layout, Ranks
 
 _ALSO_SHARED = ("chunk_size", "transfer_channel", "nixl_backends")
@@ -74,9 +74,9 @@ def _gather(config: Any) -> dict[str, Any]:
     return settings
 
 
-def fingerprint_of(layout: Layout, identity: Identity) -> Fingerprint:
+def fingerprint_of(layout: Layout, identity: Identity) -> dict[str, str]:
     """The model's name is in LMCache's keys, so engines must agree on that too."""
-    return checked({"model": layout.model[-MAX_FACT_CHARS:]} | identity.facts)
+    return {"model": layout.model[-MAX_FACT_CHARS:]} | identity.facts
 
 
 def describe(settings: PDConfig, metadata: Any, *, alone: bool) -> Layout:
@@ -103,7 +103,7 @@ def describe(settings: PDConfig, metadata: Any, *, alone: bool) -> Layout:
         ranks=Ranks(pp_rank=rank, pp_size=world),
     )
     if identity := Identity.of(metadata):
-        layout = structs.replace(layout, fingerprint=fingerprint_of(layout, identity))
+        layout = structs.replace(layout, fingerprint=checked(fingerprint_of(layout, identity)))
     elif settings.pd_model_id:
         facts = {"model": model[-MAX_FACT_CHARS:], "pd_model_id": settings.pd_model_id}
         layout = structs.replace(layout, fingerprint=checked(facts))

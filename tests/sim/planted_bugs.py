@@ -1,0 +1,207 @@
+"""Bugs that the simulation must find. Each overrides one small method of the production code."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pdtransfer.cache.client import route
+from pdtransfer.cache.client.saves import Saves
+from pdtransfer.cache.server.fetch import Fetch
+from pdtransfer.cache.server.machine import CacheMachine
+from pdtransfer.cache.tiers.drive_tier import DriveTier
+from pdtransfer.cache.tiers.remote import RemoteTier
+from pdtransfer.core.eviction import Ring
+from pdtransfer.core.ledger import Ledger
+from pdtransfer.core.receive.admission import Admission
+from pdtransfer.core.receive.commits import Commits
+from pdtransfer.core.receive.inbound import Inbound
+from pdtransfer.core.receive.turnstile import Turnstile
+from pdtransfer.core.receive.unpacks import Unpacks
+from pdtransfer.core.send.outbound import Leg
+from pdtransfer.core.send.peers import Peers
+from pdtransfer.runtime.mover import Mover
+
+
+class Bug(NamedTuple):
+    owner: type
+    method: str
+    override: Callable
+    # The simulation must fail with an error that matches this regular expression.
+    symptom: str
+
+
+def returns(value):
+    return lambda self, *arguments: value
+
+
+def does_nothing(self, *arguments):
+    pass
+
+
+def reuses_the_page_without_evicting(ring, page, evict):
+    del ring._unpinned_by_page[page]
+
+
+def forgets_only_the_requests_own_count(admission, inbound):
+    inbound.reserved = 0
+
+
+def takes_all_parts_for_compressed_if_any_is(commits, commit):
+    return [[bool(commit.compressed)] * len(commit.chunks)] * len(commit.slices)
+
+
+def unpins_at_once(remote, chunks):
+    while chunks:
+        chunk = chunks.pop()
+        remote._tiers.end_filling(chunk, None)
+        remote._tiers.ram.unpin(chunk)
+
+
+IN_THE_FLEET = {
+    "a page is reused while a write may land": Bug(
+        owner=Inbound,
+        method="may_be_written",
+        override=returns(False),
+        symptom="not kept for it",
+    ),
+    "a key is readable after its first slice": Bug(
+        owner=Commits,
+        method="_is_covered",
+        override=returns(True),
+        symptom="wrong byte",
+    ),
+    "a repeated commit counts twice": Bug(
+        owner=Commits,
+        method="_is_repeat",
+        override=returns(False),
+        symptom="wrong byte",
+    ),
+    "the sender confirms with a write under way": Bug(
+        owner=Leg,
+        method="is_writing",
+        override=returns(False),
+        symptom="not kept for it|KeyError",
+    ),
+    "a restarted receiver is still known by its address": Bug(
+        owner=Peers,
+        method="_forget_addresses",
+        override=does_nothing,
+        symptom="with no fault|no rest",
+    ),
+    "an evicted chunk keeps its key": Bug(
+        owner=Ring,
+        method="_vacate",
+        override=reuses_the_page_without_evicting,
+        symptom="a page|page is free",
+    ),
+    "a failed request keeps its reservation": Bug(
+        owner=Admission,
+        method="_drop_reservation",
+        override=forgets_only_the_requests_own_count,
+        symptom="reserved in vain",
+    ),
+    "the proxy is told twice": Bug(
+        owner=Leg,
+        method="owes_report",
+        override=lambda leg: leg.notifies,
+        symptom="heard twice",
+    ),
+    "the proxy is told too soon": Bug(
+        owner=Inbound,
+        method="has_arrived",
+        override=lambda inbound: inbound.fault is None,
+        symptom="notified before",
+    ),
+    "ranks admit in different orders": Bug(
+        owner=Turnstile,
+        method="_fits_every_rank",
+        override=returns(True),
+        symptom="with no fault: PoolFull",
+    ),
+    "a load ends while its blocks are being written": Bug(
+        owner=Unpacks,
+        method="_writes_blocks_of",
+        override=returns(False),
+        symptom="after their load",
+    ),
+    "one sender may take the whole pool": Bug(
+        owner=Admission,
+        method="_most_for_one_sender",
+        override=lambda admission, usable_pages: max(usable_pages, 1),
+        symptom="no progress|never heard",
+    ),
+    "a reset leaves old chunks readable": Bug(
+        owner=Ledger,
+        method="forget_all",
+        override=does_nothing,
+        symptom="wrong byte",
+    ),
+    "a kernel does not wait for the engine": Bug(
+        owner=Mover,
+        method="_wait_for_engine",
+        override=does_nothing,
+        symptom="wrong byte",
+    ),
+    "a pack is launched after its cancel": Bug(
+        owner=Mover,
+        method="_is_revoked",
+        override=returns(False),
+        symptom="given back",
+    ),
+    "an unpack verifies nothing": Bug(
+        owner=Mover,
+        method="_damaged_chunks",
+        override=returns([]),
+        symptom="a wrong byte'",
+    ),
+    "a part that stayed raw is unpacked as compressed": Bug(
+        owner=Commits,
+        method="_compressed_parts",
+        override=takes_all_parts_for_compressed_if_any_is,
+        symptom="wrong byte",
+    ),
+}
+
+IN_THE_CACHE = {
+    "the cache reuses a silent client's pages at once": Bug(
+        owner=CacheMachine,
+        method="_may_be_written",
+        override=returns(False),
+        symptom="not kept for it",
+    ),
+    "a hit is not pinned while it loads": Bug(
+        owner=CacheMachine,
+        method="_will_be_read",
+        override=returns(False),
+        symptom="was readable",
+    ),
+    "a page is reused while the remote store may still write it": Bug(
+        owner=RemoteTier,
+        method="_give_up_get",
+        override=unpins_at_once,
+        symptom="not kept for it",
+    ),
+    "a chunk is built before its sources have arrived": Bug(
+        owner=Fetch,
+        method="_have_arrived",
+        override=returns(True),
+        symptom="wrong byte",
+    ),
+    "a cache client reuses a page that it is still copying": Bug(
+        owner=route.Batch,
+        method="take_pages",
+        override=lambda batch: batch.pages.copy(),
+        symptom="a copy uses it",
+    ),
+    "a chunk that did not fit its page is stored": Bug(
+        owner=Saves,
+        method="_overflows",
+        override=returns(False),
+        symptom="was readable",
+    ),
+    "a read that fails deletes its file": Bug(
+        owner=DriveTier,
+        method="_is_reason_to_delete",
+        override=lambda tier, flaw: flaw is not None,
+        symptom="a sound entry",
+    ),
+}
