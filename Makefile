@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TOOLS := build/tools
+VLLM := 0.36.0
 
-.PHONY: demo test lint test-gpu test-vllm test-vllm-long test-lmcache test-mooncake test-deploy soak simulate
+.PHONY: demo test lint test-gpu test-vllm test-vllm-servers test-vllm-long test-vllm-cpu
+.PHONY: test-vllm-newest vllm-venv test-lmcache test-mooncake test-deploy soak simulate
 
 demo: $(VENV)/installed
 	$(BIN)/pdtransfer demo
@@ -26,20 +28,28 @@ lint: $(VENV)/installed
 test-gpu:
 	$(PYTHON) -m pytest -v tests/gpu $(ARGS)
 
-test-vllm:
-	bash tests/vllm/run.sh -m 'servers and not long'
-	$(MAKE) --jobs=2 --output-sync $(addprefix test-vllm-,cpu 0.36.0)
+test-vllm: test-vllm-servers test-vllm-newest
 
+# Three pairs of real servers, each of which many tests share.
+test-vllm-servers:
+	bash tests/vllm/run.sh -q -m 'servers and not long' $(ARGS)
+
+# The tests that need servers of their own, and then the older versions of vLLM.
 test-vllm-long:
 	bash tests/vllm/run.sh -m long $(ARGS)
-	$(MAKE) --jobs=2 --output-sync $(addprefix test-vllm-,0.34.0 0.35.0)
+	$(MAKE) --jobs=2 --output-sync $(addprefix test-vllm-,cpu 0.34.0 0.35.0)
 
 # The tests that start no server: on the CPU build, or on an official wheel.
 test-vllm-cpu:
-	bash tests/vllm/run.sh -q -p no:cacheprovider -m 'not servers'
+	bash tests/vllm/run.sh -q -m 'not servers' $(ARGS)
+
+test-vllm-newest: test-vllm-$(VLLM) ;
 
 test-vllm-%:
-	VLLM_VERSION=$* bash tests/vllm/run.sh -q -p no:cacheprovider
+	VLLM_VERSION=$* bash tests/vllm/run.sh -q $(ARGS)
+
+vllm-venv:
+	bash tests/vllm/install.sh $(VLLM)
 
 test-lmcache:
 	bash tests/lmcache/run.sh

@@ -1,4 +1,4 @@
-"""The rows of the table in docs/lmcache.md."""
+"""Faults under LMCache, most of which would block or mislead its own back end."""
 
 import os
 import signal

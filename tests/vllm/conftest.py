@@ -10,7 +10,7 @@ import pytest
 from pdtransfer import PDConfig
 from pdtransfer.cache.server.server import CacheServer
 from tests.kit import HOST, free_port, until
-from tests.vllm.servers import ENVIRONMENT, SMOL
+from tests.vllm.servers import ENVIRONMENT, SMOL, cache_server
 
 os.environ.update(ENVIRONMENT)  # before vLLM is imported
 
@@ -96,6 +96,14 @@ def engine(tiny_model):
         yield lambda *specs, model=tiny_model, **options: stack.enter_context(
             contextlib.closing(Engine(model, *specs, **options))
         )
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    """A cache server in a process of its own, for a module's shared pair of engines."""
+    folder = tmp_path_factory.mktemp("cache")
+    with cache_server(folder / "store", folder / "log") as server:
+        yield server.ready()
 
 
 class Site:

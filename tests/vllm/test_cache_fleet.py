@@ -9,7 +9,7 @@ from tests.mooncake.store import needs_root, running
 from tests.vllm.flows import streamed
 from tests.vllm.servers import CHUNK, Server, assert_same, cache_server
 
-pytestmark = [pytest.mark.timeout(600), pytest.mark.servers, needs_root]
+pytestmark = [pytest.mark.timeout(600), pytest.mark.servers, pytest.mark.long, needs_root]
 
 FLAGS = "--no-enable-prefix-caching", "--disable-hybrid-kv-cache-manager"
 CHUNKS = 8

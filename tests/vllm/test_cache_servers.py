@@ -12,7 +12,7 @@ from tests.kit import prompt, until
 from tests.vllm.flows import held, streamed
 from tests.vllm.servers import CHUNK, REQUEST_S, Server, assert_same, cache_server, reconnected
 
-pytestmark = [pytest.mark.timeout(600), pytest.mark.servers]
+pytestmark = [pytest.mark.timeout(600), pytest.mark.servers, pytest.mark.long]
 
 FLAGS = "--no-enable-prefix-caching", "--disable-hybrid-kv-cache-manager"
 BUSY = "filling", "unwritten", "pinned"

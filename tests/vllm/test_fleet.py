@@ -10,7 +10,7 @@ from tests.vllm import servers
 from tests.vllm.flows import FLOWS, held
 from tests.vllm.servers import CHUNK, Server, assert_same, fresh_id
 
-pytestmark = [pytest.mark.timeout(900), pytest.mark.servers]
+pytestmark = [pytest.mark.timeout(900), pytest.mark.servers, pytest.mark.long]
 
 LENGTH = 4 * CHUNK + 9
 

@@ -8,8 +8,9 @@ import pytest
 from tests.kit import HOST, Proxy, prompt, until
 from tests.vllm import servers
 from tests.vllm.flows import FLOWS, hold, streamed
+from tests.vllm.hits import check_hits
 from tests.vllm.hybrids import make_hybrid
-from tests.vllm.servers import Server, assert_same, cache_server, fresh_id, reconnected
+from tests.vllm.servers import Server, assert_same, fresh_id
 
 pytestmark = [pytest.mark.timeout(600), pytest.mark.servers]
 
@@ -139,6 +140,13 @@ def test_through_the_proxy_and_its_canary(pair, tmp_path):
             assert answer["usage"]["prompt_tokens"] == 300
 
 
+@pytest.mark.long
+def test_states_hit_from_ram_and_after_a_restart_from_the_ssd(granite, cache, tmp_path):
+    with Server(granite, tmp_path / "log", *WATCHED, pd_cache_address=cache.address) as engine:
+        check_hits(engine.ready(), cache, block_size(engine))
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "dtype"), [("qwen", "bfloat16"), ("lfm2", "float32")])
 def test_other_kinds_of_state_arrive_byte_for_byte(name, dtype, smol_model, tmp_path):
     model, flags = make_hybrid(name, tmp_path / name, smol_model), (*WATCHED, "--dtype", dtype)
@@ -166,36 +174,3 @@ def test_other_kinds_of_state_arrive_byte_for_byte(name, dtype, smol_model, tmp_
         assert is_compressed == ("compression: a ratio of 1." in said) == (dtype == "bfloat16"), (
             said
         )
-
-
-@pytest.mark.parametrize("kind", ["window", "state"])
-def test_hits_from_ram_and_after_a_restart_from_the_ssd(kind, tiny_model, granite, tmp_path):
-    model, flags = (granite, WATCHED) if kind == "state" else (tiny_model, ())
-    with (
-        cache_server(tmp_path / "store", tmp_path / "cache.log") as cache,
-        Server(model, tmp_path / "log", *flags, pd_cache_address=cache.address) as engine,
-    ):
-        cache.ready(), engine.ready()
-        chunk = block_size(engine) if kind == "state" else servers.CHUNK
-        ids = tokens(6, 3 * chunk + 9)
-        first = engine.complete(ids, return_token_ids=True)
-        turn = [*ids, *first["choices"][0]["token_ids"], *tokens(7, 20)]
-        expected = engine.alone(turn)
-
-        def hits(tier, prompt, answer):
-            come_to_rest(engine)
-            until(engine.reset)  # so that vLLM's own prefix cache has nothing
-            before = cache.metric("pdtransfer_cache_hit_chunks_total", tier=tier), engine.computed()
-            assert_same(engine.complete(prompt), answer)
-            until(lambda: engine.computed() == before[1] + len(prompt) - 3 * chunk)
-            assert cache.metric("pdtransfer_cache_hit_chunks_total", tier=tier) > before[0] + 3
-
-        hits("ram", ids, first)
-        hits("ram", turn, expected)
-        until(lambda: not cache.metric("pdtransfer_cache_unwritten_chunks"))
-        cache.kill()
-        cache.start()
-        cache.ready()
-        reconnected(engine, chunk)
-        hits("disk", turn, expected)
-        assert not engine.metric("pdtransfer_cache_failed_loads_total")

@@ -17,6 +17,7 @@ from tests.vllm.servers import Server, assert_same, doctor, fresh_id
 pytestmark = [
     pytest.mark.timeout(600),
     pytest.mark.servers,
+    pytest.mark.long,
     pytest.mark.skipif(os.geteuid() != 0, reason="a network namespace needs root"),
 ]
 

@@ -1,5 +1,5 @@
-"""Two real servers with a tiny sliding-window hybrid: one with TP 2, one with TP 1 that sends
-layer by layer. Both prefill in short steps."""
+"""Two real servers with a tiny sliding-window hybrid: one with TP 2 that uses the cache, and one
+with TP 1 that sends layer by layer. Both prefill in short steps."""
 
 import json
 import signal
@@ -12,6 +12,7 @@ import pytest
 from tests.kit import HOST, free_port, prompt, until
 from tests.vllm import servers
 from tests.vllm.flows import FLOWS, held, hold, staged, streamed, waiting_for
+from tests.vllm.hits import check_hits
 from tests.vllm.servers import BLOCK, CHUNK, Server, assert_same, fresh_id
 
 pytestmark = [pytest.mark.timeout(600), pytest.mark.servers]
@@ -22,12 +23,13 @@ def tokens(seed, length):
 
 
 @pytest.fixture(scope="module")
-def pair(tiny_model, tmp_path_factory):
+def pair(tiny_model, cache, tmp_path_factory):
+    cached = {"pd_cache_address": cache.address}
     logs, steps = tmp_path_factory.mktemp("tiny"), ("--max-num-batched-tokens", 100)
     scarce = "--num-gpu-blocks-override", 56
     with (
         Server(tiny_model, logs / "1.log", *steps, *scarce, use_layerwise=True) as one,
-        Server(tiny_model, logs / "2.log", *steps, "-tp", 2, ranks=2) as two,
+        Server(tiny_model, logs / "2.log", *steps, "-tp", 2, ranks=2, **cached) as two,
     ):
         yield one.ready(), two.ready()
 
@@ -117,6 +119,10 @@ def test_a_decoder_that_preempts_gives_the_same_answers(pair):
     for answer, alone in zip(answers, expected, strict=True):
         assert_same(answer, alone, 1e-3)
     until(lambda: prefiller.is_clean() and decoder.is_clean())
+
+
+def test_windows_hit_from_ram_and_after_a_restart_from_the_ssd(pair, cache):
+    check_hits(pair[1], cache, CHUNK)
 
 
 def test_bad_params_cost_only_a_recompute(pair):

@@ -1,4 +1,4 @@
-"""docs/upgrading.md's steps on real servers, while clients keep asking."""
+"""The steps of an upgrade in docs/deployment.md, on real servers, while clients keep asking."""
 
 import contextlib
 import signal
@@ -11,7 +11,7 @@ from tests.kit import prompt, until
 from tests.vllm import servers
 from tests.vllm.servers import Server, assert_same, fresh_id
 
-pytestmark = [pytest.mark.timeout(900), pytest.mark.servers]
+pytestmark = [pytest.mark.timeout(900), pytest.mark.servers, pytest.mark.long]
 
 PROMPTS = [[token % 49_000 for token in prompt(seed, 150 + seed)] for seed in range(3)]
 
@@ -41,7 +41,6 @@ def moves_kv(prefiller, decoder):
     until(lambda: decoder.loaded() > loaded + 1000, "loads")
 
 
-@pytest.mark.long
 def test_each_engine_and_the_proxy_are_replaced_and_no_request_fails(tiny_model, tmp_path):
     listing = tmp_path / "engines.yaml"
 
