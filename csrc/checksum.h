@@ -1,4 +1,20 @@
-// The checksum that docs/kernels.md defines. It is stored on disk: never change it.
+// The checksum of a slice. It is stored on disk: never change it.
+//
+// It is a function of the slice's bytes alone. It detects accidents, and is no defence against
+// someone who chooses the bytes.
+//
+// Pad the n bytes with zeros to a multiple of 8, and read them as little-endian 64-bit words w[i].
+// With all arithmetic modulo 2^64:
+//
+//     checksum = length_term(n) + the sum over i of term(w[i], key_at(i))
+//
+// Each round of a term is a bijection, so a change to one word always changes the checksum. The
+// index makes it depend on position. Being a sum, it can be computed in any order.
+//
+//     no bytes                 0xD6E8FEB86659FD93
+//     eight zeros              0x5DB9891BBFA362C8
+//     "pdtransfer" in ASCII    0xBE0E7E5039E55620
+//     0 to 255, 16 times       0x0292B581A351D5A1
 #pragma once
 #include <cstdint>
 

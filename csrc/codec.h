@@ -1,4 +1,38 @@
-// The sizes and places of the compressed form, which docs/compression.md defines.
+// The compressed form of bfloat16 KV, which is codec 1. It is sent and stored: never change it.
+//
+// Neighbouring values have exponents that lie close together, so most are written in 3 bits.
+//
+// A packed slice is cut into tiles of 8,192 bytes, and what is left is its tail. A tile is 16 rows
+// of 256 little-endian values. Rows 2p and 2p + 1 make pair p, whose 512 values take turns: the
+// first row's first, the second row's first, and so on. A column is the same 16 places of all 8
+// pairs, which are 8 values of each row.
+//
+// - A value's exponent is its bits 7 to 14.
+// - Its rest is a byte with the sign on top of the 7 bits of the mantissa.
+// - A column's base is the sum of its 128 exponents, divided by 128 and rounded down, less 3,
+//   modulo 256.
+// - A value's code is its exponent less the base, modulo 256, if that is under 7. Otherwise it is 7.
+// - An escape is the exponent of a value whose code is 7.
+//
+// With T tiles, these areas follow one another:
+//
+//     5,632 T bytes   each tile's body: 512 rests for each pair, then three rows of codes
+//     32 T            each tile's bases
+//     under 8,192     the tail, as it is
+//     4 T             for each tile, how many escapes the earlier ones have
+//     one for each    the escapes, tile by tile and pair by pair
+//
+// With c0 to c7 the codes at one place in the eight pairs, the three rows have these bytes there:
+//
+//     c0 | c1 << 3 | (c6 & 3) << 6
+//     c2 | c3 << 3 | (c7 & 3) << 6
+//     c4 | c5 << 3 | (c6 >> 2) << 6 | (c7 >> 2) << 7
+//
+// A slice has a room: its raw size on the wire, and 74% of that in the cache, which allows about
+// one escape in ten values. It is compressed only if that makes it shorter than its room, and if it
+// is under 2 GiB. Only the escapes' places depend on the data, and one beyond the room reads as
+// zero. So no damage makes a kernel read or write out of bounds. It can only give wrong bytes, which
+// fail their checksum, since that is of the raw bytes.
 #pragma once
 #include <cstdint>
 

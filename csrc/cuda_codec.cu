@@ -1,4 +1,9 @@
 // Pack and unpack through the codec, on a GPU. A warp takes a tile, and each thread one column.
+//
+// A block of eight warps learns where its escapes start from the counts of the blocks before it,
+// within the same kernel. A second kernel packs raw the slices that did not shrink, so the host
+// never waits to find out. To unpack, a warp reads its tile's start one tile ahead, and so can ask
+// for the body and the escapes at once.
 #include "codec.h"
 #include "cuda_common.h"
 

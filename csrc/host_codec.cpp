@@ -1,5 +1,6 @@
 // Pack and unpack through the codec, in host memory. Each tile passes through a buffer that stays
-// in the first-level cache, so memory is read once and written once.
+// in the first-level cache, so memory is read once and written once. A slice is one thread's work,
+// since each tile's escapes follow the last one's.
 #include <algorithm>
 #include <cstring>
 

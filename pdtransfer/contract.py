@@ -1,7 +1,7 @@
 """All that travels in `kv_transfer_params`, between a proxy and the engines.
 
 A proxy puts `RequestParams` into a request, and an engine puts `ReplyParams` into its reply. The
-fields have the names that they have in JSON. docs/proxy.md says when each is sent.
+fields have the names that they have in JSON. docs/api.md says when each is sent.
 """
 
 from __future__ import annotations

@@ -74,7 +74,8 @@ def families(sources: Iterable[tuple[Mapping[str, str], Stats]]) -> Iterator[Met
 class _Live(Collector):
     def __init__(self) -> None:
         self._start_empty()
-        os.register_at_fork(after_in_child=self._start_empty)  # they are the parent's
+        # A child must not count its parent's endpoints.
+        os.register_at_fork(after_in_child=self._start_empty)
 
     def _start_empty(self) -> None:
         self._lock = threading.Lock()

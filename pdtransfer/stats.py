@@ -24,7 +24,8 @@ class Latency:
 @dataclass(slots=True)
 class Stats:
     total_pages: int = 0
-    available_pages: int = 0  # free, or holding a chunk that no request counts on
+    # A page is available if it is free, or holds a chunk that no request counts on.
+    available_pages: int = 0
     reserved_pages: int = 0
     filling_pages: int = 0
     held_pages: int = 0
@@ -41,8 +42,8 @@ class Stats:
     expired_quarantine_pages: int = 0
     failures: dict[str, int] = field(default_factory=dict)
     latency: dict[str, Latency] = field(default_factory=dict)
-    is_running: bool = True  # False once it is closed, or has stopped after an internal error
-    saved_bytes: int = 0  # that compression has kept off the link, and so out of sent_bytes
+    is_running: bool = True  # This turns False at a close, or after an internal error.
+    saved_bytes: int = 0  # Compression has kept these bytes off the link, and so out of sent_bytes.
 
     def observe(self, stage: str, seconds: float) -> None:
         latency = self.latency.get(stage) or self.latency.setdefault(stage, Latency())

@@ -1,4 +1,16 @@
-"""The cache's speed, with each figure beside its ceiling and beside LMCache's."""
+"""The cache's speed, with each figure beside LMCache's and beside its ceiling.
+
+A ceiling is the simplest way to do the same work, timed in the same run:
+
+- A start on 100,000 sparse files, whose names Linux has cached, stands beside listing them.
+- A lookup of 128,000 tokens stands beside one SHA-256 of as many bytes.
+- A hit in RAM, from `load` to verified blocks, stands beside a copy from page-locked memory.
+- A hit on the SSD, from the lookup on, stands beside one thread's direct read of the same folder.
+- A remote hit stands beside one batch of Mooncake's own get. The store needs room for four times
+  the prompt's KV.
+
+A run takes one to three minutes, writes up to 3 GiB, and checks the bytes of every load.
+"""
 
 from __future__ import annotations
 
@@ -60,8 +72,9 @@ def measure(
         contextlib.closing(ChildObject(Host)) as host,
     ):
         blocks = Blocks(Setup(device, tokens))
-        peer.wait_until_ready()  # its imports must not run beside anything that is timed
-        yield from start_up(host, folder, ENTRIES)  # first, while the process has freed nothing
+        peer.wait_until_ready()  # Its imports must not run beside anything that is timed.
+        # The start is measured first, while the process has freed nothing.
+        yield from start_up(host, folder, ENTRIES)
         yield from lookups(host, peer)
         yield from ram_hits(host, peer, blocks, repeats)
         yield from ssd_hits(host, peer, blocks, folder, repeats)
@@ -89,7 +102,7 @@ def start_up(host: ChildObject, folder: Path, entries: int) -> Iterator[Row]:
 
 
 def lookups(host: ChildObject, peer: LMCachePeer) -> Iterator[Row]:
-    """From tokens to a pinned hit, hashing included; then its two main parts."""
+    """Time a lookup from tokens to a pinned hit, hashing included, and then its two main parts."""
     kv = PagedKV([torch.zeros(LOOKUP_TOKENS // _CHUNK, _CHUNK, 8)], "block token dim")
     array = np.random.default_rng(0).integers(128_000, size=LOOKUP_TOKENS, dtype=np.int32)
     listed = array.tolist()

@@ -21,10 +21,11 @@ log = logging.getLogger("pdtransfer")
 SCRIPT = Path(__file__).with_name("cache_peer_script.py")
 PATIENCE_S = 300
 ENVIRONMENT = {
-    "PYTHONHASHSEED": "0",  # LMCache's keys come from Python's own hash
+    "PYTHONHASHSEED": "0",  # LMCache's keys come from Python's own hash.
     "LMCACHE_TRACK_USAGE": "false",
     "DO_NOT_TRACK": "1",
-    "LMCACHE_LOG_LEVEL": "CRITICAL",  # it logs errors about having several engines in a process
+    # LMCache logs errors about having several engines in a process.
+    "LMCACHE_LOG_LEVEL": "CRITICAL",
 }
 
 
@@ -50,7 +51,7 @@ class LMCachePeer:
             self.close()
             raise ConfigError(f"--lmcache-python: cannot run {python}: {error.strerror}") from None
         self._open.enter_context(self._process)
-        self._open.callback(self._process.kill)  # LMCache's backends never finish closing
+        self._open.callback(self._process.kill)  # LMCache's back ends never finish closing.
 
     def wait_until_ready(self) -> None:
         self._ask("version")

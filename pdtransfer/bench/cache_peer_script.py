@@ -46,7 +46,8 @@ class HostConnector:
     def __init__(self, cache: torch.Tensor) -> None:
         # A row is one block of one layer's K or V.
         self._rows = cache.view(-1, BLOCK * HEADS * DIM).view(torch.int64)
-        planes = torch.arange(2 * LAYERS).view(LAYERS, 2).T  # a chunk is [K or V, layer, ...]
+        # A chunk's first axes are K or V, and the layer.
+        planes = torch.arange(2 * LAYERS).view(LAYERS, 2).T
         self._first_rows = planes.reshape(-1, 1) * cache.shape[2]
 
     def batched_from_gpu(self, *chunks: Any, slot_mapping: torch.Tensor, **_: Any) -> None:
@@ -142,7 +143,7 @@ class Cases:
         expected = bits[:, :, blocks]
         engine.store(tokens, **where)
         deadline = time.monotonic() + WRITE_S
-        while engine.lookup(tokens) < count:  # the disk is written behind
+        while engine.lookup(tokens) < count:  # LMCache writes to the disk in the background.
             _check(time.monotonic() < deadline, "did not store the whole prompt")
             time.sleep(0.01)
         for _ in range(1 + repeats):
@@ -158,7 +159,7 @@ class Cases:
         return times[1:]
 
     def _empty_page_cache(self) -> None:
-        """So that a disk hit comes from the disk."""
+        """Empty Linux's page cache, so that a disk hit comes from the disk."""
         for path in Path(self._folder).rglob("*.pt"):
             with path.open("rb") as file:
                 os.fsync(file)
@@ -189,7 +190,7 @@ def _check(holds: bool, otherwise: str) -> None:
 
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # whatever LMCache prints is no answer
+    os.dup2(2, 1)  # What LMCache prints must not pass for an answer.
     try:
         cases = Cases(*sys.argv[1:])
         for line in sys.stdin:
@@ -198,7 +199,7 @@ def main() -> None:
     except Exception:
         traceback.print_exc()
     finally:
-        os._exit(0)  # LMCache's threads would keep the process alive
+        os._exit(0)  # LMCache's threads would keep the process alive.
 
 
 if __name__ == "__main__":

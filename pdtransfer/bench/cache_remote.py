@@ -26,7 +26,7 @@ class BareStore:
         self._store.setup(host, "P2PHANDSHAKE", 0, 0, at.protocol, at.devices, at.master)
         self._memory = mmap.mmap(-1, count * nbytes, mmap.MAP_PRIVATE)
         self._memory.madvise(mmap.MADV_HUGEPAGE)
-        noise = os.urandom(nbytes)  # as our chunks hold
+        noise = os.urandom(nbytes)  # Our chunks hold noise too.
         for _ in range(count):
             self._memory.write(noise)
         self._store.register_buffer(base := address_of(self._memory), count * nbytes)

@@ -90,7 +90,7 @@ def serving(
         contextlib.closing(CacheIndex(config, address, [engine.layout])) as index,
     ):
         if remote:
-            index.clear().result()  # of an earlier run's chunks
+            index.clear().result()  # An earlier run may have left chunks.
         yield Bench(client, index)
         if remote:
             index.clear().result()

@@ -19,7 +19,7 @@ from pdtransfer.errors import ChecksumError
 from pdtransfer.memory.paged import PagedKV
 from pdtransfer.proxy.routing.replay import read_trace
 
-_WORDS = 32  # in a chunk of one token
+_WORDS = 32  # A chunk of one token has so many words.
 
 
 def replay(
@@ -63,11 +63,15 @@ def replay(
             hit.release()
             hits += hit.tokens
             if remote:
-                bench.settle()  # as it would have long before a conversation's next turn
+                # The cache would have settled long before a conversation's next turn.
+                bench.settle()
         stats = [bench.settle() for bench in benches]
     total = sum(map(len, prompts))
     rates = {"hit_rate": hits}
-    for tier in ("ram", "disk", "remote") if remote else ("ram", "disk"):
+    names = ["ram", "disk"]
+    if remote:
+        names.append("remote")
+    for tier in names:
         rates[f"{tier}_hit_rate"] = sum(getattr(each, tier).hit_chunks for each in stats)
     return {name: count / total for name, count in rates.items()}
 

@@ -33,7 +33,7 @@ class ShapeTimes(NamedTuple):
     pack_ms: float
     unpack_ms: float
     copy_ms: float
-    ratio: float  # of its compression
+    ratio: float  # Compression has shrunk the bytes by this factor.
 
 
 def measure(
@@ -67,7 +67,7 @@ def measure(
 
 
 def fill(memory: torch.Tensor, contents: torch.Tensor | None) -> None:
-    """With random bits, or with those bfloat16 values over and over."""
+    """Fill a tensor with random bits, or with the given bfloat16 values over and over."""
     if contents is None:
         memory.random_(-(1 << 63), None)
         return
@@ -108,9 +108,9 @@ class _Launch(NamedTuple):
 class _Case(NamedTuple):
     launches: list[_Launch]
     memory: torch.Tensor
-    source: np.ndarray  # block ids
+    source: np.ndarray  # These are block ids.
     target: np.ndarray
-    tokens: int  # 0 for a state
+    tokens: int  # A state has no tokens.
 
 
 def _tokens_case(shape: Shape, device: torch.device, tokens: int) -> _Case:

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
-WARM_UPS = 3  # transfers before the first that is timed
+WARM_UPS = 3  # So many transfers come before the first that is timed.
 
 
 def seconds(work: Callable[[], object]) -> float:

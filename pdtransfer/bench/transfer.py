@@ -36,7 +36,8 @@ class Setup(NamedTuple):
     most_tokens: int
     shape: Shape = Shape(LLAMA_8B, "LBNHC")
     settings: Mapping[str, Any] = {}
-    contents: torch.Tensor | None = None  # bfloat16 to repeat in the blocks, in place of noise
+    # These bfloat16 values are repeated in the blocks, in place of noise.
+    contents: torch.Tensor | None = None
 
 
 class Times(NamedTuple):
@@ -90,7 +91,7 @@ class Blocks:
         self._busy.resume()
 
     def timed(self, work: Callable[..., object], *arguments: object) -> float:
-        """In seconds, from empty caches until the device has run the work."""
+        """Return the seconds from empty caches until the device has run the work."""
         self.settle()
         began = monotonic()
         work(*arguments)

@@ -16,8 +16,10 @@ from pdtransfer.errors import ConfigError
 
 PREFIXES = ("LMCACHE_", "PDTRANSFER_")  # The later one wins.
 _MAX_FILE_BYTES = 1 << 20
-_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://\S+:\d+")  # what Kubernetes puts in NAME_PORT
-_YAML_SIGN = re.compile(r"(?mi)^ *pd[_-]secret: +[!#&]\S+ *$")  # a tag, a comment or an anchor
+# Kubernetes puts such a value in NAME_PORT.
+_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://\S+:\d+")
+# YAML would read such a secret as a tag, a comment or an anchor.
+_YAML_SIGN = re.compile(r"(?mi)^ *pd[_-]secret: +[!#&]\S+ *$")
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -93,7 +95,8 @@ def _entries(mapping: yaml.MappingNode, path: str, within: frozenset[yaml.Node])
     extra: list[Entry] = []
     for key, node in mapping.value:
         if key.value == "<<":
-            for parent in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+            parents = node.value if isinstance(node, yaml.SequenceNode) else [node]
+            for parent in parents:
                 if isinstance(parent, yaml.MappingNode):
                     inherited = _entries(parent, path, within)
                     merged = {entry.key: entry for entry in inherited} | merged
