@@ -15,6 +15,7 @@ import contextlib
 import json
 import multiprocessing
 import os
+import random
 import resource
 import shutil
 import statistics
@@ -226,9 +227,8 @@ async def crowd(session: aiohttp.ClientSession, target: Target, args: argparse.N
 
 
 def in_turns(targets: dict[str, Target], turn: int) -> list[tuple[str, Target]]:
-    """Order the targets for one turn. The order reverses each time, so that none is always last."""
-    order = list(targets.items())
-    return order[::-1] if turn % 2 else order
+    """Shuffle the targets for one turn, since what ran just before decides what the CPU caches."""
+    return random.Random(turn).sample(list(targets.items()), len(targets))
 
 
 async def measure_requests(
