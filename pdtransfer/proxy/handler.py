@@ -63,7 +63,7 @@ class Handler:
             return web.Response(status=_CLIENT_LEFT)
         finally:
             self.in_flight -= 1
-            self._context.metrics.requests.labels(status).inc()
+            self._context.metrics.requests_by_status(status).inc()
             self._record_when_whole(forwarded, route, status, span)
 
     def close(self) -> None:
@@ -137,8 +137,8 @@ class Handler:
         if timeline.answered:
             metrics.first_byte.observe(timeline.answered - timeline.arrived)
             if timeline.outcome != "relayed":
-                for stage in stages:
-                    metrics.stages.labels(stage.name).observe(stage.end - stage.start)
+                for name, start, end in stages:
+                    metrics.seconds_by_stage(name).observe(end - start)
         if access_log.isEnabledFor(logging.INFO):
             access_log.info("%s %d %s", route, status, timeline.summary(stages, ended))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -20,8 +21,8 @@ class EngineState(NamedTuple):
 class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
-        self.requests = self._counter("requests", "Requests, by their status.", "status")
-        self.prefills = self._counter("prefills", "How the KV reached the decoder.", "outcome")
+        requests = self._counter("requests", "Requests, by their status.", "status")
+        prefills = self._counter("prefills", "How the KV reached the decoder.", "outcome")
         self.canaries = self._counter("canaries", "Canaries sent through pairs.", "result")
         self._failures = self._counter("failures", "Failed calls.", "stage", "cause")
         self._by_engine = self._counter(
@@ -30,7 +31,11 @@ class Metrics:
         self.first_byte = self._histogram(
             "first_byte_seconds", "From a request's arrival to the first byte of its answer."
         )
-        self.stages = self._histogram("stage_seconds", "What that time goes to.", "stage")
+        stages = self._histogram("stage_seconds", "What that time goes to.", "stage")
+        # Each request finds its series by these, and prometheus_client's own lookup is slow.
+        self.requests_by_status = functools.cache(requests.labels)
+        self.prefills_by_outcome = functools.cache(prefills.labels)
+        self.seconds_by_stage = functools.cache(stages.labels)
         self._in_flight = self._gauge("requests_in_flight", "Requests being served.")
         self._ready = self._gauge("engine_ready", "1 if it takes requests.", "engine")
         self._open = self._gauge("engine_breaker_open", "1 while it is taken out.", "engine")

@@ -214,6 +214,11 @@ def run(options: ProxyOptions) -> None:
     """Serve until SIGTERM or SIGINT, then drain."""
     level = options.log_level.upper()
     logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s")
+    # The format shows none of these facts, which logging would look up for each request's line.
+    logging._srcfile = None
+    logging.logThreads = False
+    logging.logProcesses = False
+    logging.logMultiprocessing = False
     # A request holds up to three sockets, and the usual soft limit is 1,024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from pdtransfer import contract
 from pdtransfer.errors import UsageError
-from pdtransfer.proxy.http import apis, json_fields
+from pdtransfer.proxy.http import apis, events, json_fields
 from pdtransfer.proxy.request import completion
 from tests.proxy.fakes import answering, refusal
 
@@ -213,3 +213,28 @@ def test_fields_are_read_as_pythons_parser_reads_them():
     for bad, cause in ((many, "over 1024 fields"), (json.dumps({"a" * 2000: 1}), "too long")):
         with pytest.raises(UsageError, match=cause):
             json_fields.split(bad.encode())
+
+
+@pytest.mark.parametrize("value", ["1", "1.0", "1e999", "NaN", "9" * 30, '"\\ud800"', '{"a": [1]}'])
+def test_a_replys_values_are_read_as_pythons_parser_reads_them(value):
+    fields = json_fields.split_reply(b'{"b": 2, "\\u0061": %s}' % value.encode())
+    assert repr(json_fields.setting(fields, "a")) == repr(json.loads(value))
+    assert json_fields.split_reply(b"[%s]" % value.encode()) == {}
+
+
+@pytest.mark.parametrize(
+    ("payloads", "only_open", "is_server_error"),
+    [
+        (['{"choices": [{"text": "an error, assistant"}]}'], False, False),
+        (['{"choices": [{"delta": {"role": "assistant", "content": ""}}]}'], True, False),
+        (['{"type": "message-start"}', '{"type": "response.in_progress"}'], True, False),
+        (['{"type": "\\u006dessage_start"}', '{"\\u0065rror": {"code": 500}}'], False, True),
+        (['{"type": "response.created"}', '{"type": "response.failed"}'], False, True),
+        (['{"error": {"code": 400}}'], False, False),
+        (['{"choices": [{"text": "a"}]}', '{"error": {"code": 500}}'], False, False),
+    ],
+)
+def test_how_a_stream_starts(payloads, only_open, is_server_error):
+    start = "".join(f"data: {payload}\n\n" for payload in payloads).encode()
+    assert events.only_open(start) == only_open
+    assert events.is_server_error(start) == is_server_error

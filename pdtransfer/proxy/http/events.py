@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from enum import Enum, auto
 
 from pdtransfer.proxy.http.json_fields import Node
 
@@ -12,14 +11,10 @@ from pdtransfer.proxy.http.json_fields import Node
 _DATA = re.compile(rb"^data: ?(.*)", re.MULTILINE)
 _OPENING_TYPES = ("response.created", "response.in_progress", "message_start", "message-start")
 _ERROR_TYPES = ("error", "response.failed")
-
-
-class Start(Enum):
-    """What the first events of a stream amount to."""
-
-    OPENING = auto()  # They hold no token, so the request could still begin again elsewhere.
-    OUTPUT = auto()
-    SERVER_ERROR = auto()  # The engine broke after its status line had gone out.
+# Parsing is slow, so these come first. They find a word that must be there, or an escape that
+# could hide it.
+_MAY_BE_OPENING = re.compile(rb"assistant|response\.|message.start|\\u")
+_MAY_HOLD_ERROR = re.compile(rb"error|failed|\\u")
 
 
 def payloads(events: bytes) -> Iterator[Node]:
@@ -28,19 +23,32 @@ def payloads(events: bytes) -> Iterator[Node]:
         yield Node(events, *line.span(1))
 
 
-def start_of(events: bytes) -> Start:
-    """Judge the events that begin a stream."""
+def is_server_error(events: bytes) -> bool:
+    """Tell whether a stream's first events say that the engine broke before it gave any output."""
+    if not _MAY_HOLD_ERROR.search(events):
+        return False
     for event in payloads(events):
-        if event["error"] or event["type"].value in _ERROR_TYPES:
+        if _is_error(event):
             code = event["error"]["code"].value
             is_the_clients_fault = isinstance(code, int) and code < 500
-            return Start.OUTPUT if is_the_clients_fault else Start.SERVER_ERROR
+            return not is_the_clients_fault
         if not _is_opening(event):
-            return Start.OUTPUT
-    return Start.OPENING
+            return False
+    return False
+
+
+def only_open(events: bytes) -> bool:
+    """Tell whether a stream's first events hold neither a token nor an error."""
+    return all(_is_opening(event) and not _is_error(event) for event in payloads(events))
+
+
+def _is_error(event: Node) -> bool:
+    return bool(event["error"]) or event["type"].value in _ERROR_TYPES
 
 
 def _is_opening(event: Node) -> bool:
+    if not _MAY_BE_OPENING.search(event.raw):
+        return False
     match event["choices"].value:
         # A chat stream opens with the role, and no text yet.
         case [{"delta": {"role": "assistant", "content": "", **others}}]:

@@ -5,6 +5,7 @@ Decoding a body whole would take up to thirty times its size in memory, and seco
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 import time
@@ -27,10 +28,14 @@ _KEY = re.compile(rb'\s*[{,]\s*("(?:[^"\\]|\\.){0,1024}")\s*:\s*')
 _STAND_INS = ((b"NaN", b"0.0"), (b"Infinity", b"1.000000"), (b"\\ud", b"\\u0"), (b"\\uD", b"\\u0"))
 _PAUSE_S = 0.05
 _MOST_SETTING_BYTES = 512
+_REPLY_DECODER = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 class _Key:
     """A key that equals no other, so that a repeated name keeps each of its values."""
+
+
+_RawMembers = dict[_Key, msgspec.Raw]
 
 
 class Node:
@@ -95,12 +100,27 @@ def split(data: bytes) -> Fields:
     return {name: view[span] for name, span in _members(data, pause_s).items()}
 
 
+def split_reply(data: bytes) -> Fields:
+    """Split an engine's reply into its fields. What is no object has none.
+
+    A reply needs none of the limits on a client's body, so this is quicker than `split`.
+    """
+    try:
+        return {name: memoryview(value) for name, value in _REPLY_DECODER.decode(data).items()}
+    except (msgspec.MsgspecError, ValueError, RecursionError):
+        pass  # It may hold what only Python's parser takes.
+    try:
+        return {name: data[span] for name, span in _members(data).items()}
+    except UsageError:
+        return {}
+
+
 def join(fields: Mapping[str, bytes | memoryview], **changes: Any) -> bytes:
     """Encode the fields as an object, with these changes. Bytes are taken for JSON already."""
     pieces: list[bytes | memoryview] = []
     for name, value in {**fields, **changes}.items():
         is_json = isinstance(value, (bytes, memoryview))
-        pieces += [b",", json.dumps(name).encode(), b":"]
+        pieces += [b",", _encoded_name(name), b":"]
         pieces.append(value if is_json else msgspec.json.encode(value))
     return b"".join([b"{", *pieces[1:], b"}"])  # The first field has no comma before it.
 
@@ -115,9 +135,24 @@ def _decoded(value: bytes | memoryview) -> Any:
     if len(value) > _MOST_SETTING_BYTES:
         return True
     try:
+        return msgspec.json.decode(value)
+    except (msgspec.MsgspecError, ValueError, RecursionError):
+        pass  # Python's parser is several times slower, but takes more, such as NaN.
+    try:
         return json.loads(bytes(value))
     except (ValueError, RecursionError):
         return True
+
+
+@functools.lru_cache(maxsize=256)
+def _encoded_name(name: str) -> bytes:
+    return json.dumps(name).encode()
+
+
+def _decoded_name(quoted: bytes) -> str:
+    if b"\\" in quoted:
+        return str(json.loads(quoted))
+    return quoted[1:-1].decode()
 
 
 def _members(data: bytes, pause_s: float = 0.0) -> dict[str, slice]:
@@ -141,7 +176,7 @@ def _members(data: bytes, pause_s: float = 0.0) -> dict[str, slice]:
             if pause_s:
                 time.sleep(pause_s)
     try:
-        values = msgspec.json.decode(strict, type=dict[_Key, msgspec.Raw], dec_hook=new_key)
+        values = msgspec.json.decode(strict, type=_RawMembers, dec_hook=new_key)
         if pause_s:
             time.sleep(pause_s)
         members: dict[str, slice] = {}
@@ -151,7 +186,7 @@ def _members(data: bytes, pause_s: float = 0.0) -> dict[str, slice]:
             if key is None:
                 raise UsageError("a field's name is too long")
             end = key.end() + len(value)
-            members[json.loads(key[1])] = slice(key.end(), end)
+            members[_decoded_name(key[1])] = slice(key.end(), end)
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
         raise UsageError(f"the body must be a JSON object: {error}") from None
     return members

@@ -167,7 +167,7 @@ class Exchange:
 
     def _count_no_prefill(self, outcome: str) -> None:
         self._forwarded.timeline.outcome = outcome
-        self._context.metrics.prefills.labels(outcome).inc()
+        self._context.metrics.prefills_by_outcome(outcome).inc()
 
     async def _decode(self, decoder: Engine, body: bytes | None) -> web.StreamResponse:
         async with self._forwarded.to(decoder, body) as upstream:

@@ -12,7 +12,7 @@ from pdtransfer.proxy.fleet.engine import Complaint, Engine, EngineFailed
 from pdtransfer.proxy.fleet.pairing import Pair
 from pdtransfer.proxy.fleet.reports import Arrival
 from pdtransfer.proxy.http.errors import Refusal, excerpt
-from pdtransfer.proxy.http.json_fields import Node
+from pdtransfer.proxy.http.json_fields import Node, split_reply
 from pdtransfer.proxy.request import usage
 from pdtransfer.proxy.request.completion import Completion
 from pdtransfer.proxy.request.context import ATTEMPTS, Context
@@ -53,9 +53,9 @@ class Prefill:
         self._is_dropped = False
         # The decoder has accepted the request.
         self._is_accepted = False
-        # The event is set once a prefiller has said how it used its cache, or once none will.
+        # The event is set once a prefiller has replied with its `usage`, or once none will.
         self._answered = asyncio.Event()
-        self._cache_use: usage.CacheUse | None = None
+        self._usage_json: bytes | None = None
         # These may be the request's own fault, so they count only once the decoder accepts it.
         self._refusals: list[tuple[Engine, Refusal]] = []
         self._complaints: list[Complaint] = []
@@ -80,16 +80,18 @@ class Prefill:
 
     async def correct_usage(self, answer: bytes, *, is_stream: bool) -> bytes:
         """Put the prefiller's use of its cache in an answer, unless the decoder did the work."""
-        hits = usage.hits_in(self._completion.api, answer, is_stream=is_stream)
+        api = self._completion.api
+        hits = usage.hits_in(api, answer, is_stream=is_stream)
         if not hits:
             return answer
         try:
             await asyncio.wait_for(self._answered.wait(), _LINGER_S)
         except asyncio.TimeoutError:
             return answer
-        if self._is_dropped or self._cache_use is None:
+        if self._is_dropped or self._usage_json is None:
             return answer
-        return usage.as_the_prefillers(answer, hits, self._cache_use)
+        prefillers_use = usage.Counts(api, Node(self._usage_json)).use
+        return usage.as_the_prefillers(answer, hits, prefillers_use)
 
     def end(self) -> None:
         """Free whatever either engine still holds, now that the decoder's call is over."""
@@ -142,7 +144,7 @@ class Prefill:
             assignment.finish()
         if status != 200 and not arrival.is_complete:
             return self._on_refused(prefiller, Refusal(status, excerpt(reply)))
-        self._on_reply(prefiller, Node(reply))
+        self._on_reply(prefiller, reply)
         if await self._await_transfer(prefiller, arrival):
             return Verdict.ARRIVED
         self._context.fleet.doubt(self._decoder)
@@ -176,14 +178,15 @@ class Prefill:
 
     # ---- How an attempt turns out
 
-    def _on_reply(self, prefiller: Engine, reply: Node) -> None:
+    def _on_reply(self, prefiller: Engine, reply: bytes) -> None:
         timeline = self._forwarded.timeline
         timeline.prefilled = monotonic()
         prefiller.answered_at = timeline.prefilled
-        queue_ms = contract.ReplyParams.read_json(reply[contract.FIELD].raw).pd_queue_ms
-        if queue_ms is not None:
-            timeline.engine_queue_s = queue_ms / 1e3
-        self._cache_use = usage.Counts(self._completion.api, reply["usage"]).use
+        fields = split_reply(reply)
+        params = contract.ReplyParams.read_json(bytes(fields.get(contract.FIELD, b"{}")))
+        if params.pd_queue_ms is not None:
+            timeline.engine_queue_s = params.pd_queue_ms / 1e3
+        self._usage_json = bytes(fields.get("usage", b""))
         self._answered.set()
 
     def _on_arrived(self, prefiller: Engine, arrival: Arrival) -> None:
@@ -250,7 +253,7 @@ class Prefill:
     # ---- The end
 
     def _conclude(self, outcome: str, arrival: Arrival) -> None:
-        self._context.metrics.prefills.labels(outcome).inc()
+        self._context.metrics.prefills_by_outcome(outcome).inc()
         timeline = self._forwarded.timeline
         timeline.outcome = outcome
         timeline.transferred = arrival.ended_at or monotonic()

@@ -31,6 +31,12 @@ class ClientLeft(Exception):
     """The client's connection is lost. aiohttp's own errors are the same for an engine's."""
 
 
+class _Stream(web.StreamResponse):
+    """A stream whose headers leave in one write with its first event, which saves a system call."""
+
+    _send_headers_immediately = False
+
+
 class Relay:
     """The way back to one client, through all of its request's attempts."""
 
@@ -101,12 +107,12 @@ class Relay:
                 if not data:
                     continue
             if self._stream is None:
-                start = events.start_of(data)
-                if start is events.Start.SERVER_ERROR:
+                if events.is_server_error(data):
                     self.refusal = Refusal(500, excerpt(data))
                     body = data + held + await upstream.read()
                     return web.Response(body=body, headers=end_to_end(upstream.headers))
-                if start is events.Start.OPENING and prefill and not prefill.has_arrived:
+                if prefill and not prefill.has_arrived and events.only_open(data):
+                    # There is no token yet, so the request could still begin again elsewhere.
                     held = data + held
                     continue
                 timeline.is_stream = True
@@ -122,7 +128,7 @@ class Relay:
         """Write to the client's stream, and return that. The first write begins it."""
         try:
             if self._stream is None:
-                self._stream = web.StreamResponse(headers=end_to_end(upstream.headers))
+                self._stream = _Stream(headers=end_to_end(upstream.headers))
                 self._forwarded.stamp(self._stream)
                 await self._stream.prepare(self._forwarded.request)
             if data:

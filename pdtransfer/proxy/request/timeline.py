@@ -5,15 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import NamedTuple
 
 _UNSAFE = re.compile(r"[^\w.:/+=@-]", re.ASCII)
 
-
-class Stage(NamedTuple):
-    name: str
-    start: float
-    end: float
+Stage = tuple[str, float, float]  # A stage has a name, a start and an end.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -67,7 +62,7 @@ class Timeline:
         start = self.arrived
         for name, end in ends.items():
             end = min(max(end, start), last)
-            stages.append(Stage(name, start, end))
+            stages.append((name, start, end))
             start = end
         return stages
 

@@ -121,7 +121,7 @@ class CacheAware(Policy[Worker]):
         beliefs = [self._belief(worker) for worker in workers]
         # Even a full hit computes its last token.
         work = [max(1, len(blocks) - belief.index.match(blocks)) for belief in beliefs]
-        best = self._cheapest(beliefs, work)
+        best = self._cheapest(beliefs, work) if len(workers) > 1 else 0
         belief = beliefs[best]
         self._age(len(blocks), work[best])
         belief.index.add(blocks)
