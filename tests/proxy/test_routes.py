@@ -210,7 +210,11 @@ def test_fields_are_read_as_pythons_parser_reads_them():
         joined = json_fields.join(json_fields.split(text.encode()))
         assert repr(json.loads(joined)) == repr(json.loads(text))
     many = json.dumps(dict.fromkeys(range(json_fields.MOST_FIELDS + 1)))
-    for bad, cause in ((many, "over 1024 fields"), (json.dumps({"a" * 2000: 1}), "too long")):
+    for bad, cause in (
+        (many, "over 1024 fields"),
+        (many + " " * 100_000, "over 1024 fields"),
+        (json.dumps({"a" * 2000: 1}), "too long"),
+    ):
         with pytest.raises(UsageError, match=cause):
             json_fields.split(bad.encode())
 

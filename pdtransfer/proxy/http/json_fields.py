@@ -6,6 +6,7 @@ Decoding a body whole would take up to thirty times its size in memory, and seco
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import re
 import time
@@ -28,6 +29,7 @@ _KEY = re.compile(rb'\s*[{,]\s*("(?:[^"\\]|\\.){0,1024}")\s*:\s*')
 _STAND_INS = ((b"NaN", b"0.0"), (b"Infinity", b"1.000000"), (b"\\ud", b"\\u0"), (b"\\uD", b"\\u0"))
 _PAUSE_S = 0.05
 _MOST_SETTING_BYTES = 512
+_SMALL_BYTES = 1 << 16
 _REPLY_DECODER = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
@@ -36,6 +38,7 @@ class _Key:
 
 
 _RawMembers = dict[_Key, msgspec.Raw]
+_SMALL_DECODER = msgspec.json.Decoder(_RawMembers, dec_hook=lambda kind, name: _Key())
 
 
 class Node:
@@ -160,15 +163,6 @@ def _members(data: bytes, pause_s: float = 0.0) -> dict[str, slice]:
 
     Each pass over the text keeps the GIL, so a thread pauses between them for the event loop.
     """
-    count = 0
-
-    def new_key(kind: type, name: str) -> _Key:
-        nonlocal count
-        count += 1
-        if count > MOST_FIELDS:
-            raise UsageError(f"over {MOST_FIELDS} fields")
-        return _Key()
-
     strict = data
     for loose, stand_in in _STAND_INS:
         if loose in strict:
@@ -176,7 +170,7 @@ def _members(data: bytes, pause_s: float = 0.0) -> dict[str, slice]:
             if pause_s:
                 time.sleep(pause_s)
     try:
-        values = msgspec.json.decode(strict, type=_RawMembers, dec_hook=new_key)
+        values = _raw_members(strict)
         if pause_s:
             time.sleep(pause_s)
         members: dict[str, slice] = {}
@@ -190,3 +184,24 @@ def _members(data: bytes, pause_s: float = 0.0) -> dict[str, slice]:
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
         raise UsageError(f"the body must be a JSON object: {error}") from None
     return members
+
+
+def _raw_members(data: bytes) -> _RawMembers:
+    """Split an object that is strict JSON, unless it has too many fields."""
+    if len(data) <= _SMALL_BYTES:
+        members = _SMALL_DECODER.decode(data)
+        _check_field_count(len(members))
+        return members
+    # A large object could take much memory, so it gets a decoder that counts as it goes.
+    counter = itertools.count(1)
+
+    def new_key(kind: type, name: str) -> _Key:
+        _check_field_count(next(counter))
+        return _Key()
+
+    return msgspec.json.decode(data, type=_RawMembers, dec_hook=new_key)
+
+
+def _check_field_count(count: int) -> None:
+    if count > MOST_FIELDS:
+        raise UsageError(f"over {MOST_FIELDS} fields")

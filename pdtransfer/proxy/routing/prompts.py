@@ -93,9 +93,16 @@ def _text_of(raw: bytes) -> bytes:
     if not is_string and _has_many_small_values(raw):
         return raw
     try:
-        return "\0".join(_strings(json.loads(raw))).encode(errors="surrogatepass")
+        return "\0".join(_strings(_decoded(raw))).encode(errors="surrogatepass")
     except (ValueError, RecursionError):
         return raw
+
+
+def _decoded(raw: bytes) -> Any:
+    try:
+        return msgspec.json.decode(raw)
+    except (msgspec.MsgspecError, ValueError):
+        return json.loads(raw)  # Python's parser is slower, but takes all that an engine takes.
 
 
 def _has_many_small_values(raw: bytes) -> bool:
