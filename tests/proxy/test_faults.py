@@ -50,8 +50,17 @@ async def test_a_failed_transfer_is_counted_and_the_ports_are_asked_again(rig):
 @pytest.mark.parametrize("ours", [True, False], ids=["streamed", "staged"])
 async def test_a_silent_rank_is_named(rig, caplog, ours):
     prefiller, decoder = await rig.engines("sender", "receiver", ranks=2, ours=ours)
-    await rig.proxy(prefiller, decoder, transfer_timeout=1)
+    await rig.proxy(prefiller, decoder, transfer_timeout=0.01)
     prefiller.report = lambda req_id, rank: None if rank else ProxyNotif(req_id, rank)
+    prefill = prefiller._prefill
+
+    async def reply_once_rank_0_is_heard(body, spec):
+        reply = await prefill(body, spec)
+        arrival = rig.context.reports._waiting[spec["req_id"]]
+        await rig.eventually(lambda: 0 not in arrival.missing_ranks())
+        return reply
+
+    prefiller._prefill = reply_once_rank_0_is_heard
     assert (await rig.ask()).status == 200
     assert "no report for decoder ranks [1]" in caplog.text
     await rig.until(lambda: len(decoder.cancels) == (2 if ours else 0))
