@@ -126,7 +126,7 @@ class Engines:
         self._prefilled[spec["req_id"]].set()
 
     async def _join(self, response: web.StreamResponse, steps: int, size: int, rate: int) -> None:
-        """Once all are open, step them as a batch: one write for each event of each stream."""
+        """Wait until all streams are open, and then step them as a batch, one write an event."""
         done = asyncio.Event()
         self._crowd.append((response, done))
         if len(self._crowd) < size:
@@ -188,7 +188,7 @@ async def wait_until_serving(session: aiohttp.ClientSession, url: str) -> None:
 
 
 async def wait_until_paired(session: aiohttp.ClientSession, url: str) -> None:
-    """Until its canary has passed, our proxy calls no prefiller."""
+    """Wait for the canary, since our proxy calls no prefiller before that has passed."""
     for _ in range(600):
         async with session.get(f"{url}/health") as response:
             if (await response.json())["prefillers"]:

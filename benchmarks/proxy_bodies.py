@@ -74,8 +74,9 @@ def peak_bytes(pid: int) -> int:
 
 
 def measure(engine_ports: list[int], route: str, body: bytes) -> tuple[int, float, float]:
-    """The status, the memory as a multiple of the body, and the longest wait in seconds."""
-    port, (prefiller, decoder) = free_port(), (f"{HOST}:{each}" for each in engine_ports)
+    """Return the status, the memory as a multiple of the body, and the longest wait in seconds."""
+    port = free_port()
+    prefiller, decoder = (f"{HOST}:{each}" for each in engine_ports)
     command = [sys.executable, "-m", "pdtransfer", "proxy", "--port", port, "--log-level", "error"]
     command += ["--prefiller", prefiller, "--decoder", decoder]
     with on_core(0, command) as pid, ThreadPoolExecutor(1) as pool:
@@ -84,7 +85,8 @@ def measure(engine_ports: list[int], route: str, body: bytes) -> tuple[int, floa
                 if json.loads(call(port, "GET", "/health")[1])["prefillers"]:
                     break
             time.sleep(0.1)
-        before, longest = peak_bytes(pid), 0.0
+        before = peak_bytes(pid)
+        longest = 0.0
         answer = pool.submit(call, port, "POST", f"/v1/{route}", body)
         while not answer.done():
             start = time.perf_counter()
@@ -96,7 +98,8 @@ def measure(engine_ports: list[int], route: str, body: bytes) -> tuple[int, floa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--mib", type=float, default=64)
-    size, ports = int(parser.parse_args().mib * 2**20), [free_port(), free_port()]
+    size = int(parser.parse_args().mib * 2**20)
+    ports = [free_port(), free_port()]
     multiprocessing.Process(target=run_engines, args=(ports,), daemon=True).start()
     table = Table("", "status", "memory, in bodies", "longest wait, s")
     for name, (route, start, middle, end) in SHAPES.items():

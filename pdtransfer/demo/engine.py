@@ -56,7 +56,7 @@ class Engine:
         self._thread.shutdown(cancel_futures=True)
 
     def run(self, work: Callable[..., T], *args: Any) -> asyncio.Future[T]:
-        """On the model's one thread, where requests take turns a step at a time."""
+        """Run `work` on the model's one thread, where requests take turns a step at a time."""
         return asyncio.get_running_loop().run_in_executor(self._thread, work, *args)
 
     async def generate(self, request: Request) -> AsyncGenerator[int, None]:
@@ -155,6 +155,6 @@ class Engine:
 
 
 def _pool_bytes(model: PagedModel) -> int:
-    """Eight chunks. The streamed flow moves a prompt of any length through them."""
+    """Return room for eight chunks. The streamed flow moves any prompt through them."""
     kv = model.kv
     return 8 * PDConfig.chunk_size * len(kv.layers) * kv.heads * kv.cell_bytes

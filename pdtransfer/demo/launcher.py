@@ -33,7 +33,7 @@ class Demo:
     serve: bool
 
     def say(self, text: str, end: str = "\n") -> None:
-        """With --json, standard output holds the JSON alone."""
+        """Print progress. With --json it goes to standard error, so that the JSON stands alone."""
         print(text, end=end, flush=True, file=sys.stderr if self.as_json else sys.stdout)
 
     def run(self) -> int:

@@ -19,7 +19,7 @@ _KV_TOKENS = (4096, 32768)  # The least and the most, whatever that comes to in 
 
 
 class PagedModel:
-    """Greedy, in float32, where a loaded prefix and a computed one give the same tokens."""
+    """The model runs greedily in float32, where a loaded and a computed prefix answer alike."""
 
     def __init__(self, name: str, device: str) -> None:
         self.device = _device(device)
@@ -68,7 +68,7 @@ class PagedModel:
         return output.logits[0, -1]
 
     def poison(self, blocks: Sequence[int]) -> None:
-        """So that KV left by an earlier request cannot pass for a transfer."""
+        """Spoil blocks, so that KV left by an earlier request cannot pass for a transfer."""
         self._kv[:, :, list(blocks)] = torch.nan
         self._synchronize()
 
@@ -77,7 +77,7 @@ class PagedModel:
         positions = torch.arange(len(tokens), device=self.device)
         table = torch.tensor(blocks, device=self.device)
         slots = table[positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
-        layers = self._kv.flatten(2, 3)  # layer, kv, slot, head, dim
+        layers = self._kv.flatten(2, 3)  # Its dimensions are layer, kv, slot, head and dim.
         cache: Any = DynamicCache()
         if start:
             for index, layer in enumerate(layers):
@@ -97,7 +97,7 @@ class PagedModel:
         return dict(zip(names, top.values.tolist(), strict=True))
 
     def reference(self, prompt: Sequence[int], max_tokens: int) -> list[int]:
-        """The answer from transformers' own cache, with no blocks and no transfer."""
+        """Return the answer from transformers' own cache, with no blocks and no transfer."""
         cache = DynamicCache()
         answer = [int(self._forward(prompt, cache).argmax())]
         while len(answer) < max_tokens and answer[-1] not in self.end_tokens:

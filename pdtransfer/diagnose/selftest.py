@@ -26,16 +26,21 @@ from pdtransfer.sender import Sender
 
 TIMEOUT_S = 3.0
 _TEST_BYTES = 256 << 20
+_TRANSFERS = 3  # The quickest counts, since the first also pays for the connection.
+_LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def try_receiver(ours: PDConfig, theirs: PDConfig, model: str | None) -> Iterator[str]:
-    """Yields a line for each finding, and raises at the first thing that is wrong."""
+    """Yield a line for each finding, and raise at the first thing that is wrong."""
     host = theirs.pd_advertised_host or theirs.pd_peer_host
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    host = _LOOPBACK_OF_WILDCARD.get(host, host)
     init = theirs.pd_peer_init_port
     alloc = theirs.pd_peer_alloc_port
     if not (init and alloc and all(init + alloc)):
         raise ConfigError("--connect needs the receiver's pd_peer_init_port and pd_peer_alloc_port")
+    spec = TransferSpec(
+        req_id="-", receiver_host=host, receiver_init_port=init, receiver_alloc_port=alloc
+    )
     with probe.ucx_choices() as transports:
         greeting = _greeting(ours)
         welcomes = []
@@ -47,22 +52,18 @@ def try_receiver(ours: PDConfig, theirs: PDConfig, model: str | None) -> Iterato
             yield f"rank {rank} at {address}: {_summary(welcome)}"
             if refused:
                 yield f"warning: the last sender to call on it was refused: {refused.message}"
-        nbytes, seconds = _time_a_transfer(
-            ours,
-            TransferSpec(
-                req_id="-", receiver_host=host, receiver_init_port=init, receiver_alloc_port=alloc
-            ),
-            welcomes,
-        )
+        nbytes, seconds = _time_a_transfer(ours, spec, welcomes)
         used = ", ".join(transports())
-    yield f"transport: {', '.join(ours.nixl_backends)}" + (f" over {used}" if used else "")
-    yield f"speed: {nbytes / seconds / 1e9:.3g} GB/s, for {nbytes / 2**20:.3g} MiB"
-    if nbytes / seconds < SLOW_BYTES_PER_S:
+    backends = ", ".join(ours.nixl_backends)
+    yield f"transport: {backends} over {used}" if used else f"transport: {backends}"
+    speed = nbytes / seconds
+    yield f"speed: {speed / 1e9:.3g} GB/s, for {nbytes / 2**20:.3g} MiB"
+    if speed < SLOW_BYTES_PER_S:
         yield SLOW_WARNING
 
 
 def _greeting(config: PDConfig) -> bytes:
-    """Valid NIXL metadata, without which a stock LMCache receiver would stop answering."""
+    """Return valid NIXL metadata, without which a stock LMCache receiver would stop answering."""
     pool = Pool(torch.device("cpu"), 4096, 1)
     agent = Agent(config.nixl_backends, pool.address, pool.nbytes, HOST)
     agent.close()
@@ -72,11 +73,11 @@ def _greeting(config: PDConfig) -> bytes:
 def _describe(
     ours: PDConfig, address: wire.Address, greeting: bytes
 ) -> tuple[wire.Welcome, wire.Fault | None]:
+    """Greet one rank. Return its welcome, and why it refused its last sender, if it did."""
     secret = ours.pd_secret
-    probe.check_port(address.host, address.init_port, "pd_peer_init_port", bool(secret), TIMEOUT_S)
-    probe.check_port(
-        address.host, address.alloc_port, "pd_peer_alloc_port", bool(secret), TIMEOUT_S
-    )
+    has_secret = bool(secret)
+    probe.check_port(address.host, address.init_port, "pd_peer_init_port", has_secret, TIMEOUT_S)
+    probe.check_port(address.host, address.alloc_port, "pd_peer_alloc_port", has_secret, TIMEOUT_S)
     hello = wire.NixlInitRequest(greeting, wire.Hello(wire.VERSION, "check", None))
     reply = probe.ask(address.host, address.init_port, hello, secret, TIMEOUT_S)
     if isinstance(reply, wire.ErrorResponse) and reply.error.code == NotAllowed.code:
@@ -105,16 +106,20 @@ def _compare(ours: PDConfig, model: str | None, layout: Layout, rank: int, world
 def _summary(welcome: wire.Welcome) -> str:
     layout = welcome.layout
     where = "host memory" if welcome.device == HOST else "a GPU"
-    groups = " and ".join(
-        f"{len(g.layer_ids)} layers of {g.heads} heads of {g.cell_bytes} bytes ({g.dtype})"
-        + (f" in {g.block_size} rows of the state {g.state!r}" if g.state else "")
-        for g in layout.groups
-    )
+    groups = " and ".join(_group_summary(group) for group in layout.groups)
     return f"{layout.model}, {groups}, {welcome.pages} pages in {where}"
 
 
+def _group_summary(group: KVGroup) -> str:
+    summary = f"{len(group.layer_ids)} layers of {group.heads} heads"
+    summary += f" of {group.cell_bytes} bytes ({group.dtype})"
+    if group.state:
+        summary += f" in {group.block_size} rows of the state {group.state!r}"
+    return summary
+
+
 def _mirror(group: KVGroup, device: torch.device) -> PagedKV:
-    """One random block of all of a group's heads."""
+    """Make KV that has one random block, with all of a group's heads."""
     shape = 1, group.total_heads, group.block_size, group.cell_bytes
     block = torch.randint(256, shape, dtype=torch.uint8, device=device)
     ids = group.layer_ids
@@ -140,28 +145,35 @@ def _time_a_transfer(
 ) -> tuple[int, float]:
     """Send random bytes under a salt that no prompt has, from a one-rank mirror of the receiver.
 
-    The mirror has the receiver's own fingerprint, since the receiver refuses any other.
+    The mirror has the receiver's own fingerprint, since the receiver refuses any other. Return the
+    bytes of one transfer, and its seconds.
     """
     on_gpu = ours.pd_buffer_device != "cpu" and torch.cuda.is_available()
     device = torch.device("cuda" if on_gpu else "cpu")
     layout = welcomes[0].layout
-    groups = [g for w in welcomes if w.layout.ranks.tp_rank == 0 for g in w.layout.groups]
+    groups: list[KVGroup] = []
+    for welcome in welcomes:
+        if welcome.layout.ranks.tp_rank == 0:  # One rank of each pipeline stage names its layers.
+            groups += welcome.layout.groups
     kv = [_mirror(group, device) for group in groups]
     whole = tuple(structs.replace(group, heads=group.total_heads) for group in groups)
     page_bytes = Layout(layout.model, layout.chunk_tokens, whole).page_bytes
-    chunks = max(1, min(_TEST_BYTES // page_bytes, min(w.pages for w in welcomes) // 4))
+    # The transfer takes at most a quarter of the smallest pool, since the receiver is live.
+    smallest_pool = min(welcome.pages for welcome in welcomes)
+    chunks = max(1, min(_TEST_BYTES // page_bytes, smallest_pool // 4))
     config = dataclasses.replace(
         ours,
         pd_role="sender",
         pd_buffer_size=2 * chunks * page_bytes,
-        pd_buffer_device=None if on_gpu and ours.pd_buffer_device != "cpu" else "cpu",
+        pd_buffer_device=None if on_gpu else "cpu",
         pd_skip_proxy_notification=True,
     )
     tokens = [0] * (chunks * layout.chunk_tokens)
+    # Each table names the one block again and again. A state has just one.
     tables = [[0] if each.state else [0] * len(tokens) for each in kv]
     times = []
     with Sender(config, kv, layout.model, fingerprint=dict(layout.fingerprint)) as sender:
-        for _ in range(3):  # the first also pays for the connection
+        for _ in range(_TRANSFERS):
             name = f"check-{uuid.uuid4().hex}"
             began = time.monotonic()
             try:
