@@ -13,10 +13,14 @@ from pdtransfer.core.messages import Message
 from pdtransfer.errors import PDError
 from pdtransfer.model.parts import Run
 
-Caller = Any  # whatever the loop needs to route a reply
-Event = object  # a point in the work of the engine's CUDA stream
-Tables = Sequence[Any]  # block ids, for each PagedKV
-Range = tuple[int, int, int]  # an offset in our pool, an address at the peer, and a length
+# A caller is whatever the loop needs to route a reply.
+Caller = Any
+# An event is a point in the work of the engine's CUDA stream.
+Event = object
+# The tables have the block ids of each PagedKV.
+Tables = Sequence[Any]
+# A range is an offset in our pool, an address at the peer, and a length.
+Range = tuple[int, int, int]
 Done = Callable[[Any, float], None]
 
 # ---- for the loop
@@ -71,7 +75,8 @@ class Packed(NamedTuple):
     """The result of a Pack. Each field has a row for each run, with a value for each part."""
 
     checksums: list[list[int]]
-    lengths: list[list[int]]  # less than the part's own size, if it was compressed
+    # A length is less than the part's own size if the part was compressed.
+    lengths: list[list[int]]
 
 
 class Pack(NamedTuple):
@@ -81,9 +86,11 @@ class Pack(NamedTuple):
     tables: Tables | None
     runs: list[Run]
     after: Sequence[Event]
-    is_revoked: Callable[[], bool]  # the engine has its blocks back, so nothing may be launched
+    # This is true once the engine has its blocks back, and nothing may be launched.
+    is_revoked: Callable[[], bool]
     done: Done
-    mapped: Mapped | None = None  # where these pages are, if they are not in our pool
+    # This says where the pages are, if they are not in our pool.
+    mapped: Mapped | None = None
 
 
 class Unpack(NamedTuple):
@@ -108,7 +115,8 @@ class Write(NamedTuple):
     """Copy from our pool to a peer's, or the other way. The result is the number of bytes."""
 
     peer: str
-    device: int  # of the peer's pool: a GPU's index, or -1 for host memory
+    # The peer's pool is on the GPU with this index, or with -1 in host memory.
+    device: int
     ranges: list[Range]
     done: Done
     is_read: bool = False

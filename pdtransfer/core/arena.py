@@ -7,18 +7,21 @@ pool of its own pages, and the kernels need know nothing of other models.
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 from pdtransfer.core.pages import Pages
+from pdtransfer.model.layout import ceil_div
 
 T = TypeVar("T")
 
 
 class _Grid(Generic[T]):
+    """The whole block, seen as pages of one size."""
+
     def __init__(self, pages: int) -> None:
         self.free = Pages(pages, rotate=True)
-        self.overlaps = array("I", bytes(4 * pages))  # how many chunks, of any size, touch a page
+        # So many chunks, of any size, touch each page.
+        self.overlaps = array("I", bytes(4 * pages))
         self.owners: dict[int, T] = {}
 
 
@@ -29,12 +32,13 @@ class Arena(Generic[T]):
         self._grids: dict[int, _Grid[T]] = {}
 
     def take(self, size: int, owner: T) -> int | None:
-        """A free page for a chunk of that size, if there is one."""
+        """Take a free page for a chunk of that size. Return None if there is none."""
         grid = self._grids.get(size) or self._add_grid(size)
         if not grid.free.count:
             return None
         (page,) = grid.free.take(1)
-        grid.free.give(page)  # _mark takes it, in every grid
+        # The page is only chosen here. `_mark` takes it, in every grid.
+        grid.free.give(page)
         grid.owners[page] = owner
         self._mark(size, page, 1)
         return page
@@ -44,7 +48,7 @@ class Arena(Generic[T]):
         self._mark(size, page, -1)
 
     def in_the_way(self, size: int, offset: int) -> list[T]:
-        """Who must go to free the page of that size at, or just before, a byte offset."""
+        """List who must go to free the page of that size at, or just before, a byte offset."""
         page = min(offset // size, self.nbytes // size - 1)
         return [
             grid.owners[other]
@@ -69,12 +73,13 @@ class Arena(Generic[T]):
         for other_size, grid in self._grids.items():
             self._count(grid, self._touched(size, page, other_size), change)
 
-    def _touched(self, size: int, page: int, other_size: int) -> Iterator[int]:
-        end = -(-(page + 1) * size // other_size)
-        return iter(range(page * size // other_size, min(end, self.nbytes // other_size)))
+    def _touched(self, size: int, page: int, other_size: int) -> range:
+        """Return the pages of another size that overlap a page."""
+        end = ceil_div((page + 1) * size, other_size)
+        return range(page * size // other_size, min(end, self.nbytes // other_size))
 
     @staticmethod
-    def _count(grid: _Grid[T], pages: Iterator[int], change: int) -> None:
+    def _count(grid: _Grid[T], pages: range, change: int) -> None:
         for page in pages:
             if not grid.overlaps[page]:
                 grid.free.take_page(page)

@@ -17,7 +17,8 @@ log = logging.getLogger("pdtransfer")
 class Machine(ABC):
     """An unreadable message, or a socket that could not be opened, comes as a PDError."""
 
-    out: list[Any]  # actions that wait to be carried out
+    # These actions wait to be carried out.
+    out: list[Any]
     tick_s: float
 
     def on_request(self, caller: Caller, message: Message | PDError, now: float) -> None:
@@ -46,7 +47,7 @@ class Machine(ABC):
 
 
 class SendFuture(Future[Any]):
-    """Ends when the other side has a step's chunks. `blocks_free` may end sooner, or later."""
+    """This ends when the other side has a step's chunks. `blocks_free` may end sooner, or later."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -15,15 +15,22 @@ from pdtransfer.model.layout import MAX_LAYERS, Layout, Name, Rank, Size, World
 
 VERSION = 2
 MAX_MESSAGE_BYTES = 8 << 20
-MAX_KEYS = 16_384  # in one message: four million tokens in chunks of 256
-MAX_CHUNKS = 1 << 20  # in one request
-MAX_TRANSFERS = 1 << 17  # from one sender to one receiver at a time
-MAX_SENDERS = 4096  # that one receiver knows at a time
+# One message has at most so many keys, which is four million tokens in chunks of 256.
+MAX_KEYS = 16_384
+# One request has at most so many chunks.
+MAX_CHUNKS = 1 << 20
+# One sender has at most so many transfers to one receiver at a time.
+MAX_TRANSFERS = 1 << 17
+# One receiver knows at most so many senders at a time.
+MAX_SENDERS = 4096
 MAX_ID_CHARS = 256
 MAX_KEY_CHARS = 448
-HOST = -1  # in place of a GPU's index
-CODEC = 1  # the compressed form of docs/compression.md
-SKIP = -1  # in place of a page: the chunk is there already, or is not needed
+# This stands for host memory, in place of a GPU's index.
+HOST = -1
+# This numbers the compressed form that the docs define.
+CODEC = 1
+# This stands in place of a page, for a chunk that is there already or is not needed.
+SKIP = -1
 
 STOCK_PEER = "the peer is stock LMCache, whose wire has no commit: both sides need pdtransfer"
 
@@ -55,20 +62,25 @@ class Fault(Struct, frozen=True):
 
     @classmethod
     def of(cls, error: PDError) -> Fault:
-        return cls(error.code, str(error)[:2000], error.retryable)
+        return cls(code=error.code, message=str(error)[:2000], retryable=error.retryable)
 
     def error(self) -> PDError:
-        code = {STALE.code: PeerLost.code, AGAIN.code: PoolFull.code}.get(self.code, self.code)
-        return from_code(code, self.message)
+        if self.code == STALE.code:
+            return PeerLost(self.message)
+        if self.code == AGAIN.code:
+            return PoolFull(self.message)
+        return from_code(self.code, self.message)
 
 
 # These two ask the sender to start again, and reach its caller only where it cannot.
-STALE = Fault("stale", "the receiver restarted, or has forgotten this sender", True)
+STALE = Fault(
+    code="stale", message="the receiver restarted, or has forgotten this sender", retryable=True
+)
 AGAIN = Fault(
-    "again",
-    "the receiver's pool filled with unfinished requests: give total_tokens in the TransferSpec, "
-    "or raise the receiver's pd_buffer_size",
-    True,
+    code="again",
+    message="the receiver's pool filled with unfinished requests: give total_tokens in the "
+    "TransferSpec, or raise the receiver's pd_buffer_size",
+    retryable=True,
 )
 
 
@@ -83,10 +95,13 @@ class Process(Struct, frozen=True):
 class Hello(Struct, frozen=True):
     version: int
     boot: Id
-    layout: Layout | None  # None only asks the receiver to describe itself
-    bands: Annotated[int, Meta(ge=1, le=MAX_LAYERS)] = 1  # the sender's layer groups
+    # A hello with no layout only asks the receiver to describe itself.
+    layout: Layout | None
+    # The sender has so many layer groups.
+    bands: Annotated[int, Meta(ge=1, le=MAX_LAYERS)] = 1
     process: Process | None = None
-    next_transfer: Count = 0  # earlier transfers belong to a session that the receiver forgot
+    # Earlier transfers belong to a session that the receiver forgot.
+    next_transfer: Count = 0
 
 
 class Compression(Struct, frozen=True):
@@ -94,7 +109,8 @@ class Compression(Struct, frozen=True):
 
     codec: int
     always: bool = False
-    below_bytes_per_s: float = 0.0  # or else on a link that is slower than this
+    # If not always, the codec is wanted on a link that is slower than this.
+    below_bytes_per_s: float = 0.0
 
 
 class Welcome(Struct, frozen=True):
@@ -103,7 +119,8 @@ class Welcome(Struct, frozen=True):
     layout: Layout
     pages: Size
     address: Count
-    device: int  # the index of the pool's GPU, or HOST
+    # This is the index of the pool's GPU, or HOST.
+    device: int
     heartbeat_s: Seconds
     compression: Compression | None = None
 
@@ -120,7 +137,8 @@ class NixlInitRequest(Message):
 
 
 class NixlInitResponse(Message):
-    remote_agent_name: Any  # never read; LMCache declares a string, and sends bytes
+    # We never read this. LMCache declares a string, and sends bytes.
+    remote_agent_name: Any
     remote_meta_bytes: bytes
     pdtransfer: Welcome | None = None
     error: Fault | None = None
@@ -160,8 +178,8 @@ class AllocResponse(Message):
 
 
 class CommitRequest(Message):
-    """These slices of these chunks have landed. `checksums` has a row for each slice, and
-    so has `compressed`, which may be left out if all are raw.
+    """Says that these slices of these chunks have landed. `checksums` has a row for each slice,
+    and so has `compressed`, which may be left out if all are raw.
 
     With `wait`, the reply is held until the other sender ranks have delivered too.
     """
@@ -252,8 +270,9 @@ class StatusRequest(Message):
 
 
 class StatusResponse(Message):
-    steps: Count = 0  # that the engine has taken
-    has_work: bool = False  # as of the last of them
+    # The engine has taken so many steps, and had work at the last of them or not.
+    steps: Count = 0
+    has_work: bool = False
 
 
 class ErrorResponse(Message):

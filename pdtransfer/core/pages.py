@@ -5,12 +5,15 @@ from __future__ import annotations
 
 class Pages:
     def __init__(self, total: int, *, rotate: bool) -> None:
-        """With `rotate`, pages are taken round the ring, so the longest unused goes first.
+        """Pages that `rotate` are taken round the ring, so the longest unused goes first.
 
-        Without it the lowest go first, and stay warm in the processor's cache.
+        Otherwise the lowest go first, and stay warm in the processor's cache.
         """
-        self.total = self.count = total
+        self.total = total
+        # So many pages are free.
+        self.count = total
         self._rotate = rotate
+        # Each page has one byte, which is 1 while it is free.
         self._open = bytearray(b"\1" * total)
         self._cursor = 0
 

@@ -47,14 +47,16 @@ class TransferSpec:
         if self.proxy_host is not None or self.proxy_port is not None:
             check_id("proxy_host", self.proxy_host)
             object.__setattr__(self, "proxy_port", check_port("proxy_port", self.proxy_port))
-        object.__setattr__(self, "addresses", () if self.flow == "held" else self._addresses())
+        addresses = () if self.flow == "held" else self._addresses()
+        object.__setattr__(self, "addresses", addresses)
 
     @classmethod
     def from_dict(cls, spec: Mapping[str, Any]) -> TransferSpec:
         """Read a proxy's `disagg_spec`. Fields that we do not know are passed over."""
         if not isinstance(spec, Mapping) or "req_id" not in spec:
             raise UsageError("a disagg_spec must be an object with a req_id")
-        return cls(**{f.name: spec[f.name] for f in fields(cls) if f.init and f.name in spec})
+        known = [each.name for each in fields(cls) if each.init]
+        return cls(**{name: spec[name] for name in known if name in spec})
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -62,10 +64,13 @@ class TransferSpec:
         return self.req_id, self.addresses, self.proxy_host, self.proxy_port
 
     def _addresses(self) -> tuple[Address, ...]:
-        init = [check_port("receiver_init_port", x) for x in _listed(self.receiver_init_port)]
-        alloc = [check_port("receiver_alloc_port", x) for x in _listed(self.receiver_alloc_port)]
+        init = [check_port("receiver_init_port", port) for port in _listed(self.receiver_init_port)]
+        alloc = [
+            check_port("receiver_alloc_port", port) for port in _listed(self.receiver_alloc_port)
+        ]
         hosts = [check_id("receiver_host", host) for host in _listed(self.receiver_host)]
-        hosts *= len(init) if len(hosts) == 1 else 1
+        if len(hosts) == 1:
+            hosts *= len(init)
         if not 0 < len(init) == len(alloc) == len(hosts) <= MAX_RANKS:
             raise UsageError(
                 f"got {len(hosts)} receiver_host, {len(init)} receiver_init_port and {len(alloc)} "

@@ -21,10 +21,13 @@ class Transitions:
 
 
 class PageState(Enum):
-    FILLING = auto()  # a writer has it, and no key leads to it
+    # A writer has the page, and no key leads to it.
+    FILLING = auto()
     READABLE = auto()
-    FORGOTTEN = auto()  # no key leads to it, but it is still pinned
-    QUARANTINED = auto()  # a write that nobody wants may still land in it
+    # No key leads to the page, but it is still pinned.
+    FORGOTTEN = auto()
+    # A write that nobody wants may still land in the page.
+    QUARANTINED = auto()
     FREE = auto()
 
 
@@ -41,8 +44,10 @@ PAGE = Transitions(
 
 class OutboundState(Enum):
     NEW = auto()
-    HELD = auto()  # it waits for a receiver to pull it
-    CONNECTING = auto()  # it waits for handshakes, and for its turn
+    # The request waits for a receiver to pull it.
+    HELD = auto()
+    # The request waits for handshakes, and for its turn.
+    CONNECTING = auto()
     SENDING = auto()
     DONE = auto()
     FAILED = auto()
@@ -77,8 +82,10 @@ BATCH = Transitions(
 
 
 class InboundState(Enum):
-    OPEN = auto()  # chunks are still to come
-    COMPLETE = auto()  # all are readable, and pinned until they are read
+    # Chunks are still to come.
+    OPEN = auto()
+    # All chunks are readable, and pinned until they are read.
+    COMPLETE = auto()
     ENDED = auto()
 
 
@@ -90,11 +97,14 @@ INBOUND = Transitions(
 
 
 class ClaimState(Enum):
-    """Of a lookup or a reservation at the cache server."""
+    """The state of a lookup or a reservation at the cache server."""
 
-    WAITING = auto()  # for room, or for the disk
-    LEASED = auto()  # the client has the answer, and may use the pages
-    SILENT = auto()  # its pages are in quarantine
+    # The claim waits for room, or for another tier.
+    WAITING = auto()
+    # The client has the answer, and may use the pages.
+    LEASED = auto()
+    # The claim's pages are in quarantine.
+    SILENT = auto()
     ENDED = auto()
 
 

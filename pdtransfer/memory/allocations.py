@@ -43,7 +43,7 @@ def allocate_gpu(device: torch.device, nbytes: int) -> torch.Tensor:
 
 
 def allocate_host(nbytes: int) -> np.ndarray:
-    """Memory in huge pages where the system gives them: NIXL pins every page that it writes."""
+    """Allocate in huge pages where the system gives them: NIXL pins every page that it writes."""
     problem = f"cannot allocate a pool of {nbytes:,} bytes in host memory"
     available = _available_bytes()
     if available is not None and nbytes > available:
@@ -53,17 +53,19 @@ def allocate_host(nbytes: int) -> np.ndarray:
         mapping = mmap.mmap(-1, nbytes + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
         raise ConfigError(f"{problem} ({error}); make the pool smaller") from error
-    with suppress(OSError):  # a kernel without transparent huge pages
+    # A kernel without transparent huge pages refuses this.
+    with suppress(OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
     whole = np.frombuffer(mapping, dtype=np.uint8)
     start = -whole.ctypes.data % _HUGE_PAGE
     memory = whole[start : start + nbytes]
-    memory[:: mmap.PAGESIZE] = 0  # so that the first transfer meets no page faults
+    # Each page is touched now, so that the first transfer meets no page faults.
+    memory[:: mmap.PAGESIZE] = 0
     return memory
 
 
 def pin(memory: np.ndarray, device: torch.device) -> tuple[torch.Tensor, int]:
-    """Returns a tensor that keeps the memory pinned, and its address as the GPU sees it."""
+    """Return a tensor that keeps the memory pinned, and its address as the GPU sees it."""
     address = memory.ctypes.data
     try:
         mapped = cuda_driver.pin(device.index, address, memory.nbytes)

@@ -48,7 +48,7 @@ def _on(index: int) -> Iterator[None]:
 
 
 def allocate(index: int, nbytes: int) -> int:
-    """What cudaMalloc does: one allocation, which one IPC handle covers."""
+    """Do what cudaMalloc does: make one allocation, which one IPC handle covers."""
     address = c_uint64()
     with _on(index):
         _call("cuMemAlloc_v2", byref(address), c_size_t(nbytes))
@@ -56,7 +56,7 @@ def allocate(index: int, nbytes: int) -> int:
 
 
 def pin(index: int, address: int, nbytes: int) -> int:
-    """What cudaHostRegister does. Returns the address at which kernels see the memory."""
+    """Do what cudaHostRegister does. Return the address at which kernels see the memory."""
     mapped = c_uint64()
     with _on(index):
         _call("cuMemHostRegister_v2", c_void_p(address), c_size_t(nbytes), _PORTABLE_AND_MAPPED)

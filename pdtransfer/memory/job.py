@@ -16,18 +16,18 @@ class Job:
         self._count = count
 
     def done(self) -> bool:
-        """Never blocks. Raises TransferFailed after a device error."""
+        """Say, without blocking, whether the job is done. Raise TransferFailed if it failed."""
         return True
 
     def wait(self, fd: int, timeout_s: float) -> None:
         """Block, without the GIL, until done, until `fd` (if >= 0) is readable, or time is up."""
 
     def checksums(self) -> list[int]:
-        """One unsigned 64-bit value for each chunk."""
+        """Return one unsigned 64-bit value for each chunk."""
         return self._results()[: self._count]
 
     def lengths(self) -> list[int]:
-        """After a compressed pack, the bytes that each chunk takes, or its raw length."""
+        """Return the bytes that each chunk of a compressed pack takes, or its raw length."""
         return self._results()[len(self.checksums()) :]
 
     def _results(self) -> list[int]:

@@ -14,7 +14,8 @@ ABI = 6
 PENDING = 1
 _USAGE = -1
 
-_Signatures = dict[str, tuple[Any, ...]]  # the result, then the arguments
+# A signature has the type of the result, and then those of the arguments.
+_Signatures = dict[str, tuple[Any, ...]]
 _HOST: _Signatures = {
     "pdt_host_copy": (c_int, c_char_p, c_void_p),
     "pdt_host_scan": (c_int, c_char_p, c_void_p),
@@ -64,7 +65,7 @@ class Library:
                 function.argtypes = arguments
 
     def error(self, status: int) -> PDError:
-        """The error behind a negative status that this thread has just been given."""
+        """Return the error behind a negative status that this thread has just been given."""
         kind = UsageError if status == _USAGE else TransferFailed
         return kind(self.quick.pdt_error().decode(errors="replace"))
 
@@ -86,7 +87,7 @@ def cuda_library() -> Library:
 
 
 def kernels() -> dict[str, str]:
-    """For "cuda" and "cpp": "usable", or "unusable: " and the reason."""
+    """Say of "cuda" and of "cpp" that it is "usable", or else "unusable: " and the reason."""
     report = {}
     for name, load in (("cuda", cuda_library), ("cpp", host_library)):
         try:

@@ -25,7 +25,8 @@ class PagedKV:
     token axis stands for so many tokens, and blocks move whole.
     """
 
-    state = ""  # only a PagedState has a name
+    # Only a PagedState has a name here.
+    state = ""
 
     def __init__(
         self,
@@ -77,9 +78,18 @@ class PagedKV:
         run_bytes = part_bytes if dense else item
         alignment = math.gcd(16, run_bytes, *(value for row in rows for value in row[:-1]))
         self._layer_table = torch.tensor(rows, dtype=torch.int64, device=self.device)
-        shape = (len(rows), self.num_blocks, self.block_size, self.heads, self._parts)
-        fields = [self._layer_table.data_ptr(), *shape, part_bytes, run_bytes, alignment]
-        fields.append(bool(self.state))
+        fields = [
+            self._layer_table.data_ptr(),
+            len(rows),
+            self.num_blocks,
+            self.block_size,
+            self.heads,
+            self._parts,
+            part_bytes,
+            run_bytes,
+            alignment,
+            bool(self.state),
+        ]
         self._struct = torch.tensor(fields, dtype=torch.int64, device="cpu")
         self.descriptor = self._struct.data_ptr()
 
@@ -182,9 +192,8 @@ def _check_layer_ids(layer_ids: Sequence[int] | None, count: int) -> tuple[int, 
     ids = tuple(layer_ids)
     if len(ids) != count:
         raise UsageError(f"layer_ids has {len(ids)} ids for {count} layers; give one for each")
-    if not all(isinstance(i, Integral) for i in ids) or any(
-        a >= b for a, b in pairwise((-1, *ids))
-    ):
+    are_integers = all(isinstance(layer, Integral) for layer in ids)
+    if not are_integers or any(earlier >= later for earlier, later in pairwise((-1, *ids))):
         raise UsageError(f"layer_ids must be integers that rise from 0 or more, not {ids}")
     return tuple(map(int, ids))
 

@@ -33,7 +33,7 @@ class Pool:
 
     @classmethod
     def over(cls, buffer: Any, page_bytes: int, for_device: torch.device | None = None) -> Pool:
-        """The whole pages of a writable host buffer, which stays exported while a view lives."""
+        """Make a pool of a writable host buffer, which stays exported while a view lives."""
         try:
             memory = np.frombuffer(memoryview(buffer).cast("B"), dtype=np.uint8)
         except (TypeError, ValueError) as error:
@@ -56,7 +56,7 @@ class Pool:
         return pool
 
     def in_pages_of(self, page_bytes: int) -> Pool:
-        """The same memory, as the whole pages of another size that it holds."""
+        """View the same memory as the whole pages of another size that it holds."""
         if page_bytes not in self._views:
             pool = Pool.__new__(Pool)
             pool._set_size(self.device, page_bytes, self.nbytes // page_bytes)
@@ -82,7 +82,8 @@ class Pool:
         self._tensor: torch.Tensor | None = memory.view(self.pages, self.page_bytes)
         self._views: dict[int, Pool] = {}
         self.address = memory.data_ptr()
-        self.gpu_address = gpu_address  # where CUDA kernels see the pool, if they can
+        # CUDA kernels see the pool at this address, if they can reach it.
+        self.gpu_address = gpu_address
 
     @property
     def tensor(self) -> torch.Tensor:

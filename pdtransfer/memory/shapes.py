@@ -21,14 +21,16 @@ class Model(NamedTuple):
     layers: int
     heads: int
     head_size: int
-    parts: int  # K and V, or MLA's one latent
+    # The parts are K and V, or MLA's one latent.
+    parts: int
     block_size: int
 
 
 class Shape(NamedTuple):
     model: Model
     layout: str
-    head_range: tuple[int, int] | None = None  # the first, and how many
+    # The range is the first head, and the number of heads.
+    head_range: tuple[int, int] | None = None
 
     @property
     def name(self) -> str:
@@ -40,7 +42,10 @@ class Shape(NamedTuple):
 
     @property
     def region(self) -> Region:
-        return Region(0, self.model.layers, *(self.head_range or (0, self.model.heads)), 0)
+        first_head, heads = self.head_range or (0, self.model.heads)
+        return Region(
+            first_layer=0, layers=self.model.layers, first_head=first_head, heads=heads, offset=0
+        )
 
     @property
     def token_bytes(self) -> int:
@@ -49,7 +54,7 @@ class Shape(NamedTuple):
         return model.layers * self.region.heads * model.parts * model.head_size * 2
 
     def allocate(self, blocks: int, device: torch.device) -> tuple[PagedKV, torch.Tensor]:
-        """An uninitialised bfloat16 cache, and the int64 memory of which its layers are views."""
+        """Return an uninitialised bfloat16 cache, and the int64 memory that its layers view."""
         model = self.model
         apart = "K" in self.layout
         sizes = {
@@ -77,7 +82,7 @@ class StateShape(NamedTuple):
     inputs: int = 3
 
     def allocate(self, blocks: int, device: torch.device) -> tuple[list[PagedState], torch.Tensor]:
-        """Its uninitialised pieces, and the int64 memory of which they are views."""
+        """Return the state's uninitialised pieces, and the int64 memory that they view."""
         size = self.head_size
         heads = [self.key_heads, self.key_heads, self.value_heads]
         sizes = [2 * self.inputs * sum(heads) * size, 4 * self.value_heads * size * size]

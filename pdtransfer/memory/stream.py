@@ -25,7 +25,7 @@ _INT32 = np.dtype(np.int32)
 
 
 class Stream:
-    """Used by one background thread, except for `record_event` and `fence`: the engine's.
+    """One background thread uses a stream. The engine's calls only `record_event` and `fence`.
 
     On a GPU it runs on `torch_stream`, or on a CUDA stream of its own. `reference` picks the
     torch reference in place of the native kernels.
@@ -57,7 +57,7 @@ class Stream:
             torch.cuda.current_stream().query()
 
     def record_event(self) -> object | None:
-        """Note how far the calling thread's current stream has got. None on the host."""
+        """Note how far the calling thread's current stream has got. Return None on the host."""
         return self._open().record_event()
 
     def wait_event(self, event: object | None) -> None:
@@ -66,14 +66,15 @@ class Stream:
             self._open().wait_event(event)
 
     def spin(self, fd: int, spin_s: float, timeout_s: float) -> bool:
-        """Wait for `fd` without the GIL, at first awake. False at once where that does not pay:
-        on the host, the copies need the cores.
+        """Wait for `fd` without the GIL, at first awake. Return False at once where that does not
+        pay: on the host, the copies need the cores.
         """
         return self._open().spin(fd, spin_s, timeout_s)
 
     def fence(self) -> None:
         """Make the calling thread's current stream wait for all that the stream has launched."""
-        if backend := self._backend:  # a closed stream has nothing left to wait for
+        # A closed stream has nothing left to wait for.
+        if backend := self._backend:
             backend.fence()
 
     def pack(
@@ -96,10 +97,20 @@ class Stream:
         With `codec_room`, each slice is compressed into less than that, and the job has `lengths`.
         One that does not fit has its raw length, and is packed raw if the room is that large.
         """
-        rows = chunk_rows or self.chunk_tokens, first_token, end_token
-        return self._copy(
-            Copy(kv, pool, region, block_ids, chunks, pages, *rows, False, codec_room)
+        copy = Copy(
+            kv=kv,
+            pool=pool,
+            region=region,
+            block_ids=block_ids,
+            chunks=chunks,
+            pages=pages,
+            chunk_tokens=chunk_rows or self.chunk_tokens,
+            first_token=first_token,
+            end_token=end_token,
+            unpack=False,
+            codec_room=codec_room,
         )
+        return self._copy(copy)
 
     def unpack(
         self,
@@ -118,11 +129,23 @@ class Stream:
 
         `codec_room` is for slices that a pack has shrunk, and not for those that stayed raw.
         """
-        rows = chunk_rows or self.chunk_tokens, first_token, end_token
-        return self._copy(Copy(kv, pool, region, block_ids, chunks, pages, *rows, True, codec_room))
+        copy = Copy(
+            kv=kv,
+            pool=pool,
+            region=region,
+            block_ids=block_ids,
+            chunks=chunks,
+            pages=pages,
+            chunk_tokens=chunk_rows or self.chunk_tokens,
+            first_token=first_token,
+            end_token=end_token,
+            unpack=True,
+            codec_room=codec_room,
+        )
+        return self._copy(copy)
 
     def checksum(self, pool: Pool, pages: Sequence[int], lengths: Sequence[int]) -> Job:
-        """The checksum of the first lengths[j] bytes of pages[j]."""
+        """Make the checksum of the first lengths[j] bytes of pages[j]."""
         _memory = self._hold(pool)
         return self._open().scan(pool, pages, lengths)
 
@@ -144,7 +167,7 @@ class Stream:
         return self._open().copy(copy)
 
     def _hold(self, pool: Pool) -> torch.Tensor:
-        """The pool's memory, to be held in case another thread closes the pool during a call."""
+        """Return the pool's memory, to be held in case another thread closes the pool meanwhile."""
         if not pool.on_host and pool.device != self.device:
             raise UsageError(
                 f"a stream on {self.device} cannot reach a pool on {pool.device}; "

@@ -14,10 +14,12 @@ from pdtransfer.errors import IncompatiblePeer, UsageError
 
 MAX_FACTS = 1024
 MAX_FACT_CHARS = 256
-DRAFT = "draft."  # begins the name of a fact about a speculative draft model
+# The name of a fact about a speculative draft model begins with this.
+DRAFT = "draft."
 
 _Text = Annotated[str, Meta(max_length=MAX_FACT_CHARS)]
-# (name, value) pairs, in the order in which a refusal should mention them. Empty means none.
+# A fingerprint has (name, value) pairs, in the order in which a refusal should mention them.
+# An engine that has no fingerprint has the empty one.
 Fingerprint = Annotated[tuple[tuple[_Text, _Text], ...], Meta(max_length=MAX_FACTS)]
 
 _FACTS_IN_A_REFUSAL = 4
@@ -38,13 +40,18 @@ def checked(facts: Mapping[str, str] | None) -> Fingerprint:
     return tuple(facts.items())
 
 
+def _has_draft(facts: Mapping[str, str]) -> bool:
+    return any(name.startswith(DRAFT) for name in facts)
+
+
 def compare(sender: Fingerprint, receiver: Fingerprint) -> None:
     """Raise IncompatiblePeer, naming the facts that differ. One that a side lacks differs too.
 
     A draft model's facts count only where both sides have one: a receiver without a draft takes
     none of its KV, and a receiver that needs that KV is refused for the missing layers.
     """
-    if sender == receiver:  # a receiver asks at each transfer
+    # A receiver compares at each transfer, so the usual case comes first.
+    if sender == receiver:
         return
     if not (sender and receiver):
         lacking = "receiver" if sender else "sender"
@@ -55,7 +62,7 @@ def compare(sender: Fingerprint, receiver: Fingerprint) -> None:
     sent = dict(sender)
     wanted = dict(receiver)
     names = [name for name in sent | wanted if sent.get(name) != wanted.get(name)]
-    if not all(any(name.startswith(DRAFT) for name in side) for side in (sent, wanted)):
+    if not (_has_draft(sent) and _has_draft(wanted)):
         names = [name for name in names if not name.startswith(DRAFT)]
     if not names:
         return

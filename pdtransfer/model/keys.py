@@ -19,7 +19,8 @@ import numpy as np
 from pdtransfer.errors import UsageError
 from pdtransfer.model.layout import Layout
 
-Tokens = Any  # a sequence of ints, a numpy array or a tensor
+# Tokens are a sequence of ints, a numpy array or a tensor.
+Tokens = Any
 
 KEY_BYTES = 16
 TOKEN_BYTES = 4
@@ -44,11 +45,11 @@ class KeyExtras:
             media = tuple((operator.index(first), digest) for first, digest in self.media)
         except (TypeError, ValueError):
             raise UsageError("media must be (first token, hash) pairs") from None
-        texts = [x for x in (self.lora, self.salt, self.lora_digest) if x is not None]
-        texts += [x for _, x in media]
-        if not all(isinstance(x, str) for x in texts) or any(
-            not 0 <= n < 1 << 31 for n, _ in media
-        ):
+        texts = [text for text in (self.lora, self.salt, self.lora_digest) if text is not None]
+        texts += [digest for _, digest in media]
+        are_strings = all(isinstance(text, str) for text in texts)
+        are_positions = all(0 <= first < 1 << 31 for first, _ in media)
+        if not (are_strings and are_positions):
             raise UsageError("lora, salt and media hashes must be strings, and positions tokens")
         # A client's salt may hold half a surrogate pair, which has no UTF-8.
         for text in texts:
@@ -94,10 +95,13 @@ class Prompt:
         self._space = space
         self._extras = extras
         self._data = bytearray()
+        # The seed comes first, and then the digest of each whole chunk that has been hashed.
         self._chain = [space.seed(extras)]
+        # Each item is under the index of the chunk in which it begins.
         self._media: dict[int, list[tuple[int, str]]] = {}
-        for first, digest in sorted(extras.media) if extras else ():
-            self._media.setdefault(first // space.chunk_tokens, []).append((first, digest))
+        if extras:
+            for first, digest in sorted(extras.media):
+                self._media.setdefault(first // space.chunk_tokens, []).append((first, digest))
 
     def __len__(self) -> int:
         return len(self._data) // TOKEN_BYTES
@@ -106,7 +110,7 @@ class Prompt:
         self._data += token_bytes(tokens)
 
     def in_space(self, space: KeySpace) -> Prompt:
-        """These tokens with another space's keys: this very prompt, if the keys are the same."""
+        """Return these tokens with another space's keys, or this prompt if those are its own."""
         if space.seed(self._extras) == self._chain[0]:
             return self
         other = Prompt(space, self._extras)
@@ -114,7 +118,7 @@ class Prompt:
         return other
 
     def key(self, index: int, tokens: int, total: int = 0) -> str:
-        """The key of chunk `index`, when it holds `tokens` tokens of a prompt of `total`.
+        """Return the key of chunk `index`, when it holds `tokens` tokens of a prompt of `total`.
 
         A sliding window leaves out what lies before it, so there `total` is part of the key.
         With a total of 0 nothing is left out.
@@ -122,13 +126,15 @@ class Prompt:
         digest = self._prefix_digest(index, tokens)
         size = self._space.chunk_tokens
         if self._space.windows:
-            left_out = [min(max(total - w - index * size, 0), size) for w in self._space.windows]
+            left_out = [
+                min(max(total - window - index * size, 0), size) for window in self._space.windows
+            ]
             if any(left_out):
                 digest = sha256(b"window" + digest + _encode(left_out)).digest()
         return digest[:KEY_BYTES].hex()
 
     def keys(self, first: int, end_token: int, total: int = 0) -> list[str]:
-        """The keys from chunk `first` on, of the tokens before `end_token`."""
+        """Return the keys from chunk `first` on, of the tokens before `end_token`."""
         size = self._space.chunk_tokens
         return [
             self.key(start // size, min(size, end_token - start), total)
@@ -136,7 +142,7 @@ class Prompt:
         ]
 
     def state_keys(self, total: int, chunks: int) -> list[str]:
-        """The keys of the chunks of the recurrent state after `total` tokens, if there are any."""
+        """Return the keys of the recurrent state after `total` tokens, if there is one."""
         if not (total and chunks):
             return []
         index, before_last = divmod(total - 1, self._space.chunk_tokens)
@@ -148,21 +154,22 @@ class Prompt:
         self._hash_up_to(len(self) // self._space.chunk_tokens)
 
     def packed_keys(self) -> bytes:
-        """The keys of all whole chunks, as KEY_BYTES each, with nothing left out of any."""
+        """Join the keys of all whole chunks, as KEY_BYTES each, with nothing left out of any."""
         self.hash_ahead()
         return b"".join([digest[:KEY_BYTES] for digest in self._chain[1:]])
 
     def candidates(self, index: int, lengths: Iterable[int]) -> Iterable[tuple[str, int]]:
-        """The (key, tokens) that chunk `index` could have, for those lengths that fit."""
+        """Yield each (key, tokens) that chunk `index` could have, for those lengths that fit."""
         room = len(self) - index * self._space.chunk_tokens
         return ((self.key(index, tokens), tokens) for tokens in lengths if tokens <= room)
 
     def _prefix_digest(self, index: int, tokens: int) -> bytes:
-        """Of all before chunk `index`, and of its first `tokens`."""
-        whole = tokens == self._space.chunk_tokens
-        if len(self._chain) <= index + whole:
-            self._hash_up_to(index + whole)
-        return self._chain[index + 1] if whole else self._digest(index, tokens)
+        """Return the digest of all chunks before `index`, and of that one's first `tokens`."""
+        is_whole = tokens == self._space.chunk_tokens
+        whole_chunks = index + 1 if is_whole else index
+        if len(self._chain) <= whole_chunks:
+            self._hash_up_to(whole_chunks)
+        return self._chain[whole_chunks] if is_whole else self._digest(index, tokens)
 
     def _hash_up_to(self, chunks: int) -> None:
         """Each whole chunk's digest is the SHA-256 of the one before, followed by its tokens."""
@@ -181,7 +188,7 @@ class Prompt:
 
 
 def token_bytes(tokens: Tokens) -> bytes:
-    """Token ids as little-endian 32-bit integers."""
+    """Encode token ids as little-endian 32-bit integers."""
     try:
         if isinstance(tokens, (list, tuple, range)):
             return struct.pack(f"<{len(tokens)}i", *tokens)

@@ -23,6 +23,10 @@ World = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
 Name = Annotated[str, Meta(max_length=1024)]
 
 
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
 class Ranks(Struct, frozen=True):
     """A worker's place in its engine. Ports are listed stage by stage, in TP order."""
 
@@ -56,12 +60,15 @@ class KVGroup(Struct, frozen=True):
     layer_ids: Annotated[tuple[int, ...], Meta(min_length=1, max_length=MAX_LAYERS)]
     heads: Size
     total_heads: Size
-    cell_bytes: Size  # one row of one head of one layer: K, then V
+    # A cell is one row of one head of one layer: K, and then V.
+    cell_bytes: Size
     dtype: Name
-    block_size: Size  # in rows
+    # A block has so many rows.
+    block_size: Size
     window: Size | None = None
     opaque: bool = False
-    state: Name = ""  # which of its layers' recurrent states it is, if it is not attention KV
+    # This names one of the layers' recurrent states. It is empty for attention KV.
+    state: Name = ""
     tokens_per_entry: Size = 1
 
     @property
@@ -69,20 +76,21 @@ class KVGroup(Struct, frozen=True):
         return self.block_size * self.tokens_per_entry
 
     def first_head(self, tp_rank: int, tp_size: int) -> int:
-        """With fewer heads than ranks, neighbouring ranks hold copies of one head."""
+        """Return a rank's first head. With fewer heads than ranks, neighbours hold the same."""
         return tp_rank * self.total_heads // tp_size
 
     def first_token(self, total_tokens: int) -> int:
-        """The first token whose KV a decoder can still attend to."""
+        """Return the first token whose KV a decoder can still attend to."""
         return 0 if self.window is None else max(0, total_tokens - self.window)
 
     def rows(self, tokens: range, total_tokens: int) -> range:
-        """Those that move for these tokens of a prompt of `total_tokens`."""
+        """Return the rows that move for these tokens of a prompt of `total_tokens`."""
         if self.state:
             return range(self.block_size)
         first = max(tokens.start, self.first_token(total_tokens)) // self.tokens_per_entry
-        if self.opaque:  # the inside of such a block is unknown, so it moves whole
-            return range(first, -(-tokens.stop // self.block_tokens) * self.block_size)
+        if self.opaque:
+            # The inside of such a block is unknown, so it moves whole.
+            return range(first, ceil_div(tokens.stop, self.block_tokens) * self.block_size)
         return range(first, tokens.stop)
 
     def chunk_rows(self, chunk_tokens: int) -> int:
@@ -103,7 +111,8 @@ class Layout(Struct, frozen=True, dict=True):
     chunk_tokens: Size
     groups: Annotated[tuple[KVGroup, ...], Meta(min_length=1, max_length=MAX_LAYERS)]
     ranks: Ranks = Ranks()
-    total_layers: Size | None = None  # over all pipeline stages, where that is known
+    # This counts the layers of all pipeline stages, where that is known.
+    total_layers: Size | None = None
     fingerprint: Fingerprint = ()
 
     def __post_init__(self) -> None:
@@ -112,7 +121,8 @@ class Layout(Struct, frozen=True, dict=True):
                 "a layer id appears twice: give each PagedKV its own layer_ids, and each of a "
                 "layer's PagedState its own name"
             )
-        if (count := len(self.caches)) > MAX_LAYERS:
+        count = len(self.caches)
+        if count > MAX_LAYERS:
             raise UsageError(f"{count} layers and states are more than the limit of {MAX_LAYERS}")
         if self.state_chunks > MAX_STATE_CHUNKS:
             raise UsageError(f"a state makes over {MAX_STATE_CHUNKS} chunks: raise chunk_size")
@@ -136,11 +146,11 @@ class Layout(Struct, frozen=True, dict=True):
     @cached_property
     def caches(self) -> frozenset[tuple[int, str]]:
         """A (layer, state) pair for each of its tensors. Attention KV has "" for a state."""
-        return frozenset((layer, x.state) for x in self.groups for layer in x.layer_ids)
+        return frozenset((layer, group.state) for group in self.groups for layer in group.layer_ids)
 
     @cached_property
     def layer_ids(self) -> list[int]:
-        """Of the layers that have attention KV."""
+        """The ids of the layers that have attention KV."""
         return sorted(layer for layer, state in self.caches if not state)
 
     @cached_property
@@ -150,18 +160,21 @@ class Layout(Struct, frozen=True, dict=True):
     @cached_property
     def chunk_bytes(self) -> int:
         """The room that a chunk of tokens takes in a page."""
-        size = self.chunk_tokens
-        return sum(x.nbytes(x.chunk_rows(size)) for x in self.groups if not x.state)
+        attention = [group for group in self.groups if not group.state]
+        return sum(group.nbytes(group.chunk_rows(self.chunk_tokens)) for group in attention)
 
     @cached_property
     def state_chunk_bytes(self) -> int:
-        """The same for a chunk of state. The first one fills it."""
+        """The room that a chunk of the state takes in a page, which the first one fills."""
         return self.state_bytes(0)
 
     @cached_property
     def state_chunks(self) -> int:
-        size = self.chunk_tokens
-        counts = (-(-x.block_size // x.chunk_rows(size)) for x in self.groups if x.state)
+        counts = (
+            ceil_div(group.block_size, group.chunk_rows(self.chunk_tokens))
+            for group in self.groups
+            if group.state
+        )
         return max(counts, default=0)
 
     @property
@@ -178,13 +191,21 @@ class Layout(Struct, frozen=True, dict=True):
         return not (self.windows or self.state_chunks)
 
     def state_bytes(self, number: int) -> int:
-        """What that chunk of the state holds."""
-        sizes = [(x, x.chunk_rows(self.chunk_tokens)) for x in self.groups if x.state]
-        return sum(x.nbytes(min(max(x.block_size - number * n, 0), n)) for x, n in sizes)
+        """Count the bytes that one chunk of the state holds."""
+        nbytes = 0
+        for group in self.groups:
+            if group.state:
+                chunk_rows = group.chunk_rows(self.chunk_tokens)
+                rows_left = max(group.block_size - number * chunk_rows, 0)
+                nbytes += group.nbytes(min(rows_left, chunk_rows))
+        return nbytes
 
     def chunks(self, tokens: int) -> int:
-        return -(-tokens // self.chunk_tokens)
+        return ceil_div(tokens, self.chunk_tokens)
 
     def pages_for(self, chunks: int) -> int:
-        """How many a request takes, if its tokens make so many chunks."""
-        return (chunks if self.chunk_bytes else 0) + (self.state_chunks if chunks else 0)
+        """Count the pages that a request takes, if its tokens make so many chunks."""
+        if not chunks:
+            return 0
+        of_tokens = chunks if self.chunk_bytes else 0
+        return of_tokens + self.state_chunks

@@ -29,22 +29,29 @@ class Part(NamedTuple):
     """One slice of one chunk, in one page."""
 
     key: str
-    chunk: int  # its index in the prompt
+    # This is the chunk's index in the prompt.
+    chunk: int
     page: int
-    nbytes: int  # 0 if nothing of it moves, as before a sliding window
-    checksum: int | None  # what it had when it was packed, once that is known
+    # The size is 0 if nothing of the part moves, as before a sliding window.
+    nbytes: int
+    # This is the checksum that the part had when it was packed, once that is known.
+    checksum: int | None
 
 
 class Run(NamedTuple):
     """The parts of one slice in several chunks. One kernel launch moves them all."""
 
     piece: Slice
-    place: Place  # this rank's end of the slice
+    # This is this rank's end of the slice.
+    place: Place
     parts: list[Part]
-    rows: range  # that move, counted from the start of the prompt or of the state
+    # These rows move. They are counted from the start of the prompt or of the state.
+    rows: range
     chunk_rows: int
-    first_chunk: int = 0  # the one that begins with row 0. A state's follows the tokens' chunks
-    codec_room: int = 0  # if its parts are compressed, the most that each may take in its page
+    # This chunk begins with row 0. For a state, it is the one after the tokens' chunks.
+    first_chunk: int = 0
+    # If the parts are compressed, each may take at most so many bytes in its page.
+    codec_room: int = 0
 
     @property
     def region(self) -> Region:
@@ -59,7 +66,7 @@ class Run(NamedTuple):
         )
 
     def compressed(self) -> Run:
-        """The same, with its parts compressed in the room that they have when raw."""
+        """Return this run with its parts compressed in the room that they have when raw."""
         return self._replace(codec_room=self.piece.nbytes)
 
     def keyed(self, part: Part, checksum: int) -> int:
@@ -72,7 +79,8 @@ def is_compressible(group: KVGroup, piece: Slice) -> bool:
 
 
 def least_compressed_bytes(nbytes: int) -> int:
-    """Of a part with no escape: each tile of 8,192 bytes becomes 5,668, and the tail stays."""
+    """Return the size of a part with no escape. A tile of 8,192 bytes becomes 5,668, and the tail
+    stays as it is."""
     return nbytes // 8192 * 5668 + nbytes % 8192
 
 
@@ -90,7 +98,7 @@ def cut(
     tokens: range,
     total_tokens: int,
 ) -> Run:
-    """One slice of these (key, index, page, checksum) chunks, as far as `tokens` need it.
+    """Cut one slice of these (key, index, page, checksum) chunks, as far as `tokens` need it.
 
     `total_tokens`, the length of the whole prompt, says where a sliding window lies, and
     which chunk is the state's first.
@@ -99,16 +107,18 @@ def cut(
     rows = group.rows(tokens, total_tokens)
     size = group.chunk_rows(layout.chunk_tokens)
     first_chunk = layout.chunks(total_tokens) if group.state else 0
+    row_bytes = piece.nbytes // size
     parts = []
     for key, index, page, checksum in chunks:
         start = (index - first_chunk) * size
-        count = max(min(size, rows.stop - start), 0) if start + size > rows.start else 0
+        is_before_rows = start + size <= rows.start
+        count = 0 if is_before_rows else max(min(size, rows.stop - start), 0)
         parts.append(
             Part(
                 key=key,
                 chunk=index,
                 page=page,
-                nbytes=count * (piece.nbytes // size),
+                nbytes=count * row_bytes,
                 checksum=checksum,
             )
         )

@@ -26,14 +26,18 @@ class Slice(NamedTuple):
     target: Place
     layers: int
     heads: int
-    nbytes: int  # its room in a page
-    layer_group: int  # the sender's; it can leave when its last layer is computed
-    is_state: bool = False  # it is a slice of the state's chunks, and not of the tokens'
+    # The slice has so much room in a page.
+    nbytes: int
+    # The slice can leave when this layer group of the sender is computed.
+    layer_group: int
+    # The slice is in the state's chunks, and not in those of the tokens.
+    is_state: bool = False
 
 
 class Plan(NamedTuple):
     slices: tuple[Slice, ...]
-    notifies: bool  # this sender rank speaks to the proxy for that receiver rank
+    # This sender rank speaks to the proxy for that receiver rank.
+    notifies: bool
 
     @property
     def nbytes(self) -> int:
@@ -41,7 +45,7 @@ class Plan(NamedTuple):
 
 
 def notifier(sender: Ranks, receiver_rank: int, receiver_world: int) -> int:
-    """The sender rank that reports a receiver rank's outcome.
+    """Return the sender rank that reports a receiver rank's outcome.
 
     It follows from the counts alone, so the ranks agree even when the receiver never answered.
     """
@@ -59,7 +63,7 @@ def plan(sender: Layout, receiver: Layout, layer_groups: int = 1) -> Plan:
     of_tokens = _slices(sender, receiver, layer_groups, of_state=False)
     of_state = _slices(sender, receiver, layer_groups, of_state=True)
     speaker = notifier(sender.ranks, receiver.ranks.rank, receiver.ranks.world)
-    return Plan((*of_tokens, *of_state), speaker == sender.ranks.rank)
+    return Plan(slices=(*of_tokens, *of_state), notifies=speaker == sender.ranks.rank)
 
 
 def check_model(sender: Layout, receiver: Layout) -> None:
@@ -71,7 +75,7 @@ def check_model(sender: Layout, receiver: Layout) -> None:
 
 
 def possible_senders(sender: Layout, receiver: Layout) -> list[int]:
-    """The sender ranks whose heads this receiver rank needs, in any pipeline stage."""
+    """List the sender ranks whose heads this receiver rank needs, in any pipeline stage."""
     tp_size = sender.ranks.tp_size
     pp_size = sender.ranks.pp_size
     return [
@@ -101,20 +105,24 @@ def overlap(one: Plan, other: Plan) -> bool:
 def _slices(
     sender: Layout, receiver: Layout, layer_groups: int, *, of_state: bool
 ) -> Iterator[Slice]:
-    """Those of one kind of chunk. A state is in the last layer group: it is final only then."""
+    """Yield the slices of one kind of chunk."""
     ids = sender.layer_ids
     ours = sender.ranks
     theirs = receiver.ranks
     group_of = {layer: layer_groups_done(i, len(ids), layer_groups) for i, layer in enumerate(ids)}
     if of_state:
+        # A state is final only after the last layer, so it is in the last layer group.
         group_of = {layer: layer_groups - 1 for layer, _ in sender.caches}
-    source_offset = group_offset = 0
+    source_offset = 0
+    group_offset = 0
     for target_index, target in enumerate(receiver.groups):
         if bool(target.state) != of_state:
             continue
         rows = target.chunk_rows(receiver.chunk_tokens)
         for source_index, source in enumerate(sender.groups):
-            runs = list(_runs(source, target, group_of)) if source.state == target.state else []
+            if source.state != target.state:
+                continue
+            runs = list(_runs(source, target, group_of))
             if not runs:
                 continue
             _check_groups(source, target)
@@ -152,14 +160,16 @@ def _slices(
 
 
 def _heads(source: KVGroup, sender: Ranks, target: KVGroup, receiver: Ranks) -> range:
-    """The heads, numbered over the whole model, that this sender rank supplies."""
+    """Return the heads, numbered over the whole model, that this sender rank supplies."""
     have = source.first_head(sender.tp_rank, sender.tp_size)
     want = target.first_head(receiver.tp_rank, receiver.tp_size)
     copies = sender.tp_size // source.total_heads
     if copies > 1:
         # Of the ranks that hold the same head, only the one nearest to the receiver sends it.
         nearest = receiver.tp_rank * sender.tp_size // receiver.tp_size
-        if sender.tp_rank != min(max(nearest, have * copies), (have + 1) * copies - 1):
+        first_holder = have * copies
+        last_holder = first_holder + copies - 1
+        if sender.tp_rank != min(max(nearest, first_holder), last_holder):
             return range(0)
     return range(max(have, want), min(have + source.heads, want + target.heads))
 
@@ -167,21 +177,24 @@ def _heads(source: KVGroup, sender: Ranks, target: KVGroup, receiver: Ranks) -> 
 def _runs(
     source: KVGroup, target: KVGroup, group_of: dict[int, int]
 ) -> Iterator[tuple[int, int, int]]:
-    """(first source layer, first target layer, count) of each run that is unbroken in both."""
-    where = {layer: i for i, layer in enumerate(target.layer_ids)}
-    start = count = 0
-    for i, layer in enumerate(source.layer_ids):
-        first = source.layer_ids[start]
-        if count and (
-            where.get(layer) != where[first] + count or group_of[layer] != group_of[first]
-        ):
-            yield start, where[first], count
-            count = 0
-        if layer in where:
-            start = start if count else i
+    """Yield (first source layer, first target layer, count) for each run of layers that is
+    unbroken on both sides, and lies within one layer group."""
+    in_target = {layer: index for index, layer in enumerate(target.layer_ids)}
+    start = 0
+    count = 0
+    for index, layer in enumerate(source.layer_ids):
+        if count:
+            first = source.layer_ids[start]
+            is_next = in_target.get(layer) == in_target[first] + count
+            if not is_next or group_of[layer] != group_of[first]:
+                yield start, in_target[first], count
+                count = 0
+        if layer in in_target:
+            if not count:
+                start = index
             count += 1
     if count:
-        yield start, where[source.layer_ids[start]], count
+        yield start, in_target[source.layer_ids[start]], count
 
 
 def _same(what: str, sender: object, receiver: object, fix: str) -> None:
@@ -211,13 +224,17 @@ _SAME_FLAGS = "Start both engines with the same model and KV cache settings."
 _SAME_STATE = "Give both engines one dtype for it and, if its heads differ, one tensor parallelism."
 
 
+def _shape_of(state: KVGroup) -> str:
+    return (
+        f"{state.total_heads} heads of {state.block_size} rows of {state.cell_bytes} bytes "
+        f"in {state.dtype}"
+    )
+
+
 def _check_groups(source: KVGroup, target: KVGroup) -> None:
     if source.state:
-        ours, theirs = (
-            f"{x.total_heads} heads of {x.block_size} rows of {x.cell_bytes} bytes in {x.dtype}"
-            for x in (source, target)
-        )
-        return _same(f"layout's state {source.state!r}", ours, theirs, _SAME_STATE)
+        _same(f"layout's state {source.state!r}", _shape_of(source), _shape_of(target), _SAME_STATE)
+        return
     _same("layout's tokens an entry", source.tokens_per_entry, target.tokens_per_entry, _SAME_FLAGS)
     _same("layout's KV dtype", source.dtype, target.dtype, _SAME_FLAGS)
     _same("layout's number of KV heads", source.total_heads, target.total_heads, _SAME_FLAGS)

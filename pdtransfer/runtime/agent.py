@@ -47,7 +47,7 @@ def progress_delay_us(backends: Sequence[str]) -> int:
 
 
 class Agent:
-    """Used by one thread at a time, and never the engine's: a write can block while it copies."""
+    """One thread at a time may use an agent, and never the engine's: a write can block to copy."""
 
     def __init__(
         self,
@@ -61,13 +61,16 @@ class Agent:
     ) -> None:
         """UCX's TCP transport listens on loopback and on the interface that has `host`."""
         defaults = _ucx_defaults(host)
-        nixl = self._nixl = _nixl()
-        # A new name at each start, because a peer refuses new metadata under a name it knows.
+        nixl = _nixl()
+        self._nixl = nixl
+        # Each start has a new name, because a peer refuses new metadata under a name it knows.
         self.name = name or uuid.uuid4().hex
         self.open_handles = 0
         self._device = device
-        self._remotes: dict[str, bool] = {}  # each with whether it is still usable
-        self._abandoned: dict[int, str] = {}  # handles of copies under way, each with its peer
+        # Each peer that has been connected is still usable, or not.
+        self._remotes: dict[str, bool] = {}
+        # These handles are of copies under way that nobody waits for. Each has its peer.
+        self._abandoned: dict[int, str] = {}
         config = nixl.nixlAgentConfig()
         config.useProgThread = True
         config.pthrDelay = progress_delay_us(backends)
@@ -82,7 +85,7 @@ class Agent:
             with _environment(defaults):
                 for backend in backends:
                     self._agent.createBackend(backend, {})
-            # Taken before the pool is registered, so that it gives no access to any memory.
+            # This is taken before the pool is registered, so it gives no access to any memory.
             self.greeting: bytes = self._agent.getLocalMD()
             self._pool = nixl.nixlRegDList(
                 self._kind(device), [(address, nbytes, max(device, 0), "")]
@@ -109,23 +112,26 @@ class Agent:
 
     def disconnect(self, name: str) -> None:
         if self._remotes.pop(name, None) is not None:
-            with contextlib.suppress(Exception):  # NIXL drops a dead peer by itself
+            # NIXL drops a dead peer by itself, and then raises here.
+            with contextlib.suppress(Exception):
                 self._agent.invalidateRemoteMD(name)
 
     def post(
         self, name: str, device: int, ranges: Sequence[tuple[int, int, int]], *, read: bool = False
     ) -> int | None:
-        """Start a write, or a read, of these (our address, theirs, length) ranges. Returns a
+        """Start a write, or a read, of these (our address, theirs, length) ranges. Return a
         handle to poll, or None if it is done already."""
         nixl = self._nixl
-        ours = max(self._device, 0)
-        theirs = max(device, 0)
+        our_index = max(self._device, 0)
+        their_index = max(device, 0)
+        local = [(ours, nbytes, our_index) for ours, _, nbytes in ranges]
+        remote = [(theirs, nbytes, their_index) for _, theirs, nbytes in ranges]
         handle = None
         try:
             handle = self._agent.createXferReq(
                 nixl.NIXL_READ if read else nixl.NIXL_WRITE,
-                nixl.nixlXferDList(self._kind(self._device), [(a, n, ours) for a, _, n in ranges]),
-                nixl.nixlXferDList(self._kind(device), [(b, n, theirs) for _, b, n in ranges]),
+                nixl.nixlXferDList(self._kind(self._device), local),
+                nixl.nixlXferDList(self._kind(device), remote),
                 name,
             )
             self.open_handles += 1
@@ -135,7 +141,7 @@ class Agent:
         return None if self._is_done(name, handle, status) else handle
 
     def poll(self, name: str, handle: int) -> bool:
-        """True once the bytes have landed. After that, or an error, the handle is gone."""
+        """Return whether the bytes have landed. After that, or an error, the handle is gone."""
         try:
             status = self._agent.getXferStatus(handle)
         except Exception as error:
@@ -193,21 +199,30 @@ class Agent:
         return self._nixl.DRAM_SEG if device == HOST else self._nixl.VRAM_SEG
 
 
+def _is_turned_on(names: set[str]) -> bool:
+    """Whether UCX_TLS allows the transport with these names. After a ^, it lists what is off."""
+    setting = os.environ.get("UCX_TLS", "all")
+    listed = set(setting.lstrip("^").split(","))
+    is_listed = "all" in listed or not names.isdisjoint(listed)
+    return not is_listed if setting.startswith("^") else is_listed
+
+
 def _ucx_defaults(host: str) -> dict[str, str]:
     defaults = {}
     # UCX warns of a setting for a transport that is turned off.
-    listed = os.environ.get("UCX_TLS", "all")
-    names = set(listed.lstrip("^").split(","))
-    if bool(names & {"all", "sm", "shm", "cma"}) != listed.startswith("^"):
-        defaults["UCX_CMA_SEG_SIZE"] = "16m"  # or a copy is cut into calls of 512 KiB
-    if bool(names & {"all", "tcp"}) != listed.startswith("^"):
-        defaults["UCX_TCP_CONN_NB"] = "y"  # or a firewall would block us inside connect()
+    if _is_turned_on({"sm", "shm", "cma"}):
+        # A copy would otherwise be cut into calls of 512 KiB.
+        defaults["UCX_CMA_SEG_SIZE"] = "16m"
+    if _is_turned_on({"tcp"}):
+        # A firewall would otherwise block us inside connect().
+        defaults["UCX_TCP_CONN_NB"] = "y"
         others = interfaces.others_than(resolve(host, "pd_peer_host"))
         if others and "UCX_NET_DEVICES" not in os.environ:
             # Naming what to leave out keeps every RDMA device.
             defaults["UCX_NET_DEVICES"] = "^" + ",".join(others)
             if "UCX_TLS" not in os.environ:
-                defaults["UCX_WARN_INVALID_CONFIG"] = "n"  # it may not know one, such as a bridge
+                # UCX may not know one of the interfaces, such as a bridge.
+                defaults["UCX_WARN_INVALID_CONFIG"] = "n"
     return defaults
 
 

@@ -15,10 +15,12 @@ from pdtransfer.errors import UsageError
 from pdtransfer.memory.paged import PagedKV
 from pdtransfer.model.fingerprint import checked
 from pdtransfer.model.keys import Tokens
-from pdtransfer.model.layout import KVGroup, Layout, Ranks
+from pdtransfer.model.layout import KVGroup, Layout, Ranks, ceil_div
 
-BlockIds = Any  # a sequence of ints, an array or a tensor; or one of those for each PagedKV
-Table: TypeAlias = "array[int]"  # block ids
+# Block ids are a sequence of ints, an array or a tensor, or one of those for each PagedKV.
+BlockIds = Any
+# A table is our own copy of one PagedKV's block ids.
+Table: TypeAlias = "array[int]"
 
 # From cold processor caches, one call of numpy costs as much as a loop over so many.
 _FEW_IDS = 1024
@@ -57,7 +59,7 @@ class EngineKV:
         )
 
     def tables(self, block_ids: BlockIds, start: int, end: int, total: int | None) -> list[Table]:
-        """A private, checked copy of each group's block ids, for tokens `start` to `end`.
+        """Return a private, checked copy of each group's block ids, for tokens `start` to `end`.
 
         `total` places the sliding windows. Where it is not known yet, their ids are checked
         only at the launch.
@@ -71,24 +73,25 @@ class EngineKV:
         for kv, group, ids in zip(self.groups, self.layout.groups, given, strict=True):
             table = _int32(ids)
             if group.state:
-                used = table = _for_each_layer(table, kv)
+                table = _for_each_layer(table, kv)
+                used = table
             else:
-                if len(table) < (needed := -(-end // group.block_tokens)):
+                needed = ceil_div(end, group.block_tokens)
+                if len(table) < needed:
                     raise UsageError(
                         f"{end} tokens need {needed} blocks of {group.block_tokens}, "
                         f"but block_ids has {len(table)}"
                     )
                 first = max(start, group.first_token(end if total is None else total))
                 used = table[first // group.block_tokens : needed]
-            if used and (bad := _largest_unsigned(used)) >= kv.num_blocks:
-                bad -= bad >> 31 << 32
-                raise UsageError(f"block id {bad} is outside this cache's {kv.num_blocks} blocks")
+            if used:
+                _check_range(used, kv.num_blocks)
             tables.append(table)
         return tables
 
 
 def snapshot(tokens: Tokens, first: int = 0) -> Tokens:
-    """A copy of tokens[first:] that the caller cannot change. Hashing is left for later."""
+    """Copy tokens[first:], so that the caller cannot change them. Hashing is left for later."""
     if isinstance(tokens, (list, tuple, range, array)):
         return tokens[first:]
     if isinstance(tokens, torch.Tensor):
@@ -109,11 +112,15 @@ def _for_each_layer(ids: Table, kv: PagedKV) -> Table:
     return ids * (len(kv.layers) // len(ids))
 
 
-def _largest_unsigned(ids: array[int]) -> int:
-    """As unsigned, a negative id is the largest."""
+def _check_range(ids: Table, num_blocks: int) -> None:
+    # A negative id is the largest when all are read as unsigned, so one pass checks both ends.
     if len(ids) <= _FEW_IDS:
-        return max(array("I", ids.tobytes()))
-    return int(np.frombuffer(ids, np.uint32).max())
+        largest = max(array("I", ids.tobytes()))
+    else:
+        largest = int(np.frombuffer(ids, np.uint32).max())
+    if largest >= num_blocks:
+        signed = largest - (1 << 32) if largest >= 1 << 31 else largest
+        raise UsageError(f"block id {signed} is outside this cache's {num_blocks} blocks")
 
 
 def _int32(ids: BlockIds) -> array[int]:
@@ -133,11 +140,11 @@ def _int32(ids: BlockIds) -> array[int]:
 
 def _describe(kv: PagedKV, ranks: Ranks) -> KVGroup:
     # A cache with no head axis is MLA's, of which every rank holds a copy.
-    total_heads = kv.total_heads or (kv.heads * ranks.tp_size if kv.has_heads else 1)
+    on_all_ranks = kv.heads * ranks.tp_size if kv.has_heads else 1
     return KVGroup(
         layer_ids=kv.layer_ids,
         heads=kv.heads,
-        total_heads=total_heads,
+        total_heads=kv.total_heads or on_all_ranks,
         cell_bytes=kv.cell_bytes,
         dtype=kv.dtype_name,
         block_size=kv.block_size,

@@ -28,7 +28,7 @@ def open_mover(
     *,
     loopback: bool = False,
 ) -> Mover:
-    """With `loopback` every peer is on this host, so NIXL listens on no other interface."""
+    """Make a mover. With `loopback` every peer is on this host, so NIXL listens nowhere else."""
 
     def tcp_host() -> str:
         if loopback:
@@ -38,22 +38,28 @@ def open_mover(
 
     def open_link() -> tuple[Pool, Agent]:
         pool = Pool(_pool_device(config, device), page_bytes, pages, for_device=device)
-        where = pool.address, pool.nbytes, device_index(pool)
-        return pool, Agent(config.nixl_backends, *where, host=tcp_host())
+        agent = Agent(
+            backends=config.nixl_backends,
+            address=pool.address,
+            nbytes=pool.nbytes,
+            device=device_index(pool),
+            host=tcp_host(),
+        )
+        return pool, agent
 
     def map_pool(peer: str) -> Pool | None:
         memory = shared_memory.attach(peer)
         if memory is None:
             return None
         if device.type != "cpu":
-            HugePages(memory).cover(0, len(memory))  # once pinned, its pages can never change
+            # This must come first: once memory is pinned, its pages can never change.
+            HugePages(memory).cover(0, len(memory))
         return Pool.over(memory, 1, device)
 
-    packs, side = (Stream(device, config.chunk_size) for _ in range(2))
     return Mover(
         kv=kv,
-        packs=packs,
-        side=side,
+        packs=Stream(device, config.chunk_size),
+        side=Stream(device, config.chunk_size),
         open_link=open_link,
         map_pool=map_pool,
         patience_s=config.pd_quarantine_sec,

@@ -9,6 +9,7 @@ from __future__ import annotations
 import mmap
 
 from pdtransfer.memory.native import host_library
+from pdtransfer.model.layout import ceil_div
 from pdtransfer.runtime.shared_memory import address_of
 
 HUGE_PAGE_BYTES = 2 << 20
@@ -25,9 +26,9 @@ class HugePages:
     def cover(self, offset: int, nbytes: int) -> int:
         """Allocate the huge pages that these bytes touch, keeping their contents. Any thread may.
 
-        Returns how many it got.
+        Return how many it got.
         """
-        end = min(-(-(offset + nbytes) // HUGE_PAGE_BYTES), len(self._tried))
+        end = min(ceil_div(offset + nbytes, HUGE_PAGE_BYTES), len(self._tried))
         first = self._tried.find(0, offset // HUGE_PAGE_BYTES, end)
         if first < 0:
             return 0

@@ -58,12 +58,15 @@ class Loop:
         self._decoder = decode
         self._shutdown_s = config.pd_shutdown_timeout_sec
         self.hub = Hub(config.pd_secret, config.pd_trusted_network)
-        self.resources = contextlib.ExitStack()  # released when the loop has stopped
+        # These are released when the loop has stopped.
+        self.resources = contextlib.ExitStack()
         self.is_stopped = False
-        self._lock = threading.RLock()  # guards the machine; never held across a wait or a copy
+        # This lock guards the machine. It is never held across a wait or a copy.
+        self._lock = threading.RLock()
         self._calls: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
         self._futures: dict[Future[Any], None] = {}
-        self._sleeping = self._closing = False
+        self._sleeping = False
+        self._closing = False
         self._closed_at: float | None = None
         self._logs_left = _LOGS_PER_TICK
         self._pid = os.getpid()
@@ -71,7 +74,7 @@ class Loop:
 
     @contextlib.contextmanager
     def setting_up(self) -> Iterator[None]:
-        """Around the code before `start`. If it fails, ports and resources are given back."""
+        """Wrap the code before `start`. If that fails, ports and resources are given back."""
         try:
             yield
         except BaseException:
@@ -79,7 +82,7 @@ class Loop:
             raise
 
     def listen(self, host: str, port: int, setting: str) -> int:
-        """Open a port for the machine's `on_request`. Once started, only under the lock."""
+        """Open a port for the machine's `on_request`. After `start`, this needs the lock."""
         return self.hub.listen(host, port, setting, self._read_request)
 
     def start(
@@ -114,7 +117,7 @@ class Loop:
 
     @contextlib.contextmanager
     def machine_lock(self) -> Iterator[float]:
-        """Use the machine from this thread, after all earlier calls. Yields the time."""
+        """Use the machine from this thread, after all earlier calls. Yield the time."""
         self._check_process()
         with self._lock:
             now = monotonic()
@@ -143,7 +146,8 @@ class Loop:
 
     def close(self) -> None:
         if os.getpid() != self._pid:
-            return  # a forked child has the objects, but not the thread
+            # A forked child has the objects, but not the thread.
+            return
         if not self._closing:
             self._closing = True
             atexit.unregister(self.close)
@@ -181,11 +185,14 @@ class Loop:
         hub = self.hub
         machine = self._machine
         mover = self._mover
-        tick_at = awake_until = 0.0
+        tick_at = 0.0
+        awake_until = 0.0
         while True:
             ended = mover.poll(monotonic()) if mover else []
-            now = monotonic()  # only now, since NIXL may do all of a write inside a poll
-            if is_due := now >= tick_at:
+            # The time is read anew, since NIXL may do all of a write inside a poll.
+            now = monotonic()
+            is_due = now >= tick_at
+            if is_due:
                 tick_at = now + machine.tick_s
                 self._logs_left = _LOGS_PER_TICK
             with self._lock:
@@ -289,8 +296,9 @@ class Loop:
         try:
             socket = self.hub.connection(host, port, monotonic(), reader)
         except Exception as error:
-            return self.call(self._machine.on_reply, host, port, as_failure(error))
-        self.hub.send(socket, b"", wire.encode(message))
+            self.call(self._machine.on_reply, host, port, as_failure(error))
+        else:
+            self.hub.send(socket, b"", wire.encode(message))
 
     def _reply(self, action: Reply) -> None:
         socket, envelope = action.caller
@@ -304,16 +312,20 @@ class Loop:
             log.warning("%s: cannot tell the proxy of %s: %s", self.role, message, error)
 
     def _resolve(self, future: Future[Any], outcome: object) -> None:
-        if self._futures.pop(future, True) is None:
-            if isinstance(outcome, PDError):
-                future.set_exception(outcome)
-            else:
-                future.set_result(outcome)
+        # Two threads may get here at a close, and the one that removes the future ends it.
+        try:
+            del self._futures[future]
+        except KeyError:
+            return
+        if isinstance(outcome, PDError):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)
 
     def _log(self, problem: Problem) -> None:
         req_id, error = problem
         self._logs_left -= 1
-        routine = error.code in ("cancelled", "closed") or self._logs_left < 0
+        is_routine = error.code in ("cancelled", "closed") or self._logs_left < 0
         who = f"request {req_id!r}" if req_id else "a peer's message"
-        level = logging.DEBUG if routine else logging.WARNING
+        level = logging.DEBUG if is_routine else logging.WARNING
         log.log(level, "%s: %s failed (%s): %s", self.role, who, error.code, error)

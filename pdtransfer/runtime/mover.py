@@ -228,7 +228,7 @@ class Mover:
         ]
 
     def _await(self, action: Await) -> None:
-        """Only jobs can be polled, so a one-byte checksum is queued behind the event."""
+        """Queue a one-byte checksum behind the event, since only jobs can be polled."""
         try:
             self._side.wait_event(action.event)
             job = self._side.checksum(self.pool, [0], [1])

@@ -49,7 +49,8 @@ class SharedMemory:
         while True:
             try:
                 guest, _ = self._door.accept()
-            except OSError:  # closed, or out of descriptors for the moment
+            except OSError:
+                # The door is closed, or we are out of descriptors for the moment.
                 if self._closed.wait(0.05):
                     return
                 continue
@@ -60,12 +61,14 @@ class SharedMemory:
 
 
 def attach(boot: str) -> mmap.mmap | None:
-    """The memory of that name, or None if it is on another host or another user's."""
+    """Map the memory of that name. Return None if it is on another host or another user's."""
     try:
         with socket.socket(socket.AF_UNIX) as door:
             door.settimeout(_TIMEOUT_S)
             door.connect(_name(boot))
-            fds = socket.recv_fds(door, 1, 1)[1] if _is_same_user(door) else []
+            if not _is_same_user(door):
+                return None
+            _, fds, _, _ = socket.recv_fds(door, 1, 1)
     except OSError:
         return None
     if not fds:

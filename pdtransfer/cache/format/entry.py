@@ -10,19 +10,24 @@ from xxhash import xxh3_64_intdigest
 
 from pdtransfer.cache.format.messages import ALIGNMENT
 
-VERSION = 1  # of a store, and of a raw entry in it
+# This is the version of a store, and of a raw entry in it.
+VERSION = 1
 COMPRESSED_VERSION = 2
 HEADER_BYTES = ALIGNMENT
 
-Name = bytes  # of a stored chunk: its shard's 16 bytes, and then its key's
-Epoch = tuple[int, int]  # the latest clear of everything, and of one model; 0 for none
+# A stored chunk's name is its shard's 16 bytes, and then its key's.
+Name = bytes
+# An epoch has the latest clear of everything, and that of one model. Either is 0 if there was none.
+Epoch = tuple[int, int]
 
 _MAGIC = b"PDTCHUNK"
 _KNOWN_VERSIONS = VERSION, COMPRESSED_VERSION
-# The magic, the version, the checksums' length, the name, the payload's length and hash, the
-# checksums, the epoch, and the description's length. The first release left the last two zero.
+# The fields are the magic, the version, the checksums' length, the name, the payload's length and
+# hash, the checksums, the epoch, and the description's length. The first release left the last two
+# zero.
 _FIELDS = struct.Struct("<8sII32sQQ2048sQQI")
-_START = struct.Struct("<8sI")  # the magic and the version
+# Every version's header starts with the magic and the version.
+_START = struct.Struct("<8sI")
 _HASH = struct.Struct("<Q")
 
 
@@ -41,7 +46,8 @@ class Label(NamedTuple):
 
     name: Name
     epoch: Epoch
-    description: bytes  # of its shard, or empty
+    # This describes the chunk's shard. It may be empty.
+    description: bytes
     checksums: bytes = b""
     version: int = VERSION
 
@@ -53,10 +59,21 @@ class Header(NamedTuple):
 
 
 def write(header: memoryview, label: Label, payload: memoryview) -> None:
-    name, epoch, description, sums, version = label
+    description = label.description
     header[:] = bytes(HEADER_BYTES)
-    about = len(sums), name, len(payload), xxh3_64_intdigest(payload), sums
-    _FIELDS.pack_into(header, 0, _MAGIC, version, *about, *epoch, len(description))
+    _FIELDS.pack_into(
+        header,
+        0,
+        _MAGIC,
+        label.version,
+        len(label.checksums),
+        label.name,
+        len(payload),
+        xxh3_64_intdigest(payload),
+        label.checksums,
+        *label.epoch,
+        len(description),
+    )
     header[_FIELDS.size : _FIELDS.size + len(description)] = description
     header[-_HASH.size :] = _HASH.pack(xxh3_64_intdigest(header[: -_HASH.size]))
 
@@ -70,23 +87,34 @@ def read(data: bytes, name: Name, entry_bytes: int) -> Header | Flaw:
         return Flaw.DAMAGED if any(map(_is_whole, mended)) else Flaw.NEWER
     if magic != _MAGIC or version not in _KNOWN_VERSIONS or not _is_whole(data):
         return Flaw.DAMAGED
-    _, _, count, own_name, nbytes, digest, sums, first, second, length = _FIELDS.unpack_from(data)
-    if own_name != name or HEADER_BYTES + nbytes != entry_bytes:
+    (
+        _,
+        _,
+        checksums_bytes,
+        own_name,
+        payload_bytes,
+        payload_hash,
+        checksums,
+        clear_of_all,
+        clear_of_model,
+        description_bytes,
+    ) = _FIELDS.unpack_from(data)
+    if own_name != name or HEADER_BYTES + payload_bytes != entry_bytes:
         return Flaw.DAMAGED
     label = Label(
         name=name,
-        epoch=(first, second),
-        description=data[_FIELDS.size : _FIELDS.size + length],
-        checksums=sums[:count],
+        epoch=(clear_of_all, clear_of_model),
+        description=data[_FIELDS.size : _FIELDS.size + description_bytes],
+        checksums=checksums[:checksums_bytes],
         version=version,
     )
-    return Header(label=label, payload_bytes=nbytes, payload_hash=digest)
+    return Header(label=label, payload_bytes=payload_bytes, payload_hash=payload_hash)
 
 
 def verify(header: Header, wanted: Label, payload: memoryview) -> bytes | Flaw:
     """Return the chunk's checksums, if it is the wanted chunk and its payload is whole."""
     label = header.label
-    if label.epoch[0] < wanted.epoch[0] or label.epoch[1] < wanted.epoch[1]:
+    if any(saved < latest for saved, latest in zip(label.epoch, wanted.epoch, strict=True)):
         return Flaw.CLEARED
     if header.payload_bytes != len(payload) or label.version != wanted.version:
         return Flaw.UNREAD

@@ -17,18 +17,21 @@ from pdtransfer.model.keys import KEY_BYTES
 from pdtransfer.model.layout import MAX_LAYERS, MAX_RANKS
 
 DEFAULT_PORT = 7600
-ALIGNMENT = 4096  # of every page in RAM and of every file's payload, as direct I/O needs
+# Direct I/O needs every page in RAM, and every file's payload, to have this alignment.
+ALIGNMENT = 4096
 MAX_KEYS = 1 << 16
-MAX_DESCRIPTION_BYTES = 1956  # what an entry's header has room for
+# An entry's header has room for a description of this length.
+MAX_DESCRIPTION_BYTES = 1956
 
 ShardId = Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
 Shards = Annotated[list[ShardId], Meta(max_length=MAX_RANKS)]
-# What each shard is, encoded as in shards.py. Its id is the hash of that.
+# A description says what a shard is, encoded as in shards.py. The shard's id is its hash.
 Described = Annotated[
     list[Annotated[bytes, Meta(max_length=MAX_DESCRIPTION_BYTES)]], Meta(max_length=2 * MAX_RANKS)
 ]
 Keys = Annotated[bytes, Meta(max_length=MAX_KEYS * KEY_BYTES)]
-Checksums = Annotated[bytes, Meta(max_length=8 * MAX_LAYERS // 4)]  # 8 bytes for each slice
+# A chunk's checksums have 8 bytes for each slice.
+Checksums = Annotated[bytes, Meta(max_length=8 * MAX_LAYERS // 4)]
 
 
 class Versioned(Message, kw_only=True):
@@ -65,9 +68,10 @@ class CacheLookup(Request):
     shards: Shards
     keys: Keys
     first: Index = 0
-    locate: bool = False  # also say where the first shard's chunks are
+    # The reply should also say where the first shard's chunks are.
+    locate: bool = False
     described: Described = field(default_factory=list)
-    # Only say which chunks from `first` on all shards hold, gaps or not, and pin nothing.
+    # A survey only says which chunks from `first` on all shards hold, gaps or not. It pins nothing.
     survey: bool = False
 
 
@@ -80,8 +84,10 @@ class CacheReserve(Request):
     first: Index = 0
     process: Process | None = None
     described: Described = field(default_factory=list)
-    compressed_bytes: Count = 0  # a smaller size to take instead, if the shard is described
-    is_ram_only: bool = False  # A shard that is too large to describe could not tell.
+    # The server should give this smaller size instead, if the shard is described.
+    compressed_bytes: Count = 0
+    # This is said here because a shard that is too large to describe could not say it.
+    is_ram_only: bool = False
 
 
 class CacheFinish(Request):
@@ -92,13 +98,13 @@ class CacheFinish(Request):
 
     boot: Id
     checksums: Annotated[list[Checksums], Meta(max_length=MAX_KEYS)] = field(default_factory=list)
-    corrupt: Annotated[list[Index], Meta(max_length=MAX_KEYS)] = field(
-        default_factory=list
-    )  # among a lookup's chunks
+    # These are the places, among a lookup's chunks, of those that failed their checksums.
+    corrupt: Annotated[list[Index], Meta(max_length=MAX_KEYS)] = field(default_factory=list)
 
 
 class CacheClear(Request):
-    shards: Shards | None = None  # None is all
+    # None stands for all shards.
+    shards: Shards | None = None
     described: Described = field(default_factory=list)
 
 
@@ -124,13 +130,16 @@ class CacheStats(Struct):
     ram: TierStats
     disk: TierStats
     missed_chunks: int = 0
-    unwritten_chunks: int = 0  # in RAM, and still to go to the disk
+    # So many chunks are in RAM, and still to go to the disk.
+    unwritten_chunks: int = 0
     pinned_chunks: int = 0
     filling_chunks: int = 0
     resharded_chunks: int = 0
-    remote: TierStats | None = None  # with this server's hits, puts and errors, and no sizes
+    # The remote tier's figures are this server's hits, puts and errors. They have no sizes.
+    remote: TierStats | None = None
     remote_up: bool = False
-    unsent_chunks: int = 0  # in RAM, and still to go to the remote store
+    # So many chunks are in RAM, and still to go to the remote store.
+    unsent_chunks: int = 0
 
 
 class CacheResponse(Versioned):
@@ -142,9 +151,11 @@ class CacheResponse(Versioned):
     metadata: bytes = b""
     address: Count = 0
     stats: CacheStats | None = None
-    held: list[int] = field(default_factory=list)  # the answer to a survey
+    # This is the answer to a survey.
+    held: list[int] = field(default_factory=list)
     error: Fault | None = None
-    sizes: list[int] = field(default_factory=list)  # of each slot, unless all are the shard's own
+    # Each slot has its size here, unless all have the shard's own.
+    sizes: list[int] = field(default_factory=list)
     models: dict[str, int] = field(default_factory=dict)
 
 

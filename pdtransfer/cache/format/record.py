@@ -15,7 +15,8 @@ Scope = Annotated[str, Meta(pattern=r"^(all|[0-9a-f]{32})\Z")]
 Cleared = dict[Scope, Annotated[int, Meta(ge=0)]]
 
 ALL = "all"
-MOST_SCOPES = 64  # that are remembered, besides ALL
+# Besides ALL, at most so many scopes are remembered.
+MOST_SCOPES = 64
 
 _HASH_BYTES = 8
 
@@ -24,12 +25,15 @@ class Membership(Struct, kw_only=True):
     """A drive's part in the fleet that shares a remote store."""
 
     fleet: str
-    since: int  # A clear with an earlier number was not meant for this drive.
-    cleared: Cleared = {}  # the fleet's
+    # A clear with an earlier number was not meant for this drive.
+    since: int
+    # These are the fleet's clears.
+    cleared: Cleared = {}
 
 
 class Record(Struct, kw_only=True):
-    cleared: Cleared = {}  # An entry on this drive with an earlier epoch has been cleared.
+    # An entry on this drive with an earlier epoch has been cleared.
+    cleared: Cleared = {}
     # These clears may not have reached the server's other drives, which go by their paths.
     owed: dict[bytes, Cleared] = {}
     membership: Membership | None = None

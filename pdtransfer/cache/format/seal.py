@@ -27,11 +27,12 @@ _LABEL = struct.Struct("<32sQQII")
 
 
 class Seal:
-    """With no secret, a MAC is empty and proves nothing."""
+    """Makes and checks MACs. With no secret, a MAC is empty and proves nothing."""
 
     def __init__(self, secret: str | None) -> None:
         self._key = b""
-        self.root = _ROOT  # what the store's keys begin with
+        # The store's keys begin with this.
+        self.root = _ROOT
         self.mac_bytes = 0
         if secret:
             self._key = hashlib.pbkdf2_hmac("sha256", secret.encode(), b"pdtransfer-store", 20_000)
@@ -80,7 +81,8 @@ def _users_secret() -> str:
             with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as new:
                 new.write(secrets.token_bytes(32))
                 os.fsync(new.fileno())
-                with contextlib.suppress(FileExistsError):  # Another server was first.
+                # If the file exists by now, another server was first.
+                with contextlib.suppress(FileExistsError):
                     os.link(new.name, path)
         if secret := path.read_bytes().hex():
             return secret

@@ -26,7 +26,8 @@ class Family:
 
     id: Scope
     shards: dict[bytes, Shard] = field(default_factory=dict)
-    synced_at: float = -inf  # what the remote store held then is known here
+    # What the remote store held at this time is known here.
+    synced_at: float = -inf
 
 
 class Catalog:
@@ -40,14 +41,16 @@ class Catalog:
         return list(self._by_id.values())
 
     def learn(self, description: bytes) -> bytes | None:
-        """Returns the shard's id, if it is news."""
+        """Take in a shard's description. Return the shard's id, if it is news."""
         shard_id = sha256(description).digest()[:SHARD_BYTES]
         if shard_id in self._by_shard or len(self._by_shard) >= _MOST_SHARDS:
             return None
-        if (shard := Shard.read(description)) is None:
+        shard = Shard.read(description)
+        if shard is None:
             return None
         family_id = sha256(shard.model.encode()).hexdigest()[:32]
-        family = self._by_shard[shard_id] = self._by_id.setdefault(family_id, Family(family_id))
+        family = self._by_id.setdefault(family_id, Family(family_id))
+        self._by_shard[shard_id] = family
         family.shards[shard_id] = shard
         if shard.is_ram_only:
             self.keep_in_ram(shard_id)
@@ -60,11 +63,12 @@ class Catalog:
         return scope in self._ram_only
 
     def family(self, name: Name) -> Family | None:
-        """`name` is a chunk's, or a shard's id."""
+        """Return the family of a chunk, or of a shard's id, if that shard is described."""
         return self._by_shard.get(name[:SHARD_BYTES])
 
     def shard(self, name: Name) -> Shard:
-        return self._by_shard[name[:SHARD_BYTES]].shards[name[:SHARD_BYTES]]
+        shard_id = name[:SHARD_BYTES]
+        return self._by_shard[shard_id].shards[shard_id]
 
     def scope(self, name: Name) -> Scope:
         """Return the narrowest scope of a clear that takes a chunk, or a shard."""
@@ -85,7 +89,7 @@ class Catalog:
         return cleared.get(ALL, 0), cleared.get(self.scope(name), 0)
 
     def is_compressed(self, name: Name, page_bytes: int) -> bool:
-        """Its size tells. An entry that is compressed has always described its shard."""
+        """Tell by its size whether an entry is compressed. One that is has a described shard."""
         return bool(self.family(name) and compressed_rooms(self.shard(name), page_bytes))
 
     def page_bytes(self, name: Name, stored_bytes: int) -> int:

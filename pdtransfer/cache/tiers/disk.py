@@ -19,10 +19,12 @@ from pdtransfer.cache.format.shards import SHARD_BYTES
 from pdtransfer.cache.tiers.drives import File, Stock
 from pdtransfer.cache.tiers.folder import ENTRY_NAME, Folder, create, rename
 
-FOLDER_OVERHEAD_BYTES = 4 * ALIGNMENT  # the two folders and the marker, when empty
+# The two folders and the marker take so much when they are empty.
+FOLDER_OVERHEAD_BYTES = 4 * ALIGNMENT
 
 _PARTIAL = "partial.tmp"
-_MOST_HEADERS_IN_VAIN = 8  # of one shard and size, in a survey
+# A survey gives up on one shard and size after so many headers that tell it nothing.
+_MOST_HEADERS_IN_VAIN = 8
 
 
 class Disk:
@@ -77,8 +79,9 @@ class Disk:
         return header if isinstance(header, Flaw) else entry.verify(header, label, payload)
 
     def delete(self, name: Name) -> bool:
-        """Whether it is gone. A read-only drive refuses even a file that is not there."""
+        """Delete an entry, and return whether it is gone."""
         self._unlink(_file_name(name))
+        # The unlink's error would not tell: a read-only drive refuses even a file that is absent.
         try:
             status = os.stat(_file_name(name), dir_fd=self._chunks, follow_symlinks=False)
         except OSError as error:
@@ -100,7 +103,8 @@ class Disk:
         now = time.time_ns()
         with os.scandir(self._chunks) as listing:
             for found in listing:
-                if not (match := ENTRY_NAME.fullmatch(found.name)):
+                match = ENTRY_NAME.fullmatch(found.name)
+                if match is None:
                     continue
                 file = File(name=bytes.fromhex(match[1] + match[2]), nbytes=0)
                 try:
@@ -117,7 +121,8 @@ class Disk:
         for file in reversed(files):
             if file.stamp <= now:
                 break
-            file.stamp = now  # A time in the future would keep its whole drive from eviction.
+            # A time in the future would keep the file's whole drive from eviction.
+            file.stamp = now
         return files
 
     def _first_label(self, files: list[File]) -> Label | None:
@@ -131,14 +136,16 @@ class Disk:
             if isinstance(header, Header):
                 return header.label
             file.flaw = header
-            in_vain += header is not Flaw.DAMAGED
+            if header is not Flaw.DAMAGED:
+                in_vain += 1
             if in_vain == _MOST_HEADERS_IN_VAIN:
                 break
         return None
 
     def _read(self, name: Name, payload: memoryview) -> Header | Flaw:
         """Read an entry's header, and also its payload if that has the size of `payload`."""
-        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # A pipe would block the open.
+        # Without O_NONBLOCK, a pipe with the file's name would block the open.
+        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         try:
             fd = os.open(_file_name(name), flags, dir_fd=self._chunks)
         except FileNotFoundError:

@@ -53,7 +53,9 @@ class DriveWorker:
             if self._disk.root.is_in_place():
                 return True
             with contextlib.suppress(OSError):
-                self._disk.root.unlock()  # It closes when its last reader has ended.
+                # The folder closes when its last reader has ended, and must not keep its lock until
+                # then.
+                self._disk.root.unlock()
             self._disk = None
         try:
             stock = self.open()
@@ -64,7 +66,8 @@ class DriveWorker:
         return stock
 
     def read(self, action: ReadFile) -> bytes | Flaw:
-        if (disk := self._disk) is None:
+        disk = self._disk
+        if disk is None:
             return Flaw.UNREAD
         try:
             return disk.read(action.label, self._page(action.chunk))
@@ -111,7 +114,7 @@ class DriveWorker:
 
 
 def open_drives(workers: Sequence[DriveWorker]) -> list[Stock | None]:
-    """Open those that work, as long as one does. The others get None."""
+    """Open the drives that work, and give None for the others. Raise if none works."""
     stocks: list[Stock | None] = []
     failures = []
     for worker in workers:

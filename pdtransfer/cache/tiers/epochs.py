@@ -24,6 +24,7 @@ class Epochs:
         self.fleet = fleet
         self.started = started
         self.fleet_cleared: Cleared = {}
+        # The drive at each of these paths may have missed these clears.
         self._owed: dict[bytes, Cleared] = {}
 
     def is_member(self, record: Record) -> bool:
@@ -50,10 +51,15 @@ class Epochs:
     def catch_up(self, drive: Drive) -> list[Scope]:
         """Apply the clears that a drive has missed, and return their scopes."""
         owed = self._owed.get(drive.path, {})
-        missed = {x: number for x, number in owed.items() if number > drive.cleared.get(x, 0)}
-        _merge(missed, {x: n for x, n in self.fleet_cleared.items() if _predates(drive, x, n)})
+        missed = {
+            scope: number for scope, number in owed.items() if number > drive.cleared.get(scope, 0)
+        }
+        for scope, number in self.fleet_cleared.items():
+            if _predates(drive, scope, number):
+                _merge(missed, {scope: number})
         _merge(drive.cleared, missed)
-        drive.needs_record |= bool(missed or self._owed)
+        if missed or self._owed:
+            drive.needs_record = True
         return list(missed)
 
     def clear(self, scope: Scope, number: int, drives: Iterable[Drive]) -> None:
@@ -68,7 +74,7 @@ class Epochs:
         One that `is_news` was made while this server listened, so no clock is asked about it.
         """
         self.fleet_cleared[scope] = number
-        drives = [x for x in self._drives if is_news or _predates(x, scope, number)]
+        drives = [drive for drive in self._drives if is_news or _predates(drive, scope, number)]
         self.clear(scope, number, drives)
         return drives
 
@@ -88,7 +94,8 @@ class Epochs:
 
     def _record_anew(self, but: Drive | None = None) -> None:
         for drive in self._drives:
-            drive.needs_record |= drive is not but
+            if drive is not but:
+                drive.needs_record = True
 
 
 def _predates(drive: Drive, scope: Scope, number: int) -> bool:

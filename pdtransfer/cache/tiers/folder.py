@@ -22,8 +22,10 @@ ENTRY_NAME = re.compile(r"([0-9a-f]{32})-([0-9a-f]{32})")
 
 _MARKER = "FORMAT"
 _CHUNKS = "chunks"
-_RECORDS = "CLEARS", "CLEARS.copy"  # Damage to one file must not undo a clear.
-_PARTIAL = "FORMAT.tmp"  # any small file, while it is being written
+# The record has two copies, since damage to one file must not undo a clear.
+_RECORDS = "CLEARS", "CLEARS.copy"
+# Any small file has this name while it is being written.
+_PARTIAL = "FORMAT.tmp"
 _MARKER_TEXT = b"pdtransfer-cache %d\n" % VERSION
 _STATED_VERSION = re.compile(rb"pdtransfer-cache (\d{1,9})")
 _MOST_SMALL_BYTES = 1 << 20
@@ -41,11 +43,13 @@ def folders_in(listed: str) -> list[str]:
         folders = [values.folder(each) for each in listed.split(",") if each.strip()]
     except ValueError as error:
         raise ConfigError(f"local_disk or --disk: {error}") from None
-    return list({os.path.realpath(folder): folder for folder in folders}.values())
+    # A folder that is listed twice, under whatever names, counts once.
+    by_real_path = {os.path.realpath(folder): folder for folder in folders}
+    return list(by_real_path.values())
 
 
 class Folder:
-    """Its descriptors stay open until `close`, or until no thread has it any more."""
+    """A folder's descriptors stay open until `close`, or until no thread has it any more."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -64,7 +68,8 @@ class Folder:
                 raise ConfigError(f"{path} is another user's cache: choose another folder")
             os.fchmod(self.chunks, 0o700)
             self.close = weakref.finalize(self, undo.pop_all().close)
-            self.close.atexit = False  # A server's last writes come after that.
+            # A server's last writes come after the interpreter's exit has begun.
+            self.close.atexit = False
 
     def is_in_place(self) -> bool:
         """Whether its path still leads to it, and not to nothing or to another folder."""
@@ -87,17 +92,21 @@ class Folder:
                 copies.append(self._read(name))
             except OSError as error:
                 failure = error
-        whole = next(filter(None, (record.decode(data) for data in copies if data)), None)
-        if failure and whole is None:
+        are_alike = failure is None and len(set(copies)) == 1
+        for data in copies:
+            whole = record.decode(data) if data else None
+            if whole is not None:
+                return whole, are_alike
+        if failure:
             raise failure
-        return whole or Record(), not failure and len(set(copies)) == 1
+        return Record(), are_alike
 
     def write_record(self, latest: Record) -> None:
         for name in _RECORDS:
             self._write(name, record.encode(latest))
 
     def _lock(self) -> None:
-        # On the folder itself, so that nothing is created before we know whose it is.
+        # The lock is on the folder itself, so that nothing is created before we know whose it is.
         try:
             fcntl.flock(self._root, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -109,7 +118,8 @@ class Folder:
     def _check_marker(self) -> None:
         names = set(os.listdir(self._root)) - {"lost+found", _PARTIAL}
         if not names:
-            return self._write(_MARKER, _MARKER_TEXT)
+            self._write(_MARKER, _MARKER_TEXT)
+            return
         text = self._read(_MARKER) or b""
         stated = _STATED_VERSION.match(text)
         version = int(stated[1]) if stated else 0
@@ -126,7 +136,8 @@ class Folder:
             )
         if text != _MARKER_TEXT:
             log.warning("cache: %s in %s is damaged, and is written anew", _MARKER, self._path)
-            with contextlib.suppress(OSError):  # The entries are of use without it.
+            # The entries are of use without the marker.
+            with contextlib.suppress(OSError):
                 self._write(_MARKER, _MARKER_TEXT)
 
     def _looks_like_a_store(self, names: set[str]) -> bool:

@@ -1,4 +1,4 @@
-"""Our calls to Mooncake Store. They run in a process of their own, which store_process.py starts.
+"""Our calls to Mooncake Store. They run in a process that mooncake_process.py starts.
 
 Any of them may block for long, so each runs on its own thread.
 
@@ -36,13 +36,16 @@ from pdtransfer.errors import ConfigError, PDError, PeerLost
 from pdtransfer.runtime.shared_memory import address_of, attach
 
 _SETUP_S = 10
-_HASHERS = 8  # Each computes a MAC at about 1.5 GB/s.
-_THREADED_BYTES = 1 << 20  # a smaller chunk is hashed sooner than it is handed to a thread
+# Each of so many threads computes MACs at about 1.5 GB/s.
+_HASHERS = 8
+# A smaller chunk is hashed sooner than it is handed to a thread.
+_THREADED_BYTES = 1 << 20
 _RECORD_BYTES = 64 << 10
 _BUFFER_STEP_BYTES = 1 << 20
+_NO_LOCAL_BUFFER = 0
 _TRIES = 4
 _PAUSE_S = 0.02
-# Mooncake's codes.
+# These are Mooncake's codes.
 _FULL = -200
 _TOO_LARGE = -600
 _BEING_WRITTEN = -703
@@ -69,18 +72,28 @@ class MooncakeStore(Store):
                 f"the remote tier cannot load Mooncake ({error}): pip install "
                 "'pdtransfer[mooncake]', and install the system's libibverbs1"
             ) from None
-        self._chunks = mooncake.ReplicateConfig()
-        self._clears = mooncake.ReplicateConfig()
-        self._chunks.replica_num = address.replicas
-        self._clears.with_hard_pin = True
+        self._chunk_config = mooncake.ReplicateConfig()
+        self._chunk_config.replica_num = address.replicas
+        # The record of a clear must never be evicted.
+        self._clear_config = mooncake.ReplicateConfig()
+        self._clear_config.with_hard_pin = True
         self._store = mooncake.MooncakeDistributedStore()
         try:
             with socket.create_connection((address.host, address.port), _SETUP_S / 4) as probe:
-                host = host or probe.getsockname()[0]  # our address that faces the master
+                # By default we use the address that faces the master.
+                host = host or probe.getsockname()[0]
         except OSError as error:
             raise PeerLost(f"no master answers at {address.master}: {error}") from None
-        settings = address.lend_bytes, 0, address.protocol, address.devices, address.master
-        if code := self._store.setup(host, "P2PHANDSHAKE", *settings):
+        code = self._store.setup(
+            host,
+            "P2PHANDSHAKE",
+            address.lend_bytes,
+            _NO_LOCAL_BUFFER,
+            address.protocol,
+            address.devices,
+            address.master,
+        )
+        if code:
             raise PeerLost(f"Mooncake could not start with the master at {address.master}: {code}")
         self._seal = seal
         self._is_buffered = bool(seal.mac_bytes)
@@ -100,36 +113,38 @@ class MooncakeStore(Store):
         return [code == 1 for code in codes]
 
     def sizes(self, keys: list[str]) -> list[int | None]:
-        """None for a key that is absent. A compressed chunk's value is shorter than a raw one's."""
         there = list(compress(keys, self.exists(keys)))
         replicas = self._store.batch_get_replica_desc(there) if there else {}
         sizes = {key: self._size(key, replicas.get(key, ())) for key in there}
         return list(map(sizes.get, keys))
 
     def get(self, values: list[Value]) -> list[bytes | Flaw]:
-        """Return each chunk's checksums, or why it did not come."""
         with self._places(values) as places:
             codes = self._store.batch_get_into_multi_buffers(*_columns(places))
             results = list(self._map_for(values)(self._receive, places, codes))
         pairs = zip(values, results, strict=True)
         if damaged := [value.key for value, result in pairs if result is Flaw.DAMAGED]:
-            self.remove(damaged)  # before the answer, so that the save that follows can replace it
+            # They go before the answer, so that the save that follows can replace them.
+            self.remove(damaged)
         return results
 
     def put(self, values: list[Value]) -> list[bool | None]:
-        """For each, whether it was stored; or None if it was there, which renews its place."""
+        # Asking about a value that is there also renews its place in the store.
         is_there = self.exists([value.key for value in values])
-        codes = {n: _FULL for n in range(len(values)) if not is_there[n]}
+        # Each value that is to be put has the code of its latest try, under its index.
+        codes = {index: _FULL for index in range(len(values)) if not is_there[index]}
         with self._places(values) as places:
-            list(self._map_for(values)(self._prepare, [places[n] for n in codes]))
-            for attempt in range(_TRIES):  # A full store evicts in the background.
-                if not (left := [n for n, code in codes.items() if code == _FULL]):
+            list(self._map_for(values)(self._prepare, [places[index] for index in codes]))
+            # A full store evicts in the background, so a later try may find room.
+            for attempt in range(_TRIES):
+                left = [index for index, code in codes.items() if code == _FULL]
+                if not left:
                     break
                 time.sleep(attempt * _PAUSE_S)
-                columns = _columns([places[n] for n in left])
-                answers = self._store.batch_put_from_multi_buffers(*columns, self._chunks)
-                codes |= dict(zip(left, answers, strict=True))
-        return [codes[n] == 0 if n in codes else None for n in range(len(values))]
+                columns = _columns([places[index] for index in left])
+                answers = self._store.batch_put_from_multi_buffers(*columns, self._chunk_config)
+                codes.update(zip(left, answers, strict=True))
+        return [None if there else codes[index] == 0 for index, there in enumerate(is_there)]
 
     def remove(self, keys: list[str]) -> None:
         self._store.batch_remove(keys, True)
@@ -140,22 +155,36 @@ class MooncakeStore(Store):
     def sync(
         self, clears: dict[str, int], shards: dict[str, list[bytes]]
     ) -> tuple[dict[str, int], dict[str, list[bytes]]]:
-        """Add to the store's records what they lack of ours, and return what they then hold."""
-        root = self._seal.root
-        keys = [f"{root}/cleared/{x}" for x in clears] + [f"{root}/shards/{x}" for x in shards]
-        found = iter(zip(keys, self._read_records(keys), strict=True))
-        their_clears = {}
-        their_shards = {}
-        for (name, ours), (key, theirs) in zip(clears.items(), found, strict=False):
-            theirs = theirs if isinstance(theirs, int) else 0
-            is_newer = ours > theirs and self._write_record(key, ours, self._clears)
-            their_clears[name] = ours if is_newer else theirs
-        for (name, known), (key, theirs) in zip(shards.items(), found, strict=True):
-            listed = [x for x in theirs if isinstance(x, bytes)] if isinstance(theirs, list) else []
-            if news := [x for x in known if x not in listed]:
-                self._write_record(key, listed + news, self._chunks)
-            their_shards[name] = listed
+        clear_keys = {scope: f"{self._seal.root}/cleared/{scope}" for scope in clears}
+        shard_keys = {family: f"{self._seal.root}/shards/{family}" for family in shards}
+        keys = [*clear_keys.values(), *shard_keys.values()]
+        records = dict(zip(keys, self._read_records(keys), strict=True))
+        their_clears = {
+            scope: self._sync_clear(key, clears[scope], records[key])
+            for scope, key in clear_keys.items()
+        }
+        their_shards = {
+            family: self._sync_shards(key, shards[family], records[key])
+            for family, key in shard_keys.items()
+        }
         return their_clears, their_shards
+
+    def _sync_clear(self, key: str, ours: int, record: object) -> int:
+        """Record our clear if it is the later one. Return the one that the store then holds."""
+        theirs = record if isinstance(record, int) else 0
+        if ours > theirs and self._write_record(key, ours, self._clear_config):
+            return ours
+        return theirs
+
+    def _sync_shards(self, key: str, ours: list[bytes], record: object) -> list[bytes]:
+        """Add our descriptions to a family's record. Return those that it had."""
+        theirs = []
+        if isinstance(record, list):
+            theirs = [description for description in record if isinstance(description, bytes)]
+        news = [description for description in ours if description not in theirs]
+        if news:
+            self._write_record(key, theirs + news, self._chunk_config)
+        return theirs
 
     def _prepare(self, place: _Place) -> None:
         """Make a value ready for a put. Its MAC takes the place of the shard's description."""
@@ -191,16 +220,20 @@ class MooncakeStore(Store):
         """Return each record, or None for one that is absent, damaged or not the fleet's own."""
         with self._buffer(len(keys) * _RECORD_BYTES) as (buffer, address):
             offsets = range(0, len(keys) * _RECORD_BYTES, _RECORD_BYTES)
-            places = keys, [address + x for x in offsets], [_RECORD_BYTES] * len(keys)
-            for attempt in range(_TRIES):  # Another host may be writing one.
+            addresses = [address + offset for offset in offsets]
+            # Another host may be writing a record, so one that cannot be read is tried again.
+            for attempt in range(_TRIES):
                 time.sleep(attempt * _PAUSE_S)
-                codes = self._store.batch_get_into(*places)
+                # A code is the record's length, or else negative.
+                codes = self._store.batch_get_into(keys, addresses, [_RECORD_BYTES] * len(keys))
                 records = [
                     self._decode(key, bytes(buffer[offset : offset + max(code, 0)]))
                     for key, offset, code in zip(keys, offsets, codes, strict=True)
                 ]
                 unread = [
-                    n for n, x in zip(codes, records, strict=True) if x is None and n != _ABSENT
+                    code
+                    for code, record in zip(codes, records, strict=True)
+                    if record is None and code != _ABSENT
                 ]
                 if not any(code >= 0 or code == _BEING_WRITTEN for code in unread):
                     break
@@ -226,8 +259,10 @@ class MooncakeStore(Store):
             return bool(self._store.batch_upsert_from([key], [address], [len(data)], config) == [0])
 
     def _size(self, key: str, replicas: Iterable[Any]) -> int:
-        in_ram = [x.get_memory_descriptor() for x in replicas if x.is_memory_replica()]
-        return int(in_ram[0].buffer_descriptor.size if in_ram else self._store.get_size(key))
+        for replica in replicas:
+            if replica.is_memory_replica():
+                return int(replica.get_memory_descriptor().buffer_descriptor.size)
+        return int(self._store.get_size(key))
 
     @contextlib.contextmanager
     def _places(self, values: list[Value]) -> Iterator[list[_Place]]:
@@ -260,12 +295,14 @@ class MooncakeStore(Store):
         """Lend the smallest registered buffer that is large enough. A new one is a step more than
         a power of two, which suits a batch with its headers, and keeps their number small."""
         with self._taking_buffer:
-            buffer = min((x for x in self._buffers if len(x) >= nbytes), key=len, default=None)
+            large_enough = [buffer for buffer in self._buffers if len(buffer) >= nbytes]
+            buffer = min(large_enough, key=len, default=None)
             if buffer is not None:
                 self._buffers.remove(buffer)
         if buffer is None:
             size = (1 << max(nbytes - _BUFFER_STEP_BYTES, 0).bit_length()) + _BUFFER_STEP_BYTES
-            self._register(buffer := mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+            buffer = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+            self._register(buffer)
         try:
             yield memoryview(buffer), address_of(buffer)
         finally:
@@ -282,7 +319,7 @@ def _columns(places: list[_Place]) -> tuple[list[str], list[list[int]], list[lis
 
 
 def main() -> None:
-    """Answers (number, method, arguments) with (number, result), until the pipe closes."""
+    """Answer each (number, method, arguments) with (number, result), until the pipe closes."""
     pipe = Connection(int(sys.argv[1]))
     sending = threading.Lock()
 
@@ -295,17 +332,20 @@ def main() -> None:
             pipe.send((number, result))
 
     def open_store(address: StoreAddress, host: str | None, seal: Seal, boot: str) -> None:
-        if (memory := attach(boot)) is None:
+        memory = attach(boot)
+        if memory is None:
             raise PeerLost("the cache's RAM cannot be mapped")
         stores.append(MooncakeStore(address, host, seal, memory))
 
-    for number in (signal.SIGINT, signal.SIGTERM):  # The server first sends what it has left.
+    # The server ends us itself, after it has sent what it has left.
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    # Mooncake's setup and close keep the GIL, even for minutes. The alarm ends the process.
+    # This holds the store once it is open.
     stores: list[Store] = []
-    settings = pipe.recv()
-    signal.alarm(_SETUP_S + settings[0].lend_bytes // 2**30)
-    answer(0, open_store, *settings)
+    address, host, seal, boot = pipe.recv()
+    # Mooncake's setup and close keep the GIL, even for minutes. The alarm ends the process.
+    signal.alarm(_SETUP_S + address.lend_bytes // 2**30)
+    answer(0, open_store, address, host, seal, boot)
     signal.alarm(0)
     with contextlib.suppress(EOFError, OSError):
         while stores:
@@ -314,7 +354,8 @@ def main() -> None:
             threading.Thread(target=answer, args=call, daemon=True).start()
     signal.alarm(1)
     for store in stores:
-        store.close()  # so that the master drops the RAM that we lent at once
+        # This makes the master drop the RAM that we lent at once.
+        store.close()
     os._exit(0)
 
 

@@ -35,14 +35,17 @@ class StoreProcess:
         boot: str,
         deliver: Callable[[Done, object], None],
     ) -> None:
-        """Waits for the first start, and raises if no later one could succeed either."""
+        """Wait for the first start, and raise if no later one could succeed either."""
+        self._master = address.master
         self._settings = address, host, seal, boot
         self._deliver = deliver
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
         self._pending: dict[int, Done] = {}
-        self._pipe: Connection | None = None  # while the child takes calls
+        # There is a pipe only while the child takes calls.
+        self._pipe: Connection | None = None
         self._door: socket.socket | None = None
+        # While there is no child, calls fail with this error.
         self._trouble: PDError = PeerLost(f"no answer yet from the master at {address.master}")
         self._was_tried = threading.Event()
         self._is_closed = threading.Event()
@@ -54,14 +57,16 @@ class StoreProcess:
             raise self._trouble
 
     def call(self, action: RemoteCall) -> None:
-        """It may block while the child is busy, so it is not for the server's loop."""
+        """Pass a call to the child. This blocks while the child is busy, so the loop must not."""
         with self._lock:
             number = next(self._numbers)
             pipe = self._pipe
             if pipe is None:
-                return self._deliver(action.done, self._trouble)
+                self._deliver(action.done, self._trouble)
+                return
             self._pending[number] = action.done
-            with contextlib.suppress(OSError):  # it has ended, which `_keep` is about to see
+            # If the send fails the child has ended, which `_keep` is about to see.
+            with contextlib.suppress(OSError):
                 pipe.send((number, action.method, action.arguments))
 
     def close(self) -> None:
@@ -72,11 +77,13 @@ class StoreProcess:
         self._thread.join(2)
 
     def _keep(self) -> None:
+        """Run one child after another, and fail the calls that each leaves unanswered."""
         while not self._is_closed.is_set():
             with contextlib.suppress(OSError):
                 self._run_child()
             self._was_tried.set()
-            with self._lock:  # Only now that it is dead can it no longer touch their pages.
+            # Only now that the child is dead can it no longer touch the calls' pages.
+            with self._lock:
                 pending = self._pending
                 self._pending = {}
             for done in pending.values():
@@ -98,8 +105,9 @@ class StoreProcess:
             try:
                 self._serve(pipe)
             except (EOFError, OSError):
-                master = self._settings[0].master
-                self._trouble = PeerLost(f"Mooncake's client ended, or {master} never answered it")
+                self._trouble = PeerLost(
+                    f"Mooncake's client ended, or {self._master} never answered it"
+                )
             finally:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     child.wait(1)

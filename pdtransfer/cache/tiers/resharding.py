@@ -19,7 +19,8 @@ from pdtransfer.model.parts import keyed
 
 
 class Range(NamedTuple):
-    source: int  # among the recipe's
+    # This is the source's index among those of the recipe.
+    source: int
     source_offset: int
     offset: int
     nbytes: int
@@ -52,16 +53,21 @@ class Verify(NamedTuple):
 class Memory(NamedTuple):
     """What resharding does with bytes, by their addresses. The simulation has its own."""
 
-    ram: int  # where the server's begins
-    allocate: Callable[[int], int]  # more, for as long as one chunk is being built
-    copy: Callable[[int, int, int], object]  # to, from, length
-    decompress: Callable[[int, int, int, int], None]  # to, length, from, room
+    # The server's RAM begins at this address.
+    ram: int
+    # This gives so many bytes more, for as long as one chunk is being built.
+    allocate: Callable[[int], int]
+    # The arguments are the target, the source and the length.
+    copy: Callable[[int, int, int], object]
+    # The arguments are the target, its length, the source and its room.
+    decompress: Callable[[int, int, int, int], None]
     checksum: Callable[[int, int], int]
 
 
 @functools.lru_cache(maxsize=4096)
 def recipe_for(target: Shard, available: tuple[Shard, ...]) -> Recipe | None:
-    """None if those that are available lack some layer or head. The earlier are preferred."""
+    """Find how to build a shard from others, of which the earlier are preferred. Return None if
+    they lack some layer or head."""
     places: dict[object, tuple[Shard, int]] = {}
     for shard in reversed(available):
         places |= {head: (shard, offset) for head, offset, _ in _heads(shard)}
@@ -73,16 +79,16 @@ def recipe_for(target: Shard, available: tuple[Shard, ...]) -> Recipe | None:
         shard, theirs = places[head]
         source = sources.setdefault(shard, len(sources))
         last = ranges[-1] if ranges else None
-        if last and (last.source, last.source_offset + last.nbytes) == (source, theirs):
+        if last and last.source == source and last.source_offset + last.nbytes == theirs:
             ranges[-1] = last._replace(nbytes=last.nbytes + nbytes)
         else:
             ranges.append(Range(source=source, source_offset=theirs, offset=offset, nbytes=nbytes))
-    return Recipe(tuple(sources), tuple(ranges), target)
+    return Recipe(sources=tuple(sources), ranges=tuple(ranges), target=target)
 
 
 def reshard(action: Reshard, memory: Memory) -> bytes | list[Chunk]:
-    """Carry one out. The sources are verified after the copy, so that the new checksums vouch for
-    what was read. The new chunk is raw."""
+    """Carry out a `Reshard`. The sources are verified after the copy, so that the new checksums
+    vouch for what was read. The new chunk is raw."""
     recipe, sources, chunk, _ = action
     pairs = list(zip(recipe.sources, sources, strict=True))
     if misfits := [source for shard, source in pairs if not _fits(shard, source.page_bytes)]:
@@ -106,18 +112,23 @@ def verify(action: Verify, memory: Memory) -> Flaw | None:
 
 
 def _raw_address(shard: Shard, chunk: Chunk, memory: Memory) -> int:
+    """Return where a chunk's raw bytes are. A compressed one is decompressed for that."""
     page = memory.ram + chunk.page * chunk.page_bytes
-    if not (rooms := compressed_rooms(shard, chunk.page_bytes)):
+    rooms = compressed_rooms(shard, chunk.page_bytes)
+    if not rooms:
         return page
     raw = memory.allocate(shard.page_bytes)
-    for x, room in zip(shard.slices, rooms, strict=True):
-        memory.decompress(raw + x.target.offset, x.nbytes, page + room.start, len(room))
+    for piece, room in zip(shard.slices, rooms, strict=True):
+        memory.decompress(raw + piece.target.offset, piece.nbytes, page + room.start, len(room))
     return raw
 
 
 def _checksums(shard: Shard, chunk: Chunk, start: int, memory: Memory) -> bytes:
     key = chunk.key[SHARD_BYTES:].hex()
-    sums = [keyed(memory.checksum(start + x.target.offset, x.nbytes), key, x) for x in shard.slices]
+    sums = []
+    for piece in shard.slices:
+        checksum = memory.checksum(start + piece.target.offset, piece.nbytes)
+        sums.append(keyed(checksum, key, piece))
     return struct.pack(f"<{len(sums)}Q", *sums)
 
 
@@ -126,7 +137,7 @@ def _fits(shard: Shard, page_bytes: int) -> bool:
 
 
 def _heads(shard: Shard) -> Iterator[tuple[object, int, int]]:
-    """Each head of each layer, named by all that must match, with its offset and length."""
+    """Yield each head of each layer, named by all that must match, with its offset and length."""
     offset = 0
     for group in shard.groups:
         nbytes = group.cell_bytes * shard.chunk_tokens

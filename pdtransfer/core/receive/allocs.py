@@ -198,7 +198,7 @@ class Allocs:
             self._requests.settle(inbound, now)
 
     def _check_length(self, inbound: Inbound, chunks: int, end_token: int | None) -> None:
-        """Only the prompt's length tells the chunks of a state from those of tokens."""
+        """Check the prompt's length, which alone tells a state's chunks from those of tokens."""
         if not inbound.total_tokens:
             raise UsageError("with a recurrent state, chunked prefill needs total_tokens")
         most = self._layout.chunks(inbound.total_tokens) + inbound.state_chunks

@@ -13,6 +13,7 @@ class Tombstones(Generic[T]):
     def __init__(self, most: int, lifetime_s: float) -> None:
         self._most = most
         self._lifetime_s = lifetime_s
+        # Each entry has the time at which it expires. The oldest comes first.
         self._entries: dict[str, tuple[T, float]] = {}
 
     def __len__(self) -> int:
@@ -33,5 +34,6 @@ class Tombstones(Generic[T]):
         return entry[0] if entry else None
 
     def sweep(self, now: float) -> None:
-        for req_id in [name for name, (_, end) in self._entries.items() if now >= end]:
-            del self._entries[req_id]
+        for req_id, (_, expires_at) in list(self._entries.items()):
+            if now >= expires_at:
+                del self._entries[req_id]

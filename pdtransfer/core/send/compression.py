@@ -1,4 +1,4 @@
-"""Whether to compress for one receiver: from both sides' settings, and the link's speed."""
+"""Decides whether to compress for one receiver, from both sides' settings, and the link's speed."""
 
 from __future__ import annotations
 

@@ -39,7 +39,8 @@ TensorMemoryObj: Any = _find("lmcache.v1.memory_management", "TensorMemoryObj")
 _Builder = _find(f"{_ROOT}.cache_engine", "LMCacheEngineBuilder")
 # An engine without this counts references by other rules than `remove_drops_reference` has.
 _find(f"{_ROOT}.cache_engine", "LMCacheEngine", "_is_sync_pd_backend")
-_find(f"{_ROOT}.token_database", "TokenDatabase", "_make_key_by_hash")  # keys.py wraps it.
+# keys.py wraps this method.
+_find(f"{_ROOT}.token_database", "TokenDatabase", "_make_key_by_hash")
 
 
 def replace_stock_backends(ours: Any) -> None:
@@ -70,19 +71,17 @@ def is_under_vllm(metadata: Any) -> bool:
 
 def remove_drops_reference(config: Any) -> bool:
     """Whether the engine leaves it to `remove` to let go of what it has read."""
-    return bool(config.enable_pd) and (config.pd_role, config.pd_backend_mode) == (
-        "receiver",
-        "async",
-    )
+    is_async_receiver = config.pd_role == "receiver" and config.pd_backend_mode == "async"
+    return bool(config.enable_pd) and is_async_receiver
 
 
 def first_rank_only(config: Any, metadata: Any) -> bool:
-    """With MLA all ranks have the same KV, so by default one stores it and broadcasts it."""
+    """Whether one rank stores the KV and broadcasts it, as by default under MLA."""
     return bool(metadata.use_mla and config.get_extra_config_value("save_only_first_rank", True))
 
 
 def store_stream(metadata: Any) -> Any:
-    """The CUDA stream on which this engine packs, if it can be found. Backends are not told."""
+    """Find the CUDA stream on which this engine packs, if we can. Backends are not told."""
     for engine in list(getattr(_Builder, "_instances", {}).values()):
         if engine.metadata is metadata:
             return getattr(engine.gpu_connector, "store_stream", None)

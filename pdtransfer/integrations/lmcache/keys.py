@@ -19,20 +19,25 @@ from pdtransfer.model.fingerprint import DRAFT
 
 NOTE = "lmcache.pdtransfer.request"
 _TAG = "lmcache.tag.pdtransfer"
-_UNSHARED = "unshared-"  # It begins a tag that no other key has.
-_IDENTITY = "pd_identity"  # It is an attribute of LMCache's metadata, which each backend is given.
+# This begins a tag that no other key has.
+_UNSHARED = "unshared-"
+# The identity is this attribute of LMCache's metadata, which each backend is given.
+_IDENTITY = "pd_identity"
 
 
 class Adapter(NamedTuple):
     name: str
-    number: int  # This is vLLM's id of it.
-    digest: str | None  # It is of its files as the request came, if they could be read.
+    # This is vLLM's id of the adapter.
+    number: int
+    # The digest is of the adapter's files as the request came, if they could be read.
+    digest: str | None
 
 
 class Note(NamedTuple):
     """What the scheduler knows of a request. LMCache passes it on as JSON."""
 
-    scope: str | None  # It is a digest of the salt and the media, or None if nothing may be shared.
+    # The scope is a digest of the salt and the media, or None if nothing may be shared.
+    scope: str | None
     adapter: Adapter | None
 
 
@@ -47,8 +52,10 @@ class Identity:
         self.facts = {"weights": f"not loaded yet ({uuid.uuid4().hex})"}
         self.listeners: list[Callable[[], None]] = []
         self._adapter_in_memory = adapter_in_memory
-        self._digest: str | None = None  # It is None while the weights are not known.
-        self._adapters: dict[str, str | None] = {}  # By name, it has each one's digest.
+        # The digest is None while the weights are not known.
+        self._digest: str | None = None
+        # Each adapter's name has its digest here.
+        self._adapters: dict[str, str | None] = {}
 
     @staticmethod
     def of(metadata: Any) -> Identity | None:
@@ -75,12 +82,15 @@ class Identity:
             listener()
 
     def _tagged(self, request_configs: Mapping[str, Any]) -> dict[str, Any]:
-        others = {name: x for name, x in request_configs.items() if name not in (NOTE, _TAG)}
+        others = {
+            name: value for name, value in request_configs.items() if name not in (NOTE, _TAG)
+        }
         note = Note(*request_configs.get(NOTE, (None, None)))
         adapter = self._adapter_digest(Adapter(*note.adapter)) if note.adapter else ""
         parts = [self._digest, note.scope, adapter]
+        tag = _UNSHARED + uuid.uuid4().hex if None in parts else digest_of(parts)
         # Ours is the last tag in a key's text, so that a client's own tags cannot imitate it.
-        return others | {_TAG: _UNSHARED + uuid.uuid4().hex if None in parts else digest_of(parts)}
+        return others | {_TAG: tag}
 
     def _adapter_digest(self, adapter: Adapter) -> str | None:
         """vLLM's prefix cache goes by an adapter's name, so it may hold an earlier one's KV. A name

@@ -20,7 +20,8 @@ class Form(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return sum(s.numel() * d.itemsize for s, d in zip(self.shapes, self.dtypes, strict=True))
+        parts = zip(self.shapes, self.dtypes, strict=True)
+        return sum(shape.numel() * dtype.itemsize for shape, dtype in parts)
 
 
 class ChunkObject(TensorMemoryObj):
@@ -68,15 +69,19 @@ class Views:
         self._pages: dict[int, tuple[Form, torch.Tensor, torch.Tensor | None]] = {}
 
     def wrap(self, page: int, form: Form, on_free: Callable[[], None]) -> ChunkObject:
-        known = self._pages.get(page)
-        if known is None or known[0] != form:
-            # With MLA, LMCache broadcasts this memory to ranks that expect just the chunk's bytes.
-            memory = self._pool.tensor[page, : form.nbytes]
-            view = None
-            if len(form.shapes) == 1:
-                view = memory.view(form.dtypes[0]).view(form.shapes[0])
-            known = self._pages[page] = form, memory, view
-        return ChunkObject(memory=known[1], form=form, page=page, view=known[2], on_free=on_free)
+        known_form, memory, view = self._pages.get(page) or self._new_views(page, form)
+        if known_form != form:
+            _, memory, view = self._new_views(page, form)
+        return ChunkObject(memory=memory, form=form, page=page, view=view, on_free=on_free)
+
+    def _new_views(self, page: int, form: Form) -> tuple[Form, torch.Tensor, torch.Tensor | None]:
+        # With MLA, LMCache broadcasts this memory to ranks that expect just the chunk's bytes.
+        memory = self._pool.tensor[page, : form.nbytes]
+        view = None
+        if len(form.shapes) == 1:
+            view = memory.view(form.dtypes[0]).view(form.shapes[0])
+        self._pages[page] = form, memory, view
+        return form, memory, view
 
     def clear(self) -> None:
         self._pages.clear()
@@ -87,6 +92,7 @@ def free(chunk: ChunkObject) -> None:
 
 
 def outside_pool(form: Form) -> ChunkObject:
-    """In host memory, since the engine leaves none free on the GPU. Its kernels need it pinned."""
+    """Make a chunk in host memory, since the engine leaves none free on the GPU."""
+    # LMCache's kernels need host memory to be pinned.
     pinned = torch.cuda.is_available()
     return ChunkObject(torch.empty(form.nbytes, dtype=torch.uint8, pin_memory=pinned), form)

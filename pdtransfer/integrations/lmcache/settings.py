@@ -59,7 +59,8 @@ def _gather(config: Any) -> dict[str, Any]:
     """The engine's values stand. Keys that LMCache drops as unknown are read from its sources."""
     names = [name for name in keys.PARSERS if name.startswith("pd_") or name in _ALSO_SHARED]
     settings = {name: getattr(config, name) for name in names if hasattr(config, name)}
-    if settings.get("pd_allocation_timeout_sec") == math.inf:  # LMCache's default: worth no warning
+    # Infinity is LMCache's default, and so is worth no warning.
+    if settings.get("pd_allocation_timeout_sec") == math.inf:
         del settings["pd_allocation_timeout_sec"]
     path = sources.default_path()
     layers = [sources.read_yaml(path)] if path else []

@@ -24,8 +24,10 @@ class Staging:
         self._views = Views(pool)
         self._pages = pages
         self._changed = threading.Condition()
-        self._sending = 0  # steps whose pages will come back without the engine's help
-        self._stalled = False  # one wait has run out, so that the next ones need not
+        # So many steps have pages that will come back without the engine's help.
+        self._sending = 0
+        # One wait has run out, so the next ones need not be made.
+        self._stalled = False
         self._closed = False
 
     @property
@@ -41,7 +43,7 @@ class Staging:
         return 0 <= chunk.data_ptr - self._pool.address < self._pool.nbytes
 
     def copy_in(self, source: Any) -> ChunkObject:
-        """A copy in the pool, made on the current stream."""
+        """Copy a chunk into the pool, on the current stream."""
         meta = source.meta
         nbytes = source.get_size()
         form = Form(meta.shapes or [meta.shape], meta.dtypes or [meta.dtype], meta.fmt)

@@ -16,6 +16,9 @@ from pdtransfer.memory.pool import Pool
 from pdtransfer.memory.scan import int64s
 from pdtransfer.model.parts import Region
 
+# A PdtCopy has so many fields before its chunks and their pages.
+_COPY_FIELDS = 17
+
 
 class Copy(NamedTuple):
     kv: PagedKV
@@ -32,29 +35,40 @@ class Copy(NamedTuple):
 
     @property
     def results(self) -> int:
-        """A checksum for each chunk, and after a compressed pack a length too."""
-        return len(self.chunks) * (2 if self.codec_room and not self.unpack else 1)
+        """The number of results: a checksum a chunk, and after a compressed pack a length too."""
+        has_lengths = self.codec_room and not self.unpack
+        return 2 * len(self.chunks) if has_lengths else len(self.chunks)
 
     def encode(self, pool_address: int) -> bytes:
-        """A PdtCopy of csrc/api.h. It points into `block_ids` and `kv`."""
-        kv, pool, region, ids, chunks, pages, *scalars = self
-        count = len(chunks)
-        if len(pages) != count:
-            raise UsageError(f"{count} chunks need {count} pages, not {len(pages)}")
-        address = ids.buffer_info()[0] if isinstance(ids, array) else ids.ctypes.data
+        """Lay out a PdtCopy of csrc/api.h. It points into `block_ids` and `kv`."""
+        count = len(self.chunks)
+        if len(self.pages) != count:
+            raise UsageError(f"{count} chunks need {count} pages, not {len(self.pages)}")
+        ids = self.block_ids
+        ids_address = ids.buffer_info()[0] if isinstance(ids, array) else ids.ctypes.data
         return int64s(
-            17 + 2 * count,
-            *(kv.descriptor, pool_address, pool.page_bytes, pool.pages),
-            *region,
-            *(address, len(ids), *scalars, count),
-            *chunks,
-            *pages,
+            _COPY_FIELDS + 2 * count,
+            self.kv.descriptor,
+            pool_address,
+            self.pool.page_bytes,
+            self.pool.pages,
+            *self.region,
+            ids_address,
+            len(ids),
+            self.chunk_tokens,
+            self.first_token,
+            self.end_token,
+            self.unpack,
+            self.codec_room,
+            count,
+            *self.chunks,
+            *self.pages,
         )
 
 
 class Backend(ABC):
     kernel: str
-    # On a link that is slower than this, its codec saves time.
+    # The kernel's codec saves time on a link that is slower than this.
     codec_pays_below_bytes_per_s = 0.0
 
     @abstractmethod

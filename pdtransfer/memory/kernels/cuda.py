@@ -28,7 +28,8 @@ _current_stream: Callable[[int], int] = getattr(
 
 
 class _NativeStream:
-    """Held by each job too, so that freeing it, which waits for the device, is without the GIL."""
+    """Each job holds its stream too, so that freeing that, which waits for the device, happens
+    without the GIL."""
 
     def __init__(
         self, library: Library, index: int, torch_stream: torch.cuda.Stream | None
@@ -37,9 +38,8 @@ class _NativeStream:
         self.torch_stream = torch_stream
         self.handle = c_void_p()
         raw = None if torch_stream is None else torch_stream.cuda_stream
-        if status := library.slow.pdt_stream_open(
-            index, torch_stream is not None, raw, byref(self.handle)
-        ):
+        has_stream = torch_stream is not None
+        if status := library.slow.pdt_stream_open(index, has_stream, raw, byref(self.handle)):
             raise ConfigError(str(library.error(status)))
 
     def __del__(self) -> None:
@@ -68,7 +68,8 @@ class _CudaJob(Job):
         self._stream = stream
         self._handle = handle
         self._buffer = (c_uint64 * results)()
-        self._uses = uses  # the memory that the kernel touches
+        # This keeps the memory that the kernel touches alive.
+        self._uses = uses
 
     def done(self) -> bool:
         if self._sums is None:
@@ -112,16 +113,21 @@ class CudaBackend(Backend):
         if pool.gpu_address is None:
             raise UsageError("the GPU cannot reach this host pool; make it with for_device")
         call = copy.encode(pool.gpu_address)
-        return self._launch("pdt_stream_copy", call, pool, len(copy.chunks), copy.results, copy.kv)
+        return self._launch(
+            "pdt_stream_copy", call, pool, count=len(copy.chunks), results=copy.results, kv=copy.kv
+        )
 
     def scan(self, pool: Pool, pages: Sequence[int], lengths: Sequence[int]) -> Job:
-        if pool.gpu_address is None:  # no earlier work of this stream can have touched it
+        if pool.gpu_address is None:
+            # No earlier work of this stream can have touched a pool that the GPU cannot reach.
             return Job(scan_host(pool.address, pool.page_bytes, pool.pages, pages, lengths))
         call = encode_scan(pool.gpu_address, pool.page_bytes, pool.pages, pages, lengths)
-        return self._launch("pdt_stream_scan", call, pool, len(pages), len(pages), None)
+        return self._launch(
+            "pdt_stream_scan", call, pool, count=len(pages), results=len(pages), kv=None
+        )
 
     def _launch(
-        self, function: str, call: bytes, pool: Pool, count: int, results: int, kv: object
+        self, function: str, call: bytes, pool: Pool, *, count: int, results: int, kv: object
     ) -> Job:
         running = self._running
         handle = c_void_p()

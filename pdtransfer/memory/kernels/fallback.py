@@ -50,7 +50,8 @@ class _TorchJob(Job):
             while not self.done() and not poller.poll(0) and time.monotonic() < deadline:
                 time.sleep(_NAP_S)
         except TransferFailed:
-            return  # done() reports it
+            # The caller's next `done` reports the error.
+            return
 
 
 class TorchBackend(Backend):
@@ -62,7 +63,8 @@ class TorchBackend(Backend):
         if torch_stream is None and device.type == "cuda":
             torch_stream = torch.cuda.Stream(device)
         self._torch_stream = torch_stream
-        self._running: list[_TorchJob] = []  # held, so that their memory outlives them
+        # Running jobs are held, so that their memory outlives them.
+        self._running: list[_TorchJob] = []
 
     def copy(self, copy: Copy) -> Job:
         if status := self._library.quick.pdt_check_copy(copy.encode(copy.pool.address)):
@@ -86,12 +88,15 @@ class TorchBackend(Backend):
         try:
             with torch.cuda.stream(self._torch_stream):
                 result = work().to("cpu", non_blocking=True)
-                job = _TorchJob(self._torch_stream.record_event(), result, count, uses)
+                job = _TorchJob(
+                    event=self._torch_stream.record_event(), result=result, count=count, uses=uses
+                )
         except RuntimeError as error:
             # What was launched before the failure must not write to pages that are given back.
             self.close()
             raise TransferFailed(f"a copy on the GPU failed: {error}") from error
-        self._running = [*(other for other in self._running if not other.done()), job]
+        self._running = [other for other in self._running if not other.done()]
+        self._running.append(job)
         return job
 
     def record_event(self) -> object | None:
@@ -114,5 +119,6 @@ class TorchBackend(Backend):
             try:
                 self._torch_stream.synchronize()
             except RuntimeError:
-                return  # a device error is each job's to report
+                # A device error is each job's to report.
+                return
         self._running.clear()

@@ -42,7 +42,7 @@ class HostBackend(Backend):
 
 
 def checksum_bytes(buffer: Any) -> int:
-    """The checksum of a contiguous buffer or tensor in host memory."""
+    """Return the checksum of a contiguous buffer or tensor in host memory."""
     if isinstance(buffer, torch.Tensor):
         if not buffer.is_cpu or not buffer.is_contiguous():
             raise UsageError("checksum_bytes needs a contiguous tensor in host memory")

@@ -10,6 +10,7 @@ import torch
 from pdtransfer.memory.kernels import reference_codec
 from pdtransfer.memory.kernels.backend import Copy
 from pdtransfer.memory.paged import PagedKV
+from pdtransfer.model.layout import ceil_div
 
 _STEP = 0x9E3779B97F4A7C15
 _LENGTH = 0xD6E8FEB86659FD93
@@ -27,17 +28,19 @@ def unsigned(sums: torch.Tensor) -> list[int]:
 
 
 def checksum(data: torch.Tensor) -> torch.Tensor:
-    """The checksum of a row of bytes, as an int64 scalar: torch has no unsigned arithmetic."""
+    """Return the checksum of a row of bytes, as an int64: torch has no unsigned arithmetic."""
     nbytes = data.numel()
-    words = torch.zeros(-(-nbytes // 8), dtype=torch.int64, device=data.device)
+    words = torch.zeros(ceil_div(nbytes, 8), dtype=torch.int64, device=data.device)
     if nbytes:
         words.view(torch.uint8)[:nbytes] = data
-    x = words + torch.arange(1, len(words) + 1, device=data.device) * _signed(_STEP)
+    # Each word is mixed with its place, so the sum does not depend on the order of adding.
+    mixed = words + torch.arange(1, len(words) + 1, device=data.device) * _signed(_STEP)
     for turn, multiplier in enumerate(_MULTIPLIERS):
         if turn:
-            x = (x << 32) | ((x >> 32) & _LOW)
-        x = x ^ ((x & _LOW) * multiplier)
-    return x.sum() + _signed((nbytes + 1) * _LENGTH)
+            # The word's halves change places.
+            mixed = (mixed << 32) | ((mixed >> 32) & _LOW)
+        mixed = mixed ^ ((mixed & _LOW) * multiplier)
+    return mixed.sum() + _signed((nbytes + 1) * _LENGTH)
 
 
 def scan(
@@ -60,6 +63,7 @@ def copy_chunks(copy: Copy) -> torch.Tensor:
     for j, (chunk, page) in enumerate(zip(copy.chunks, copy.pages, strict=True)):
         start = chunk * copy.chunk_tokens
         end = min(start + copy.chunk_tokens, copy.end_token)
+        # The blocks before this token are neither read nor written.
         live = min(end, max(start, copy.first_token // kv.block_size * kv.block_size))
         tokens = torch.arange(live, end, device="cpu")
         slots = (tokens % kv.block_size).to(kv.device, non_blocking=True)
@@ -88,7 +92,7 @@ def copy_chunks(copy: Copy) -> torch.Tensor:
 
 
 def _blocks(copy: Copy, tokens: torch.Tensor) -> torch.Tensor:
-    """Each token's block, for each of the region's layers."""
+    """Return each token's block, for each of the region's layers."""
     table = np.asarray(copy.block_ids, np.int64)
     region = copy.region
     if copy.kv.state:
@@ -99,7 +103,7 @@ def _blocks(copy: Copy, tokens: torch.Tensor) -> torch.Tensor:
 
 
 def _as_bytes(kv: PagedKV, layer: torch.Tensor) -> torch.Tensor:
-    """A view [head, block, token, kv, dim, byte], which any dtype and any strides allow."""
+    """View a layer as [head, block, token, kv, dim, byte], which any dtype and strides allow."""
     item = layer.element_size()
     names = kv.dims.split()
     sizes = dict(zip(names, layer.shape, strict=True))

@@ -17,7 +17,7 @@ _WAYS_OUT = (
 
 
 def is_private(config: PDConfig) -> bool:
-    """With neither a secret nor the waiver, a process keeps to its own host and its own user."""
+    """Whether a process keeps to its own host and user, as it does with no secret or waiver."""
     return not (config.pd_secret or config.pd_trusted_network)
 
 
@@ -34,7 +34,8 @@ def other_user_refusal(ours: int, theirs: int) -> NotAllowed:
 
 def names_loopback(host: str) -> bool:
     """Whether dialling `host` is sure to stay on loopback. No name is resolved."""
-    if (address := _ip_address(host)) is None:
+    address = _ip_address(host)
+    if address is None:
         return host.lower() == "localhost"
     return address.is_loopback or address.is_unspecified
 
@@ -56,9 +57,10 @@ class Dialling:
         return not self._is_private
 
     def receiver_refusal(self, address: Address) -> NotAllowed | None:
+        ports = address.init_port, address.alloc_port
         if not self._listed:
-            return self._refusal("the receiver", address.host, address[1:])
-        if _is_listed(self._listed, address.host, address[1:]):
+            return self._refusal("the receiver", address.host, ports)
+        if _is_listed(self._listed, address.host, ports):
             return None
         return NotAllowed(f"{address} is not in pd_allowed_receivers")
 

@@ -22,6 +22,9 @@ from pdtransfer.runtime.network.access import other_user_refusal
 _STATE = int(zmq.EVENTS)
 _POLLIN = int(zmq.POLLIN)
 _EVENTS = zmq.EVENT_ACCEPTED | zmq.EVENT_CONNECTED | zmq.EVENT_DISCONNECTED
+# These are columns of /proc/net/tcp.
+_UID = 7
+_INODE = 9
 
 
 class Origin(NamedTuple):
@@ -38,11 +41,14 @@ class Guard:
         self._raw = raw
         self._listens = listens
         self._handshakes = 0
-        self._opened_after: dict[int, int] = {}  # by open descriptor, the handshakes before it
-        self._users: dict[int, tuple[Origin, int]] = {}  # by descriptor, its latest known peer
+        # Each open descriptor has the number of handshakes that came before it.
+        self._opened_after: dict[int, int] = {}
+        # Each descriptor has its latest known connection, and the user at the other end.
+        self._users: dict[int, tuple[Origin, int]] = {}
         endpoint = f"inproc://monitor-{os.urandom(8).hex()}"
         self.events = raw.context.socket(zmq.PAIR)
-        self.events.rcvhwm = 0  # a full queue would block ZeroMQ's own thread
+        # The queue has no limit, since a full one would block ZeroMQ's own thread.
+        self.events.rcvhwm = 0
         try:
             raw.monitor(endpoint, _EVENTS)
         except zmq.ZMQError:
@@ -65,28 +71,36 @@ class Guard:
                 continue
             self._opened_after[event["value"]] = self._handshakes
             if not self._listens:
-                self._handshakes += 1  # a client has one connection at a time
+                # A client has one connection at a time, so each is the next handshake.
+                self._handshakes += 1
 
     def origin(self, frame: Any) -> Origin:
         try:
             if self._listens:
-                return Origin(frame.get(zmq.SRCFD), int(frame.get("User-Id")))
-            self.follow()
-            return Origin(frame.get(zmq.SRCFD), self._handshakes)
+                handshake = int(frame.get("User-Id"))
+            else:
+                self.follow()
+                handshake = self._handshakes
+            return Origin(fd=frame.get(zmq.SRCFD), handshake=handshake)
         except zmq.ZMQError:
-            return Origin(-1, 0)
+            return Origin(fd=-1, handshake=0)
 
     def refusal(self, origin: Origin) -> PDError | None:
-        known = self._users.get(origin.fd)
-        if known is None or known[0] != origin:
+        """Say why a message from this connection must not be acted on. Return None if it may."""
+        known_origin, user = self._users.get(origin.fd, (None, -1))
+        if known_origin != origin:
             try:
-                known = self._users[origin.fd] = origin, self._ask_kernel(origin)
+                user = self._ask_kernel(origin)
             except OSError as error:
                 return PeerLost(f"cannot tell which user's process sent a message: {error}")
-        return None if known[1] == os.geteuid() else other_user_refusal(os.geteuid(), known[1])
+            self._users[origin.fd] = origin, user
+        if user == os.geteuid():
+            return None
+        return other_user_refusal(ours=os.geteuid(), theirs=user)
 
     def close(self) -> None:
-        self._raw.disable_monitor()  # with no reader, its next event would block for good
+        # With no reader, the monitor's next event would block for good.
+        self._raw.disable_monitor()
         self.events.close()
 
     def _ask_kernel(self, origin: Origin) -> int:
@@ -96,23 +110,28 @@ class Guard:
             theirs = connection.getpeername()
         self._check_open(origin)
         if not ipaddress.ip_address(theirs[0]).is_loopback:
-            return os.geteuid()  # our own settings named that host, and they vouch for it
+            # Our own settings named that host, and they vouch for it.
+            return os.geteuid()
         return _user_of(theirs, ours)
 
     def _check_open(self, origin: Origin) -> None:
+        """Raise if the message's descriptor is closed, or is a later connection's by now."""
         self.follow()
         if origin.handshake <= self._opened_after.get(origin.fd, origin.handshake):
             raise ConnectionError("it has hung up")
 
 
 def _user_of(local: tuple[Any, ...], remote: tuple[Any, ...]) -> int:
-    """The user of the TCP socket with these ends. Sandboxes have this table, but no netlink."""
-    for table in ("tcp6",) if ":" in local[0] else ("tcp", "tcp6"):
+    """Find the user of the TCP socket with these ends. Sandboxes have /proc, but no netlink."""
+    # An IPv4 address may also belong to an IPv6 socket.
+    tables = ["tcp6"] if ":" in local[0] else ["tcp", "tcp6"]
+    for table in tables:
         ends = f" {_as_listed(local, table)} {_as_listed(remote, table)} "
         with open(f"/proc/thread-self/net/{table}") as rows:
             for fields in (row.split() for row in rows if ends in row):
-                if int(fields[9]):  # a closed socket has no inode, and is listed as root's
-                    return int(fields[7])
+                # A closed socket has no inode, and is listed as root's.
+                if int(fields[_INODE]):
+                    return int(fields[_UID])
     raise ConnectionError(
         "it has hung up, or is outside this sandbox and needs pd_secret_file or pd_trusted_network"
     )

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from pdtransfer.runtime.network.sockets import DEALER, PUSH, ROUTER, Frames, Socket, Sockets
 
 Reader = Callable[[Socket, Frames], None]
-_Name = tuple[str, int, bool]  # a host, a port, and whether it answers
+# A connection's name is a host, a port, and whether it answers.
+_Name = tuple[str, int, bool]
 
 _READ_AT_ONCE = 64
 _IDLE_S = 120.0
@@ -20,13 +21,14 @@ _EPOLL_RESOLUTION_S = 0.001
 
 class Hub:
     def __init__(self, secret: str | None, trusted_network: bool = False) -> None:
-        """With neither of the two, each socket that is read has a guard."""
+        """A hub with neither of the two puts a guard on each socket that it reads."""
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._sockets = Sockets(secret, trusted_network)
         self._epoll = select.epoll()
         self._epoll.register(self._wakeup, select.EPOLLIN)
         self.fd = self._epoll.fileno()
-        self._readers: dict[int, tuple[Socket, Reader]] = {}  # by descriptor
+        # Each socket that is read is under its descriptor.
+        self._readers: dict[int, tuple[Socket, Reader]] = {}
         self._to_read: dict[int, None] = {}
         self._listeners: list[Socket] = []
         self._doorkeeper: Socket | None = None
@@ -35,7 +37,8 @@ class Hub:
 
     def __del__(self) -> None:
         if hasattr(self, "_wakeup"):
-            os.close(self._wakeup)  # only now, since other threads may wake us after `close`
+            # This is closed only now, since other threads may wake us after `close`.
+            os.close(self._wakeup)
 
     def listen(self, host: str, port: int, setting: str, reader: Reader) -> int:
         """Bind a ROUTER, and return its port."""
@@ -49,7 +52,7 @@ class Hub:
         return listener.port
 
     def connection(self, host: str, port: int, now: float, reader: Reader | None = None) -> Socket:
-        """A DEALER to that address, or without a reader a PUSH. It is kept while it is in use."""
+        """Return a DEALER to that address, or with no reader a PUSH. It is kept while in use."""
         name = host, port, reader is not None
         if name not in self._connections:
             if len(self._connections) >= _MOST_CONNECTIONS:
@@ -65,7 +68,8 @@ class Hub:
     def send(self, socket: Socket, *frames: bytes) -> None:
         socket.send(*frames)
         if socket.fd in self._readers:
-            self._to_read[socket.fd] = None  # a send can swallow the signal of a message's arrival
+            # A send can swallow the signal of a message's arrival.
+            self._to_read[socket.fd] = None
 
     def wake(self) -> None:
         os.eventfd_write(self._wakeup, 1)
@@ -100,15 +104,16 @@ class Hub:
                 reader(socket, frames)
 
     def hang_up_idle(self, now: float) -> None:
-        for name in [name for name, at in self._used_at.items() if now >= at + _IDLE_S]:
-            self._hang_up(name)
+        for name, used_at in list(self._used_at.items()):
+            if now >= used_at + _IDLE_S:
+                self._hang_up(name)
         # Connections that bring no message would otherwise pile up their events.
         for socket, _ in self._readers.values():
             if socket.guard:
                 socket.guard.follow()
 
     def close(self, linger_s: float) -> None:
-        """Only what expects no reply lingers long: a question's answer would come too late."""
+        """Close all sockets. A question lingers only briefly, since its answer would be late."""
         for socket in (*self._listeners, *self._connections.values()):
             socket.close(linger_s / 10 if socket.fd in self._readers else linger_s)
         self._sockets.close()
@@ -117,9 +122,10 @@ class Hub:
     def _number_handshake(self, doorkeeper: Socket, request: Frames) -> None:
         """Let every handshake end, with its number as the user id that its messages carry."""
         *envelope, version, request_id, domain = request[:5]
-        guard = self._readers[int(domain)][0].guard
-        assert guard is not None
-        number = b"%d" % guard.number_handshake()
+        # A guarded listener's ZAP domain is its descriptor.
+        listener, _ = self._readers[int(domain)]
+        assert listener.guard is not None
+        number = b"%d" % listener.guard.number_handshake()
         self.send(doorkeeper, *envelope, version, request_id, b"200", b"", number, b"")
 
     def _watch(self, socket: Socket, reader: Reader) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 IPAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 
-# Where a sockaddr of each family has its address: an offset and a size.
+# A sockaddr of each family has its address at this offset, and with this size.
 _ADDRESS_BYTES: dict[int, tuple[int, int]] = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}
 
 
@@ -27,7 +27,7 @@ class _Entry(ctypes.Structure):
 
 
 def addresses() -> dict[str, set[IPAddress]]:
-    """The IP addresses of each interface that has any."""
+    """List the IP addresses of each interface that has any."""
     libc = ctypes.CDLL(None, use_errno=True)
     first = ctypes.c_void_p()
     if libc.getifaddrs(ctypes.byref(first)):
@@ -36,11 +36,12 @@ def addresses() -> dict[str, set[IPAddress]]:
     at = first.value
     while at:
         entry = _Entry.from_address(at)
-        family = entry.sockaddr and ctypes.c_ushort.from_address(entry.sockaddr).value
+        family = ctypes.c_ushort.from_address(entry.sockaddr).value if entry.sockaddr else None
         if family in _ADDRESS_BYTES:
             offset, size = _ADDRESS_BYTES[family]
             address = ipaddress.ip_address(ctypes.string_at(entry.sockaddr + offset, size))
-            name = os.fsdecode(entry.name).partition(":")[0]  # eth0:1 is a label of eth0
+            # A name such as eth0:1 is a label of eth0.
+            name = os.fsdecode(entry.name).partition(":")[0]
             found.setdefault(name, set()).add(address)
         at = entry.next
     libc.freeifaddrs(first)
@@ -48,19 +49,24 @@ def addresses() -> dict[str, set[IPAddress]]:
 
 
 def others_than(address: IPAddress) -> list[str]:
-    """The interfaces, loopback aside, by which a listener at this address is not meant to be
+    """List the interfaces, loopback aside, by which a listener at this address is not meant to be
     reached. A wildcard, or an address that is only routed here, may be reached by any."""
     outer = {name: own for name, own in addresses().items() if name != "lo"}
     others = [name for name, own in outer.items() if address not in own]
-    return others if address.is_loopback or len(others) < len(outer) else []
+    is_on_an_interface = address.is_loopback or len(others) < len(outer)
+    return others if is_on_an_interface else []
 
 
 def sent_bytes() -> dict[str, int]:
+    """Return how many bytes each interface and each RDMA port has sent."""
     counts = {}
     with contextlib.suppress(OSError, ValueError, IndexError):
         for line in Path("/proc/self/net/dev").read_text().splitlines()[2:]:
             name, _, figures = line.partition(":")
             counts[f"TCP over {name.strip()}"] = int(figures.split()[8])
         for path in Path("/sys/class/infiniband").glob("*/ports/*/counters/port_xmit_data"):
-            counts[f"RDMA over {path.parts[4]}:{path.parts[6]}"] = 4 * int(path.read_text())
+            device = path.parts[4]
+            port = path.parts[6]
+            # The counter is in words of four bytes.
+            counts[f"RDMA over {device}:{port}"] = 4 * int(path.read_text())
     return counts

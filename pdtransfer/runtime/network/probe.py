@@ -26,7 +26,10 @@ def check_port(host: str, port: int, setting: str, has_secret: bool, timeout_s: 
         with socket.create_connection((host.strip("[]"), port), timeout_s) as plain:
             plain.sendall(_ZMTP_GREETING)
             with contextlib.suppress(OSError):
-                while len(greeting) < _MECHANISM.stop and (more := plain.recv(64)):
+                while len(greeting) < _MECHANISM.stop:
+                    more = plain.recv(64)
+                    if not more:
+                        break
                     greeting += more
     except OSError as error:
         raise PeerLost(f"port: nothing answers at {where}: {error}. Is the receiver up?") from None
@@ -34,7 +37,8 @@ def check_port(host: str, port: int, setting: str, has_secret: bool, timeout_s: 
     if mechanism not in (b"NULL", b"CURVE"):
         raise PeerLost(f"port: what listens at {where} is no receiver")
     if has_secret != (mechanism == b"CURVE"):
-        theirs, ours = ("none", "one") if has_secret else ("one", "none")
+        ours = "one" if has_secret else "none"
+        theirs = "none" if has_secret else "one"
         raise PeerLost(f"secret: {where} has {theirs}, and we have {ours}. Set it on both sides.")
 
 
@@ -53,7 +57,7 @@ def ask(
 
 @contextlib.contextmanager
 def ucx_choices() -> Iterator[Callable[[], list[str]]]:
-    """Yields a way to list the transports that UCX picked for writes to peers.
+    """Yield a way to list the transports that UCX picked for writes to peers.
 
     UCX only says so in its log, and only if it is told before NIXL is first imported.
     """
@@ -67,6 +71,7 @@ def ucx_choices() -> Iterator[Callable[[], list[str]]]:
 
 
 def _transports(log: str) -> list[str]:
+    """Read from UCX's tables which transports take the largest puts to other processes."""
     found: dict[str, None] = {}
     for table in re.split(r"(?= \S+-node cfg#| self cfg#)", log):
         large = re.search(r"\.\.inf *\|[^|]*\|([^|]*)\|", table)

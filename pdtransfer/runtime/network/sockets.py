@@ -27,16 +27,20 @@ _EVENTS = int(zmq.EVENTS)
 _POLLIN = int(zmq.POLLIN)
 
 QUEUE_MESSAGES = 16_384
-# A little over the limit gets a reply that says so; this far over it loses the connection.
+# A message a little over the limit gets a reply that says so. One this large loses the connection.
 DROPPED_BYTES = 2 * MAX_MESSAGE_BYTES
 RECONNECT_MS = 50
 # A host that vanishes sends no reset. These make TCP give up, so that we reconnect.
 CONNECT_MS = 3000
 UNANSWERED_MS = 10_000
 PUSH_HEARTBEAT_MS = 1000
-KEEPALIVE = 10, 2, 5  # seconds before the first probe, seconds between them, and how many
-_MOST_SOCKETS = 4096  # a guarded socket takes three
-_ZAP_ENDPOINT = "inproc://zeromq.zap.01"  # where ZeroMQ asks whether a handshake may end
+_KEEPALIVE_IDLE_S = 10
+_KEEPALIVE_INTERVAL_S = 2
+_KEEPALIVE_PROBES = 5
+# A guarded socket takes three of these.
+_MOST_SOCKETS = 4096
+# ZeroMQ asks at this endpoint whether a handshake may end.
+_ZAP_ENDPOINT = "inproc://zeromq.zap.01"
 
 
 class Frames(list[bytes]):
@@ -69,7 +73,8 @@ class Socket:
     def receive(self, limit: int) -> list[Frames]:
         messages: list[Frames] = []
         while len(messages) < limit and self.readable():
-            first = self.raw.recv(_NOWAIT, copy=False)  # only so does it say where it came from
+            # Only a frame that is not copied says where it came from.
+            first = self.raw.recv(_NOWAIT, copy=False)
             frames = Frames([first.bytes])
             if first.more:
                 frames += self.raw.recv_multipart(_NOWAIT)
@@ -119,7 +124,7 @@ class Sockets:
         raw = bound.raw
         if self._secret:
             raw.curve_server = True
-            raw.curve_secretkey = _keys(self._secret, "server")[1]
+            _, raw.curve_secretkey = _keys(self._secret, "server")
         if is_guarded:
             raw.zap_domain = b"%d" % bound.fd
         try:
@@ -149,7 +154,7 @@ class Sockets:
             ) from None
         raw = client.raw
         if self._secret:
-            raw.curve_serverkey = _keys(self._secret, "server")[0]
+            raw.curve_serverkey, _ = _keys(self._secret, "server")
             raw.curve_publickey, raw.curve_secretkey = _keys(self._secret, "client")
         try:
             raw.connect(_url(host, port))
@@ -166,7 +171,8 @@ class Sockets:
         raw = self._context.socket(kind)
         raw.linger = 0
         raw.ipv6 = ipv6
-        raw.sndhwm = raw.rcvhwm = QUEUE_MESSAGES
+        raw.sndhwm = QUEUE_MESSAGES
+        raw.rcvhwm = QUEUE_MESSAGES
         raw.maxmsgsize = DROPPED_BYTES
         raw.reconnect_ivl = RECONNECT_MS
         raw.reconnect_ivl_max = 10 * RECONNECT_MS
@@ -179,9 +185,12 @@ class Sockets:
         else:
             raw.tcp_maxrt = UNANSWERED_MS
         raw.tcp_keepalive = 1
-        raw.tcp_keepalive_idle, raw.tcp_keepalive_intvl, raw.tcp_keepalive_cnt = KEEPALIVE
+        raw.tcp_keepalive_idle = _KEEPALIVE_IDLE_S
+        raw.tcp_keepalive_intvl = _KEEPALIVE_INTERVAL_S
+        raw.tcp_keepalive_cnt = _KEEPALIVE_PROBES
         try:
-            return Socket(raw, Guard(raw, listens=kind == ROUTER) if is_guarded else None)
+            guard = Guard(raw, listens=kind == ROUTER) if is_guarded else None
+            return Socket(raw, guard)
         except zmq.ZMQError:
             raw.close()
             raise
@@ -189,7 +198,7 @@ class Sockets:
 
 @functools.lru_cache(maxsize=8)
 def _keys(secret: str, side: str) -> tuple[bytes, bytes]:
-    """A (public, private) CURVE pair.
+    """Derive a (public, private) CURVE pair.
 
     CURVE never sends the server's public key, and a client must know it to be let in. Since it
     is derived from the secret, the handshake proves the secret in both directions.
@@ -225,9 +234,11 @@ def check_peer_host(config: PDConfig) -> None:
 
 
 def advertised(bound: str, configured: str | None) -> str:
-    """The host that peers are told. A wildcard would send them to themselves."""
-    if configured or bound.strip("[]") not in ("0.0.0.0", "::"):
-        return configured or bound
+    """Return the host that peers are told. A wildcard would send them to themselves."""
+    if configured:
+        return configured
+    if bound.strip("[]") not in ("0.0.0.0", "::"):
+        return bound
     name = socket.gethostname()
     try:
         return socket.gethostbyname(name)
