@@ -23,27 +23,100 @@ with atheris.instrument_imports(include=["pdtransfer"]):
     from pdtransfer.model.keys import KeySpace
     from pdtransfer.model.layout import KVGroup, Layout, Ranks
 
-LIMITS = Limits(6, 4, 9, 25, 4)
-LAYOUT = Layout("m", 2, (KVGroup((0, 1), 2, 2, 4, "bfloat16", 1),))
-HALF = Layout("m", 2, (KVGroup((0, 1), 1, 2, 4, "bfloat16", 1),), Ranks(1, 2))
-SPACE, TOKENS = KeySpace(LAYOUT), [1, 2, 3, 4, 5]
+LIMITS = Limits(allocation_s=6, lease_s=4, progress_s=9, quarantine_s=25, waiting_requests=4)
+LAYOUT = Layout(
+    "m",
+    2,
+    (
+        KVGroup(
+            layer_ids=(0, 1), heads=2, total_heads=2, cell_bytes=4, dtype="bfloat16", block_size=1
+        ),
+    ),
+)
+HALF = Layout(
+    model="m",
+    chunk_tokens=2,
+    groups=(
+        KVGroup(
+            layer_ids=(0, 1), heads=1, total_heads=2, cell_bytes=4, dtype="bfloat16", block_size=1
+        ),
+    ),
+    ranks=Ranks(1, 2),
+)
+SPACE = KeySpace(LAYOUT)
+TOKENS = [1, 2, 3, 4, 5]
 KEYS = SPACE.prompt(TOKENS).keys(0, 5)
 ADDRESS = wire.Address("h", 1, 2)
-HELLO = wire.Hello(wire.VERSION, "s", LAYOUT, 2, wire.Process("h", 1, 1))
-WELCOME = wire.Welcome(wire.VERSION, "r", LAYOUT, 4, 0, -1, 1.0)
+HELLO = wire.Hello(
+    version=wire.VERSION, boot="s", layout=LAYOUT, bands=2, process=wire.Process("h", 1, 1)
+)
+WELCOME = wire.Welcome(
+    version=wire.VERSION, boot="r", layout=LAYOUT, pages=4, address=0, device=-1, heartbeat_s=1.0
+)
 FAULT = wire.Fault("again", "", True)
 MESSAGES = [
     wire.NixlInitRequest(b"", HELLO),
     wire.NixlInitRequest(b"", wire.Hello(wire.VERSION, "t", HALF)),
-    wire.AllocRequest(KEYS, 1, [], "", 1, "q", True, 3, "s", "r", 1, 0, 5, True, "o", "p", 1.0),
-    wire.AllocRequest(KEYS[:1], 1, [], "", 2, "q", False, 1, "t", "r", 1, 1),
-    wire.CommitRequest("s", "r", 1, 1, [0, 1], [0, 1], [[1, 2], [3, 4]], True),
-    wire.TurnRequest("s", "r", 2, "q", "o", 3, 4, 1.0),
-    wire.Heartbeat("s", "r", 1, 2, [1], {1: FAULT}),
+    wire.AllocRequest(
+        keys=KEYS,
+        fmt=1,
+        shape=[],
+        dtype="",
+        last_chunk_toks=1,
+        req_id="q",
+        is_last_batch=True,
+        total_chunks=3,
+        sender="s",
+        receiver="r",
+        transfer=1,
+        first=0,
+        total_tokens=5,
+        streamed=True,
+        origin="o",
+        proxy="p",
+        timeout_s=1.0,
+    ),
+    wire.AllocRequest(
+        keys=KEYS[:1],
+        fmt=1,
+        shape=[],
+        dtype="",
+        last_chunk_toks=2,
+        req_id="q",
+        is_last_batch=False,
+        total_chunks=1,
+        sender="t",
+        receiver="r",
+        transfer=1,
+        first=1,
+    ),
+    wire.CommitRequest(
+        sender="s",
+        receiver="r",
+        transfer=1,
+        batch=1,
+        chunks=[0, 1],
+        slices=[0, 1],
+        checksums=[[1, 2], [3, 4]],
+        wait=True,
+    ),
+    wire.TurnRequest(
+        sender="s",
+        receiver="r",
+        transfer=2,
+        req_id="q",
+        origin="o",
+        total_chunks=3,
+        pool_pages=4,
+        timeout_s=1.0,
+    ),
+    wire.Heartbeat(sender="s", receiver="r", beat=1, next_transfer=2, live=[1], failed={1: FAULT}),
     wire.CancelRequest("q"),
-    wire.PullRequest("held", 1, 0, 1, ADDRESS),
+    wire.PullRequest(req_id="held", load=1, rank=0, world=1, address=ADDRESS),
     wire.NixlInitResponse("r", b"", WELCOME),
-    wire.AllocResponse([1], [0, 2], 1, 0, True),
+    wire.AllocResponse(
+        already_sent_indexes=[1], remote_indexes=[0, 2], transfer=1, first=0, notify=True
+    ),
     wire.CommitResponse(1, 1, True),
     wire.TurnResponse(1, FAULT),
     wire.HeartbeatResponse("r", 1, {1: FAULT}),
@@ -79,9 +152,30 @@ def one_input(raw):
     sender = SenderMachine(HELLO, b"", LIMITS, pages=2, batch_chunks=2)
     for spec in (TransferSpec("q", *ADDRESS), TransferSpec("held", flow="held")):
         request = Outbound(spec, SPACE.prompt(), list(spec.addresses))
-        sender.extend(request, Step(5, 3, 2, True, True, None, SendFuture()), TOKENS, [], 0)
+        sender.extend(
+            request,
+            Step(
+                end_token=5,
+                chunks=3,
+                layer_groups=2,
+                ends_prompt=True,
+                is_last=True,
+                event=None,
+                future=SendFuture(),
+            ),
+            TOKENS,
+            [],
+            0,
+        )
     if len(raw) % 2:
-        receiver.load(Load(SPACE.prompt(), 0, "q", [], [], SendFuture()), TOKENS, [], 0)
+        receiver.load(
+            Load(
+                prompt=SPACE.prompt(), start=0, req_id="q", tables=[], after=[], future=SendFuture()
+            ),
+            TOKENS,
+            [],
+            0,
+        )
 
     def settle(now):
         for machine in (receiver, sender):

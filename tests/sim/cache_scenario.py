@@ -40,7 +40,19 @@ from tests.sim.world import FAULTS_S, LIMITS, LONGEST_PAUSE_S, REST_S, Node, Wor
 @functools.cache
 def layouts_of(cell_bytes):
     """An undivided engine's, and those of two halves."""
-    groups = [(KVGroup((0, 1), heads, 2, cell_bytes, "bfloat16", 1),) for heads in (2, 1, 1)]
+    groups = [
+        (
+            KVGroup(
+                layer_ids=(0, 1),
+                heads=heads,
+                total_heads=2,
+                cell_bytes=cell_bytes,
+                dtype="bfloat16",
+                block_size=1,
+            ),
+        )
+        for heads in (2, 1, 1)
+    ]
     ranks = Ranks(0, 1), Ranks(0, 2), Ranks(1, 2)
     return [Layout("m", CHUNK, *each) for each in zip(groups, ranks, strict=True)]
 
@@ -49,7 +61,9 @@ class Store:
     """The calls of pdtransfer/cache/tiers/store.py, on dicts."""
 
     def __init__(self):
-        self.values, self.clears, self.shards = {}, {}, {}
+        self.values = {}
+        self.clears = {}
+        self.shards = {}
 
     def sizes(self, server, keys):
         return [HEADER_BYTES + len(self.values[x][0]) if x in self.values else None for x in keys]
@@ -72,7 +86,7 @@ class Store:
             self.values.pop(key, None)
 
     def purge(self, server, pattern):
-        """It may never get to run, so nothing must depend on it."""
+        """A purge may never get to run, so nothing must depend on it."""
 
     def sync(self, server, clears, known):
         self.clears |= {x: max(ours, self.clears.get(x, 0)) for x, ours in clears.items()}
@@ -99,17 +113,22 @@ class ServerNode(Node):
     def __init__(self, world, port, pages, disk_chunks, drives, store):
         """`drives` outlive it."""
         super().__init__(world)
-        self.drives, self._store, self.boot = drives, store, f"c{self.pid}"
+        self.drives = drives
+        self._store = store
+        self.boot = f"c{self.pid}"
         page_bytes = world.page_bytes
         size = len(drives) * disk_chunks * (page_bytes + DISK_OVERHEAD_BYTES)
         folders = [f"/{number}" for number in range(len(drives))]
         fleet = "fleet" if store else None
         started = int(world.now * 1e9)
         self.tiers = Tiers(pages * page_bytes, folders, size, fleet=fleet, started=started)
-        self.machine = CacheMachine(self.boot, self.tiers, LIMITS, 0, world.is_gone)
+        self.machine = CacheMachine(
+            boot=self.boot, tiers=self.tiers, limits=LIMITS, day_s=0, is_gone=world.is_gone
+        )
         self.machine.start([None if self._fails() else x.survey() for x in drives], world.now)
         self.pool = Pool(pages, page_bytes, self._is_kept)
-        self._cleared = {}  # by clear, the files that it must have deleted before it is answered
+        # Each clear must have deleted these files before it is answered.
+        self._cleared = {}
         world.ports[port] = world.by_boot[self.boot] = self
         self.later(0, self.machine.tick)
 
@@ -213,7 +232,13 @@ class ServerNode(Node):
             start = target - len(ram)
             more[start : start + nbytes] = decompress(read(source, room), nbytes, TILE_CELL.size)
 
-        return Memory(0, allocate, move, expand, lambda *span: zlib.crc32(read(*span)))
+        return Memory(
+            ram=0,
+            allocate=allocate,
+            copy=move,
+            decompress=expand,
+            checksum=lambda *span: zlib.crc32(read(*span)),
+        )
 
     def on_RemoteCall(self, method, arguments, done):
         def call(now):
@@ -237,9 +262,13 @@ class ServerNode(Node):
 class ClientNode(Node):
     def __init__(self, world, seen, port, layout):
         super().__init__(world)
-        rng, self._seen, self.place = world.rng, seen, (port, layout)
-        self._layout, self._sections = layout, sections_of(layout)
-        pages, is_local = rng.choice((2, 4, 8)), rng.random() < 0.5
+        rng = world.rng
+        self._seen = seen
+        self.place = (port, layout)
+        self._layout = layout
+        self._sections = sections_of(layout)
+        pages = rng.choice((2, 4, 8))
+        is_local = rng.random() < 0.5
         self.machine = ClientMachine(f"c{self.pid}", ("host", port), LIMITS, world.now)
         page_bytes = shards.Shard.of(layout).page_bytes
         batch_bytes = rng.choice((1, 2, 99)) * page_bytes
@@ -267,7 +296,9 @@ class ClientNode(Node):
         return self._sections, prompts_for(self._sections, None)
 
     def save(self, tokens, ended, now):
-        world, blocks, saved = self.world, Blocks(), SavedPrompt(*self._keyed())
+        world = self.world
+        blocks = Blocks()
+        saved = SavedPrompt(*self._keyed())
         future = Future(self, ended, Future(self, lambda _: blocks.give_back()))
         step = SaveStep(tokens, [blocks], future)
         self.machine.run(self.saves.save(saved, step), (future,), now)
@@ -292,7 +323,8 @@ class ClientNode(Node):
             self.later(world.rng.random() * 0.02, cancel)
 
     def load(self, tokens, must_succeed, now):
-        world, blocks = self.world, Blocks()
+        world = self.world
+        blocks = Blocks()
         end = len(tokens) // CHUNK * CHUNK
         start = world.rng.choice((0, world.rng.randint(0, end)))
 
@@ -311,7 +343,8 @@ class ClientNode(Node):
             if isinstance(outcome, ChecksumError):
                 is_expired = world.now > now + LIMITS.lease_s
                 assert world.has_damage or is_expired, "a wrong byte was readable"
-            elif not (world.late_writes and world.has_damage):  # one may yet ruin a source
+            elif not (world.late_writes and world.has_damage):
+                # With a late write about, a source of this load might yet be ruined.
                 assert not (must_succeed and isinstance(outcome, PDError)), f"no fault: {outcome!r}"
 
         by_layer = range(2 * world.rng.randrange(2))
@@ -321,14 +354,19 @@ class ClientNode(Node):
 
 
 def simulate_cache(seed):
-    """Returns counts that show what was exercised. Raises if an invariant broke."""
-    world, seen = World(seed), Counter()
-    world.decode, world.repeats = wire.decode, 0  # nothing is sent twice on this wire
+    """Return counts that show what was exercised. Raise if an invariant broke."""
+    world = World(seed)
+    seen = Counter()
+    # Nothing is sent twice on this wire.
+    world.decode, world.repeats = wire.decode, 0
     world.was_cleared = False
-    rng, store = world.rng, world.rng.choice((None, Store()))
+    rng = world.rng
+    store = world.rng.choice((None, Store()))
     whole, *halves = layouts_of(rng.choice((CELL, CELL, TILE_CELL)).size)
     world.page_bytes = shards.Shard.of(whole).page_bytes
-    pages, disk_chunks, ports = rng.randint(3, 6), rng.choice((0, 4, 12)), (1, 2) if store else (1,)
+    pages = rng.randint(3, 6)
+    disk_chunks = rng.choice((0, 4, 12))
+    ports = (1, 2) if store else (1,)
     drives = {port: [Disk() for _ in range(rng.randint(1, 2))] for port in ports}
 
     def new_server(port):
@@ -341,7 +379,8 @@ def simulate_cache(seed):
     prompts = [[rng.randrange(2)] * 2 + [n] * rng.randint(0, 2 * CHUNK) for n in range(5)]
 
     def use():
-        client, tokens = rng.choice(clients), rng.choice(prompts)
+        client = rng.choice(clients)
+        tokens = rng.choice(prompts)
         if rng.random() < 0.5:
             client.handle(client.save, tokens, lambda outcome: None)
         else:
@@ -349,7 +388,8 @@ def simulate_cache(seed):
 
     def strike():
         kind = rng.choice(("pause", "pause", "kill", "restart", "clear", "lose the store"))
-        number, server = rng.randrange(len(clients)), world.ports[port := rng.choice(ports)]
+        number = rng.randrange(len(clients))
+        server = world.ports[port := rng.choice(ports)]
         if kind == "pause":
             rng.choice([server, *clients]).paused_until = world.now + rng.random() * LONGEST_PAUSE_S
         elif kind == "kill":
@@ -386,11 +426,14 @@ def simulate_cache(seed):
         seen["compressed entries"] += sum(label.version > 1 for label in labels)
     # Where another tier has room for it, the last prompt may be longer than RAM.
     count = 4 if store or disk_chunks == 12 else 1
-    tokens, writer, reader = [9] * (count * CHUNK), clients[0], rng.choice(clients)
+    tokens = [9] * (count * CHUNK)
+    writer = clients[0]
+    reader = rng.choice(clients)
 
     def saved(outcome):
         assert outcome == count, f"no fault: {outcome!r}"
-        reader.later(1.5, reader.load, tokens, True)  # once the store has it
+        # The load waits until the store has the chunks.
+        reader.later(1.5, reader.load, tokens, True)
 
     world.delay = lambda longest_s=0: 0.001  # As on TCP, no message overtakes another any more.
     writer.handle(writer.save, tokens, saved)

@@ -11,15 +11,19 @@ from pdtransfer.runtime.mover import Mover
 from tests.sim.world import LIMITS, LONGEST_WRITE_S
 
 CHUNK = 2
-CELL = struct.Struct("I")  # one token of one head of one layer
+# A cell is one token of one head of one layer.
+CELL = struct.Struct("I")
 JUNK = 0xDEADBEEF
-STATE_CELL = struct.Struct("I508x")  # so large that a state of a few rows makes several chunks
-TILE_CELL = struct.Struct("I4092x")  # so large that the cache compresses a chunk
+# This cell is so large that a state of a few rows makes several chunks.
+STATE_CELL = struct.Struct("I508x")
+# This cell is so large that the cache compresses a chunk.
+TILE_CELL = struct.Struct("I4092x")
 
 
 def cells_of(layout, number):
     """A KV group's (layer, head, state, size) cells as a grid, numbered over the whole model."""
-    group, ranks = layout.groups[number], layout.ranks
+    group = layout.groups[number]
+    ranks = layout.ranks
     first = group.first_head(ranks.tp_rank, ranks.tp_size)
     heads = range(first, first + group.heads)
     kind = len(group.state), group.cell_bytes
@@ -27,7 +31,7 @@ def cells_of(layout, number):
 
 
 def true_kv(weights, tokens, position, cell):
-    """For a state, `position` is a row, and every token counts."""
+    """Return a cell's right value. For a state, `position` is a row, and every token counts."""
     seen = tokens if cell[2] else tokens[: position + 1]
     value = hash((weights, *seen, position, *cell))
     return value & (0xFFFFFF if value % 61 else 0xFFFFFFFF)
@@ -47,7 +51,8 @@ def decompress(data, nbytes, cell_bytes):
 class Blocks(dict):
     """One request's KV on one rank, by (position, cell). It also stands for its block tables."""
 
-    is_ours = True  # until the engine has them back
+    # The blocks are ours until the engine has them back.
+    is_ours = True
 
     def give_back(self):
         self.is_ours = False
@@ -56,7 +61,9 @@ class Blocks(dict):
         for number, group in enumerate(layout.groups):
             for cell in itertools.chain(*cells_of(layout, number)):
                 is_due = with_state if group.state else cell[0] in layers
-                for position in range(group.rows(range(end), 0).stop) if is_due else ():
+                if not is_due:
+                    continue
+                for position in range(group.rows(range(end), 0).stop):
                     self[position, cell] = true_kv(weights, tokens[:end], position, cell)
 
     def is_right(self, layout, weights, tokens, start, end):
@@ -70,13 +77,15 @@ class Blocks(dict):
 
 class Future:
     def __init__(self, node, callback, blocks_free=None):
-        self.callback, self.blocks_free = callback, blocks_free
+        self.callback = callback
+        self.blocks_free = blocks_free
         node.futures.add(self)
 
 
 class Event:
     def __init__(self):
-        self.has_come, self.waiters = False, []
+        self.has_come = False
+        self.waiters = []
 
     def come(self):
         self.has_come = True
@@ -85,7 +94,8 @@ class Event:
 
 
 class Job:
-    sums = error = None  # with a length beside each, after a pack
+    # After a pack, each of the sums has a length beside it.
+    sums = error = None
 
     def done(self):
         if self.error:
@@ -103,7 +113,8 @@ class Pool:
     address = 0
 
     def __init__(self, pages, page_bytes, may_write=lambda offset, nbytes: True):
-        self.memory, self.page_bytes = bytearray(pages * page_bytes), page_bytes
+        self.memory = bytearray(pages * page_bytes)
+        self.page_bytes = page_bytes
         self.may_write = may_write
 
     def in_pages_of(self, page_bytes):
@@ -124,8 +135,10 @@ class Stream:
     """Runs its kernels in order, each some time after its launch."""
 
     def __init__(self, node):
-        self._node, self._world = node, node.world
-        self._queue, self._is_running = deque(), False
+        self._node = node
+        self._world = node.world
+        self._queue = deque()
+        self._is_running = False
 
     def wait_event(self, event):
         self._queue.append(event)
@@ -167,7 +180,8 @@ class Stream:
         return self._launch(lambda: list(map(one, chunks, pages)))
 
     def checksum(self, pool, pages, lengths):
-        return self._launch(lambda: [(0,)] * len(pages))  # here it only serves as a barrier
+        # Here a checksum only serves as a barrier.
+        return self._launch(lambda: [(0,)] * len(pages))
 
     def _launch(self, work):
         if self._world.chance(self._world.errors / 16):
@@ -187,7 +201,8 @@ class Stream:
     def _run(self):
         if self._node.alive:
             job, work = self._queue.popleft()
-            job.sums, self._is_running = work(), False
+            job.sums = work()
+            self._is_running = False
             self._next()
             self._node.handle()
 
@@ -204,9 +219,13 @@ class Link:
     """A copy goes on while its process is paused, and after its request was called off."""
 
     def __init__(self, node, pool):
-        self._node, self._world, self._pool = node, node.world, pool
-        self.is_cut = False  # no copy ever ends
-        self.copying = {}  # by handle, the ranges of the copies under way
+        self._node = node
+        self._world = node.world
+        self._pool = pool
+        # On a link that is cut, no copy ever ends.
+        self.is_cut = False
+        # Each copy under way has its ranges here, under its handle.
+        self.copying = {}
         self._results = {}
 
     def connect(self, name, metadata):
@@ -217,7 +236,8 @@ class Link:
         pass
 
     def post(self, name, device, ranges, read):
-        world, handle = self._world, self._world.number()
+        world = self._world
+        handle = self._world.number()
         is_late = world.chance(world.late_writes)
         delay_s = LIMITS.quarantine_s + 10 * world.rng.random() if is_late else None
         self.copying[handle] = ranges
@@ -240,11 +260,12 @@ class Link:
             return
         has_failed = not peer.alive or world.chance(world.errors)
         count = world.rng.randrange(len(ranges) + 1) if has_failed else len(ranges)
-        for ours, theirs, nbytes in ranges[:count] if peer.alive else ():
-            (source, start), (target, offset) = sorted(
-                [(self._pool, ours), (peer.pool, theirs)],
-                key=lambda x: (x[0] is self._pool) == read,
-            )
+        landed = ranges[:count] if peer.alive else []
+        for ours, theirs, nbytes in landed:
+            here = self._pool, ours
+            there = peer.pool, theirs
+            source, start = there if read else here
+            target, offset = here if read else there
             data = source.memory[start : start + nbytes]
             if is_flipped := world.chance(world.flips):
                 data[0] ^= 1

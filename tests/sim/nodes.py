@@ -17,7 +17,8 @@ COMPRESSIONS = None, wire.Compression(wire.CODEC, True), wire.Compression(wire.C
 class Rank(Node):
     def __init__(self, world, layout):
         super().__init__(world)
-        self.layout, self.compression = layout, world.rng.choice(COMPRESSIONS)
+        self.layout = layout
+        self.compression = world.rng.choice(COMPRESSIONS)
         self._take_weights()
 
     def reset(self, now):
@@ -32,13 +33,21 @@ class Rank(Node):
 class SenderNode(Rank):
     def __init__(self, world, layout, pages, layer_groups, port):
         super().__init__(world, layout)
-        self.layer_groups, self.port = layer_groups, port
-        hello = wire.Hello(wire.VERSION, f"s{self.pid}", self.layout, layer_groups, self.process)
+        self.layer_groups = layer_groups
+        self.port = port
+        hello = wire.Hello(
+            version=wire.VERSION,
+            boot=f"s{self.pid}",
+            layout=self.layout,
+            bands=layer_groups,
+            process=self.process,
+        )
         sizes = {name: world.rng.choice((1, 2, 99)) for name in ("batch_chunks", "packing_chunks")}
         sizes["compression"] = self.compression
         self.machine = SenderMachine(hello, b"", LIMITS, pages=pages, **sizes)
         equip(self, layout, Pool(pages, layout.page_bytes))
-        self.before_pack = []  # what the engine's thread does between a decision and its launch
+        # The engine's thread makes these calls between a decision to pack and its launch.
+        self.before_pack = []
         world.ports[port] = self
 
     def perform(self, action):
@@ -60,13 +69,24 @@ class SenderNode(Rank):
 class ReceiverNode(Rank):
     def __init__(self, world, layout, pages, address):
         super().__init__(world, layout)
-        boot, self.address = f"r{self.pid}", address
-        terms = LIMITS.heartbeat_s, self.compression
-        welcome = wire.Welcome(wire.VERSION, boot, self.layout, pages, 0, -1, *terms)
+        boot = f"r{self.pid}"
+        self.address = address
+        welcome = wire.Welcome(
+            version=wire.VERSION,
+            boot=boot,
+            layout=self.layout,
+            pages=pages,
+            address=0,
+            device=wire.HOST,
+            heartbeat_s=LIMITS.heartbeat_s,
+            compression=self.compression,
+        )
         self.machine = ReceiverMachine(welcome, b"", address, LIMITS, is_gone=world.is_gone)
-        self.requests, self.ledger = self.machine.requests, self.machine.requests.ledger
+        self.requests = self.machine.requests
+        self.ledger = self.machine.requests.ledger
         equip(self, layout, Pool(pages, layout.page_bytes, self._is_kept))
-        self.ever_readable, self.damaged_prompts = set(), []
+        self.ever_readable = set()
+        self.damaged_prompts = []
         world.ports[address.init_port] = world.ports[address.alloc_port] = self
         world.by_boot[boot] = self
 
@@ -83,7 +103,9 @@ class ReceiverNode(Rank):
         super().on_Reply(caller, message)
 
     def check(self):
-        requests, ledger, inbounds = self.requests, self.ledger, self.requests.inbounds()
+        requests = self.requests
+        ledger = self.ledger
+        inbounds = self.requests.inbounds()
         self.ever_readable.update(ledger.chunks)
         for chunk in ledger.chunks.values():
             assert (chunk.page in requests.pages) == (not chunk.pins), "a pinned page is free"

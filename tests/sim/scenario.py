@@ -22,22 +22,41 @@ SHAPES = [(1, 1), (1, 1), (1, 1), (2, 1), (2, 1), (2, 1), (4, 1), (1, 2), (1, 2)
 def states(heads):
     """A state that is split by head, and a shorter one of which each rank has a copy."""
     split = KVGroup((0,), *heads, STATE_CELL.size, "float32", 3, state="ssm")
-    return split, KVGroup((0,), 1, 1, STATE_CELL.size, "bfloat16", 1, state="conv")
+    return split, KVGroup(
+        layer_ids=(0,),
+        heads=1,
+        total_heads=1,
+        cell_bytes=STATE_CELL.size,
+        dtype="bfloat16",
+        block_size=1,
+        state="conv",
+    )
 
 
 class Engine:
     def __init__(self, world, make, shape=None):
         tp, pp = shape or world.rng.choice([x for x in SHAPES if x[1] == 1 or not world.window])
-        self.name, self.nodes, self._makers = f"e{world.number()}", [], []
+        self.name = f"e{world.number()}"
+        self.nodes = []
+        self._makers = []
         for rank in range(tp * pp):
-            stage, heads = rank // tp, (max(1, world.heads // tp), world.heads)
+            stage = rank // tp
+            heads = (max(1, world.heads // tp), world.heads)
             layers = tuple(range(stage * LAYERS // pp, (stage + 1) * LAYERS // pp))
             kinds = [((0,), None), ((1,), world.window)] if world.window else [(layers, None)]
             groups = tuple(KVGroup(x, *heads, CELL.size, "bfloat16", 1, w) for x, w in kinds)
-            if world.has_state:  # in layer 0, so that one stage has only states, and one has none
+            if world.has_state:
+                # The states are in layer 0, so that one stage has only states, and one has none.
                 groups = states(heads) if 0 in layers else ()
-                groups += (KVGroup((1,), *heads, CELL.size, "int32", 1),) * (1 in layers)
-            layout = Layout("m", CHUNK, groups, Ranks(rank % tp, tp, stage, pp), LAYERS)
+                if 1 in layers:
+                    groups += (KVGroup((1,), *heads, CELL.size, "int32", 1),)
+            layout = Layout(
+                model="m",
+                chunk_tokens=CHUNK,
+                groups=groups,
+                ranks=Ranks(tp_rank=rank % tp, tp_size=tp, pp_rank=stage, pp_size=pp),
+                total_layers=LAYERS,
+            )
             self._makers.append(make(layout))
             self.nodes.append(self._makers[-1]())
 
@@ -54,7 +73,9 @@ class Request:
     """One request, played by its proxy and by both engines."""
 
     def __init__(self, world, prefiller, decoder, flow=None, must_succeed=None):
-        self.world, self.prefiller, self.decoder = world, prefiller, decoder
+        self.world = world
+        self.prefiller = prefiller
+        self.decoder = decoder
         rng = world.rng
         self.must_succeed = not world.faulty if must_succeed is None else must_succeed
         self.flow = flow or rng.choice(world.flows)
@@ -70,26 +91,46 @@ class Request:
         declared = rng.random() < 0.7 or (not world.faulty and len(decoder.nodes) > 1)
         self.total = length if declared or world.window or world.has_state else 0
         self.senders = self.receivers = None
-        self.reports, self.successes, self.parts = Counter(), 0, {}
-        self.cut_short = []  # each such load's node, and its tokens up to the first that it lacked
+        self.reports = Counter()
+        self.successes = 0
+        self.parts = {}
+        # Each load that was cut short has its node, and its tokens up to the first that it lacked.
+        self.cut_short = []
         self.port = world.number()
         world.ports[self.port] = self
 
     def begin(self):
-        world, rng = self.world, self.world.rng
+        world = self.world
+        rng = self.world.rng
         self.senders, self.receivers = list(self.prefiller.nodes), list(self.decoder.nodes)
-        count, is_held = len(self.tokens), self.flow == "held"
+        count = len(self.tokens)
+        is_held = self.flow == "held"
         ends = [*sorted(rng.sample(range(count), min(rng.randrange(3), count))), count]
         addresses = [] if is_held else [node.address for node in self.receivers]
         spec = TransferSpec(
-            self.req_id, "host", 1, 1, flow=self.flow, engine_id=self.prefiller.name
+            req_id=self.req_id,
+            receiver_host="host",
+            receiver_init_port=1,
+            receiver_alloc_port=1,
+            flow=self.flow,
+            engine_id=self.prefiller.name,
         )
         proxy = None if is_held else ("proxy", self.port)
         for node in self.senders:
-            request = Outbound(spec, self.space.prompt(), addresses, proxy, True, 0, self.total)
+            request = Outbound(
+                spec=spec,
+                prompt=self.space.prompt(),
+                addresses=addresses,
+                proxy=proxy,
+                reports_failures=True,
+                idle_ranks=0,
+                total_tokens=self.total,
+            )
             self.parts[node] = request, Blocks()
             calls = [(end, group + 1) for end in ends for group in range(node.layer_groups)]
-            calls[:0] = [(ends[0], 0)] * rng.randrange(2)  # as vLLM asks before any layer has run
+            if rng.randrange(2):
+                # vLLM asks for pages before any layer has run.
+                calls.insert(0, (ends[0], 0))
             node.later(world.delay(), self._extend, node, calls, None)
         if self.flow != "staged":
             world.after(world.delay() + (0.2 if is_held else 0), self._load, True)
@@ -99,13 +140,26 @@ class Request:
     # ---- the prefiller
 
     def _extend(self, node, calls, previous, now):
-        world, (request, blocks), (end, groups) = self.world, self.parts[node], calls[0]
-        is_whole, is_last, event = end == len(self.tokens), len(calls) == 1, Event()
+        world = self.world
+        (request, blocks) = self.parts[node]
+        (end, groups) = calls[0]
+        is_whole = end == len(self.tokens)
+        is_last = len(calls) == 1
+        event = Event()
         blocks_free = Future(node, lambda _: is_last and blocks.give_back())
         future = Future(node, self._note, blocks_free)
         chunks = node.layout.chunks(end) if is_whole else end // CHUNK
-        step = Step(end, chunks, groups, is_whole, is_last, event if groups else None, future)
-        fresh, ids = self.tokens[len(request.prompt) : end], node.layout.layer_ids
+        step = Step(
+            end_token=end,
+            chunks=chunks,
+            layer_groups=groups,
+            ends_prompt=is_whole,
+            is_last=is_last,
+            event=event if groups else None,
+            future=future,
+        )
+        fresh = self.tokens[len(request.prompt) : end]
+        ids = node.layout.layer_ids
         node.machine.extend(request, step, fresh, [blocks] * 3, now)
         group_of = functools.partial(
             layer_groups_done, layers=len(ids), layer_groups=node.layer_groups
@@ -120,7 +174,10 @@ class Request:
 
         # The engine's thread runs ahead of its device, which works in order.
         start = functools.partial(world.after, world.delay(0.5), compute)
-        previous.waiters.append(start) if previous and not previous.has_come else start()
+        if previous and not previous.has_come:
+            previous.waiters.append(start)
+        else:
+            start()
         if not is_last:
             node.later(world.delay(0.5), self._extend, node, calls[1:], event)
 
@@ -134,27 +191,37 @@ class Request:
 
     def _cancel(self):
         who = self.world.rng.choice(("sender", "sender's thread", "receiver", "proxy"))
-        for node in self.senders if who == "sender" else ():
-            node.handle(self._cancel_at_sender, node)
-        for node in self.senders if who == "sender's thread" else ():
-            cancel = functools.partial(self._cancel_at_sender, node)
-            node.before_pack.append(lambda now, f=cancel: self.world.faulty and f(now))
-        for node in self.decoder.nodes if who == "receiver" else ():
-            node.handle(node.machine.release, self.req_id, [])
-        for node in self.decoder.nodes if who == "proxy" else ():
-            message = wire.CancelRequest(self.req_id)
-            node.later(self.world.delay(), node.machine.on_request, None, message)
+        if who == "sender":
+            for node in self.senders:
+                node.handle(self._cancel_at_sender, node)
+        elif who == "sender's thread":
+            for node in self.senders:
+                node.before_pack.append(functools.partial(self._cancel_under_faults, node))
+        elif who == "receiver":
+            for node in self.decoder.nodes:
+                node.handle(node.machine.release, self.req_id, [])
+        else:
+            for node in self.decoder.nodes:
+                message = wire.CancelRequest(self.req_id)
+                node.later(self.world.delay(), node.machine.on_request, None, message)
+
+    def _cancel_under_faults(self, node, now):
+        if self.world.faulty:
+            self._cancel_at_sender(node, now)
 
     def report(self, message):
         has_failed = isinstance(message, wire.ProxyFailure)
         self._note(wire.Fault(message.code, message.message, False).error() if has_failed else None)
         self.reports[message.rank] += 1
         assert self.reports[message.rank] == 1, "the proxy heard twice"
-        node, count = self.receivers[message.rank], len(self.tokens)
+        node = self.receivers[message.rank]
+        count = len(self.tokens)
         if not has_failed and self.req_id != "1" and node.alive and self.start < count:
-            prompt, layout = KeySpace(node.layout).prompt(self.tokens), node.layout
-            needed = prompt.keys(self.start // CHUNK, count, self.total) * bool(layout.layer_ids)
-            needed += prompt.state_keys(count, layout.state_chunks)
+            prompt = KeySpace(node.layout).prompt(self.tokens)
+            layout = node.layout
+            needed = prompt.state_keys(count, layout.state_chunks)
+            if layout.layer_ids:
+                needed += prompt.keys(self.start // CHUNK, count, self.total)
             assert node.ever_readable.issuperset(needed), "notified before the chunks were readable"
         everyone = len(self.reports) == len(self.receivers)
         if everyone and self.flow == "staged" and not self.world.chance(0.2):
@@ -169,8 +236,10 @@ class Request:
 
     def _begin_load(self, node, req_id, now):
         sources = [("host", each.port) for each in self.senders] if self.flow == "held" else []
-        tokens, blocks = [*self.tokens, *[7] * self.world.rng.randrange(2)], Blocks()
-        event, weights = Event(), node.weights
+        tokens = [*self.tokens, *[7] * self.world.rng.randrange(2)]
+        blocks = Blocks()
+        event = Event()
+        weights = node.weights
         self.world.after(self.world.delay(0.5), lambda: blocks.clear() or event.come())
 
         def loaded(outcome):
@@ -188,7 +257,12 @@ class Request:
 
         future = Future(node, loaded)
         load = Load(
-            KeySpace(node.layout).prompt(), self.start, req_id, [blocks] * 3, [event], future
+            prompt=KeySpace(node.layout).prompt(),
+            start=self.start,
+            req_id=req_id,
+            tables=[blocks] * 3,
+            after=[event],
+            future=future,
         )
         node.machine.load(load, tokens, sources, now)
 
@@ -196,14 +270,16 @@ class Request:
 
     def _note(self, error):
         if error and error.code == "checksum" and self.world.has_damage:
-            self.must_succeed = False  # it reused a chunk that was damaged earlier
+            # The request has reused a chunk that was damaged earlier.
+            self.must_succeed = False
         assert not (error and self.must_succeed), f"with no fault: {error!r}"
 
     def finish(self):
         world = len(self.receivers)
-        for rank in range(world) if self.flow != "held" else ():
-            speaker = self.senders[notifier(self.senders[0].layout.ranks, rank, world)]
-            assert self.reports[rank] == 1 or not speaker.alive, "the proxy never heard"
+        if self.flow != "held":
+            for rank in range(world):
+                speaker = self.senders[notifier(self.senders[0].layout.ranks, rank, world)]
+                assert self.reports[rank] == 1 or not speaker.alive, "the proxy never heard"
         # A chunk that one load finds damaged is dropped, and so cuts short another that shares it.
         excused = sum(
             any(tokens[: len(prefix)] == prefix for tokens in node.damaged_prompts)
@@ -217,7 +293,9 @@ class Fleet:
     def __init__(self, seed):
         self.world = world = World(seed)
         self.rng = rng = world.rng
-        world.heads, world.window, world.weights = rng.choice((1, 2, 2)), rng.choice((0, 0, 3)), 0
+        world.heads = rng.choice((1, 2, 2))
+        world.window = rng.choice((0, 0, 3))
+        world.weights = 0
         world.has_state = not world.window and rng.random() < 0.4
         world.flows = rng.choice((["staged"], ["staged", "streamed", "held"], ["streamed", "held"]))
         world.loads_by_id = seed % 2 == 0
@@ -225,8 +303,9 @@ class Fleet:
         self.decoders = [Engine(world, self._receiver) for _ in range(rng.randint(1, 2))]
 
     def under_faults(self):
-        """Returns how many ranks' loads succeeded."""
-        world, rng = self.world, self.rng
+        """Return how many ranks' loads succeeded."""
+        world = self.world
+        rng = self.rng
         within_s = rng.choice((0.02, 1, FAULTS_S))
         requests = self._start(rng.randint(2, 5), within_s, self.prefillers, self.decoders)
         for _ in range(rng.randrange(3)):
@@ -238,13 +317,14 @@ class Fleet:
         return sum(request.successes for request in requests)
 
     def in_a_burst(self):
-        """On one pair, so that requests fight for the same pools."""
+        """Start requests on one pair, so that they fight for the same pools."""
         pair = [self.rng.choice(self.prefillers)], [self.rng.choice(self.decoders)]
         self._come_to_rest(self._start(4, 0.002, *pair))
 
     def beside_a_dead_sender(self):
         """One dies on another host in mid-write. The others must not wait for its pages."""
-        world, decoder = self.world, self.rng.choice(self.decoders)
+        world = self.world
+        decoder = self.rng.choice(self.decoders)
         doomed = Engine(world, self._sender, (1, 1))
         doomed.nodes[0].link.is_cut = True
         for flow in ("streamed", "streamed", self.rng.choice(world.flows)):
@@ -262,12 +342,14 @@ class Fleet:
         return pages
 
     def _sender(self, layout):
-        pages, port = self.rng.randint(1, 5), self.world.number()
+        pages = self.rng.randint(1, 5)
+        port = self.world.number()
         layer_groups = self.rng.randint(1, max(len(layout.layer_ids), 1))
         return lambda: SenderNode(self.world, layout, pages, layer_groups, port)
 
     def _receiver(self, layout):
-        pages, ports = self.rng.randint(2, 6), (self.world.number(), self.world.number())
+        pages = self.rng.randint(2, 6)
+        ports = (self.world.number(), self.world.number())
         pages += layout.state_chunks
         return lambda: ReceiverNode(self.world, layout, pages, wire.Address("host", *ports))
 
@@ -305,7 +387,7 @@ class Fleet:
 
 
 def simulate_fleet(seed):
-    """Returns counts that show what was exercised. Raises if an invariant broke."""
+    """Return counts that show what was exercised. Raise if an invariant broke."""
     fleet = Fleet(seed)
     seen = Counter(loads=fleet.under_faults(), damage=fleet.world.has_damage)
     fleet.in_a_burst()

@@ -18,7 +18,8 @@ class World:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.now = 0.0
-        self.ports, self.by_boot = {}, {}
+        self.ports = {}
+        self.by_boot = {}
         self.faulty = True
         self.loss, self.repeats, self.lateness, self.errors = (
             rng.choice((0, 0, 0.03, 0.15)) for _ in range(4)
@@ -48,11 +49,13 @@ class World:
     def carry(self, deliver, message):
         """Hand a message to `deliver`: late, twice or never."""
         data = wire.encode(message)
-        for _ in range(0 if self.chance(self.loss) else 2 if self.chance(self.repeats) else 1):
+        if self.chance(self.loss):
+            return
+        for _ in range(2 if self.chance(self.repeats) else 1):
             self.after(self.delay(), deliver, self.decode(data))
 
     def run(self, longest_s, until=lambda: False):
-        """Returns whether it ended by `until`, or with nothing left to happen."""
+        """Return whether it ended by `until`, or with nothing left to happen."""
         deadline = self.now + longest_s
         for _ in range(MOST_EVENTS):
             if not self._events or until():
@@ -79,14 +82,17 @@ class Node:
         self.process = wire.Process("host", self.pid, 0)
         self.alive = True
         self.paused_until = 0.0
-        self.futures = set()  # those that have not ended
+        # These futures have not ended.
+        self.futures = set()
         self._ticking = False
 
     def later(self, delay_s, function, *arguments):
         self.world.after(delay_s, self.handle, function, *arguments)
 
     def handle(self, function=None, *arguments):
-        world, machine, mover = self.world, self.machine, self.mover
+        world = self.world
+        machine = self.machine
+        mover = self.mover
         if not self.alive:
             return
         if world.now < self.paused_until:
@@ -94,7 +100,8 @@ class Node:
         if function:
             function(*arguments, world.now)
         while True:
-            for done, result in mover.poll(world.now) if mover else ():
+            ended = mover.poll(world.now) if mover else []
+            for done, result in ended:
                 done(result, world.now)
             machine.advance(world.now)
             actions = machine.out[:]
@@ -136,7 +143,8 @@ class Node:
 
     def on_Reply(self, caller, message):
         if caller is None:
-            return  # the proxy, which does not read replies
+            # The caller is the proxy, which does not read replies.
+            return
         node, host, port = caller
         self.world.carry(lambda x: node.handle(node.machine.on_reply, host, port, x), message)
 
