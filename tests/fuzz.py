@@ -11,7 +11,7 @@ import msgspec
 
 with atheris.instrument_imports(include=["pdtransfer"]):
     from pdtransfer.core import messages as wire
-    from pdtransfer.core.actions import Pack, Reply, Send, Unpack, Write
+    from pdtransfer.core.actions import Pack, Packed, Reply, Send, Unpack, Write
     from pdtransfer.core.base import SendFuture
     from pdtransfer.core.limits import Limits
     from pdtransfer.core.receive.inbound import Load
@@ -185,7 +185,11 @@ def one_input(raw):
             action = (receiver.out or sender.out).pop(0)
             if isinstance(action, (Reply, Send)):
                 wire.encode(action.message)
-            elif isinstance(action, (Pack, Unpack)):
+            elif isinstance(action, Pack):
+                checksums = [[0] * len(run.parts) for run in action.runs]
+                lengths = [[part.nbytes for part in run.parts] for run in action.runs]
+                action.done(Packed(checksums=checksums, lengths=lengths), now)
+            elif isinstance(action, Unpack):
                 action.done([], now)
             elif isinstance(action, Write):
                 welcome = sender.peers.by_boot[action.peer].welcome
