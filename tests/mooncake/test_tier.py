@@ -182,7 +182,9 @@ def test_mooncakes_client_is_restarted_if_it_dies(host):
     shared(engine)
     tasks = Path("/proc/self/task").glob("*/children")
     children = [int(pid) for task in tasks for pid in task.read_text().split()]
-    (client,) = [x for x in children if b"cache.store" in Path(f"/proc/{x}/cmdline").read_bytes()]
+    (client,) = [
+        x for x in children if b"tiers.mooncake" in Path(f"/proc/{x}/cmdline").read_bytes()
+    ]
     os.kill(client, signal.SIGKILL)
     until(lambda: engine.settled().remote.errors)
     until(lambda: shared(engine, prompt(2, CHUNK)).remote.stored_chunks == 5)
