@@ -1,4 +1,4 @@
-"""The wire: one msgpack map a message, with its type under `type`. docs/protocol.md explains it.
+"""The wire: one msgpack map a message, with its type under `type`. docs/formats.md explains it.
 
 A field may be added with a default. VERSION rises only when a message changes its meaning.
 """
@@ -27,7 +27,7 @@ MAX_ID_CHARS = 256
 MAX_KEY_CHARS = 448
 # This stands for host memory, in place of a GPU's index.
 HOST = -1
-# This numbers the compressed form that the docs define.
+# This numbers the compressed form that csrc/codec.h defines.
 CODEC = 1
 # This stands in place of a page, for a chunk that is there already or is not needed.
 SKIP = -1

@@ -1,1 +1,1 @@
-"""Paged KV, pools of pages, and the copies between them. See docs/kernels.md."""
+"""Paged KV, pools of pages, and the copies between them."""

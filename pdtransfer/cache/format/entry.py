@@ -1,4 +1,4 @@
-"""The header of a stored chunk, on the SSD and in the remote store. docs/cache.md defines it."""
+"""The header of a stored chunk, on the SSD and in the remote store. docs/formats.md defines it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a drive remembers of clears. docs/cache.md defines the file."""
+"""What a drive remembers of clears. docs/formats.md defines the file."""
 
 from __future__ import annotations
 

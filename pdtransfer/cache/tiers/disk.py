@@ -1,4 +1,4 @@
-"""The SSD tier's entries. docs/cache.md defines the format, which every later release must open."""
+"""The SSD tier's entries. docs/formats.md defines the format, which later releases must open."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The codec in plain torch, as docs/compression.md defines it. On a GPU it waits for the device."""
+"""The codec in plain torch, as csrc/codec.h defines it. On a GPU it waits for the device."""
 
 from __future__ import annotations
 
