@@ -1,6 +1,17 @@
-"""The wire: one msgpack map a message, with its type under `type`. docs/formats.md explains it.
+"""The wire: one msgpack map a message, with its type under `type`. docs/formats.md has an outline.
 
-A field may be added with a default. VERSION rises only when a message changes its meaning.
+- A receiver's init port takes NixlInitRequest, and its alloc port all that follows a handshake.
+- A sender's query port takes PullRequest and CancelRequest.
+- Each of those takes StatusRequest. A proxy's PULL socket takes ProxyNotif and ProxyFailure.
+
+Each request has one reply, so a plain REQ socket can be the client. Our clients send again each
+second what has gone unanswered, and a repeat gets the same answer. A refusal is the usual reply
+with an `error`. A message of over twice MAX_MESSAGE_BYTES drops its connection.
+
+A field at its default may be left out, and an unknown one is ignored. So a field may be added with
+a default. VERSION rises only when a message changes its meaning.
+
+Here a "transfer" is what the sender calls a leg, and `sender` and `receiver` are boot ids.
 """
 
 from __future__ import annotations
@@ -21,7 +32,7 @@ MAX_KEYS = 16_384
 MAX_CHUNKS = 1 << 20
 # One sender has at most so many transfers to one receiver at a time.
 MAX_TRANSFERS = 1 << 17
-# One receiver knows at most so many senders at a time.
+# One receiver knows at most so many senders. It forgets the longest idle, which shakes hands again.
 MAX_SENDERS = 4096
 MAX_ID_CHARS = 256
 MAX_KEY_CHARS = 448
@@ -93,9 +104,11 @@ class Process(Struct, frozen=True):
 
 
 class Hello(Struct, frozen=True):
+    """A sender's half of the handshake. It sends another when its fingerprint has changed."""
+
     version: int
     boot: Id
-    # A hello with no layout only asks the receiver to describe itself.
+    # A hello with no layout only asks the receiver to describe itself, and for its latest refusal.
     layout: Layout | None
     # The sender has so many layer groups.
     bands: Annotated[int, Meta(ge=1, le=MAX_LAYERS)] = 1
@@ -117,11 +130,14 @@ class Welcome(Struct, frozen=True):
     version: int
     boot: Id
     layout: Layout
+    # The receiver's pool has so many pages, from this address on.
     pages: Size
     address: Count
     # This is the index of the pool's GPU, or HOST.
     device: int
+    # The receiver expects a heartbeat this often.
     heartbeat_s: Seconds
+    # Without this, all parts must be raw.
     compression: Compression | None = None
 
 
@@ -132,28 +148,39 @@ class Message(Struct, tag=True, omit_defaults=True, gc=False):
 class NixlInitRequest(Message):
     """LMCache's first message, with ours inside: any other type would stop a stock peer's port."""
 
+    # LMCache expects NIXL's metadata here. Ours gives access to no memory.
     local_meta_bytes: bytes
+    # A peer without this is refused, since LMCache's handshake would go on with pickles.
     pdtransfer: Hello | None = None
 
 
 class NixlInitResponse(Message):
     # We never read this. LMCache declares a string, and sends bytes.
     remote_agent_name: Any
+    # With this metadata, the sender can write to the receiver's pool.
     remote_meta_bytes: bytes
     pdtransfer: Welcome | None = None
     error: Fault | None = None
 
 
 class AllocRequest(Message):
-    """Asks for pages for chunks `first`, `first` + 1, ... of one transfer."""
+    """Asks for pages for chunks `first`, `first` + 1, ... of one transfer.
+
+    Several sender ranks' transfers join into one request when `req_id`, `origin`, `proxy`, the keys
+    and any known `total_tokens` agree. Keys are made under the receiver's name for the model.
+    """
 
     keys: Annotated[list[Key], Meta(max_length=MAX_KEYS)]
+    # These three are kept for LMCache's sake, and are not read.
     fmt: int
     shape: Annotated[list[int], Meta(max_length=8)]
     dtype: Name
+    # The last of the tokens' chunks has so many tokens.
     last_chunk_toks: Count
     req_id: Id = ""
+    # These keys end the prompt.
     is_last_batch: bool = False
+    # A recurrent state's chunks count too. They are numbered after the tokens'.
     total_chunks: Index = 0
     sender: Id = ""
     receiver: Id = ""
@@ -161,28 +188,29 @@ class AllocRequest(Message):
     first: Index = 0
     total_tokens: Count = 0
     streamed: bool = False
+    # This is the `engine_id` of the request's TransferSpec.
     origin: Id = ""
+    # This "host:port" gets the report.
     proxy: Name = ""
     timeout_s: Seconds | None = None
 
 
 class AllocResponse(Message):
-    """Answers the first len(already_sent_indexes) + len(remote_indexes) keys of a request."""
+    """Answers the leading keys of a request, once there is room. The sender asks for the rest."""
 
+    # These are positions in `keys`, of the chunks that need not be sent.
     already_sent_indexes: list[int]
+    # These are the pages of the other chunks. A refusal has [-1].
     remote_indexes: list[int]
     transfer: Count = 0
     first: Index = 0
+    # The request is complete, so the sender rank that reports to the proxy may do so.
     notify: bool = False
     error: Fault | None = None
 
 
 class CommitRequest(Message):
-    """Says that these slices of these chunks have landed. `checksums` has a row for each slice,
-    and so has `compressed`, which may be left out if all are raw.
-
-    With `wait`, the reply is held until the other sender ranks have delivered too.
-    """
+    """Says that these slices of these chunks have landed."""
 
     sender: Id
     receiver: Id
@@ -190,8 +218,12 @@ class CommitRequest(Message):
     batch: Count
     chunks: Annotated[list[Index], Meta(max_length=MAX_KEYS)]
     slices: Annotated[list[Index], Meta(max_length=MAX_LAYERS)]
+    # This has a row for each slice, and a column for each chunk. Each is the part's checksum, XOR
+    # the XXH3-64 hash of the key, seeded with the slice's offset in the receiver's page.
     checksums: list[list[int]]
+    # The reply is held until the other sender ranks have delivered too.
     wait: bool = False
+    # This has the same rows and columns, and may be left out if all parts are raw.
     compressed: list[list[bool]] = []
 
 
@@ -211,6 +243,7 @@ class TurnRequest(Message):
     req_id: Id
     origin: Id
     total_chunks: Index
+    # This is the size of the smallest of the receiver ranks' pools.
     pool_pages: Size
     timeout_s: Seconds
 
@@ -243,6 +276,9 @@ class HeartbeatResponse(Message):
 
 
 class CancelRequest(Message):
+    """Calls a request off. One that comes early turns away the next request under its id, for up
+    to pd_lease_sec."""
+
     req_id: Id
 
 
@@ -251,9 +287,10 @@ class CancelResponse(Message):
 
 
 class PullRequest(Message):
-    """One receiver rank asks for a held request."""
+    """One receiver rank asks for a held request. When all `world` have, it is sent, once."""
 
     req_id: Id
+    # This number pairs the request with its reply.
     load: Count
     rank: Rank
     world: World
@@ -282,6 +319,11 @@ class ErrorResponse(Message):
 
 
 class ProxyNotif(Message):
+    """Says that one receiver rank has a request's KV. A report has no reply, and is not repeated.
+
+    A proxy that has not asked for ProxyFailure gets this after a failure too.
+    """
+
     req_id: Id
     rank: Rank = 0
 

@@ -1,4 +1,4 @@
-"""Engines that keep the contract in docs/proxy.md, and break it when a test says so."""
+"""Engines that keep the contract in docs/api.md, and break it when a test says so."""
 
 import asyncio
 import contextlib
