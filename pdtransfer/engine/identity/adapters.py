@@ -22,8 +22,6 @@ def files_in(folder: Path) -> StampedFiles:
 
 def digest_of(files: StampedFiles, *, has_fused_experts: bool, trusts_stamps: bool) -> str | None:
     """Return the digest of an adapter's files, or None if they cannot be read."""
-    if not files:
-        return None
     try:
         if trusts_stamps and all(stamp.is_settled for _, stamp in files):
             return _remembered(files, has_fused_experts)

@@ -69,8 +69,11 @@ def adapter_files(lora: LoRARequest) -> adapters.StampedFiles:
 
 def adapter_digest(lora: LoRARequest, *, trusts_stamps: bool = True) -> str | None:
     """Return the digest of an adapter's files as they are now, or None if they cannot be read."""
+    files = adapter_files(lora)
+    if not files:
+        return None
     return adapters.digest_of(
-        adapter_files(lora), has_fused_experts=lora.is_3d_lora_weight, trusts_stamps=trusts_stamps
+        files, has_fused_experts=lora.is_3d_lora_weight, trusts_stamps=trusts_stamps
     )
 
 
