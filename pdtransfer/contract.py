@@ -6,6 +6,7 @@ fields have the names that they have in JSON. docs/api.md says when each is sent
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
 
@@ -198,11 +199,14 @@ class ReplyParams(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     @classmethod
     def read(cls, params: object) -> ReplyParams:
-        """Read a reply's params. An engine that breaks the contract has said nothing."""
-        try:
-            return msgspec.convert(params, cls)
-        except msgspec.ValidationError:
-            return cls()
+        """Read a reply's params. A malformed field is left out, and hides no other."""
+        reply = cls()
+        if isinstance(params, dict):
+            for name in params.keys() & cls.__struct_fields__:
+                with contextlib.suppress(msgspec.ValidationError):
+                    alone = msgspec.convert({name: params[name]}, cls)
+                    setattr(reply, name, getattr(alone, name))
+        return reply
 
     @classmethod
     def read_json(cls, params: bytes) -> ReplyParams:

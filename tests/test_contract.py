@@ -51,6 +51,10 @@ def test_a_reply_keeps_its_zeros():
     assert ReplyParams().to_dict() == {}
 
 
+def test_a_malformed_field_does_not_hide_that_nothing_was_loaded():
+    assert ReplyParams.read({"pd_queue_ms": "soon", "pd_loaded_tokens": 0}).pd_loaded_tokens == 0
+
+
 @pytest.mark.parametrize("junk", [None, [], "text", 3, {"pd_engine": 3}, {"remote_block_ids": [1]}])
 def test_what_is_not_ours_says_nothing(junk):
     assert RequestParams.read(junk) == RequestParams()

@@ -38,6 +38,22 @@ async def test_a_flood_of_reports_and_junk_lets_other_tasks_run(rig):
     assert [report.req_id for report in heard] == [str(number) for number in range(flood)]
 
 
+async def test_a_report_that_raises_is_logged_and_later_ones_are_heard(rig, caplog):
+    heard = []
+
+    def hear(report):
+        heard.append(report.req_id)
+        assert report.req_id != "bad"
+
+    link = open_link(rig, hear)
+    with zmq.Context() as context, context.socket(zmq.PUSH) as prefiller:
+        prefiller.connect(f"tcp://{HOST}:{link.port}")
+        for name in ("bad", "good"):
+            prefiller.send(encode(ProxyNotif(name)))
+    await rig.until(lambda: heard == ["bad", "good"])
+    assert "request bad: its report could not be handled" in caplog.text
+
+
 async def test_a_ping_that_is_unanswered_or_cancelled_does_not_spoil_the_next(rig):
     (decoder,) = await rig.engines("receiver")
     (port,) = decoder.alloc_ports

@@ -114,7 +114,10 @@ class ProxyLink:
                     log.warning("ignored a report: %s", error)
                     continue
                 if isinstance(report, (ProxyNotif, ProxyFailure)):
-                    on_report(report)
+                    try:
+                        on_report(report)
+                    except Exception:  # One report's fault must not cost all later ones.
+                        log.exception("request %s: its report could not be handled", report.req_id)
             # To await a message that is already there lets no other task run, so a flood would
             # stop the proxy.
             await asyncio.sleep(0)
