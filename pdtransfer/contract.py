@@ -157,6 +157,7 @@ class RequestParams(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tru
 class EngineInfo(msgspec.Struct, kw_only=True, omit_defaults=True):
     """An engine's answer to `pd_describe`. Each list of hosts or ports has one entry a rank."""
 
+    # The role is "sender", "receiver" or "both".
     role: str
     receiver_host: list[str] = []
     receiver_init_port: list[int] = []

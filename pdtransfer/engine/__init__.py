@@ -7,5 +7,13 @@ and each rank answers with a `WorkerReport` (orders.py).
 - scheduler/ has what a scheduler needs to name the weights, and to use the cache.
 - identity/ finds out which weights and adapters a rank has.
 
-integrations/vllm is the example: it decides what to order, and maps vLLM's hooks to these calls.
+The rest of the scheduler's side depends on how an engine keeps its blocks, so an integration
+writes it. integrations/vllm/scheduler/planner.py is the model:
+
+1. Put `Identifier.question` into each step's orders, and give the ranks' greetings to
+   `Identifier.hear`. Order the `Naming` that it returns. Share nothing until it `is_sure`.
+2. For a request that can load, allocate its blocks and order a `LoadOrder`. Run the request once
+   all ranks have ended the load, and compute it if any has failed.
+3. For each step of a request that is saved, order a `SaveOrder`, and keep its blocks until all
+   ranks have answered. End each save with a close or a cancel.
 """

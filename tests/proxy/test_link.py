@@ -39,10 +39,10 @@ async def test_a_flood_of_reports_and_junk_lets_other_tasks_run(rig):
 
 
 async def test_a_report_that_raises_is_logged_and_later_ones_are_heard(rig, caplog):
-    heard = []
+    heard = asyncio.Queue()
 
     def hear(report):
-        heard.append(report.req_id)
+        heard.put_nowait(report.req_id)
         assert report.req_id != "bad"
 
     link = open_link(rig, hear)
@@ -50,7 +50,7 @@ async def test_a_report_that_raises_is_logged_and_later_ones_are_heard(rig, capl
         prefiller.connect(f"tcp://{HOST}:{link.port}")
         for name in ("bad", "good"):
             prefiller.send(encode(ProxyNotif(name)))
-    await rig.until(lambda: heard == ["bad", "good"])
+    assert [await heard.get(), await heard.get()] == ["bad", "good"]
     assert "request bad: its report could not be handled" in caplog.text
 
 

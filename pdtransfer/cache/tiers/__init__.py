@@ -10,9 +10,10 @@ back for a lookup. Each tier has a half that decides, with no I/O, and a half th
 
 To keep chunks in another shared store, such as an object store, write only the second half:
 
-1. Implement `store.Store`, as mooncake.py does. The simulation has one that is made of dicts.
-2. Start it in `CacheServer._start_store`. `RemoteTier` already gives it deadlines, batches, clears
-   and counters.
+1. Implement `store.RemoteStore`, with its MACs, as mooncake.py does.
+2. Give its address a scheme in `config/store_address.py`.
+3. Start it in `CacheServer._start_store`, with workers that carry out each `RemoteCall` on it.
+   `RemoteTier` already gives it deadlines, batches, clears and counters.
 
 To add a tier of another kind, write both halves:
 
@@ -20,8 +21,9 @@ To add a tier of another kind, write both halves:
    appends actions to `Tiers.out`, and `holds` says what it has. It pins a chunk for as long as an
    action uses its page.
 2. Give it to the parts of the server that choose between tiers, all in `cache/server/`: `Search`
-   finds chunks, `Fetch` brings them, `Reserve` skips what is stored, `Room` keeps what is not yet
-   stored from eviction, and `Clears` clears. `CacheMachine` gives it each save, and its turn.
+   finds chunks, `Fetch` brings them, `Reserve` skips what is stored, `Room` in claims.py keeps
+   what is not yet stored from eviction, and `Clears` clears. `CacheMachine` gives it each save, and
+   its turn.
 3. Carry out its actions in `CacheServer._performers`, and count it in `CacheStats`.
 
 Engines need no change either way.

@@ -30,7 +30,7 @@ from pdtransfer.cache.format import entry
 from pdtransfer.cache.format.entry import HEADER_BYTES, Flaw
 from pdtransfer.cache.format.record import with_hash, without_hash
 from pdtransfer.cache.format.seal import Seal
-from pdtransfer.cache.tiers.store import Store, Value
+from pdtransfer.cache.tiers.store import RemoteStore, Value
 from pdtransfer.config.store_address import StoreAddress
 from pdtransfer.errors import ConfigError, PDError, PeerLost
 from pdtransfer.runtime.shared_memory import address_of, attach
@@ -61,7 +61,7 @@ class _Place(NamedTuple):
     payload_address: int
 
 
-class MooncakeStore(Store):
+class MooncakeStore(RemoteStore):
     def __init__(
         self, address: StoreAddress, host: str | None, seal: Seal, memory: mmap.mmap
     ) -> None:
@@ -341,7 +341,7 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     # This holds the store once it is open.
-    stores: list[Store] = []
+    stores: list[RemoteStore] = []
     address, host, seal, boot = pipe.recv()
     # Mooncake's setup and close keep the GIL, even for minutes. The alarm ends the process.
     signal.alarm(_SETUP_S + address.lend_bytes // 2**30)

@@ -9,7 +9,7 @@ from pdtransfer.core.actions import Done
 
 
 class RemoteCall(NamedTuple):
-    """Call a method of the `Store`. The result is the method's own, or a PDError."""
+    """Call a method of the `RemoteStore`. The result is the method's own, or a PDError."""
 
     method: str
     arguments: tuple[Any, ...]
@@ -27,9 +27,13 @@ class Value(NamedTuple):
     seen_bytes: int
 
 
-class Store(Protocol):
+class RemoteStore(Protocol):
     """A stored value is an entry's header and its payload. Any call may block for long, several
-    run at once, and one that fails raises a PDError."""
+    run at once, and one that fails raises a PDError.
+
+    Others may be able to write to the store. So each value and record that is put must get a MAC
+    from the server's `Seal`, and none may be returned whose MAC is wrong.
+    """
 
     def sizes(self, keys: list[str]) -> list[int | None]:
         """Return each value's size, or None if it is absent. A compressed chunk's is smaller."""

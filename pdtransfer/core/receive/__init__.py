@@ -12,5 +12,6 @@ unpacks    copies a load's chunks into its blocks, and ends its Future
 admission  says who gets pages next
 turnstile  keeps one order of staged requests on all ranks
 matching   says whether chunks belong to a prompt
+tombstones remembers a failed request, for whoever comes later under its id
 inbound    has the records
 """

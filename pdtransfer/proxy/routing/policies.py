@@ -44,7 +44,10 @@ class Assignment(Generic[Worker]):
 
 
 class Policy(ABC, Generic[Worker]):
-    """A way to choose among workers. The proxy has one instance for each side."""
+    """A way to choose among workers. The proxy builds one for each side, with no arguments.
+
+    A decoder's assignment is finished at once. Its load comes through `shortlist_decoders`.
+    """
 
     @abstractmethod
     def assign(self, workers: Sequence[Worker], blocks: Sequence[Hashable]) -> Assignment[Worker]:
