@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import ipaddress
 from collections.abc import Sequence
 
@@ -32,6 +33,7 @@ def other_user_refusal(ours: int, theirs: int) -> NotAllowed:
     )
 
 
+@functools.lru_cache(maxsize=1024)  # Each request asks this of the same few hosts.
 def names_loopback(host: str) -> bool:
     """Whether dialling `host` is sure to stay on loopback. No name is resolved."""
     address = _ip_address(host)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import ipaddress
@@ -23,6 +22,7 @@ DEALER = int(zmq.DEALER)
 PUSH = int(zmq.PUSH)
 PULL = int(zmq.PULL)
 _NOWAIT = int(zmq.DONTWAIT)
+_NOWAIT_MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
 _EVENTS = int(zmq.EVENTS)
 _POLLIN = int(zmq.POLLIN)
 
@@ -64,8 +64,13 @@ class Socket:
 
     def send(self, *frames: bytes) -> None:
         """When the socket's queue is full the message is dropped, as the network could drop it."""
-        with contextlib.suppress(zmq.Again):
-            self.raw.send_multipart(frames, _NOWAIT)
+        # pyzmq's multipart calls reckon with enums, which costs a short transfer 3% of its time.
+        try:
+            for frame in frames[:-1]:
+                self.raw.send(frame, _NOWAIT_MORE)
+            self.raw.send(frames[-1], _NOWAIT)
+        except zmq.Again:
+            pass
 
     def readable(self) -> bool:
         return bool(int(self.raw.get(_EVENTS)) & _POLLIN)
@@ -76,8 +81,10 @@ class Socket:
             # Only a frame that is not copied says where it came from.
             first = self.raw.recv(_NOWAIT, copy=False)
             frames = Frames([first.bytes])
-            if first.more:
-                frames += self.raw.recv_multipart(_NOWAIT)
+            last = first
+            while last.more:
+                last = self.raw.recv(_NOWAIT, copy=False)
+                frames.append(last.bytes)
             if self.guard:
                 frames.origin = self.guard.origin(first)
             messages.append(frames)
