@@ -4,8 +4,11 @@ BIN := $(VENV)/bin
 TOOLS := build/tools
 VLLM := 0.36.0
 
+# Nothing is compiled at an install, so what the tests' many processes import must be compiled once.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint test-gpu test-vllm test-vllm-servers test-vllm-long test-vllm-cpu
-.PHONY: test-vllm-newest vllm-venv test-lmcache test-mooncake test-deploy soak simulate
+.PHONY: test-vllm-newest vllm-venv lmcache-venv test-lmcache test-mooncake test-deploy soak simulate
 
 demo: $(VENV)/installed
 	$(BIN)/pdtransfer demo
@@ -51,6 +54,9 @@ test-vllm-%:
 vllm-venv:
 	bash tests/vllm/install.sh $(VLLM)
 
+lmcache-venv:
+	bash tests/lmcache/install.sh
+
 test-lmcache:
 	bash tests/lmcache/run.sh
 
@@ -70,6 +76,6 @@ simulate: $(VENV)/installed
 
 $(VENV)/installed: setup.cfg setup.py constraints.txt $(wildcard csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -c constraints.txt torch
-	$(BIN)/pip install -q -c constraints.txt -e '.[demo,test,lint,bench]'
+	$(BIN)/pip install -q --no-compile -c constraints.txt torch
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[demo,test,lint,bench]'
 	touch $@
