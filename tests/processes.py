@@ -20,6 +20,7 @@ from pdtransfer.cache.client.index import CacheIndex
 from pdtransfer.cache.server.server import CacheServer
 from pdtransfer.runtime.agent import available_backends
 from pdtransfer.runtime.engine_kv import EngineKV
+from pdtransfer.runtime.network import hub
 from tests.kit import (
     BLOCK,
     CHUNK_BYTES,
@@ -149,6 +150,7 @@ def _serve(pipe, user, environment, namespace, arguments):
     os.environ.pop("UCX_NET_DEVICES", None)
     os.environ.update({name: value for name, value in environment.items() if value is not None})
     logging.getLogger("pdtransfer").setLevel(environment.get("LOG_LEVEL", "WARNING"))
+    hub._IDLE_S = float(environment.get("IDLE_S", hub._IDLE_S))
     torch.set_num_threads(1)
     if namespace:
         enter_namespace(namespace)

@@ -17,6 +17,9 @@ from tests.namespaces import two_hosts
 from tests.processes import Died, Remote
 
 DEADLINES = {"pd_allocation_timeout_sec": 2, "pd_lease_sec": 1.5, "pd_progress_timeout_sec": 3}
+# A connection to a killed peer's port is closed once it has been idle for so long. The product's
+# two minutes would outlast the soak, which could then not tell such a connection from a leak.
+IDLE_S = 10
 LONGEST_FAULT_S = 3
 # A send and then a load may each wait out a fault and a deadline, on a busy machine.
 REQUEST_DEADLINE_S = 25
@@ -34,6 +37,7 @@ class Soak:
 
     def _start(self, role, pages, side):
         quiet = {"LOG_LEVEL": "ERROR", "NIXL_LOG_LEVEL": "FATAL", "UCX_LOG_LEVEL": "fatal"}
+        quiet["IDLE_S"] = str(IDLE_S)
         if not self.hosts:
             return Remote(role, pages, environment=quiet, **DEADLINES)
         namespace, device, address = self.hosts[side]
