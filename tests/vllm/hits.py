@@ -1,14 +1,14 @@
 """The check of a real server's hits in the cache."""
 
-from tests.kit import prompt, until
-from tests.vllm.servers import assert_same, fresh_id, reconnected
+from tests.kit import until
+from tests.vllm.servers import assert_same, fresh_id, reconnected, token_ids
 
 
 def check_hits(engine, cache, chunk):
     """A prompt and its next turn hit from RAM, and from the SSD after the server is killed."""
-    ids = _tokens(3 * chunk + 9)
+    ids = token_ids(fresh_id(), 3 * chunk + 9)
     first = engine.complete(ids, return_token_ids=True)
-    turn = [*ids, *first["choices"][0]["token_ids"], *_tokens(20)]
+    turn = [*ids, *first["choices"][0]["token_ids"], *token_ids(fresh_id(), 20)]
     expected = engine.alone(turn)
 
     def hits(tier, prompt, answer):
@@ -29,7 +29,3 @@ def check_hits(engine, cache, chunk):
     reconnected(engine, chunk)
     hits("disk", turn, expected)
     assert not engine.metric("pdtransfer_cache_failed_loads_total")
-
-
-def _tokens(length):
-    return [token % 49_000 for token in prompt(fresh_id(), length)]

@@ -16,7 +16,7 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.kit import HOST, free_port, until
+from tests.kit import HOST, free_port, prompt, until
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHUNK = 64
@@ -278,6 +278,11 @@ def routing(proxy, decoder=None):
 
 def fresh_id():
     return uuid.uuid4().hex
+
+
+def token_ids(seed, length):
+    """A prompt within the vocabulary of the models that these servers run."""
+    return [token % 49_000 for token in prompt(seed, length)]
 
 
 def assert_same(answer, expected, tolerance=1e-4):

@@ -4,10 +4,10 @@ import contextlib
 
 import pytest
 
-from tests.kit import prompt, until
+from tests.kit import until
 from tests.mooncake.store import needs_root, running
 from tests.vllm.flows import streamed
-from tests.vllm.servers import CHUNK, Server, assert_same, cache_server
+from tests.vllm.servers import CHUNK, Server, assert_same, cache_server, token_ids
 
 pytestmark = [pytest.mark.timeout(600), pytest.mark.servers, pytest.mark.long, needs_root]
 
@@ -17,7 +17,7 @@ LENGTH = CHUNKS * CHUNK + 9
 
 
 def tokens(seed):
-    return [token % 49_000 for token in prompt(seed, LENGTH)]
+    return token_ids(seed, LENGTH)
 
 
 def test_a_prompt_that_was_computed_on_one_host_hits_on_another(tiny_model, tmp_path):

@@ -8,9 +8,17 @@ import requests
 from pdtransfer import PDConfig
 from pdtransfer.cache.client.index import CacheIndex
 from pdtransfer.runtime import shared_memory
-from tests.kit import prompt, until
+from tests.kit import until
 from tests.vllm.flows import held, streamed
-from tests.vllm.servers import CHUNK, REQUEST_S, Server, assert_same, cache_server, reconnected
+from tests.vllm.servers import (
+    CHUNK,
+    REQUEST_S,
+    Server,
+    assert_same,
+    cache_server,
+    reconnected,
+    token_ids,
+)
 
 pytestmark = [pytest.mark.timeout(600), pytest.mark.servers, pytest.mark.long]
 
@@ -22,7 +30,7 @@ WHOLE, LENGTH = CHUNKS * CHUNK, CHUNKS * CHUNK + 9
 
 
 def tokens(seed, length=LENGTH):
-    return [token % 49_000 for token in prompt(seed, length)]
+    return token_ids(seed, length)
 
 
 def ruin_ram(cache):

@@ -5,10 +5,10 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.kit import prompt, until
+from tests.kit import until
 from tests.vllm import servers
 from tests.vllm.flows import FLOWS, held
-from tests.vllm.servers import CHUNK, Server, assert_same, fresh_id
+from tests.vllm.servers import CHUNK, Server, assert_same, fresh_id, token_ids
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.servers, pytest.mark.long]
 
@@ -16,7 +16,7 @@ LENGTH = 4 * CHUNK + 9
 
 
 def tokens():
-    return [token % 49_000 for token in prompt(fresh_id(), LENGTH)]
+    return token_ids(fresh_id(), LENGTH)
 
 
 def check_transfer(flow, prefiller, decoder, ids):

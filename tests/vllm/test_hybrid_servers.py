@@ -5,21 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.kit import HOST, Proxy, prompt, until
+from tests.kit import HOST, Proxy, until
 from tests.vllm import servers
 from tests.vllm.flows import FLOWS, hold, streamed
 from tests.vllm.hits import check_hits
 from tests.vllm.hybrids import make_hybrid
-from tests.vllm.servers import Server, assert_same, fresh_id
+from tests.vllm.servers import Server, assert_same, fresh_id, token_ids
 
 pytestmark = [pytest.mark.timeout(600), pytest.mark.servers]
 
 WATCHED = "--worker-cls", "tests.vllm.worker.WatchedWorker"
 CHANNELS_FIRST = {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}
-
-
-def tokens(seed, length):
-    return [token % 49_000 for token in prompt(seed, length)]
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +53,7 @@ def come_to_rest(*engines):
 def test_each_flow_between_unequal_ranks(sides, flow):
     (prefiller, decoder), block = sides, block_size(sides[0])
     for length in (1, 2, 3, 5, block, block + 1, block + 2, 2 * block + 1, 2 * block + 2, 700):
-        ids = tokens(length, length)
+        ids = token_ids(length, length)
         with decoder.loading(length - 1):
             answer = flow(prefiller, decoder, ids, cache_salt=fresh_id())
         assert_same(answer, decoder.alone(ids))
@@ -67,7 +63,7 @@ def test_each_flow_between_unequal_ranks(sides, flow):
 
 def test_the_state_after_the_last_token_would_be_caught(pair):
     decoder, prefiller = pair
-    ids = tokens(0, 100)
+    ids = token_ids(0, 100)
     params = hold(prefiller, ids)
     expected = decoder.alone(ids, max_tokens=1)  # its worker keeps the state after all 100
     with decoder.loading(99):
@@ -78,7 +74,7 @@ def test_the_state_after_the_last_token_would_be_caught(pair):
 
 def test_a_decoder_with_a_prefix_of_its_own_still_gets_the_whole_state(pair):
     decoder, prefiller = pair
-    salt, ids, shared = fresh_id(), tokens(1, 700), 2 * block_size(decoder)
+    salt, ids, shared = fresh_id(), token_ids(1, 700), 2 * block_size(decoder)
     decoder.complete(ids[: shared + 1], cache_salt=salt)
     with decoder.loading(0):
         answer = streamed(prefiller, decoder, ids[: shared + 1], cache_salt=salt)
@@ -89,7 +85,7 @@ def test_a_decoder_with_a_prefix_of_its_own_still_gets_the_whole_state(pair):
 
 
 def test_lmcaches_proxy_gets_the_true_first_token_and_its_decoder_loads(sides):
-    (prefiller, decoder), ids = sides, tokens(20 + sides[0].ranks, 150)
+    (prefiller, decoder), ids = sides, token_ids(20 + sides[0].ranks, 150)
     expected = decoder.alone(ids, return_token_ids=True)["choices"][0]["token_ids"]
     with contextlib.closing(Proxy()) as proxy:
         spec = decoder.spec(fresh_id(), proxy_host=HOST, proxy_port=proxy.port)
@@ -105,7 +101,7 @@ def test_lmcaches_proxy_gets_the_true_first_token_and_its_decoder_loads(sides):
 
 def test_a_decoder_that_preempts_gives_the_same_answers(pair):
     decoder, prefiller = pair
-    prompts = [tokens(10 + i, 100) for i in range(6)]
+    prompts = [token_ids(10 + i, 100) for i in range(6)]
     long = {"max_tokens": 300, "ignore_eos": True}
     preemptions = decoder.metric("vllm:num_preemptions_total")
     with ThreadPoolExecutor(len(prompts)) as pool:
@@ -120,7 +116,7 @@ def test_a_decoder_that_preempts_gives_the_same_answers(pair):
 
 
 def test_a_failed_transfer_is_computed(sides):
-    (prefiller, decoder), ids = sides, tokens(3, 400)
+    (prefiller, decoder), ids = sides, token_ids(3, 400)
     params = hold(prefiller, [*ids[:-2], 7, 7])  # all its chunks agree but the last
     with decoder.loading(0):
         assert_same(decoder.complete(ids, params), decoder.alone(ids))
@@ -133,7 +129,7 @@ def test_through_the_proxy_and_its_canary(pair, tmp_path):
     assert status == 0 and "canary: passed" in said, said
     with servers.proxy(*pair, tmp_path / "log") as proxy:
         servers.routing(proxy, pair[1])
-        for count, ids in [(1, tokens(4, 300)), (6, tokens(5, 300))]:
+        for count, ids in [(1, token_ids(4, 300)), (6, token_ids(5, 300))]:
             with pair[1].loading(299):
                 answer = proxy.complete(ids, max_tokens=count)
             assert_same(answer, pair[1].alone(ids, max_tokens=count))
@@ -161,7 +157,7 @@ def test_other_kinds_of_state_arrive_byte_for_byte(name, dtype, smol_model, tmp_
                 flow(
                     prefiller,
                     decoder,
-                    tokens(length, length),
+                    token_ids(length, length),
                     request_id=request,
                     cache_salt=request,
                 )

@@ -7,9 +7,17 @@ import json
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.kit import prompt, until
+from tests.kit import until
 from tests.vllm.flows import held
-from tests.vllm.servers import CHUNK, Server, assert_same, cache_server, fresh_id, reconnected
+from tests.vllm.servers import (
+    CHUNK,
+    Server,
+    assert_same,
+    cache_server,
+    fresh_id,
+    reconnected,
+    token_ids,
+)
 from tests.vllm.vision import make_llava, show
 
 pytestmark = [pytest.mark.timeout(1200), pytest.mark.servers, pytest.mark.long]
@@ -19,7 +27,7 @@ TRAINER = "--worker-extension-cls", "tests.vllm.trainer.Trainer"
 
 
 def tokens():
-    return [token % 49_000 for token in prompt(fresh_id(), LENGTH)]
+    return token_ids(fresh_id(), LENGTH)
 
 
 @pytest.fixture

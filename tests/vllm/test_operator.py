@@ -8,11 +8,11 @@ import re
 import pytest
 import requests
 
-from tests.kit import prompt, until
+from tests.kit import until
 from tests.namespaces import firewall, own_network
 from tests.vllm import servers
 from tests.vllm.flows import hold
-from tests.vllm.servers import Server, assert_same, doctor, fresh_id
+from tests.vllm.servers import Server, assert_same, doctor, fresh_id, token_ids
 
 pytestmark = [
     pytest.mark.timeout(600),
@@ -38,7 +38,7 @@ def pair(tiny_model, tmp_path_factory):
 
 
 def tokens():
-    return [token % 49_000 for token in prompt(fresh_id(), LENGTH)]
+    return token_ids(fresh_id(), LENGTH)
 
 
 def outcome(proxy, decoder):

@@ -10,10 +10,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.kit import prompt, until
+from tests.kit import until
 from tests.vllm import servers
 from tests.vllm.flows import held, streamed
-from tests.vllm.servers import CHUNK, Server, assert_same, cache_server, fresh_id
+from tests.vllm.servers import CHUNK, Server, assert_same, cache_server, fresh_id, token_ids
 
 pytestmark = [pytest.mark.timeout(1200), pytest.mark.servers, pytest.mark.long]
 
@@ -38,7 +38,7 @@ def built(commit):
 
 
 def tokens():
-    return [token % 49_000 for token in prompt(fresh_id(), LENGTH)]
+    return token_ids(fresh_id(), LENGTH)
 
 
 def make_adapter(folder):

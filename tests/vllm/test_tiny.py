@@ -9,17 +9,13 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.kit import HOST, free_port, prompt, until
+from tests.kit import HOST, free_port, until
 from tests.vllm import servers
 from tests.vllm.flows import FLOWS, held, hold, staged, streamed, waiting_for
 from tests.vllm.hits import check_hits
-from tests.vllm.servers import BLOCK, CHUNK, Server, assert_same, fresh_id
+from tests.vllm.servers import BLOCK, CHUNK, Server, assert_same, fresh_id, token_ids
 
 pytestmark = [pytest.mark.timeout(600), pytest.mark.servers]
-
-
-def tokens(seed, length):
-    return [token % 49_000 for token in prompt(seed, length)]
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +46,7 @@ def test_each_flow_between_unequal_ranks(sides, flow):
     prefiller, decoder = sides
     # Under the window of 96, and on each side of the edges of a block and of the window's blocks.
     for length in (2, 40, 255, 256, 257, 258, 421):
-        ids = tokens(length, length)
+        ids = token_ids(length, length)
         with decoder.loading(length - 1):
             answer = flow(prefiller, decoder, ids, cache_salt=fresh_id())
         assert_same(answer, decoder.alone(ids))
@@ -58,7 +54,7 @@ def test_each_flow_between_unequal_ranks(sides, flow):
 
 
 def test_the_oracle_notices_one_other_token_outside_the_window(pair):
-    ids = tokens(0, 300)
+    ids = token_ids(0, 300)
     with pytest.raises(AssertionError):
         assert_same(pair[0].alone([7, *ids[1:]]), pair[0].alone(ids))
 
@@ -72,7 +68,7 @@ def test_layers_leave_in_groups(pair):
 
     def splits():
         before = batches()
-        staged(prefiller, decoder, tokens(1, 60), cache_salt=fresh_id())
+        staged(prefiller, decoder, token_ids(1, 60), cache_salt=fresh_id())
         until(lambda: batches() >= before + decoder.ranks and prefiller.is_clean())
         return batches() > before + decoder.ranks
 
@@ -82,7 +78,7 @@ def test_layers_leave_in_groups(pair):
 @pytest.mark.parametrize("flow", [streamed, held])
 def test_what_the_decoder_has_cached_does_not_cross_the_wire(sides, flow):
     prefiller, decoder = sides
-    salt, ids, shared = fresh_id(), tokens(2, 400), 4 * CHUNK
+    salt, ids, shared = fresh_id(), token_ids(2, 400), 4 * CHUNK
     with decoder.loading(shared):
         flow(prefiller, decoder, ids[: shared + 1], cache_salt=salt)
     hits = prefiller.metric("vllm:prefix_cache_hits_total")
@@ -97,7 +93,7 @@ def test_what_the_decoder_has_cached_does_not_cross_the_wire(sides, flow):
 @pytest.mark.parametrize("flow", FLOWS)
 def test_a_prompt_that_the_decoder_has_whole_leaves_nothing_behind(pair, flow):
     prefiller, decoder = pair
-    salt, ids = fresh_id(), tokens(3, 4 * BLOCK + 1)
+    salt, ids = fresh_id(), token_ids(3, 4 * BLOCK + 1)
     expected = decoder.complete(ids, cache_salt=salt)
     done = prefiller.metric("pdtransfer_completed_requests_total", role="sender")
     assert_same(flow(prefiller, decoder, ids, cache_salt=salt), expected)
@@ -107,7 +103,7 @@ def test_a_prompt_that_the_decoder_has_whole_leaves_nothing_behind(pair, flow):
 
 def test_a_decoder_that_preempts_gives_the_same_answers(pair):
     decoder, prefiller = pair
-    prompts = [tokens(10 + i, 100) for i in range(6)]
+    prompts = [token_ids(10 + i, 100) for i in range(6)]
     long = {"max_tokens": 200, "ignore_eos": True}
     preemptions = decoder.metric("vllm:num_preemptions_total")
     with ThreadPoolExecutor(len(prompts)) as pool:
@@ -126,7 +122,7 @@ def test_windows_hit_from_ram_and_after_a_restart_from_the_ssd(pair, cache):
 
 
 def test_bad_params_cost_only_a_recompute(pair):
-    server, ids = pair[1], tokens(4, 50)
+    server, ids = pair[1], token_ids(4, 50)
     expected, spec = server.alone(ids), server.spec("x")
     for params in [
         {"disagg_spec": 7},
@@ -155,7 +151,7 @@ def test_the_canary_passes_between_unequal_ranks(sides):
 
 def test_a_client_that_leaves_frees_both_sides(pair, proxy):
     prefiller, decoder = pair
-    body = json.dumps({"model": "m", "prompt": tokens(5, 300)})
+    body = json.dumps({"model": "m", "prompt": token_ids(5, 300)})
     head = f"POST /v1/completions HTTP/1.1\r\nHost: {HOST}\r\nContent-Type: application/json"
     prefiller.signal(signal.SIGSTOP)
     try:
@@ -165,7 +161,7 @@ def test_a_client_that_leaves_frees_both_sides(pair, proxy):
         until(decoder.is_clean)
     finally:
         prefiller.signal(signal.SIGCONT)
-    ids = tokens(6, 300)
+    ids = token_ids(6, 300)
     servers.routing(proxy, decoder)
     with decoder.loading(299):
         assert_same(proxy.complete(ids), decoder.alone(ids))
@@ -174,7 +170,7 @@ def test_a_client_that_leaves_frees_both_sides(pair, proxy):
 
 def test_the_prefiller_is_killed_in_mid_request_and_restarted(pair, proxy):
     prefiller, decoder = pair
-    waiting, kept, later = (tokens(seed, 300) for seed in (7, 8, 9))
+    waiting, kept, later = (token_ids(seed, 300) for seed in (7, 8, 9))
     params = hold(prefiller, kept)
     prefiller.signal(signal.SIGSTOP)
     with ThreadPoolExecutor() as pool:

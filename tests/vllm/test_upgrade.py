@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.kit import prompt, until
+from tests.kit import until
 from tests.vllm import servers
-from tests.vllm.servers import Server, assert_same, fresh_id
+from tests.vllm.servers import Server, assert_same, fresh_id, token_ids
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.servers, pytest.mark.long]
 
-PROMPTS = [[token % 49_000 for token in prompt(seed, 150 + seed)] for seed in range(3)]
+PROMPTS = [token_ids(seed, 150 + seed) for seed in range(3)]
 
 
 class Clients:
