@@ -87,6 +87,8 @@ class RequestParams(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tru
     pd_batch: bool = False
     # The engine's log gives this name to a request that has no transfer.
     pd_request_id: str | None = None
+    # The engine counts the request under this name of its proxy, when it says how much room it has.
+    pd_origin: str | None = None
     # Stock LMCache adds this tag to its keys, which hold no salt and no adapter.
     lmcache_tenant: str | None = msgspec.field(default=None, name="lmcache.tag.tenant")
 
@@ -110,6 +112,7 @@ class RequestParams(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tru
             pd_sources=params.get("pd_sources"),
             pd_batch=bool(params.get("pd_batch")),
             pd_request_id=params.get("pd_request_id"),
+            pd_origin=params.get("pd_origin"),
             pd_describe=bool(params.get("pd_describe")),
             pd_links=bool(params.get("pd_links")),
             pd_timing=bool(params.get("pd_timing")),

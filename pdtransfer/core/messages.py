@@ -34,6 +34,8 @@ MAX_CHUNKS = 1 << 20
 MAX_TRANSFERS = 1 << 17
 # One receiver knows at most so many senders. It forgets the longest idle, which shakes hands again.
 MAX_SENDERS = 4096
+# An engine tells apart the requests of at most so many proxies.
+MAX_ORIGINS = 64
 MAX_ID_CHARS = 256
 MAX_KEY_CHARS = 448
 # This stands for host memory, in place of a GPU's index.
@@ -306,10 +308,36 @@ class StatusRequest(Message):
     """A proxy's ping, at any port of a sender or a receiver."""
 
 
+class Tally(Struct, frozen=True, kw_only=True):
+    """What the unfinished requests from one origin ask of an engine."""
+
+    # Each sample of each prompt counts, since it takes a seat.
+    requests: Count = 0
+    # The engine itself has so many tokens of their prompts to compute, with the step under way.
+    backlog: Count = 0
+
+
+class Room(Struct, frozen=True, kw_only=True):
+    """How much more an engine can take, as of its last step. A proxy's queue goes by this."""
+
+    # The engine runs at most so many requests, and computes at most so many tokens in a step.
+    seats: Count
+    step_tokens: Count
+    # Its KV cache holds so many tokens.
+    kv_tokens: Count
+    # So many are free once each unfinished prompt has its blocks. It is below 0 if they do not fit.
+    free_tokens: Annotated[int, Meta(ge=-(1 << 62), le=1 << 62)]
+    is_paused: bool = False
+    # These are by `pd_origin`. A request with none, or with one origin too many, is under "".
+    tallies: Annotated[dict[Id, Tally], Meta(max_length=MAX_ORIGINS)] = {}
+
+
 class StatusResponse(Message):
     # The engine has taken so many steps, and had work at the last of them or not.
     steps: Count = 0
     has_work: bool = False
+    # An engine that says nothing here is taken to have room.
+    room: Room | None = None
 
 
 class ErrorResponse(Message):
