@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pdtransfer.contract import AwaitedTransfer, HostPort, RankPorts
+from pdtransfer.core.messages import Room
 from pdtransfer.core.spec import TransferSpec
 from pdtransfer.engine.identity.records import Identity, Naming
 from pdtransfer.model.keys import KeyExtras
@@ -86,6 +87,7 @@ class Orders:
     reset: bool = False
     # The engine has work while any request is unfinished.
     has_work: bool = False
+    room: Room | None = None
 
 
 @dataclass

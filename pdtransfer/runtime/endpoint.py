@@ -86,10 +86,11 @@ class Endpoint(Generic[RoleMachine]):
             self.machine.reset(self.layout, now)
         self.mover.fence()
 
-    def note_step(self, has_work: bool) -> None:
-        """The engine has begun a step. A proxy that pings us can then tell slow from frozen."""
+    def note_step(self, has_work: bool, room: wire.Room | None = None) -> None:
+        """The engine has begun a step. A proxy that pings us can then tell slow from frozen, and
+        its queue goes by the `room`."""
         steps = self.machine.status.steps + 1
-        self.machine.status = wire.StatusResponse(steps=steps, has_work=has_work)
+        self.machine.status = wire.StatusResponse(steps=steps, has_work=has_work, room=room)
 
     def close(self) -> None:
         """Fail what is unfinished, and return within pd_shutdown_timeout_sec."""

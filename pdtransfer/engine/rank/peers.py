@@ -72,7 +72,7 @@ class PeerAccess(Access):
 
     def begin_step(self, orders: Orders) -> None:
         for end in self.ends.values():
-            end.note_step(orders.has_work)
+            end.note_step(orders.has_work, orders.room)
         # Each transfer comes to every rank, so the first can speak for all.
         if orders.staged_flag and self._tensors.ranks.rank == 0:
             writer = flag_writer(orders.staged_flag)

@@ -68,6 +68,7 @@ with starting():
     from vllm.v1.core import single_type_kv_cache_manager as managers
     from vllm.v1.core.block_pool import BlockPool
     from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+    from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.kv_cache_interface import KVQuantMode, MambaSpec, MLAAttentionSpec
     from vllm.v1.metrics.cache_hit_source import CacheHitSource
@@ -76,7 +77,7 @@ with starting():
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.v1.kv_cache_interface import KVCacheSpec
+    from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
 
 __all__ = [
     "CacheHitSource",
@@ -137,6 +138,11 @@ def context_ranks(vllm: VllmConfig, group: CacheGroup) -> int:
     """Return how many ranks share out a group's tokens, under decode context parallelism."""
     is_shared = (group if _HAS_MANAGERS else group.kv_cache_spec).dcp_sharded
     return int(vllm.parallel_config.decode_context_parallel_size) if is_shared else 1
+
+
+def kv_tokens(vllm: VllmConfig, cache: KVCacheConfig) -> int:
+    """Return the cache's size in tokens as vLLM logs it, which allows for windows and states."""
+    return int(get_kv_cache_capacity(vllm, cache)[0])
 
 
 def is_replayed(group: CacheGroup) -> bool:
@@ -261,14 +267,14 @@ _USED_OF_A_REQUEST = f"""request_id status all_token_ids output_token_ids num_to
     num_prompt_tokens num_output_tokens num_computed_tokens num_preemptions kv_transfer_params
     mm_features prompt_embeds prompt_is_token_ids lora_request cache_salt arrival_time
     prompt_token_ids _all_token_ids block_hashes max_tokens sampling_params resumable
-    trace_headers {_SKIPS}"""
+    trace_headers num_in_flight_tokens {_SKIPS}"""
 _USED = {
     SchedulerOutput: "num_scheduled_tokens preempted_req_ids kv_connector_block_state",
     KVConnectorOutput: "finished_recving kv_connector_worker_meta",
     KVConnectorTransferResults: "finished_recving",
     KVCacheManager: "free evict_blocks reset_prefix_cache",
     KVCacheBlocks: "get_block_ids",
-    BlockPool: "touch free_blocks",
+    BlockPool: "touch free_blocks get_num_free_blocks",
     RequestStatus: "FINISHED_ABORTED FINISHED_ERROR PREEMPTED WAITING_FOR_REMOTE_KVS",
     CacheHitSource: "HOST P2P",
 }

@@ -76,9 +76,11 @@ def _watch_media(renderer_class: Any, input_processor_class: Any) -> None:
     from pdtransfer.integrations.vllm.identity import media
 
     # Other engines pass through these wrappers too, so none is installed unless all fit.
-    name_media = _method(renderer_class, "_process_mm_uuids", "mm_data mm_data_items mm_uuid_items")
-    _method(renderer_class, "_process_multimodal", "prompt mm_data mm_uuids")
-    _method(input_processor_class, "process_inputs", "request_id prompt")
+    name_media = checked_method(
+        renderer_class, "_process_mm_uuids", "mm_data mm_data_items mm_uuid_items"
+    )
+    checked_method(renderer_class, "_process_multimodal", "prompt mm_data mm_uuids")
+    checked_method(input_processor_class, "process_inputs", "request_id prompt")
 
     def name_by_content(
         renderer: Any, mm_data: Any, mm_data_items: Any, mm_uuid_items: Any, *rest: Any, **more: Any
@@ -207,7 +209,7 @@ def _watch_cores(core_class: Any) -> None:
         for watcher in watchers(core):
             watcher.has_weight_version(weight_version)
 
-    reset_caches = _method(core_class, "_reset_caches")
+    reset_caches = checked_method(core_class, "_reset_caches")
 
     @functools.wraps(reset_caches)
     def reset_for_a_pause(core: Any, *args: Any, **kwargs: Any) -> None:
@@ -225,7 +227,7 @@ def _watch_cores(core_class: Any) -> None:
     wrap(core_class, "set_weight_version", after=is_versioned)
 
 
-def _method(owner: Any, name: str, first_parameters: str = "") -> Any:
+def checked_method(owner: Any, name: str, first_parameters: str = "") -> Any:
     """Return a method of vLLM's, or raise if it is missing or begins with other parameters."""
     method = getattr(owner, name, None)
     wanted = first_parameters.split()
@@ -246,7 +248,7 @@ def wrap(
     after: Callable[..., None] | None = None,
 ) -> None:
     """`before` gets the method's arguments, and `after` its result and then those."""
-    method = _method(owner, name)
+    method = checked_method(owner, name)
 
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:

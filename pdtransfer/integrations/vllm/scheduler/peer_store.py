@@ -214,6 +214,11 @@ class PeerStore(Store):
 
     # ---- loading
 
+    def is_awaited(self, request: Request) -> bool:
+        """Tell whether a prefiller is to bring a request's KV."""
+        ours = self._wanting(request.request_id)
+        return bool(ours and ours.awaited and ours.end)
+
     def may_load(self, request: Request) -> bool:
         ours = self._wanting(request.request_id)
         if ours is None:

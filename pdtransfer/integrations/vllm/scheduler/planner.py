@@ -6,6 +6,7 @@ import logging
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pdtransfer.config import PDConfig
+from pdtransfer.core.messages import Room
 from pdtransfer.engine.orders import Blocks, Greeting, LoadOrder, Orders, WorkerReport
 from pdtransfer.engine.roles import uses_cache
 from pdtransfer.engine.scheduler.identifier import Identifier, Named
@@ -16,8 +17,10 @@ from pdtransfer.integrations.vllm.scheduler.cache_store import CacheStore
 from pdtransfer.integrations.vllm.scheduler.peer_store import PeerStore
 from pdtransfer.integrations.vllm.scheduler.pins import Pins
 from pdtransfer.integrations.vllm.scheduler.prompts import extras_of, identify
+from pdtransfer.integrations.vllm.scheduler.room import RoomGauge
 from pdtransfer.integrations.vllm.scheduler.saves import Saves
 from pdtransfer.integrations.vllm.scheduler.store import Store
+from pdtransfer.integrations.vllm.seams import Seams
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -70,6 +73,10 @@ class Planner:
         self._admits_none = False  # The next step must allocate no blocks.
         self._busy_ranks = 0
         self._unfinished: dict[str, Request] = {}
+        self._gauge = RoomGauge(vllm, kv, manager.block_pool)
+        # The ranks were last told of this room.
+        self._room: Room | None = None
+        self._seams = Seams(manager)
         self.is_pausing = False
         hooks.watch_engine(manager, self)
 
@@ -78,6 +85,8 @@ class Planner:
         """Tell whether an engine that has no requests must still take steps."""
         has_orders = self._orders.reset or self._orders.naming is not None
         if has_orders or self._busy_ranks > 0 or not self._identifier.is_sure:
+            return True
+        if self._room != self._gauge.room(is_paused=self._seams.is_paused):
             return True
         return self._saves.is_busy() or bool(self.cache and self.cache.link.is_busy)
 
@@ -90,6 +99,7 @@ class Planner:
         for store in self._stores.values():
             if store.add(request):
                 self._saves.add(request, store)
+        self._gauge.add(request, is_awaited=self.peers.is_awaited(request))
 
     def may_load(self, request: Request) -> bool:
         return any(store.may_load(request) for store in self._stores.values())
@@ -135,6 +145,7 @@ class Planner:
             order = order._replace(blocks=tables)
             self._orders.loads[name] = order
             self._loading[name] = order
+            self._gauge.loads(request, len(order.prompt.tokens))
             if offer.by_layer:
                 self._unverified[name] = order.start
 
@@ -158,6 +169,7 @@ class Planner:
         self._admits_none = False
         self._is_awaited = False
         orders.has_work = bool(self._unfinished)
+        orders.room = self._measure_room(output)
         return orders
 
     def update(self, output: KVConnectorOutput) -> None:
@@ -177,6 +189,7 @@ class Planner:
     def finished(self, request: Request, blocks: Blocks) -> dict[str, Any] | None:
         """Return the kv_transfer_params of a request's reply. Its saves' pins keep its blocks."""
         self._unfinished.pop(request.request_id, None)
+        self._gauge.finished(request)
         served = request.status not in _UNSERVED
         reply = self.peers.reply(request).to_dict() if served else None
         for store in self._stores.values():
@@ -220,6 +233,15 @@ class Planner:
     def _has_one(self) -> bool:
         return len(self._unfinished) == 1
 
+    def _measure_room(self, output: SchedulerOutput) -> Room:
+        for name in output.preempted_req_ids or ():
+            if request := self._unfinished.get(name):
+                self._gauge.waits(request, is_awaited=False)
+        for name, scheduled in output.num_scheduled_tokens.items():
+            self._gauge.runs(self._unfinished[name], scheduled)
+        self._room = self._gauge.room(is_paused=self._seams.is_paused)
+        return self._room
+
     def _note_adapter(self, request: Request) -> None:
         """vLLM's prefix cache goes by an adapter's name and path, whatever the files hold now."""
         name = request.lora_request.lora_name, request.lora_request.lora_path
@@ -246,6 +268,7 @@ class Planner:
             # vLLM would do this under the recompute policy, but has no hook to do so for one load.
             request.num_computed_tokens = 0
             self._manager.free(request)
+            self._gauge.waits(request, is_awaited=False)
 
     def _greet(self, greetings: list[Greeting]) -> None:
         named = self._identifier.hear(greetings)
