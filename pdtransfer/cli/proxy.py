@@ -40,6 +40,15 @@ def proxy(
     min_prefill_tokens: Annotated[
         int, Option(min=0, help="A shorter prompt goes straight to a decoder.")
     ] = ProxyOptions.min_prefill_tokens,
+    first_token_target: Annotated[
+        float | None, Option(help="Seconds. A request that would wait longer gets 429 instead.")
+    ] = None,
+    priority_header: Annotated[
+        str | None, Option(metavar="NAME", help="Holds a number, and the lowest goes first.")
+    ] = None,
+    tenant_header: Annotated[
+        str | None, Option(metavar="NAME", help="Names the tenant, in place of its API key.")
+    ] = None,
     max_requests: Annotated[
         int, Option(help="Requests in flight. More get 429.")
     ] = ProxyOptions.max_requests,
@@ -86,6 +95,9 @@ def proxy(
         api_key=os.environ.get("OPENAI_API_KEY"),
         routing=routing,
         min_prefill_tokens=min_prefill_tokens,
+        first_token_target=first_token_target,
+        priority_header=priority_header,
+        tenant_header=tenant_header,
         max_requests=max_requests,
         max_body_size=keys.parse("pd_buffer_size", max_body_size, "--max-body-size") or 0,
         prefill_timeout=prefill_timeout,

@@ -72,7 +72,13 @@ class Handler:
     async def _serve(self, forwarded: Forwarded) -> web.StreamResponse:
         context = self._context
         request = forwarded.request
-        if self.in_flight > context.options.max_requests:
+        try:
+            forwarded.standing = context.tenants.standing(forwarded.headers)
+        except UsageError as error:
+            return error_response(400, str(error))
+        is_full = self.in_flight > context.options.max_requests
+        if is_full and not context.dispatcher.make_way(forwarded.standing):
+            context.metrics.refusals("full").inc()
             return error_response(429, f"{self.in_flight - 1} requests are running; retry shortly")
         if (request.content_length or 0) > context.options.max_body_size:
             return self._too_large()
@@ -134,6 +140,8 @@ class Handler:
     def _record(self, timeline: Timeline, route: str, status: int, ended: float) -> None:
         metrics = self._context.metrics
         stages = timeline.stages()
+        if timeline.outcome != "relayed":
+            metrics.queue_wait.observe(timeline.waited_s)
         if timeline.answered:
             metrics.first_byte.observe(timeline.answered - timeline.arrived)
             if timeline.outcome != "relayed":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
@@ -32,10 +32,14 @@ class Metrics:
             "first_byte_seconds", "From a request's arrival to the first byte of its answer."
         )
         stages = self._histogram("stage_seconds", "What that time goes to.", "stage")
+        refusals = self._counter("queue_refusals", "Requests that no engine saw.", "reason")
+        self.queue_wait = self._histogram("queue_wait_seconds", "Waits in the proxy's queue.")
         # Each request finds its series by these, and prometheus_client's own lookup is slow.
         self.requests_by_status = functools.cache(requests.labels)
         self.prefills_by_outcome = functools.cache(prefills.labels)
         self.seconds_by_stage = functools.cache(stages.labels)
+        self.refusals = functools.cache(refusals.labels)
+        self._depth = self._gauge("queue_depth", "Requests that wait in the proxy.", "priority")
         self._in_flight = self._gauge("requests_in_flight", "Requests being served.")
         self._ready = self._gauge("engine_ready", "1 if it takes requests.", "engine")
         self._open = self._gauge("engine_breaker_open", "1 while it is taken out.", "engine")
@@ -46,6 +50,11 @@ class Metrics:
     def count_failure(self, engine: str, stage: str, cause: str) -> None:
         self._failures.labels(stage, cause).inc()
         self._by_engine.labels(engine, stage, cause).inc()
+
+    def set_depths(self, depths: Mapping[int, int]) -> None:
+        self._depth.clear()
+        for priority, requests in {0: 0, **depths}.items():
+            self._depth.labels(priority).set(requests)
 
     def render(
         self, in_flight: int, engines: Iterable[EngineState], open_pairs: Iterable[tuple[str, str]]

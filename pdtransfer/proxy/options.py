@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from pdtransfer.errors import ConfigError
 from pdtransfer.proxy.routing.policies import POLICIES
 
 _LOG_LEVELS = ("debug", "info", "warning", "error")
+_HEADER_NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +31,9 @@ class ProxyOptions:
     lend_api_key: bool = False
     routing: str = "cache-aware"
     min_prefill_tokens: int = 0
+    first_token_target: float | None = None
+    priority_header: str | None = None
+    tenant_header: str | None = None
     max_requests: int = 2048
     max_body_size: int = 64 << 20
     prefill_timeout: float = 300.0
@@ -57,7 +62,13 @@ class ProxyOptions:
             flag = "--" + name.replace("_", "-")
             if name.endswith("port") and not 0 <= value <= 65535:
                 raise ConfigError(f"{flag}: {value} is not a port; write 0 to 65535")
-            is_limit = name.startswith("max_") or name.endswith(("_timeout", "_interval"))
+            is_limit = name.startswith("max_") or name.endswith(
+                ("_timeout", "_interval", "_target")
+            )
+            if value is None:
+                continue
+            if name.endswith("_header") and not _HEADER_NAME.fullmatch(value):
+                raise ConfigError(f"{flag}: {value!r}; write a header's name, such as X-Tenant")
             if is_limit and not 0 < value < math.inf:
                 raise ConfigError(f"{flag}: {value}; write a finite number above 0")
 

@@ -16,6 +16,8 @@ from aiohttp.http import HttpProcessingError
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from pdtransfer.errors import ConfigError
+from pdtransfer.proxy.admission.dispatcher import Dispatcher
+from pdtransfer.proxy.admission.tenants import Tenants
 from pdtransfer.proxy.fleet.discovery import Discovery
 from pdtransfer.proxy.fleet.fleet import Fleet
 from pdtransfer.proxy.fleet.reports import Reports
@@ -134,7 +136,14 @@ class Proxy:
             can_pair=flows.can_pair,
         )
         self._stack.push_async_callback(fleet.close)
+        dispatcher = Dispatcher(options, fleet.roster, link)
+        self._stack.callback(dispatcher.close)
+        tenants = Tenants(options, session)
+        self._stack.callback(tenants.close)
+        fleet.on_changed += [dispatcher.on_changed, tenants.on_changed]
         return Context(
+            dispatcher=dispatcher,
+            tenants=tenants,
             options=options,
             session=session,
             link=link,
@@ -202,6 +211,7 @@ class Proxy:
             for engine in fleet.roster.engines.values()
         ]
         open_pairs = [pair.names for pair in fleet.pairing.open_breakers()]
+        self.context.metrics.set_depths(self.context.dispatcher.queue.line.depths())
         body = self.context.metrics.render(self._handler.in_flight, engines, open_pairs)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 

@@ -161,7 +161,8 @@ async def test_a_client_that_leaves_cancels_both_sides(rig):
     assert decoder.cancels == [req_id(decoder), req_id(decoder) + "#1"]
     metrics = await rig.metrics()
     assert "requests_in_flight 0.0" in metrics and 'requests_total{status="499"} 1.0' in metrics
-    assert len(rig.context.reports) == rig.context.fleet.roster.decoders[0].requests == 0
+    assert len(rig.context.reports) == 0
+    assert rig.context.dispatcher.queue.is_idle
 
 
 async def test_a_request_that_the_decoder_rejects_frees_the_prefiller(rig):

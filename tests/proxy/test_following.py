@@ -29,7 +29,8 @@ async def test_the_id_is_in_the_reply_the_log_and_both_engines_requests(rig, cap
         assert decoder.requests[-1]["kv_transfer_params"]["pd_req_id"].startswith(f"{name}.")
         timing = answer.headers["Server-Timing"]
         assert f'pair;desc="{prefiller.url} to {decoder.url}"' in timing
-        assert re.findall(r"(\w+);dur=", timing) == ["queue", "prefill", "transfer", "first_step"]
+        timed = re.findall(r"(\w+);dur=", timing)
+        assert timed == ["wait", "queue", "prefill", "transfer", "first_step"]
         line = f"200 id={name} prefiller={prefiller.url} decoder={decoder.url} outcome=streamed"
         await rig.eventually(lambda line=line: line in caplog.text)
     refused = await rig.call("POST", "/v1/completions", data="{", headers={"X-Request-Id": "a b"})

@@ -78,7 +78,7 @@ async def test_a_cancel_leaves_after_a_hang_up_and_just_before_the_close(rig, mo
     await rig.until(lambda: decoder.cancels)
     monkeypatch.setattr(proxy_link, "_HANG_UP_S", 0)
     link.cancel(HOST, port, "perhaps lost")
-    await rig.eventually(lambda: not link._cancel_lines)
+    await rig.eventually(lambda: not link._lines)
     link.cancel(HOST, port, "last")
     link.close()
     link.cancel(HOST, port, "too late")

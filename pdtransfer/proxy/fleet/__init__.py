@@ -5,6 +5,6 @@
 - How they fare: `monitor.py` checks one's health and asks who it is (`description.py`).
   `watchdog.py` finds one that is frozen, and `breaker.py` takes out one that fails.
 - Which may pair: `pairing.py` has `canary.py` try a pair, and `agreement.py` compares the answers.
-- Which serve a request: `chooser.py` offers the usable ones to a routing policy.
+- Which serve a request: `chooser.py` offers the usable ones to the queue.
 - Whether KV has arrived: `reports.py` matches the prefillers' reports to requests.
 """

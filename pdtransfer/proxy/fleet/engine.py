@@ -65,8 +65,6 @@ class Engine:
         # The engine passes /health, but computes nothing.
         self.is_frozen = False
 
-        # The engine is decoding so many requests.
-        self.requests = 0
         # The engine last showed at this time that it computes.
         self.answered_at = 0.0
         self._calls: dict[asyncio.Future[Any], _Call] = {}

@@ -20,7 +20,6 @@ from pdtransfer.proxy.fleet.reports import Reports
 from pdtransfer.proxy.fleet.roster import Roster
 from pdtransfer.proxy.metrics import Metrics
 from pdtransfer.proxy.options import ProxyOptions
-from pdtransfer.proxy.routing.policies import POLICIES
 from pdtransfer.runtime.network.proxy_link import ProxyLink
 
 logger = logging.getLogger(__name__)
@@ -53,7 +52,9 @@ class Fleet:
             can_pair=can_pair,
             doubt=self.doubt,
         )
-        self.chooser = Chooser(self.roster, self.pairing, POLICIES[options.routing])
+        self.chooser = Chooser(self.roster, self.pairing)
+        # These hear of each engine that has left, gone down or restarted.
+        self.on_changed: list[Callable[[Engine], None]] = []
         self._monitors: dict[Engine, Monitor] = {}
         self._listed = Sides(prefillers=[], decoders=[])
         # The server at each of these URLs has so many data-parallel ranks.
@@ -234,7 +235,8 @@ class Fleet:
         self._review()
 
     def _forget(self, engine: Engine) -> None:
-        self.chooser.forget(engine)
+        for listener in self.on_changed:
+            listener(engine)
         self.pairing.forget(engine)
 
     def _review(self) -> None:

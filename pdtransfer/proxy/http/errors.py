@@ -16,6 +16,11 @@ class Refusal(NamedTuple):
     # The text may quote the request, so only the log and that client may see it.
     text: str
 
+    @property
+    def is_only_full(self) -> bool:
+        """vLLM answers 503 when its queue is at its limit. A dead engine fails /health too."""
+        return self.status in (429, 503)
+
 
 def error_body(status: int, message: str) -> bytes:
     """Encode an error so that both OpenAI's and Anthropic's clients read it."""

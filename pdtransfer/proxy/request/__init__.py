@@ -4,7 +4,7 @@ A request that generates meets these, in this order:
 
 - `forwarded.py` holds its method, path and headers, and `timeline.py` its times.
 - `completion.py` reads what routing needs from its body, and builds each engine's body.
-- `exchange.py` gets it a decoder, and another if that one fails.
+- `exchange.py` queues it for the engines that `needs.py` allows, and again if a decoder fails.
 - `prefill.py` gets its KV from a prefiller to that decoder.
 - `flows.py` has all that differs between the streamed and the staged flow.
 - `relay.py` passes the answer on, and `usage.py` corrects the cached tokens in it.

@@ -12,6 +12,8 @@ from pdtransfer.proxy.http.bodies import Body, read_body
 from pdtransfer.proxy.http.json_fields import Fields, join, setting, split
 from pdtransfer.proxy.routing import prompts
 
+_MOST_SAMPLES = 16_384  # vLLM refuses a request for more.
+
 
 class Completion:
     """A body that asks an engine to generate."""
@@ -33,6 +35,9 @@ class Completion:
         scope = repr([setting(fields, "model"), setting(fields, "cache_salt")]).encode()
         self.estimated_tokens, self.blocks = prompts.outline(scope, rendered)
         self.prompts = len(each_prompt)
+        samples = setting(self._nested_sampling or fields, "n")
+        self.samples = samples if type(samples) is int and 0 < samples <= _MOST_SAMPLES else 1
+        self.is_stream = setting(fields, "stream") is True
 
         previous = setting(fields, "previous_response_id")
         self.previous_response = previous if isinstance(previous, str) else None

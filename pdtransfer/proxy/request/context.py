@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
+from pdtransfer.proxy.admission.dispatcher import Dispatcher
+from pdtransfer.proxy.admission.tenants import Tenants
 from pdtransfer.proxy.fleet.fleet import Fleet
 from pdtransfer.proxy.fleet.reports import Reports
 from pdtransfer.proxy.metrics import Metrics
@@ -27,5 +29,7 @@ class Context:
     reports: Reports
     metrics: Metrics
     stored: StoredResponses
+    dispatcher: Dispatcher
+    tenants: Tenants
     # These prefills are under way. One may outlast its request.
     prefills: set[asyncio.Task[None]] = field(default_factory=set)

@@ -1,21 +1,24 @@
-"""One client request, from the choice of a decoder to the last byte."""
+"""One client request, from its place in the queue to the last byte."""
 
 from __future__ import annotations
 
 import logging
+import math
 from time import monotonic
 
 from aiohttp import web
 
 from pdtransfer.proxy.fleet.engine import Complaint, Engine, EngineFailed
 from pdtransfer.proxy.http import apis
-from pdtransfer.proxy.http.errors import Refusal
+from pdtransfer.proxy.http.errors import Refusal, error_response
 from pdtransfer.proxy.http.headers import RANK
 from pdtransfer.proxy.http.json_fields import Node
+from pdtransfer.proxy.queue.ticket import State, Ticket
 from pdtransfer.proxy.request.completion import Completion
 from pdtransfer.proxy.request.context import ATTEMPTS, Context
 from pdtransfer.proxy.request.flows import Flow, flow_to
 from pdtransfer.proxy.request.forwarded import Forwarded
+from pdtransfer.proxy.request.needs import Needs, Transfer
 from pdtransfer.proxy.request.prefill import Prefill
 from pdtransfer.proxy.request.relay import Relay
 
@@ -40,7 +43,9 @@ class Exchange:
         self._relayed_body = relayed_body
         names_events = completion is not None and completion.api.names_events
         self._relay = Relay(forwarded, names_events=names_events)
-        # This is the prefill of the attempt under way, if that has one.
+        # These belong to the attempt under way, which may have no prefill.
+        self._needs: Needs
+        self._ticket: Ticket[Engine]
         self._prefill: Prefill | None = None
         # These are against the decoders that have failed the request.
         self._complaints: list[Complaint] = []
@@ -55,10 +60,14 @@ class Exchange:
         broken: list[Engine] = []
         answer: web.StreamResponse | None = None
         for _ in range(ATTEMPTS):
-            decoder = await self._pick_decoder(among, refused, broken)
-            if decoder is None:
-                break
+            ticket = await self._new_ticket(among, refused, broken)
             try:
+                await self._wait_for_turn(ticket)
+                if ticket.state is State.UNSERVED:
+                    break
+                if ticket.decoder is None:
+                    return self._not_started(ticket)
+                decoder = ticket.decoder
                 answer = await self._attempt(decoder)
             except EngineFailed as failure:
                 last_word = await self._on_broken(decoder, failure)
@@ -66,6 +75,8 @@ class Exchange:
                     return last_word
                 broken.append(decoder)
                 continue
+            finally:
+                self._context.dispatcher.end(ticket, relay.output_tokens)
             if relay.refusal is None:
                 decoder.breaker.succeeded()
                 return answer
@@ -77,7 +88,7 @@ class Exchange:
             return await relay.fail(502, "the engine failed, and no other could take over; retry")
         return await relay.fail(503, "no decoder is ready; retry shortly")
 
-    # ---- The choice of a decoder
+    # ---- The queue
 
     async def _bound_to(self) -> list[Engine]:
         """Return the decoders that alone can serve this request, or none if any can."""
@@ -93,17 +104,74 @@ class Exchange:
             return [decoder for decoder in decoders if str(decoder.dp_rank) == rank] or holders
         return holders
 
-    async def _pick_decoder(
+    async def _new_ticket(
         self, among: list[Engine], refused: list[Engine], broken: list[Engine]
-    ) -> Engine | None:
+    ) -> Ticket[Engine]:
         fleet = self._context.fleet
-        blocks = self._completion.blocks if self._completion else []
-        decoder = fleet.chooser.pick_decoder(blocks, tried=refused + broken, among=among)
-        if decoder is None and broken:
+        tried = refused + broken
+        if broken and not fleet.chooser.usable_decoders(tried, among):
             # Perhaps only the connection broke, as when an idle one is closed under us.
             await fleet.settle([engine for engine in broken if not engine.is_frozen])
-            decoder = fleet.chooser.pick_decoder(blocks, tried=refused, among=among)
-        return decoder
+            tried = refused
+        self._needs = Needs(
+            chooser=fleet.chooser,
+            transfer=self._transfer(),
+            tried=frozenset(tried),
+            among=tuple(among),
+        )
+        ticket = Ticket(
+            needs=self._needs,
+            arrived=self._forwarded.timeline.arrived,
+            priority=self._forwarded.standing.priority,
+            tenant=self._forwarded.standing.tenant,
+            prompts=0,
+            is_retry=bool(refused or broken),
+        )
+        if completion := self._completion:
+            ticket.tokens = max(1, completion.estimated_tokens)
+            ticket.blocks = completion.blocks
+            ticket.prompts = max(1, completion.prompts)
+            ticket.samples = completion.samples
+        self._ticket = ticket
+        return ticket
+
+    def _transfer(self) -> Transfer | None:
+        """Return what a transfer would need, or None if the request is not worth one."""
+        completion = self._completion
+        if completion is None or completion.needs_local_prefill:
+            return None
+        if completion.estimated_tokens < self._context.options.min_prefill_tokens:
+            return None
+        return Transfer(
+            needed_feature=completion.api.needed_feature,
+            needed_rank_feature=completion.api.needed_rank_feature,
+            has_several_prompts=completion.prompts > 1,
+        )
+
+    async def _wait_for_turn(self, ticket: Ticket[Engine]) -> None:
+        began = monotonic()
+        try:
+            await self._context.dispatcher.wait_for_turn(ticket, self._seconds_left())
+        finally:
+            self._forwarded.timeline.waited_s += monotonic() - began
+
+    def _not_started(self, ticket: Ticket[Engine]) -> web.Response:
+        """Answer a request that the queue has turned away, or whose time ran out there."""
+        options = self._context.options
+        self._forwarded.timeline.outcome = "refused"
+        if ticket.state is State.WAITING:
+            self._context.metrics.refusals("timeout").inc()
+            return error_response(504, f"the request took over {options.request_timeout:g} seconds")
+        if ticket.state is State.LATE:
+            self._context.metrics.refusals("late").inc()
+            reason = f"the first token would take over {options.first_token_target:g} seconds"
+        else:
+            self._context.metrics.refusals("full").inc()
+            reason = f"{options.max_requests} requests are in flight"
+        seconds = max(1, math.ceil(ticket.retry_after_s))
+        response = error_response(429, f"the fleet is busy: {reason}; retry in {seconds} s")
+        response.headers["Retry-After"] = str(seconds)
+        return response
 
     # ---- One attempt
 
@@ -111,7 +179,6 @@ class Exchange:
         self._forwarded.timeline.begin_attempt(decoder.name)
         self._forwarded.prefilling = None
         self._prefill = None
-        decoder.requests += 1
         try:
             if self._completion is None:
                 body = self._relayed_body
@@ -119,7 +186,6 @@ class Exchange:
                 body = await self._disaggregate(self._completion, decoder)
             return await decoder.call(self._decode(decoder, body), self._seconds_left())
         finally:
-            decoder.requests -= 1
             if self._prefill is not None:
                 self._prefill.end()
 
@@ -133,37 +199,34 @@ class Exchange:
             await flow.wait_before_decode(self._prefill.task, self._seconds_left())
             req_id = self._prefill.req_id
         request_id = self._forwarded.timeline.safe_id
-        params = flow.decoder_params(completion, decoder, req_id=req_id, request_id=request_id)
+        params = flow.decoder_params(
+            completion,
+            decoder,
+            req_id=req_id,
+            request_id=request_id,
+            origin=self._origin_at(decoder),
+        )
         return completion.body.encode(params)
 
     def _start_prefill(self, completion: Completion, decoder: Engine, flow: Flow) -> Prefill | None:
-        if not self._wants_prefill(completion, decoder, flow):
-            self._count_no_prefill("skipped")
-            return None
-        first = self._context.fleet.chooser.pick_prefiller(
-            completion.blocks, decoder, tried=(), needed_feature=completion.api.needed_feature
-        )
-        if first is None:
-            self._count_no_prefill("unavailable")
+        if self._ticket.prefiller is None:
+            is_wanted = self._needs.wants_transfer_to(decoder)
+            self._count_no_prefill("unavailable" if is_wanted else "skipped")
             return None
         return Prefill(
             context=self._context,
             forwarded=self._forwarded,
             completion=completion,
             flow=flow,
-            decoder=decoder,
-            first=first,
+            ticket=self._ticket,
+            origin_at=self._origin_at,
         )
 
-    def _wants_prefill(self, completion: Completion, decoder: Engine, flow: Flow) -> bool:
-        api = completion.api
-        if completion.needs_local_prefill:
-            return False
-        if completion.estimated_tokens < self._context.options.min_prefill_tokens:
-            return False
-        if decoder.dp_rank is not None and not decoder.description.offers(api.needed_rank_feature):
-            return False
-        return decoder.description.offers(api.needed_feature) and flow.can_carry(completion)
+    def _origin_at(self, engine: Engine) -> str | None:
+        """A background request outlasts its ticket, so engines must count it as another's."""
+        if self._completion and self._completion.is_background:
+            return None
+        return self._context.dispatcher.origin_at(engine)
 
     def _count_no_prefill(self, outcome: str) -> None:
         self._forwarded.timeline.outcome = outcome
@@ -181,6 +244,10 @@ class Exchange:
 
     def _on_accepted(self, start: Node, decoder: Engine) -> None:
         """Blame the engines that failed the request, now that a decoder has accepted it."""
+        forwarded = self._forwarded
+        if forwarded.timeline.is_stream:
+            self._context.dispatcher.first_token(self._ticket)
+        self._context.tenants.accepted(forwarded.headers, forwarded.request.path, decoder)
         for complaint in self._complaints:
             complaint.uphold()
         if self._prefill is not None:
@@ -190,7 +257,7 @@ class Exchange:
 
     def _on_refused(self, decoder: Engine, refusal: Refusal) -> None:
         self._count_failure(decoder, "status", f"it answers {refusal.status}: {refusal.text}")
-        if refusal.status != 429:
+        if not refusal.is_only_full:
             self._complaints.append(self._context.fleet.complain(decoder, refusal.status))
 
     async def _on_broken(self, decoder: Engine, failure: EngineFailed) -> web.StreamResponse | None:

@@ -42,14 +42,11 @@ class Flow(ABC):
     name: str
     # This follows when a prefiller fails after it may have begun to send.
     after_broken_prefill: Verdict
+    carries_several_prompts: bool
 
     @abstractmethod
     def can_send_from(self, prefiller: Engine) -> bool:
         """Tell whether a prefiller takes part in this flow."""
-
-    @abstractmethod
-    def can_carry(self, completion: Completion) -> bool:
-        """Tell whether this flow can move the KV of all of a request's prompts."""
 
     @abstractmethod
     def prefiller_params(
@@ -60,6 +57,7 @@ class Flow(ABC):
         req_id: str,
         ranks: Sequence[Rank],
         proxy: HostPort,
+        origin: str | None,
     ) -> RequestParams:
         """Tell a prefiller to send to the decoder's `ranks`, and to report to `proxy`."""
 
@@ -69,7 +67,13 @@ class Flow(ABC):
 
     @abstractmethod
     def decoder_params(
-        self, completion: Completion, decoder: Engine, *, req_id: str | None, request_id: str
+        self,
+        completion: Completion,
+        decoder: Engine,
+        *,
+        req_id: str | None,
+        request_id: str,
+        origin: str | None,
     ) -> RequestParams | None:
         """Return what a decoder is told. `req_id` names the transfer, or is None if none began."""
 
@@ -95,12 +99,10 @@ class Streamed(Flow):
     name = "streamed"
     # The decoder waits for one id, which is spent once a prefiller may have sent under it.
     after_broken_prefill = Verdict.GIVE_UP
+    carries_several_prompts = True
 
     def can_send_from(self, prefiller: Engine) -> bool:
         return prefiller.description.role in ("sender", "both")
-
-    def can_carry(self, completion: Completion) -> bool:
-        return True
 
     def prefiller_params(
         self,
@@ -110,26 +112,38 @@ class Streamed(Flow):
         req_id: str,
         ranks: Sequence[Rank],
         proxy: HostPort,
+        origin: str | None,
     ) -> RequestParams:
         return RequestParams(
             disagg_spec=contract.disagg_spec(req_id, ranks, proxy=proxy, is_streamed=True),
             pd_batch=completion.api is apis.BATCH,
             pd_timing=True,
+            pd_origin=origin,
         )
 
     async def wait_before_decode(self, prefill: asyncio.Task[None], timeout: float) -> None:
         """Return at once, since the decoder itself waits for the KV."""
 
     def decoder_params(
-        self, completion: Completion, decoder: Engine, *, req_id: str | None, request_id: str
+        self,
+        completion: Completion,
+        decoder: Engine,
+        *,
+        req_id: str | None,
+        request_id: str,
+        origin: str | None,
     ) -> RequestParams | None:
         if req_id is not None:
-            is_batch = completion.api is apis.BATCH
-            return RequestParams(do_remote_prefill=True, pd_req_id=req_id, pd_batch=is_batch)
+            return RequestParams(
+                do_remote_prefill=True,
+                pd_req_id=req_id,
+                pd_batch=completion.api is apis.BATCH,
+                pd_origin=origin,
+            )
         if completion.api is apis.RESPONSES:
             # This API ignores X-Request-Id, so the decoder's log would not show it otherwise.
-            return RequestParams(pd_request_id=request_id)
-        return None
+            return RequestParams(pd_request_id=request_id, pd_origin=origin)
+        return RequestParams(pd_origin=origin) if origin else None
 
     def id_for_retry(self, req_id: str, request_id: str) -> str:
         return req_id
@@ -151,14 +165,12 @@ class Staged(Flow):
 
     name = "staged"
     after_broken_prefill = Verdict.RETRY
+    # LMCache would report them all under the one id.
+    carries_several_prompts = False
 
     def can_send_from(self, prefiller: Engine) -> bool:
         """Refuse our connector, which names chunks otherwise than LMCache does."""
         return prefiller.description.role is None
-
-    def can_carry(self, completion: Completion) -> bool:
-        """Refuse several prompts, since LMCache would report them all under the one id."""
-        return completion.prompts <= 1
 
     def prefiller_params(
         self,
@@ -168,6 +180,7 @@ class Staged(Flow):
         req_id: str,
         ranks: Sequence[Rank],
         proxy: HostPort,
+        origin: str | None,
     ) -> RequestParams:
         return RequestParams(
             disagg_spec=contract.disagg_spec(req_id, ranks, proxy=proxy, is_streamed=False),
@@ -178,7 +191,13 @@ class Staged(Flow):
         await asyncio.wait([prefill], timeout=timeout)
 
     def decoder_params(
-        self, completion: Completion, decoder: Engine, *, req_id: str | None, request_id: str
+        self,
+        completion: Completion,
+        decoder: Engine,
+        *,
+        req_id: str | None,
+        request_id: str,
+        origin: str | None,
     ) -> RequestParams | None:
         if not decoder.ranks:  # It is a plain engine, which is never sent KV.
             return None

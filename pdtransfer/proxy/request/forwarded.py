@@ -10,6 +10,7 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
+from pdtransfer.proxy.admission.tenants import Standing
 from pdtransfer.proxy.fleet.engine import Engine
 from pdtransfer.proxy.http.headers import RANK, REQUEST_ID, end_to_end
 from pdtransfer.proxy.request.timeline import Timeline
@@ -23,6 +24,7 @@ class Forwarded:
         self._session = session
         self.headers = end_to_end(request.headers)
         self.timeline = Timeline(request_id=self.headers.get(REQUEST_ID) or os.urandom(16).hex())
+        self.standing = Standing()
         # The timeline is whole only once the last attempt's prefill has ended too.
         self.prefilling: asyncio.Task[None] | None = None
 
@@ -62,5 +64,5 @@ class Forwarded:
     def stamp(self, response: web.StreamResponse) -> None:
         """Put the request's id and its timings in the headers of its answer."""
         response.headers[REQUEST_ID] = self.timeline.request_id
-        if self.timeline.decoder:
+        if self.timeline.decoder or self.timeline.waited_s:
             response.headers.add("Server-Timing", self.timeline.server_timing())

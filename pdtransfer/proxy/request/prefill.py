@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from collections.abc import Callable
 from time import monotonic
 
 from pdtransfer import contract
@@ -13,12 +14,12 @@ from pdtransfer.proxy.fleet.pairing import Pair
 from pdtransfer.proxy.fleet.reports import Arrival
 from pdtransfer.proxy.http.errors import Refusal, excerpt
 from pdtransfer.proxy.http.json_fields import Node, split_reply
+from pdtransfer.proxy.queue.ticket import Ticket
 from pdtransfer.proxy.request import usage
 from pdtransfer.proxy.request.completion import Completion
 from pdtransfer.proxy.request.context import ATTEMPTS, Context
 from pdtransfer.proxy.request.flows import Flow, Verdict, new_transfer_id
 from pdtransfer.proxy.request.forwarded import Forwarded
-from pdtransfer.proxy.routing.policies import Assignment
 
 logger = logging.getLogger(__name__)
 
@@ -38,16 +39,20 @@ class Prefill:
         forwarded: Forwarded,
         completion: Completion,
         flow: Flow,
-        decoder: Engine,
-        first: Assignment[Engine],
+        ticket: Ticket[Engine],
+        origin_at: Callable[[Engine], str | None],
     ) -> None:
+        """The queue has chosen the `ticket`'s decoder, and its first prefiller."""
+        assert ticket.decoder is not None and ticket.prefiller is not None
         self._context = context
         self._forwarded = forwarded
         self._completion = completion
         self._flow = flow
-        self._decoder = decoder
+        self._ticket = ticket
+        self._origin_at = origin_at
+        self._decoder = ticket.decoder
         # A cancel must go where the KV went, even if the decoder has other ports by then.
-        self._ranks = decoder.ranks
+        self._ranks = ticket.decoder.ranks
         self.req_id = new_transfer_id(forwarded.timeline.safe_id)
         self.has_arrived = False
         self._is_dropped = False
@@ -60,16 +65,11 @@ class Prefill:
         self._refusals: list[tuple[Engine, Refusal]] = []
         self._complaints: list[Complaint] = []
 
-        forwarded.timeline.prefiller = first.worker.name
+        forwarded.timeline.prefiller = ticket.prefiller.name
         forwarded.timeline.outcome = "pending"
-        self.task = asyncio.create_task(self._run(first))
+        self.task = asyncio.create_task(self._run(ticket.prefiller))
         context.prefills.add(self.task)
-
-        def on_done(task: asyncio.Task[None]) -> None:
-            context.prefills.discard(task)
-            first.finish()  # A task that is cancelled at once never gets to do this.
-
-        self.task.add_done_callback(on_done)
+        self.task.add_done_callback(context.prefills.discard)
 
     # ---- What the decoder's side calls
 
@@ -103,22 +103,21 @@ class Prefill:
 
     # ---- The attempts
 
-    async def _run(self, first: Assignment[Engine]) -> None:
+    async def _run(self, first: Engine) -> None:
         tried: list[Engine] = []
-        assignment: Assignment[Engine] | None = first
+        prefiller: Engine | None = first
         try:
-            while assignment is not None:
-                prefiller = assignment.worker
+            while prefiller is not None:
                 tried.append(prefiller)
                 self._forwarded.timeline.prefiller = prefiller.name
                 with self._context.reports.expect(self._ids(), len(self._ranks)) as arrival:
-                    verdict = await self._attempt(assignment, arrival)
+                    verdict = await self._attempt(prefiller, arrival)
                 if verdict is Verdict.ARRIVED:
                     self._on_arrived(prefiller, arrival)
                     return
                 if verdict is Verdict.GIVE_UP or len(tried) == ATTEMPTS:
                     break
-                assignment = self._prepare_retry(tried)
+                prefiller = self._prepare_retry(tried)
             self._conclude("failed", arrival)
             self._drop()
         finally:
@@ -126,22 +125,18 @@ class Prefill:
             if self._is_accepted:
                 self._blame_prefillers()
 
-    def _prepare_retry(self, tried: list[Engine]) -> Assignment[Engine] | None:
-        completion = self._completion
+    def _prepare_retry(self, tried: list[Engine]) -> Engine | None:
         self.req_id = self._flow.id_for_retry(self.req_id, self._forwarded.timeline.safe_id)
-        return self._context.fleet.chooser.pick_prefiller(
-            completion.blocks, self._decoder, tried, completion.api.needed_feature
-        )
+        return self._context.dispatcher.change_prefiller(self._ticket, tried)
 
-    async def _attempt(self, assignment: Assignment[Engine], arrival: Arrival) -> Verdict:
-        prefiller = assignment.worker
+    async def _attempt(self, prefiller: Engine, arrival: Arrival) -> Verdict:
         timeout = self._context.options.prefill_timeout
         try:
             status, reply = await prefiller.call(self._post(prefiller), timeout)
         except EngineFailed as failure:
             return self._on_broken(prefiller, failure, arrival)
         finally:
-            assignment.finish()
+            self._context.dispatcher.prefilled(self._ticket)
         if status != 200 and not arrival.is_complete:
             return self._on_refused(prefiller, Refusal(status, excerpt(reply)))
         self._on_reply(prefiller, reply)
@@ -157,6 +152,7 @@ class Prefill:
             req_id=self.req_id,
             ranks=self._ranks,
             proxy=(prefiller.facing_host, self._context.link.port),
+            origin=self._origin_at(prefiller),
         )
         body = self._completion.for_prefiller(params)
         async with self._forwarded.to(prefiller, body, is_prefill=True) as response:
@@ -164,13 +160,18 @@ class Prefill:
 
     async def _await_transfer(self, prefiller: Engine, arrival: Arrival) -> bool:
         """Wait for the reports of a prefiller that has answered. Return whether the KV arrived."""
-        if not arrival.is_complete:
-            timeout = self._context.options.transfer_timeout
+        timeout = self._context.options.transfer_timeout
+        seconds_left = timeout
+        while not arrival.ended_at:
             try:
-                await prefiller.call(arrival.wait(), timeout, has_connection=False)
+                await prefiller.call(arrival.wait(), seconds_left, has_connection=False)
             except EngineFailed as failure:
-                self._on_no_report(prefiller, failure, arrival)
-                return False
+                # The time is counted from when the decoder was last too busy to load.
+                busy_at = self._context.dispatcher.rooms.busy_at(self._decoder)
+                seconds_left = busy_at + timeout - monotonic()
+                if failure.cause != "timeout" or seconds_left <= 0:
+                    self._on_no_report(prefiller, failure, arrival)
+                    return False
         if arrival.failure is not None:
             self._on_failure_report(prefiller, arrival.failure)
             return False
@@ -191,6 +192,8 @@ class Prefill:
 
     def _on_arrived(self, prefiller: Engine, arrival: Arrival) -> None:
         self.has_arrived = True
+        if not self._completion.is_stream:  # Its first token follows at once, but is never seen.
+            self._context.dispatcher.first_token(self._ticket)
         prefiller.breaker.succeeded()
         self._context.fleet.pairing.succeeded(Pair(prefiller, self._decoder))
         self._conclude(self._flow.name, arrival)
@@ -208,12 +211,11 @@ class Prefill:
 
     def _on_refused(self, prefiller: Engine, refusal: Refusal) -> Verdict:
         self._refusals.append((prefiller, refusal))
-        if refusal.status >= 500:
-            self._complaints.append(self._context.fleet.complain(prefiller, refusal.status))
-        if refusal.status in (429, 503):  # The prefiller has not begun.
+        if refusal.is_only_full:  # The prefiller has not begun.
             return Verdict.RETRY
         if refusal.status < 500:  # Another prefiller would refuse the request too.
             return Verdict.GIVE_UP
+        self._complaints.append(self._context.fleet.complain(prefiller, refusal.status))
         return self._flow.after_broken_prefill
 
     def _on_no_report(self, prefiller: Engine, failure: EngineFailed, arrival: Arrival) -> None:

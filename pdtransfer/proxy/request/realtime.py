@@ -3,36 +3,44 @@
 from __future__ import annotations
 
 import asyncio
+from time import monotonic
 
 import aiohttp
 from aiohttp import web
 
 from pdtransfer.proxy.fleet.engine import Engine, EngineFailed
 from pdtransfer.proxy.http.errors import error_response
+from pdtransfer.proxy.queue.ticket import Ticket
 from pdtransfer.proxy.request.context import Context
 from pdtransfer.proxy.request.forwarded import Forwarded
+from pdtransfer.proxy.request.needs import Needs
 
 _Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 
 async def relay_socket(context: Context, forwarded: Forwarded) -> web.StreamResponse:
-    options = context.options
-    decoder = context.fleet.chooser.pick_decoder(blocks=[])
-    if decoder is None:
+    ticket = Ticket(needs=Needs(context.fleet.chooser), arrived=monotonic(), prompts=0)
+    await context.dispatcher.wait_for_turn(ticket, timeout=0)
+    if ticket.decoder is None:
         return error_response(503, "no decoder is ready; retry shortly")
+    try:
+        return await _relay(context, forwarded, ticket.decoder)
+    finally:
+        context.dispatcher.end(ticket)
+
+
+async def _relay(context: Context, forwarded: Forwarded, decoder: Engine) -> web.StreamResponse:
+    options = context.options
     client = web.WebSocketResponse(max_msg_size=options.max_body_size)
     if not client.can_prepare(forwarded.request):
         return error_response(400, "this route is a WebSocket")
     forwarded.timeline.begin_attempt(decoder.name)
-    decoder.requests += 1
     try:
         await decoder.call(_join(context, forwarded, decoder, client), options.request_timeout)
     except EngineFailed as failure:
         if not client.prepared:
             return error_response(502, f"the engine took no WebSocket: {failure}")
         await client.close(code=aiohttp.WSCloseCode.INTERNAL_ERROR)
-    finally:
-        decoder.requests -= 1
     return client
 
 

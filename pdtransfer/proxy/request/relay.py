@@ -46,6 +46,8 @@ class Relay:
         self._stream: web.StreamResponse | None = None
         # The last answer was this error, which another decoder might not give.
         self.refusal: Refusal | None = None
+        # The answer has about so many tokens so far. A stream's event counts as one.
+        self.output_tokens = 0
 
     @property
     def has_begun(self) -> bool:
@@ -68,6 +70,7 @@ class Relay:
             body = await upstream.read()
         if status == 200:
             self._forwarded.timeline.answered = monotonic()
+            self.output_tokens = usage.output_tokens(body)
             on_accepted(Node(body), decoder)
             if prefill and usage.MARK in body:
                 body = await prefill.correct_usage(body, is_stream=False)
@@ -119,6 +122,7 @@ class Relay:
                 timeline.answered = monotonic()
                 on_accepted(next(events.payloads(data), Node(b"")), decoder)
             decoder.answered_at = monotonic()
+            self.output_tokens += data.count(b"data:")
             if prefill and usage.MARK in data:
                 data = await prefill.correct_usage(data, is_stream=True)
             await self._write(data, upstream)

@@ -16,12 +16,14 @@ class Timeline:
     request_id: str
     prefiller: str = ""
     decoder: str = ""
-    # A request that generates has "pending" here, and then an outcome of `prefills_total`.
+    # A request that generates has "refused" or "pending" here, or an outcome of `prefills_total`.
     outcome: str = "relayed"
     is_stream: bool = False
 
     # The request reached the proxy.
     arrived: float = field(default_factory=monotonic)
+    # It has waited so long in the proxy's queue, which is a part of the stage `queue`.
+    waited_s: float = 0.0
     # Its last attempt began.
     dispatched: float | None = None
     # The prefiller says that the request waited so long in its queue.
@@ -67,9 +69,12 @@ class Timeline:
         return stages
 
     def server_timing(self) -> str:
+        wait = f"wait;dur={self.waited_s * 1e3:.1f}"
+        if not self.decoder:  # The queue has turned the request away.
+            return wait
         pair = f"{self.prefiller} to {self.decoder}" if self.prefiller else self.decoder
         times = [f"{name};dur={(end - start) * 1e3:.1f}" for name, start, end in self.stages()]
-        return ", ".join([f'pair;desc="{pair}"', f"outcome;desc={self.outcome}", *times])
+        return ", ".join([f'pair;desc="{pair}"', f"outcome;desc={self.outcome}", wait, *times])
 
     def summary(self, stages: list[Stage], ended: float) -> str:
         """Return the request's facts for the access log."""
@@ -78,6 +83,7 @@ class Timeline:
             f"prefiller={self.prefiller or '-'}",
             f"decoder={self.decoder or '-'}",
             f"outcome={self.outcome}",
+            f"wait_ms={self.waited_s * 1e3:.1f}",
             *[f"{name}_ms={(end - start) * 1e3:.1f}" for name, start, end in stages],
             f"total_ms={(ended - self.arrived) * 1e3:.1f}",
         ]

@@ -1,4 +1,4 @@
-"""Corrects the count of cached tokens in an answer.
+"""Reads an answer's `usage`, and corrects the count of cached tokens in it.
 
 A decoder counts transferred tokens as cached, which would bill every prompt as a cache hit. Only
 the counts in an answer's own `usage` are edited, so every other byte stays the engine's.
@@ -6,6 +6,7 @@ the counts in an answer's own `usage` are edited, so every other byte stays the 
 
 from __future__ import annotations
 
+import re
 from typing import Any, NamedTuple
 
 from pdtransfer.proxy.http import events
@@ -13,6 +14,7 @@ from pdtransfer.proxy.http.apis import Api
 from pdtransfer.proxy.http.json_fields import Node, edited
 
 MARK = b'"cache'  # The name of each API's count of cache hits begins so.
+_OUTPUT_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?([0-9]{1,9})')
 
 
 class CacheUse(NamedTuple):
@@ -61,6 +63,12 @@ class Counts:
         if name is None or not self._has_number(name):
             return 0
         return int(self._holder[name].value)
+
+
+def output_tokens(answer: bytes) -> int:
+    """Return the count in a whole answer's `usage`, or 0 if it has none."""
+    count = _OUTPUT_TOKENS.search(answer, max(0, answer.rfind(b'"usage"')))
+    return int(count[1]) if count else 0
 
 
 def hits_in(api: Api, data: bytes, *, is_stream: bool) -> list[Counts]:

@@ -53,6 +53,10 @@ class Policy(ABC, Generic[Worker]):
     def assign(self, workers: Sequence[Worker], blocks: Sequence[Hashable]) -> Assignment[Worker]:
         """Give a prompt to one of `workers`, of which there is at least one."""
 
+    def cached_blocks(self, worker: Worker, blocks: Sequence[Hashable]) -> int:
+        """Count the leading blocks that the worker probably has, and so need not compute."""
+        return 0
+
     def shortlist_decoders(self, running: Mapping[Worker, int]) -> list[Worker]:
         """Return the decoders that `assign` may choose among, given each one's running requests."""
         return list(running)
@@ -135,6 +139,10 @@ class CacheAware(Policy[Worker]):
             belief.queued -= work[best]
 
         return Assignment(worker=workers[best], on_finish=leave_queue)
+
+    def cached_blocks(self, worker: Worker, blocks: Sequence[Hashable]) -> int:
+        belief = self._beliefs.get(worker)
+        return belief.index.match(blocks) if belief else 0
 
     def shortlist_decoders(self, running: Mapping[Worker, int]) -> list[Worker]:
         """Keep the least busy, since a decoder's load is its batch, whether cached or not."""

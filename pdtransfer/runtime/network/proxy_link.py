@@ -10,7 +10,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 import zmq
@@ -21,6 +21,8 @@ from pdtransfer.core.messages import (
     Message,
     ProxyFailure,
     ProxyNotif,
+    StatusRequest,
+    StatusResponse,
     decode,
     encode,
 )
@@ -30,24 +32,37 @@ from pdtransfer.runtime.network.sockets import DEALER, PULL, Sockets
 log = logging.getLogger(__name__)
 
 OnReport = Callable[[ProxyNotif | ProxyFailure], None]
+OnStatus = Callable[[StatusResponse], None]
 
 _READ_AT_ONCE = 256
-_HANG_UP_S = 2.0  # A socket for cancels stays open so long after the last one.
+_HANG_UP_S = 10.0  # A socket for cancels and polls stays open so long after the last one.
 _CLOSE_LINGER_MS = 200  # When the link closes, its last cancels get so long to leave.
 
 
 @dataclass
-class _CancelLine:
-    """An open socket to one decoder rank."""
+class _Line:
+    """An open socket to one rank, for messages that are not repeated if they are lost."""
 
     socket: zmq.asyncio.Socket
-    discarding_replies: asyncio.Task[None]
+    reading: asyncio.Task[None] = field(init=False)
+    on_status: OnStatus | None = None
     hang_up: asyncio.TimerHandle | None = None
+
+    def __post_init__(self) -> None:
+        self.reading = asyncio.create_task(self._read())
+
+    async def _read(self) -> None:
+        while True:
+            frames = await self.socket.recv_multipart()
+            with contextlib.suppress(PDError):
+                reply = decode(frames[-1])
+                if isinstance(reply, StatusResponse) and self.on_status:
+                    self.on_status(reply)
 
     def close(self, linger_ms: int) -> None:
         if self.hang_up is not None:
             self.hang_up.cancel()
-        self.discarding_replies.cancel()
+        self.reading.cancel()
         self.socket.close(linger=linger_ms)
 
 
@@ -64,25 +79,23 @@ class ProxyLink:
         self.port = bound.port
         self._reports = cast(zmq.asyncio.Socket, bound.raw)
         self._listening: asyncio.Task[None] | None = None
-        self._cancel_lines: dict[tuple[str, int], _CancelLine] = {}
+        self._lines: dict[tuple[str, int], _Line] = {}
 
     def start(self, on_report: OnReport) -> None:
         self._listening = asyncio.create_task(self._listen(on_report))
 
     def cancel(self, host: str, alloc_port: int, req_id: str) -> None:
         """Tell one decoder rank to drop a request. If this is lost, the lease does the same."""
-        if self._listening is None:  # The link has closed, or has not started.
-            return
-        address = (host, alloc_port)
         try:
-            line = self._cancel_lines.get(address) or self._open_cancel_line(address)
+            self._send((host, alloc_port), CancelRequest(req_id))
         except PDError as error:
             log.warning("request %s: cannot cancel: %s", req_id, error)
-            return
-        _send_or_drop(line.socket, CancelRequest(req_id))
-        if line.hang_up is not None:
-            line.hang_up.cancel()
-        line.hang_up = asyncio.get_running_loop().call_later(_HANG_UP_S, self._hang_up, address)
+
+    def poll(self, host: str, port: int, on_status: OnStatus) -> None:
+        """Ask one rank for its status. If it cannot be reached, `on_status` is not called."""
+        with contextlib.suppress(PDError):
+            if line := self._send((host, port), StatusRequest()):
+                line.on_status = on_status
 
     async def ask(self, host: str, port: int, message: Message, timeout_s: float) -> Message | None:
         """Return the reply of one of an engine's ports, or None if none comes in time."""
@@ -99,9 +112,9 @@ class ProxyLink:
         if self._listening is not None:
             self._listening.cancel()
             self._listening = None
-        for line in self._cancel_lines.values():
+        for line in self._lines.values():
             line.close(_CLOSE_LINGER_MS)
-        self._cancel_lines.clear()
+        self._lines.clear()
         self._sockets.close()
 
     async def _listen(self, on_report: OnReport) -> None:
@@ -125,14 +138,20 @@ class ProxyLink:
     def _connect(self, host: str, port: int) -> zmq.asyncio.Socket:
         return cast(zmq.asyncio.Socket, self._sockets.connect(DEALER, host, port).raw)
 
-    def _open_cancel_line(self, address: tuple[str, int]) -> _CancelLine:
-        socket = self._connect(*address)
-        line = _CancelLine(socket, asyncio.create_task(_discard_replies(socket)))
-        self._cancel_lines[address] = line
+    def _send(self, address: tuple[str, int], message: Message) -> _Line | None:
+        if self._listening is None:  # The link has closed, or has not started.
+            return None
+        if address not in self._lines:
+            self._lines[address] = _Line(self._connect(*address))
+        line = self._lines[address]
+        _send_or_drop(line.socket, message)
+        if line.hang_up is not None:
+            line.hang_up.cancel()
+        line.hang_up = asyncio.get_running_loop().call_later(_HANG_UP_S, self._hang_up, address)
         return line
 
     def _hang_up(self, address: tuple[str, int]) -> None:
-        self._cancel_lines.pop(address).close(linger_ms=0)
+        self._lines.pop(address).close(linger_ms=0)
 
 
 def _send_or_drop(socket: zmq.asyncio.Socket, message: Message) -> None:
@@ -141,8 +160,3 @@ def _send_or_drop(socket: zmq.asyncio.Socket, message: Message) -> None:
     # With DONTWAIT the future has ended already.
     with contextlib.suppress(zmq.Again):
         cast(asyncio.Future[None], sent).result()
-
-
-async def _discard_replies(socket: zmq.asyncio.Socket) -> None:
-    while True:
-        await socket.recv_multipart()

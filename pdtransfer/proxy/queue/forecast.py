@@ -1,0 +1,81 @@
+"""Learns from recent requests how long things take. Nothing is configured, or assumed at first."""
+
+from __future__ import annotations
+
+_MEMORY = 64  # A mean is over about so many samples.
+# A forecast is safe with so many mean errors added, which few requests exceed.
+_ERRORS_TO_ALLOW = 3.0
+# While prompts differ by less than this share of their size, time is taken to be in proportion.
+_LEAST_SPREAD = 0.1
+
+
+class Mean:
+    """The mean of the latest samples. It is 0 until there is one."""
+
+    def __init__(self) -> None:
+        self.value = 0.0
+        self._samples = 0
+
+    def add(self, sample: float) -> None:
+        self._samples = min(self._samples + 1, _MEMORY)
+        self.value += (sample - self.value) / self._samples
+
+
+class Ratio:
+    """The ratio of two means. It is 0 until there is a sample."""
+
+    def __init__(self) -> None:
+        self._above = Mean()
+        self._below = Mean()
+
+    def add(self, above: float, below: float) -> None:
+        self._above.add(above)
+        self._below.add(below)
+
+    @property
+    def value(self) -> float:
+        return self._above.value / self._below.value if self._below.value else 0.0
+
+
+class FirstToken:
+    """The time from a request's start to its first token.
+
+    It is a straight line over the tokens that the engine must compute until then, which are the
+    request's own and those before it. The line is fitted by least squares.
+    """
+
+    def __init__(self) -> None:
+        self._tokens = Mean()
+        self._seconds = Mean()
+        self._squares = Mean()
+        self._products = Mean()
+        self._error = Mean()
+        self.seconds_per_token = 0.0
+        self._fixed_s = 0.0
+
+    @property
+    def margin_s(self) -> float:
+        return _ERRORS_TO_ALLOW * self._error.value
+
+    def seconds(self, tokens: float) -> float:
+        return self._fixed_s + self.seconds_per_token * tokens
+
+    def add(self, tokens: float, seconds: float) -> None:
+        if self._tokens.value:
+            self._error.add(abs(seconds - self.seconds(tokens)))
+        self._tokens.add(max(1.0, tokens))
+        self._seconds.add(seconds)
+        self._squares.add(tokens * tokens)
+        self._products.add(tokens * seconds)
+        self._fit()
+
+    def _fit(self) -> None:
+        tokens = self._tokens.value
+        seconds = self._seconds.value
+        in_proportion = seconds / tokens
+        prior = (_LEAST_SPREAD * tokens) ** 2
+        variance = max(0.0, self._squares.value - tokens * tokens)
+        covariance = self._products.value - tokens * seconds
+        slope = (covariance + prior * in_proportion) / (variance + prior)
+        self.seconds_per_token = min(max(slope, 0.0), in_proportion)
+        self._fixed_s = seconds - self.seconds_per_token * tokens

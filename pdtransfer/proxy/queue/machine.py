@@ -1,0 +1,358 @@
+"""The queue. It starts a request when a prefiller needs work and a decoder will have room."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Generic
+
+from pdtransfer.core.messages import Room
+from pdtransfer.proxy.queue.forecast import FirstToken, Mean, Ratio
+from pdtransfer.proxy.queue.line import Line
+from pdtransfer.proxy.queue.station import Outlook, Station, Stay
+from pdtransfer.proxy.queue.ticket import State, Ticket
+from pdtransfer.proxy.routing.policies import Assignment, Policy, Worker
+
+# The prompts that wait inside an engine, where none can overtake, take this share of the target.
+_LOOKAHEAD_OF_TARGET = 0.25
+# A prompt goes to a busy prefiller that has its prefix, unless the wait is so many times the gain.
+_WAIT_FOR_GAIN = 8
+# A stall teaches nothing of the usual times, so none counts as more than so many targets.
+_LONGEST_SAMPLE = 2
+
+
+@dataclass(kw_only=True, slots=True)
+class _Run(Generic[Worker]):
+    """A request that has started."""
+
+    started: float
+    # The engine had so many tokens to compute, up to the end of this request's prompt.
+    tokens_to_compute: int
+    # A prefiller has the request while this is set.
+    assignment: Assignment[Worker] | None = None
+    prefill_s: float = 0.0
+    first_token_at: float | None = None
+
+
+class Queue(Generic[Worker]):
+    """Call `advance` after each event, and now and then while requests wait.
+
+    It returns the tickets that have started or were turned away, and their `state` says which.
+    """
+
+    def __init__(
+        self, policy: type[Policy[Worker]], *, origin: str, target_s: float | None = None
+    ) -> None:
+        """Engines know our requests by `origin`. `target_s` is the target for the first token."""
+        self._prefill_policy = policy()
+        self._decode_policy = policy()
+        self._origin = origin
+        self._target_s = target_s or math.inf
+        self.line = Line()
+        self.stations: defaultdict[Worker, Station] = defaultdict(Station)
+        self._runs: dict[Ticket[Worker], _Run[Worker]] = {}
+        self._decided: list[Ticket[Worker]] = []
+        # This heap has the last moment at which each waiting request could start in time.
+        self._last_starts: list[tuple[float, int, Ticket[Worker]]] = []
+        self._orders = itertools.count()
+
+        self._first_token = FirstToken()
+        # The line has moved at this pace, in seconds for a token. It last moved at that time.
+        self._pace = Ratio()
+        self._moved_at = 0.0
+        # This is the time of a prefill, over that of the decoding after it.
+        self._turnover = Ratio()
+        self._output_tokens = Mean()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.line and not self._runs
+
+    # ---- Events
+
+    def submit(self, ticket: Ticket[Worker], now: float) -> None:
+        if not ticket.prompts:
+            self._start_at_once(ticket, now)
+            return
+        if not self.line:
+            self._moved_at = now
+            self._last_starts.clear()
+        self.line.add(ticket)
+        self._start_all(now, newcomer=ticket)
+        if ticket.state is State.WAITING and self._has_target(ticket):
+            self._refuse_or_time(ticket, now)
+
+    def prefilled(self, ticket: Ticket[Worker], now: float) -> None:
+        """The prefiller has answered or failed. Repeats are harmless, as for the next two."""
+        run = self._runs.get(ticket)
+        if run and run.assignment:
+            run.prefill_s = now - run.started
+            self._leave_prefiller(ticket, run)
+
+    def first_token(self, ticket: Ticket[Worker], now: float) -> None:
+        run = self._runs.get(ticket)
+        if run is None or run.first_token_at is not None:
+            return
+        run.first_token_at = now
+        self.prefilled(ticket, now)
+        assert ticket.decoder is not None
+        self.stations[ticket.decoder].computed(ticket)
+        self._first_token.add(run.tokens_to_compute, self._as_sample(now - run.started))
+
+    def end(self, ticket: Ticket[Worker], now: float, output_tokens: int = 0) -> None:
+        """The answer is over, or the client has left."""
+        if ticket.state is State.WAITING:
+            self.line.remove(ticket)
+        elif ticket.state is State.STARTED:
+            self._end_run(ticket, self._runs.pop(ticket), now, output_tokens)
+        else:
+            return
+        ticket.state = State.ENDED
+        ticket.blocks = ()  # The heap may keep the ticket for a while.
+
+    def hear(self, worker: Worker, room: Room | None) -> None:
+        self.stations[worker].hear(room, self._origin)
+
+    def forget(self, worker: Worker) -> None:
+        """Drop what is known of an engine that has left or restarted."""
+        self.hear(worker, None)
+        self._drop_if_blank(worker)
+        self._prefill_policy.forget(worker)
+        self._decode_policy.forget(worker)
+
+    def advance(self, now: float) -> list[Ticket[Worker]]:
+        self._start_all(now)
+        while self._last_starts and self._last_starts[0][0] <= now:
+            _, _, ticket = heapq.heappop(self._last_starts)
+            if ticket.state is State.WAITING:
+                self._turn_away(ticket, State.LATE)
+        return self.take_decided()
+
+    def take_decided(self) -> list[Ticket[Worker]]:
+        """After `submit` this does in place of `advance`, since all that can start has started."""
+        decided = self._decided
+        self._decided = []
+        return decided
+
+    # ---- Requests to the queue
+
+    def make_way(self, *, priority: int, tenant: Hashable) -> bool:
+        """Turn away a request that has less claim than a newcomer. Return whether there was one."""
+        weakest = self.line.weakest(priority, tenant)
+        if weakest is not None:
+            self._turn_away(weakest, State.DISPLACED)
+        return weakest is not None
+
+    def change_prefiller(self, ticket: Ticket[Worker], tried: Collection[Worker]) -> Worker | None:
+        """Give a started request to another prefiller at once, since its decoder waits already."""
+        run = self._runs.get(ticket)
+        if run is None or ticket.decoder is None:
+            return None
+        self._leave_prefiller(ticket, run)
+        needs = ticket.needs
+        untried = [each for each in needs.prefillers() if each not in tried]
+        paired = [each for each in untried if needs.may_pair(each, ticket.decoder)]
+        if not paired:
+            return None
+        self._give_to_prefiller(ticket, run, {each: self._work(ticket, each) for each in paired})
+        return ticket.prefiller
+
+    # ---- Starting
+
+    def _start_all(self, now: float, newcomer: Ticket[Worker] | None = None) -> None:
+        blocked: set[Hashable] = set()
+        while ticket := self.line.first(blocked):
+            self._try_to_start(ticket, now, is_new=ticket is newcomer)
+            if ticket.state is State.WAITING:
+                blocked.add(ticket.needs)
+
+    def _try_to_start(self, ticket: Ticket[Worker], now: float, *, is_new: bool) -> None:
+        needs = ticket.needs
+        usable = needs.decoders()
+        if not usable:
+            self._turn_away(ticket, State.UNSERVED)
+            return
+        prefillers = needs.prefillers()
+        lookahead = self._lookahead()
+        hungry = [each for each in prefillers if self.stations[each].needs_work(lookahead)]
+
+        def can_be_computed_for(decoder: Worker) -> bool:
+            if any(needs.may_pair(each, decoder) for each in hungry):
+                return True
+            is_alone = not any(needs.may_pair(each, decoder) for each in prefillers)
+            return is_alone and self.stations[decoder].needs_work(lookahead)
+
+        stay = Stay(seats=ticket.seats, tokens=ticket.tokens, work=0)
+        # On average a request is half way through its answer.
+        outlook = Outlook(turnover=self._turnover.value, growth=self._output_tokens.value / 2)
+        roomy = [each for each in usable if self.stations[each].will_have_room(stay, outlook)]
+        ready = list(filter(can_be_computed_for, roomy))
+        if not ready:
+            return
+        decoder = self._choose_decoder(ready, ticket)
+        paired = [each for each in prefillers if needs.may_pair(each, decoder)]
+        offers = self._worthwhile(ticket, paired, hungry) if paired else {decoder: ticket.tokens}
+        if self._has_target(ticket):
+            offers = self._in_time(ticket, offers, now, is_new=is_new)
+        if not offers:
+            self._turn_away(ticket, State.LATE)
+            return
+
+        if not is_new:
+            self._pace.add(self._as_sample(now - self._moved_at), ticket.tokens)
+            self._moved_at = now
+        self.line.take(ticket)
+        run: _Run[Worker] = _Run(started=now, tokens_to_compute=0)
+        if paired:
+            self._give_to_prefiller(ticket, run, offers)
+        else:
+            stay.work = ticket.tokens
+            run.tokens_to_compute = self.stations[decoder].backlog + stay.work
+        self._begin(ticket, run, decoder, stay)
+
+    def _start_at_once(self, ticket: Ticket[Worker], now: float) -> None:
+        if usable := ticket.needs.decoders():
+            decoder = self._choose_decoder(usable, ticket)
+            run: _Run[Worker] = _Run(started=now, tokens_to_compute=0, first_token_at=now)
+            self._begin(ticket, run, decoder, Stay(seats=0, tokens=0, work=0))
+        else:
+            ticket.state = State.UNSERVED
+            self._decided.append(ticket)
+
+    def _begin(
+        self, ticket: Ticket[Worker], run: _Run[Worker], decoder: Worker, stay: Stay
+    ) -> None:
+        self.stations[decoder].add(ticket, stay)
+        ticket.decoder = decoder
+        ticket.state = State.STARTED
+        self._runs[ticket] = run
+        self._decided.append(ticket)
+
+    # ---- The choice of engines
+
+    def _choose_decoder(self, decoders: Sequence[Worker], ticket: Ticket[Worker]) -> Worker:
+        running = {decoder: self.stations[decoder].requests for decoder in decoders}
+        shortlist = self._decode_policy.shortlist_decoders(running)
+        assignment = self._decode_policy.assign(shortlist, ticket.blocks)
+        assignment.finish()  # A decoder's load is counted in requests, not in blocks.
+        return assignment.worker
+
+    def _worthwhile(
+        self, ticket: Ticket[Worker], prefillers: Sequence[Worker], hungry: Sequence[Worker]
+    ) -> dict[Worker, int]:
+        """Return the prefillers that need work or are worth a wait, with the work for each."""
+        work = {each: self._work(ticket, each) for each in prefillers}
+        offers = {each: work[each] for each in hungry if each in work}
+        least_work = min(offers.values())
+        for each in prefillers:
+            station = self.stations[each]
+            is_paused = station.room is not None and station.room.is_paused
+            if station.backlog < _WAIT_FOR_GAIN * (least_work - work[each]) and not is_paused:
+                offers[each] = work[each]
+        return offers
+
+    def _work(self, ticket: Ticket[Worker], prefiller: Worker) -> int:
+        """Estimate how many of a request's tokens a prefiller would have to compute."""
+        blocks = max(1, len(ticket.blocks))
+        missing = blocks - self._prefill_policy.cached_blocks(prefiller, ticket.blocks)
+        return max(1, ticket.tokens * missing // blocks)
+
+    def _give_to_prefiller(
+        self, ticket: Ticket[Worker], run: _Run[Worker], offers: dict[Worker, int]
+    ) -> None:
+        run.assignment = self._prefill_policy.assign(list(offers), ticket.blocks)
+        ticket.prefiller = run.assignment.worker
+        station = self.stations[ticket.prefiller]
+        work = offers[ticket.prefiller]
+        run.tokens_to_compute = station.backlog + work
+        station.add(ticket, Stay(seats=ticket.prompts, tokens=ticket.tokens, work=work))
+
+    def _lookahead(self) -> float:
+        seconds_per_token = self._first_token.seconds_per_token
+        if not seconds_per_token:
+            return math.inf
+        return _LOOKAHEAD_OF_TARGET * self._target_s / seconds_per_token
+
+    # ---- The target
+
+    def _has_target(self, ticket: Ticket[Worker]) -> bool:
+        return self._target_s < math.inf and not ticket.is_retry
+
+    def _in_time(
+        self, ticket: Ticket[Worker], offers: dict[Worker, int], now: float, *, is_new: bool
+    ) -> dict[Worker, int]:
+        """Keep the engines at which the request's first token would meet the target."""
+        seconds_left = ticket.arrived + self._target_s - now
+        is_alone = len(self.line) == 1
+        if not is_alone:  # Another request could use the time that a miss would waste.
+            seconds_left -= self._margin_s()
+        kept = {}
+        for worker, work in offers.items():
+            backlog = self.stations[worker].backlog
+            # No later try would fare better than at an idle engine. This also mends a bad forecast.
+            is_at_its_best = is_new and is_alone and not backlog
+            if is_at_its_best or self._first_token.seconds(backlog + work) <= seconds_left:
+                kept[worker] = work
+        return kept
+
+    def _refuse_or_time(self, ticket: Ticket[Worker], now: float) -> None:
+        """Refuse a newcomer that must wait too long, or else note until when it can wait."""
+        prefillers = ticket.needs.prefillers()
+        work = min((self._work(ticket, each) for each in prefillers), default=ticket.tokens)
+        last_start = ticket.arrived + self._target_s - self._first_token.seconds(work)
+        wait_s = self._wait_s(ticket)
+        if now + wait_s + (self._margin_s() if wait_s else 0.0) > last_start:
+            self._turn_away(ticket, State.LATE)
+        else:
+            heapq.heappush(self._last_starts, (last_start, next(self._orders), ticket))
+
+    def _margin_s(self) -> float:
+        return min(self._first_token.margin_s, self._target_s / 2)
+
+    def _wait_s(self, ticket: Ticket[Worker]) -> float:
+        return self.line.tokens_ahead(ticket) * self._pace.value
+
+    def _as_sample(self, seconds: float) -> float:
+        return min(seconds, _LONGEST_SAMPLE * self._target_s)
+
+    # ---- Ending
+
+    def _turn_away(self, ticket: Ticket[Worker], state: State) -> None:
+        ticket.retry_after_s = self._wait_s(ticket)
+        self.line.remove(ticket)
+        ticket.state = state
+        ticket.blocks = ()
+        self._decided.append(ticket)
+
+    def _leave_prefiller(self, ticket: Ticket[Worker], run: _Run[Worker]) -> None:
+        if run.assignment is not None:
+            self._leave(run.assignment.worker, ticket)
+            run.assignment.finish()
+            run.assignment = None
+
+    def _end_run(
+        self, ticket: Ticket[Worker], run: _Run[Worker], now: float, output_tokens: int
+    ) -> None:
+        self._leave_prefiller(ticket, run)
+        assert ticket.decoder is not None
+        self._leave(ticket.decoder, ticket)
+        if not ticket.seats or not output_tokens:
+            return
+        self.line.charge(ticket, output_tokens)
+        self._output_tokens.add(output_tokens / ticket.seats)
+        if run.first_token_at is not None:
+            self._turnover.add(run.prefill_s, now - run.first_token_at)
+
+    def _leave(self, worker: Worker, ticket: Ticket[Worker]) -> None:
+        self.stations[worker].remove(ticket)
+        self._drop_if_blank(worker)
+
+    def _drop_if_blank(self, worker: Worker) -> None:
+        """Keep no record of an engine that has left, once its last request has ended."""
+        station = self.stations[worker]
+        if station.room is None and not station.requests:
+            del self.stations[worker]

@@ -1,0 +1,160 @@
+"""What the queue believes of one engine's room.
+
+The queue knows its own requests exactly. The engine's reports add its limits, what others have
+sent it, and how far it has come. An engine that makes none always has room.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pdtransfer.core.messages import Room, Tally
+
+
+@dataclass(kw_only=True, slots=True)
+class Stay:
+    """What one request asks of one engine."""
+
+    seats: int
+    # The request's KV takes so many tokens of the engine's cache.
+    tokens: int
+    # The engine has so many tokens of its prompt to compute.
+    work: int
+
+
+class Outlook(NamedTuple):
+    """How a decoder's room will change while a new request's prompt is computed."""
+
+    # This share of its requests will end.
+    turnover: float
+    # Each of the others will take so many more tokens before it ends.
+    growth: float
+
+
+class Station:
+    def __init__(self) -> None:
+        self.room: Room | None = None
+        # These are our own requests there, the oldest first, and their sums.
+        self._stays: dict[Hashable, Stay] = {}
+        self._seats = 0
+        self._tokens = 0
+        self._work = 0
+        self._prompts_to_compute = 0
+        # So many of them have begun since the last report.
+        self._unreported = 0
+        # By that report, no more than this is left of our work.
+        self._most_work = 0
+        self._free_tokens = 0
+        # The requests of other proxies and clients add up to this, and come from so many origins.
+        self._others = Tally()
+        self._rivals = 0
+
+    @property
+    def requests(self) -> int:
+        return len(self._stays) + self._others.requests
+
+    @property
+    def backlog(self) -> int:
+        """Return the tokens that the engine must compute before those of a new request."""
+        return self._own_backlog + self._others.backlog
+
+    @property
+    def is_shared(self) -> bool:
+        return self._rivals > 0
+
+    def needs_work(self, lookahead: float) -> bool:
+        """Tell whether the engine would soon run short of prompts to compute.
+
+        It should have one more step's worth at most. Within that, it always has a second prompt,
+        and further ones up to `lookahead` tokens.
+        """
+        if self.room is None:
+            return True
+        if self.room.is_paused:
+            return False
+        enough: float = self.room.step_tokens
+        if self._prompts_to_compute > 1 or self._others.backlog:
+            enough = min(enough, lookahead)
+        return self.backlog < enough or self._is_below_share(self._own_backlog, enough)
+
+    def will_have_room(self, stay: Stay, outlook: Outlook) -> bool:
+        """Tell whether a decoder will have seats and blocks for a request, after its prefill."""
+        room = self.room
+        if room is None:
+            return True
+        if room.is_paused:
+            return False
+        if not self._seats:  # A request that is too large for the engine is the engine's to refuse.
+            return True
+        taken_seats = self._seats + self._others.requests
+        seats = room.seats * (1 + outlook.turnover)
+        has_seats = taken_seats + stay.seats <= seats or self._is_below_share(self._seats, seats)
+        free_tokens = self._free_tokens + room.kv_tokens * outlook.turnover
+        wanted_tokens = stay.tokens + taken_seats * outlook.growth
+        has_blocks = wanted_tokens <= free_tokens or self._is_below_share(
+            self._tokens + stay.tokens, room.kv_tokens
+        )
+        return has_seats and has_blocks
+
+    def add(self, request: Hashable, stay: Stay) -> None:
+        self._stays[request] = stay
+        self._seats += stay.seats
+        self._tokens += stay.tokens
+        self._work += stay.work
+        self._prompts_to_compute += bool(stay.work)
+        self._unreported += 1
+        self._most_work += stay.work
+        self._free_tokens -= stay.tokens
+
+    def computed(self, request: Hashable) -> None:
+        """Note that a request's prompt is done. The request may stay, to be decoded."""
+        if stay := self._stays.get(request):
+            self._work -= stay.work
+            self._prompts_to_compute -= bool(stay.work)
+            stay.work = 0
+
+    def remove(self, request: Hashable) -> None:
+        self.computed(request)
+        if stay := self._stays.pop(request, None):
+            self._seats -= stay.seats
+            self._tokens -= stay.tokens
+            self._free_tokens += stay.tokens
+
+    def hear(self, room: Room | None, origin: str) -> None:
+        """Take the engine's report, in which our own requests stand under `origin`."""
+        self.room = room
+        tallies = room.tallies if room else {}
+        ours = tallies.get(origin, Tally())
+        others = [tally for name, tally in tallies.items() if name != origin and tally.requests]
+        self._rivals = len(others)
+        self._others = Tally(
+            requests=sum(tally.requests for tally in others),
+            backlog=sum(tally.backlog for tally in others),
+        )
+        unseen = self._newest(seats=self._seats - ours.requests, requests=self._unreported)
+        self._most_work = ours.backlog + sum(stay.work for stay in unseen)
+        self._free_tokens = (room.free_tokens if room else 0) - sum(stay.tokens for stay in unseen)
+        self._unreported = 0
+
+    @property
+    def _own_backlog(self) -> int:
+        return min(self._work, self._most_work)
+
+    def _is_below_share(self, own: float, whole: float) -> bool:
+        """A proxy sees its own requests end before others do, so it could keep an engine for good.
+
+        So each may take an equal share of a full engine. The one that is over its share then waits.
+        """
+        return self.is_shared and own < whole / (1 + self._rivals)
+
+    def _newest(self, *, seats: int, requests: int) -> list[Stay]:
+        """Return our newest requests, at least so many and with at least so many seats."""
+        newest: list[Stay] = []
+        for stay in reversed(self._stays.values()):
+            if seats <= 0 and len(newest) >= requests:
+                break
+            newest.append(stay)
+            seats -= stay.seats
+        return newest

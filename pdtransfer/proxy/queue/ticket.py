@@ -1,0 +1,65 @@
+"""A request, as the queue sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Generic, Protocol
+
+from pdtransfer.proxy.routing.policies import Worker
+
+
+class Needs(Protocol[Worker]):
+    """Says which engines may serve a request just now, whether or not they have room.
+
+    Requests with equal needs wait in one lane, so one that no engine can take holds up no other.
+    """
+
+    def __hash__(self) -> int: ...
+
+    def decoders(self) -> Sequence[Worker]: ...
+
+    def prefillers(self) -> Sequence[Worker]: ...
+
+    def may_pair(self, prefiller: Worker, decoder: Worker) -> bool:
+        """A decoder that pairs with no prefiller computes the prompt itself."""
+
+
+class State(Enum):
+    WAITING = auto()
+    STARTED = auto()
+    ENDED = auto()
+    # In these three the queue has turned the request away, and no engine has seen it.
+    LATE = auto()  # Its first token would miss the target.
+    DISPLACED = auto()  # It has made way for a request with a better claim.
+    UNSERVED = auto()  # No decoder is ready.
+
+
+@dataclass(kw_only=True, eq=False, slots=True)
+class Ticket(Generic[Worker]):
+    needs: Needs[Worker]
+    arrived: float
+    # A lower number goes first, as in vLLM.
+    priority: int = 0
+    tenant: Hashable = None
+    # These are the tokens of all of its prompts, and their chained block ids.
+    tokens: int = 0
+    blocks: Sequence[Hashable] = ()
+    # Each prompt takes a seat at the prefiller, and each sample of it one at the decoder.
+    # A request with no prompt, such as a list of the models, never waits.
+    prompts: int = 1
+    samples: int = 1
+    # An earlier attempt may have cost a prefill, so the request is not refused now.
+    is_retry: bool = False
+
+    # The queue writes the rest.
+    state: State = State.WAITING
+    decoder: Worker | None = None
+    prefiller: Worker | None = None
+    # A request that is turned away should come back after so long.
+    retry_after_s: float = 0.0
+
+    @property
+    def seats(self) -> int:
+        return self.prompts * self.samples
