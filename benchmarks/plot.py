@@ -1,4 +1,4 @@
-"""The benchmarks' plots. For the JSON of vllm_first_token.py or vllm_timeline.py:
+"""The benchmarks' plots. For the JSON of vllm_first_token.py, vllm_timeline.py or vllm_load.py:
 
 python benchmarks/plot.py JSON PLOT
 """
@@ -11,6 +11,12 @@ from pathlib import Path
 from typing import Any
 
 OURS, PEER, FLOOR = "#1f6fd0", "#9aa3ad", "#d5d9de"
+LOAD_LOOKS = {
+    "ours": ("pdtransfer", OURS),
+    "pull": ("NixlConnector", "#c9a227"),
+    "push": ("NixlPushConnector", "#d0621f"),
+    "undivided": ("undivided engines", PEER),
+}
 
 
 def draw(results: dict[str, Any], path: Path) -> None:
@@ -91,6 +97,29 @@ def draw_timelines(rows: list[dict[str, Any]], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def draw_loads(rows: list[dict[str, Any]], path: Path) -> None:
+    """Goodput against the offered load, with a line for each system of the sweep."""
+    series: dict[str, dict[float, float]] = {}
+    for row in rows:
+        if row["table"] == "sweep":
+            series.setdefault(row["system"], {})[row["offered_per_s"]] = row["good_per_s"]
+    figure = _figure(7, 4.4)
+    axis = figure.add_subplot()
+    for name in sorted(series):
+        system, comma, variant = name.replace("-", ", ").partition(",")
+        label, colour = LOAD_LOOKS[system]
+        offered, good = zip(*sorted(series[name].items()), strict=True)
+        style = "s--" if variant else "o-"
+        axis.plot(offered, good, style, color=colour, label=label + comma + variant)
+    top = 1.15 * max((max(points.values()) for points in series.values()), default=1)
+    axis.plot([0, top], [0, top], color=FLOOR, zorder=0, label="every request")
+    axis.set(xlim=0, ylim=(0, top), xlabel="requests offered each second")
+    axis.set(title="Goodput", ylabel="requests a second that meet both targets")
+    axis.spines[["top", "right"]].set_visible(False)
+    figure.legend(frameon=False, fontsize="small", loc="outside lower center", ncols=3)
+    figure.savefig(path, dpi=110)
+
+
 def _figure(width: float, height: float) -> Any:
     from matplotlib.figure import Figure
 
@@ -103,4 +132,9 @@ if __name__ == "__main__":
     parser.add_argument("plot", type=Path)
     args = parser.parse_args()
     saved = json.loads(args.json.read_text())["rows"]
-    (draw_timelines if "who" in saved[0] else draw_first_tokens)(saved, args.plot)
+    if "who" in saved[0]:
+        draw_timelines(saved, args.plot)
+    elif "system" in saved[0]:
+        draw_loads(saved, args.plot)
+    else:
+        draw_first_tokens(saved, args.plot)

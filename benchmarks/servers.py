@@ -86,8 +86,15 @@ class Server:
         self.signal(signal.SIGKILL)
         self._process.wait()
 
-    def wait(self, condition: Callable[[], object], what: str) -> None:
-        deadline = time.monotonic() + WAIT_S
+    def pin(self, core: int) -> None:
+        """Move every thread of the group to that core, including those that chose their own."""
+        for thread in Path("/proc").glob("[0-9]*/task/*"):
+            with contextlib.suppress(ProcessLookupError):
+                if os.getpgid(int(thread.name)) == self._process.pid:
+                    os.sched_setaffinity(int(thread.name), {core})
+
+    def wait(self, condition: Callable[[], object], what: str, limit_s: float = WAIT_S) -> None:
+        deadline = time.monotonic() + limit_s
         while self._process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
                 if condition():

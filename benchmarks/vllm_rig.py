@@ -102,7 +102,7 @@ class Engine(Api):
         command += [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", args.model]
         command += ["--served-model-name", "m", "--host", host, "--port", str(port)]
         command += ["--max-model-len", str(tokens + 128)]
-        command += ["--kv-transfer-config", json.dumps({**transfer, **failing})] if transfer else []
+        command += ["--kv-transfer-config", json.dumps({**failing, **transfer})] if transfer else []
         command += [*shlex.split(args.vllm_flags), *flags]
         environment = {
             "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "86400",  # connections outlast an engine's pauses
@@ -123,15 +123,13 @@ class Engine(Api):
         return self.labels("vllm:cache_config_info")
 
     def forget_prefixes(self) -> None:
-        """Empty vLLM's own prefix cache. Some connectors save only at the engine's next step."""
+        self.wait(self.try_forget_prefixes, "reset of its prefix cache")
 
-        def is_reset() -> bool:
-            self.complete([1])
-            return self._session.post(f"{self.url}/reset_prefix_cache", timeout=WAIT_S).json()[
-                "success"
-            ]
-
-        self.wait(is_reset, "reset of its prefix cache")
+    def try_forget_prefixes(self) -> bool:
+        """Empty vLLM's own prefix cache, which fails while any block is in use."""
+        self.complete([1])  # Some connectors save only at the engine's next step.
+        reply = self._session.post(f"{self.url}/reset_prefix_cache", timeout=WAIT_S)
+        return reply.json()["success"]
 
     @contextlib.contextmanager
     def loading(self, tokens: int) -> Iterator[None]:
@@ -165,14 +163,19 @@ def new_parser(description: str | None, flags: str = CPU_FLAGS) -> argparse.Argu
     return parser
 
 
-def new_gpu_parser(description: str | None) -> argparse.ArgumentParser:
+def new_shape_parser(description: str | None) -> argparse.ArgumentParser:
     parser = new_parser(description, GPU_FLAGS)
     parser.add_argument("--shape", help="a model with dummy weights: 8b, qwen3.5-4b or tiny")
+    parser.add_argument("--logs", type=Path, metavar="FOLDER", help="keep the servers' logs there")
+    parser.add_argument("--plot", type=Path, metavar="FILE")
+    return parser
+
+
+def new_gpu_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = new_shape_parser(description)
     parser.add_argument("--repeats", type=int, default=40, help="fewer above 2,048 tokens")
     parser.add_argument("--pool", default="1GiB", help="pd_buffer_size (default: %(default)s)")
     parser.add_argument("--ram", type=float, default=12, help="of each cache, in GiB")
-    parser.add_argument("--logs", type=Path, metavar="FOLDER", help="keep the servers' logs there")
-    parser.add_argument("--plot", type=Path, metavar="FILE")
     return parser
 
 
@@ -200,7 +203,7 @@ def turns(args: argparse.Namespace, tokens: int) -> int:
 def run_and_plot(
     args: argparse.Namespace, measure: Measure, draw: Callable[[list[Row], Path], None]
 ) -> None:
-    """`run`, for the arguments of `new_gpu_parser`."""
+    """`run`, for the arguments of `new_shape_parser`."""
 
     def prepared(args: argparse.Namespace, stack: contextlib.ExitStack) -> Iterable[Row]:
         _prepare(args, stack)
@@ -214,7 +217,7 @@ def run_and_plot(
 def run(args: argparse.Namespace, measure: Measure) -> list[Row]:
     """Show the rows, and save each at once, so that a run that is cut short loses none. The
     servers on the stack are closed even after a SIGTERM."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     settings, rows = {name: value for name, value in vars(args).items() if name != "json"}, []
     try:
         with contextlib.ExitStack() as stack:
