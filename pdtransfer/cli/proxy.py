@@ -53,6 +53,9 @@ def proxy(
         int, Option(help="Requests in flight. More get 429.")
     ] = ProxyOptions.max_requests,
     max_body_size: Annotated[str, Option(metavar="SIZE", help="Larger gets 413.")] = "64MiB",
+    max_bytes_in_flight: Annotated[
+        str, Option(metavar="SIZE", help="Memory for bodies and answers. More gets 429.")
+    ] = "1GiB",
     prefill_timeout: Annotated[
         float, Option(help="Seconds for a prefiller to answer.")
     ] = ProxyOptions.prefill_timeout,
@@ -99,7 +102,8 @@ def proxy(
         priority_header=priority_header,
         tenant_header=tenant_header,
         max_requests=max_requests,
-        max_body_size=keys.parse("pd_buffer_size", max_body_size, "--max-body-size") or 0,
+        max_body_size=_size(max_body_size, "--max-body-size"),
+        max_bytes_in_flight=_size(max_bytes_in_flight, "--max-bytes-in-flight"),
         prefill_timeout=prefill_timeout,
         transfer_timeout=transfer_timeout,
         request_timeout=request_timeout,
@@ -113,3 +117,7 @@ def proxy(
     from pdtransfer.proxy.server import run
 
     run(options)
+
+
+def _size(text: str, flag: str) -> int:
+    return int(keys.parse("pd_buffer_size", text, flag) or 0)

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 from aiohttp import web
 
 from pdtransfer.errors import UsageError
-from pdtransfer.proxy.http import apis, json_fields
+from pdtransfer.proxy.http import apis, json_fields, uploads
 from pdtransfer.proxy.http.bodies import Body
+from pdtransfer.proxy.http.budget import Budget, Hold, NoRoom
 from pdtransfer.proxy.http.errors import error_response
 from pdtransfer.proxy.request.broadcast import broadcast
 from pdtransfer.proxy.request.completion import Completion, read
@@ -28,7 +29,6 @@ if TYPE_CHECKING:  # The module needs OpenTelemetry, which is an extra.
 
 access_log = logging.getLogger("pdtransfer.access")
 
-_BODY_TIMEOUT_S = 60.0
 _CLIENT_LEFT = 499
 
 
@@ -37,14 +37,21 @@ class Handler:
         self._context = context
         self._tracing = tracing
         self.in_flight = 0
+        # So many of those have yet to send their body, and take no place from those that have.
+        self._uploading = 0
         self.is_draining = False
+        # Answers have a part of their own, so that none waits for the bodies that wait for it.
+        limit = context.options.max_bytes_in_flight
+        self.answers = Budget(limit // 4)
+        self.bodies = Budget(limit - self.answers.limit)
         # This thread parses large bodies, one at a time.
         self._parser = ThreadPoolExecutor(1, "pd-proxy-parser")
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         """Serve a request, and account for it however it ends."""
         options = self._context.options
-        forwarded = Forwarded(request, self._context.session)
+        forwarded = Forwarded(request, self._context.session, Hold(self.answers))
+        body_hold = Hold(self.bodies, lambda: self._context.dispatcher.make_way(forwarded.standing))
         route = _route_of(request)
         span = self._tracing.begin(route, forwarded.headers) if self._tracing else None
         if options.lend_api_key and options.api_key:
@@ -52,50 +59,51 @@ class Handler:
         status = _CLIENT_LEFT
         self.in_flight += 1
         try:
-            response = await self._serve(forwarded)
+            response = await self._serve(forwarded, body_hold)
             if not response.prepared:
                 forwarded.stamp(response)
             if self.is_draining:
                 response.force_close()
+            if forwarded.answer_hold.size and not response.prepared:
+                await _send(request, response)
             status = response.status
             return response
         except ClientLeft:
             return web.Response(status=_CLIENT_LEFT)
         finally:
             self.in_flight -= 1
+            body_hold.resize(0)
+            forwarded.answer_hold.resize(0)
             self._context.metrics.requests_by_status(status).inc()
             self._record_when_whole(forwarded, route, status, span)
 
     def close(self) -> None:
         self._parser.shutdown(wait=False, cancel_futures=True)
 
-    async def _serve(self, forwarded: Forwarded) -> web.StreamResponse:
+    async def _serve(self, forwarded: Forwarded, hold: Hold) -> web.StreamResponse:
         context = self._context
         request = forwarded.request
-        try:
-            forwarded.standing = context.tenants.standing(forwarded.headers)
-        except UsageError as error:
-            return error_response(400, str(error))
-        is_full = self.in_flight > context.options.max_requests
-        if is_full and not context.dispatcher.make_way(forwarded.standing):
-            context.metrics.refusals("full").inc()
-            return error_response(429, f"{self.in_flight - 1} requests are running; retry shortly")
-        if (request.content_length or 0) > context.options.max_body_size:
-            return self._too_large()
-
         data = None
         body = None
         completion = None
-        if request.method == "POST":
-            try:
-                data = await _receive(request)
+        try:
+            forwarded.standing = context.tenants.standing(forwarded.headers)
+            if request.method == "POST":
+                data = await self._receive(request, hold)
+            others = self.in_flight - self._uploading - 1
+            is_full = others >= context.options.max_requests
+            if is_full and not context.dispatcher.make_way(forwarded.standing):
+                return self._full(f"{others} requests are running")
+            if data is not None:
                 body, completion = await self._parse(request, data)
-            except web.HTTPRequestEntityTooLarge:
-                return self._too_large()
-            except asyncio.TimeoutError:
-                return error_response(408, f"the body took over {_BODY_TIMEOUT_S:g} seconds")
-            except (UsageError, web.RequestPayloadError) as error:
-                return error_response(400, str(error))
+        except NoRoom:
+            return self._full("other bodies fill the proxy's --max-bytes-in-flight")
+        except uploads.TooLarge:
+            return self._too_large()
+        except asyncio.TimeoutError:
+            return error_response(408, f"the body took over {uploads.TIMEOUT_S:g} seconds")
+        except (UsageError, web.RequestPayloadError) as error:
+            return error_response(400, str(error))
         forwarded.identify(json_fields.setting(body.fields, "request_id") if body else None)
         if body and request.content_type != "application/json":
             forwarded.headers["Content-Type"] = "application/json"
@@ -108,6 +116,17 @@ class Handler:
             return await relay_socket(context, forwarded)
         relayed_body = body.encode() if body else data
         return await Exchange(context, forwarded, relayed_body=relayed_body).run()
+
+    async def _receive(self, request: web.Request, hold: Hold) -> bytes:
+        self._uploading += 1
+        try:
+            return await uploads.receive(request, hold, self._context.options.max_body_size)
+        finally:
+            self._uploading -= 1
+
+    def _full(self, reason: str) -> web.Response:
+        self._context.metrics.refusals("full").inc()
+        return error_response(429, f"{reason}; retry shortly")
 
     def _too_large(self) -> web.Response:
         limit = self._context.options.max_body_size
@@ -157,7 +176,10 @@ def _route_of(request: web.Request) -> str:
     return f"{request.method} {resource.canonical if resource else ''}"
 
 
-async def _receive(request: web.Request) -> bytes:
-    if request.content.is_eof():  # The whole body is usually here already, and needs no timer.
-        return await request.read()
-    return await asyncio.wait_for(request.read(), _BODY_TIMEOUT_S)
+async def _send(request: web.Request, response: web.StreamResponse) -> None:
+    """Send a large answer here, so that it is counted until the client has read it."""
+    try:
+        await response.prepare(request)
+        await response.write_eof()
+    except ConnectionError:
+        raise ClientLeft from None

@@ -36,6 +36,7 @@ class ProxyOptions:
     tenant_header: str | None = None
     max_requests: int = 2048
     max_body_size: int = 64 << 20
+    max_bytes_in_flight: int = 1 << 30
     prefill_timeout: float = 300.0
     transfer_timeout: float = 30.0
     request_timeout: float = 3600.0

@@ -24,6 +24,7 @@ from pdtransfer.proxy.fleet.reports import Reports
 from pdtransfer.proxy.handler import Handler
 from pdtransfer.proxy.http import apis, headers
 from pdtransfer.proxy.http.client import open_session
+from pdtransfer.proxy.http.connections import Connections
 from pdtransfer.proxy.http.errors import error_response
 from pdtransfer.proxy.metrics import EngineState, Metrics
 from pdtransfer.proxy.options import ProxyOptions
@@ -78,20 +79,14 @@ class Proxy:
         A request on a connection that is open already is still served, and then that is closed.
         """
         self._handler.is_draining = True
-        await self._site.stop()
+        self._listener.close()
         logger.info("draining %d requests", self._handler.in_flight)
         deadline = monotonic() + self._options.drain_timeout
         while monotonic() < deadline:
             await asyncio.sleep(_DRAIN_POLL_S)
-            if not (self._handler.in_flight or self.context.prefills or self._has_unsent_bytes()):
+            is_working = self._handler.in_flight or self.context.prefills
+            if not (is_working or self._connections.has_unsent_bytes()):
                 return
-
-    def _has_unsent_bytes(self) -> bool:
-        server = self._runner.server
-        if server is None:
-            return False
-        transports = [connection.transport for connection in server.connections]
-        return any(transport and transport.get_write_buffer_size() for transport in transports)
 
     # ---- Start-up. The stack closes each part before those that were opened earlier.
 
@@ -160,30 +155,30 @@ class Proxy:
 
     async def _listen(self) -> None:
         options = self._options
-        self._runner = web.AppRunner(
-            self._application(),
-            access_log=None,
-            logger=_http_log,
-            handler_cancellation=True,
-            shutdown_timeout=0.5,
-            **headers.LIMITS,
+        runner = web.AppRunner(self._application(), handler_cancellation=True, shutdown_timeout=0.5)
+        await runner.setup()
+        self._stack.push_async_callback(runner.cleanup)
+        assert runner.server is not None
+        self._connections = Connections(
+            runner.server, access_log=None, logger=_http_log, **headers.LIMITS
         )
-        await self._runner.setup()
-        self._stack.push_async_callback(self._runner.cleanup)
-        self._site = web.TCPSite(self._runner, options.host, options.port, backlog=4096)
+        self._stack.callback(asyncio.create_task(self._connections.sweep_forever()).cancel)
         try:
-            await self._site.start()
+            self._listener = await asyncio.get_running_loop().create_server(
+                self._connections.new, options.host, options.port, backlog=4096
+            )
         except OSError as error:
             raise ConfigError(
                 f"cannot listen on {options.host}:{options.port}: {error.strerror}; choose "
                 "another --host or --port"
             ) from None
-        self.port = self._runner.addresses[0][1]
+        self._stack.callback(self._listener.close)
+        self.port = self._listener.sockets[0].getsockname()[1]
 
     # ---- The routes
 
     def _application(self) -> web.Application:
-        app = web.Application(client_max_size=self._options.max_body_size)
+        app = web.Application()
         forward = self._handler.handle
         admin = forward if self._options.admin_routes else _refuse_admin
         posts = [*apis.GENERATING, apis.INVOCATIONS, *apis.RELAYED_POSTS, *apis.UPLOADS]

@@ -11,6 +11,7 @@ from aiohttp import web
 from pdtransfer import contract
 from pdtransfer.errors import UsageError
 from pdtransfer.proxy.http import apis, events, json_fields
+from pdtransfer.proxy.http.budget import Budget
 from pdtransfer.proxy.request import completion
 from tests.proxy.fakes import answering, refusal
 
@@ -185,8 +186,7 @@ SHAPES = ["1,", "[],", "{},", '"",', '"\\ud800",', "NaN,", '{"a":[1]},', '"text 
 @pytest.mark.parametrize("size", [1 << 19, 3 << 20])
 @pytest.mark.parametrize("item", SHAPES)
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
-def test_a_body_takes_memory_in_proportion_to_its_size(path, item, size, monkeypatch):
-    monkeypatch.setattr(json_fields, "LARGE_BYTES", 1 << 30)  # for no pauses
+def test_a_body_takes_memory_in_proportion_to_its_size(path, item, size):
     items = "[" + item * (size // len(item)) + "1]"
     text = '{"prompt":%s}' if "chat" not in path else '{"messages":[{"content":%s}]}'
     data = (text % items).encode()
@@ -195,10 +195,12 @@ def test_a_body_takes_memory_in_proportion_to_its_size(path, item, size, monkeyp
         _, parsed = completion.read(path, data)
         params = contract.RequestParams(pd_req_id="r")
         sent = parsed.for_prefiller(params), parsed.body.encode(params)
-        peak = tracemalloc.get_traced_memory()[1]
+        kept, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert all(items.encode() in body for body in sent) and peak < 6 * len(data)
+    texts = [body if isinstance(body, bytes) else b"".join(body) for body in sent]
+    assert all(items.encode() in text for text in texts) and peak < 6 * len(data)
+    assert len(data) + kept < 1.05 * Budget(1 << 30).cost(len(data))
 
 
 def test_fields_are_read_as_pythons_parser_reads_them():

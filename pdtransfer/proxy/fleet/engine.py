@@ -15,6 +15,7 @@ import aiohttp
 from pdtransfer.proxy.fleet.address import EngineUrl, Rank
 from pdtransfer.proxy.fleet.breaker import Breaker
 from pdtransfer.proxy.fleet.description import Description
+from pdtransfer.proxy.http import descriptors
 from pdtransfer.proxy.http.headers import RANK
 
 logger = logging.getLogger(__name__)
@@ -130,6 +131,8 @@ class Engine:
                 raise call.aborted_with
             return task.result()
         except aiohttp.ClientConnectorError as error:
+            if descriptors.explain(error):
+                raise EngineFailed(descriptors.SHORTAGE, descriptors.ADVICE) from None
             raise EngineFailed("unreachable", str(error)) from None
         except (aiohttp.ClientError, OSError) as error:
             raise EngineFailed("lost", str(error) or type(error).__name__) from None

@@ -20,6 +20,7 @@ from pdtransfer.proxy.fleet.description import (
 from pdtransfer.proxy.fleet.engine import Complaint, Engine, EngineFailed
 from pdtransfer.proxy.fleet.roster import Roster
 from pdtransfer.proxy.fleet.watchdog import Watchdog
+from pdtransfer.proxy.http import descriptors
 from pdtransfer.proxy.options import ProxyOptions
 from pdtransfer.runtime.network.proxy_link import ProxyLink
 
@@ -140,6 +141,9 @@ class Monitor:
                 self._take_down("it is silent", abort_everything=True)
             return
         self._silences = 0
+        if problem == descriptors.ADVICE:
+            self._warn("not checked", problem)
+            return
         if problem:
             self._take_down(problem, abort_everything=False)
             return
@@ -158,6 +162,8 @@ class Monitor:
         except asyncio.TimeoutError:  # It can be one of the errors below too.
             raise
         except (aiohttp.ClientError, OSError) as error:
+            if descriptors.explain(error):
+                return descriptors.ADVICE
             return str(error) or type(error).__name__
         return None if response.status == 200 else f"/health answers {response.status}"
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from pdtransfer.core.messages import StatusRequest, StatusResponse
 from pdtransfer.proxy.fleet.engine import Engine, discard
+from pdtransfer.proxy.http import descriptors
 from pdtransfer.runtime.network.proxy_link import ProxyLink
 
 CHECK_S = 1.0
@@ -86,6 +87,8 @@ class Watchdog:
                     has_work = any(status and status.has_work for status in statuses)
                     if may_idle or has_work or statuses != first_statuses:
                         return None
+                elif descriptors.are_short():  # Then the ping may never have left.
+                    return None
                 if probing is None:
                     probing = asyncio.create_task(self._probe())
                 await asyncio.sleep(began + check * CHECK_S - monotonic())

@@ -11,7 +11,7 @@ from typing import Any
 from pdtransfer import contract
 from pdtransfer.errors import UsageError
 from pdtransfer.proxy.http import apis, forms
-from pdtransfer.proxy.http.json_fields import Fields, join, split
+from pdtransfer.proxy.http.json_fields import LARGE_BYTES, Fields, Pieces, join, pieces_of, split
 
 # vLLM also takes the params from these objects of a body. Each maps to the like objects inside it.
 _HOLDERS: dict[str, Any] = {"vllm_xargs": {}, "sampling_params": {"extra_args": {}}}
@@ -26,12 +26,17 @@ class Body:
         self.fields = split(data)
         was_edited = _strip_params(self.fields, _HOLDERS)
         self._unedited = None if was_edited else data
+        self._is_large = len(data) >= LARGE_BYTES
 
-    def encode(self, params: contract.RequestParams | None = None) -> bytes:
+    def encode(self, params: contract.RequestParams | None = None) -> bytes | Pieces:
         """Return the body, with the proxy's params if there are any."""
         if params is not None:
-            return join(self.fields, **{contract.FIELD: params})
-        return self._unedited or join(self.fields)
+            return self.encode_as(self.fields, **{contract.FIELD: params})
+        return self._unedited or self.encode_as(self.fields)
+
+    def encode_as(self, fields: Fields, **changes: Any) -> bytes | Pieces:
+        """Encode some of the body's fields, with these changes. A large body is not copied."""
+        return pieces_of(fields, **changes) if self._is_large else join(fields, **changes)
 
 
 def read_body(path: str, data: bytes, content_type: str) -> Body | None:

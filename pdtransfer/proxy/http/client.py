@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 
 import aiohttp
 
 from pdtransfer.proxy.http import headers
+from pdtransfer.proxy.http.json_fields import Pieces
 
 _CONNECT_TIMEOUT_S = 5.0
+_SLICE_BYTES = 1 << 18
 _KEEPALIVE_S = 4.0  # vLLM closes an idle connection after 5 s, so we close it sooner.
 
 
@@ -23,6 +25,14 @@ def open_session() -> aiohttp.ClientSession:
         skip_auto_headers=["Accept", "Accept-Encoding", "User-Agent"],
         **headers.LIMITS,
     )
+
+
+async def in_slices(pieces: Pieces) -> AsyncIterator[memoryview]:
+    """Yield a large body bit by bit, since aiohttp and the transport copy what they are given."""
+    for piece in pieces:
+        view = memoryview(piece)
+        for start in range(0, len(view), _SLICE_BYTES):
+            yield view[start : start + _SLICE_BYTES]
 
 
 @contextlib.contextmanager

@@ -18,6 +18,8 @@ import msgspec
 from pdtransfer.errors import UsageError
 
 Fields = dict[str, bytes | memoryview]
+# A large text is kept as these pieces, since joining them would copy it.
+Pieces = list[bytes | memoryview]
 
 MOST_FIELDS = 1024
 # A body of this size pauses in `split`, so it must be split on a thread of its own.
@@ -27,7 +29,8 @@ LARGE_BYTES = 1 << 20
 _KEY = re.compile(rb'\s*[{,]\s*("(?:[^"\\]|\\.){0,1024}")\s*:\s*')
 # Engines use Python's parser, which takes these too. Each stand-in is as long as what it replaces.
 _STAND_INS = ((b"NaN", b"0.0"), (b"Infinity", b"1.000000"), (b"\\ud", b"\\u0"), (b"\\uD", b"\\u0"))
-_PAUSE_S = 0.05
+# A pause takes about as long as the pass before it.
+_PAUSE_S_FOR_A_BYTE = 0.05 / (64 << 20)
 _MOST_SETTING_BYTES = 512
 _SMALL_BYTES = 1 << 16
 _REPLY_DECODER = msgspec.json.Decoder(dict[str, msgspec.Raw])
@@ -99,7 +102,7 @@ def edited(text: bytes, changes: Mapping[Node, Any]) -> bytes:
 def split(data: bytes) -> Fields:
     """Split an object into its fields. The last of a repeated key counts, as for an engine."""
     view = memoryview(data)
-    pause_s = _PAUSE_S if len(data) >= LARGE_BYTES else 0.0
+    pause_s = _PAUSE_S_FOR_A_BYTE * len(data) if len(data) >= LARGE_BYTES else 0.0
     return {name: view[span] for name, span in _members(data, pause_s).items()}
 
 
@@ -120,12 +123,16 @@ def split_reply(data: bytes) -> Fields:
 
 def join(fields: Mapping[str, bytes | memoryview], **changes: Any) -> bytes:
     """Encode the fields as an object, with these changes. Bytes are taken for JSON already."""
-    pieces: list[bytes | memoryview] = []
+    return b"".join(pieces_of(fields, **changes))
+
+
+def pieces_of(fields: Mapping[str, bytes | memoryview], **changes: Any) -> Pieces:
+    pieces: Pieces = []
     for name, value in {**fields, **changes}.items():
         is_json = isinstance(value, (bytes, memoryview))
         pieces += [b",", _encoded_name(name), b":"]
         pieces.append(value if is_json else msgspec.json.encode(value))
-    return b"".join([b"{", *pieces[1:], b"}"])  # The first field has no comma before it.
+    return [b"{", *pieces[1:], b"}"]  # The first field has no comma before it.
 
 
 def setting(fields: Fields, name: str) -> Any:

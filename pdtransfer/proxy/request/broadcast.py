@@ -9,12 +9,14 @@ from aiohttp import web
 from pdtransfer.proxy.fleet.engine import Engine, EngineFailed
 from pdtransfer.proxy.http.errors import error_response, excerpt
 from pdtransfer.proxy.http.headers import end_to_end
-from pdtransfer.proxy.http.json_fields import Node
+from pdtransfer.proxy.http.json_fields import Node, Pieces
 from pdtransfer.proxy.request.context import Context
 from pdtransfer.proxy.request.forwarded import Forwarded
 
 
-async def broadcast(context: Context, forwarded: Forwarded, body: bytes | None) -> web.Response:
+async def broadcast(
+    context: Context, forwarded: Forwarded, body: bytes | Pieces | None
+) -> web.Response:
     """Return an engine's own answer if all agree, or else an error that names those that failed."""
     # A server is asked once, however many data-parallel ranks it has.
     servers = {engine.url: engine for engine in context.fleet.roster.engines.values()}
@@ -35,7 +37,7 @@ async def broadcast(context: Context, forwarded: Forwarded, body: bytes | None) 
 
 
 async def _ask(
-    engine: Engine, forwarded: Forwarded, body: bytes | None, timeout: float
+    engine: Engine, forwarded: Forwarded, body: bytes | Pieces | None, timeout: float
 ) -> web.Response:
     async def post() -> web.Response:
         async with forwarded.to(engine, body) as reply:

@@ -9,7 +9,7 @@ from msgspec import structs
 from pdtransfer import contract
 from pdtransfer.proxy.http import apis
 from pdtransfer.proxy.http.bodies import Body, read_body
-from pdtransfer.proxy.http.json_fields import Fields, join, setting, split
+from pdtransfer.proxy.http.json_fields import Fields, Pieces, join, setting, split
 from pdtransfer.proxy.routing import prompts
 
 _MOST_SAMPLES = 16_384  # vLLM refuses a request for more.
@@ -46,7 +46,7 @@ class Completion:
         has_prompts = bool(each_prompt) and all(map(_could_be_a_prompt, each_prompt))
         self.needs_local_prefill = not has_prompts or self._decoder_must_compute()
 
-    def for_prefiller(self, params: contract.RequestParams) -> bytes:
+    def for_prefiller(self, params: contract.RequestParams) -> bytes | Pieces:
         """Return the client's body, cut to one token that is not streamed."""
         api = self.api
         fields = self.body.fields
@@ -60,7 +60,7 @@ class Completion:
             # Without this flag vLLM refuses a thinking budget that is above max_tokens.
             params = structs.replace(params, do_remote_decode=True)
         changes[contract.FIELD] = params
-        return join(self._without_output(fields), **changes)
+        return self.body.encode_as(self._without_output(fields), **changes)
 
     def _decoder_must_compute(self) -> bool:
         """Tell whether a decoder would compute the prompt even if it were sent the KV."""

@@ -9,10 +9,10 @@ from time import monotonic
 from aiohttp import web
 
 from pdtransfer.proxy.fleet.engine import Complaint, Engine, EngineFailed
-from pdtransfer.proxy.http import apis
+from pdtransfer.proxy.http import apis, descriptors
 from pdtransfer.proxy.http.errors import Refusal, error_response
 from pdtransfer.proxy.http.headers import RANK
-from pdtransfer.proxy.http.json_fields import Node
+from pdtransfer.proxy.http.json_fields import Node, Pieces
 from pdtransfer.proxy.queue.ticket import State, Ticket
 from pdtransfer.proxy.request.completion import Completion
 from pdtransfer.proxy.request.context import ATTEMPTS, Context
@@ -34,7 +34,7 @@ class Exchange:
         forwarded: Forwarded,
         *,
         completion: Completion | None = None,
-        relayed_body: bytes | None = None,
+        relayed_body: bytes | Pieces | None = None,
     ) -> None:
         """A request that is no `completion` goes to a decoder as it is, with `relayed_body`."""
         self._context = context
@@ -189,7 +189,7 @@ class Exchange:
             if self._prefill is not None:
                 self._prefill.end()
 
-    async def _disaggregate(self, completion: Completion, decoder: Engine) -> bytes:
+    async def _disaggregate(self, completion: Completion, decoder: Engine) -> bytes | Pieces:
         """Start a prefill if one is called for. Return the decoder's body, once it may be sent."""
         flow = flow_to(decoder)
         req_id = None
@@ -232,7 +232,7 @@ class Exchange:
         self._forwarded.timeline.outcome = outcome
         self._context.metrics.prefills_by_outcome(outcome).inc()
 
-    async def _decode(self, decoder: Engine, body: bytes | None) -> web.StreamResponse:
+    async def _decode(self, decoder: Engine, body: bytes | Pieces | None) -> web.StreamResponse:
         async with self._forwarded.to(decoder, body) as upstream:
             return await self._relay.run(upstream, decoder, self._prefill, self._on_accepted)
 
@@ -263,6 +263,9 @@ class Exchange:
     async def _on_broken(self, decoder: Engine, failure: EngineFailed) -> web.StreamResponse | None:
         """Count the failure. Return the client's answer, if it is too late for another attempt."""
         fleet = self._context.fleet
+        if failure.cause == descriptors.SHORTAGE:
+            self._context.metrics.refusals("full").inc()
+            return await self._relay.fail(429, f"{failure}; retry shortly")
         self._count_failure(decoder, failure.cause, str(failure))
         if failure.cause == "timeout":
             limit = self._context.options.request_timeout

@@ -12,15 +12,22 @@ from yarl import URL
 
 from pdtransfer.proxy.admission.tenants import Standing
 from pdtransfer.proxy.fleet.engine import Engine
+from pdtransfer.proxy.http.budget import Hold
+from pdtransfer.proxy.http.client import in_slices
 from pdtransfer.proxy.http.headers import RANK, REQUEST_ID, end_to_end
+from pdtransfer.proxy.http.json_fields import LARGE_BYTES, Pieces
 from pdtransfer.proxy.request.timeline import Timeline
 
 
 class Forwarded:
     """One client request, which all who serve it are handed."""
 
-    def __init__(self, request: web.Request, session: aiohttp.ClientSession) -> None:
+    def __init__(
+        self, request: web.Request, session: aiohttp.ClientSession, answer_hold: Hold
+    ) -> None:
         self.request = request
+        # This counts a large answer, or a long event, from the decoder to the client.
+        self.answer_hold = answer_hold
         self._session = session
         self.headers = end_to_end(request.headers)
         self.timeline = Timeline(request_id=self.headers.get(REQUEST_ID) or os.urandom(16).hex())
@@ -44,7 +51,7 @@ class Forwarded:
         return URL(engine.url + self.request.rel_url.raw_path_qs, encoded=True)
 
     def to(
-        self, engine: Engine, body: bytes | None, *, is_prefill: bool = False
+        self, engine: Engine, body: bytes | Pieces | None, *, is_prefill: bool = False
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         """Send the request to an engine, with this body.
 
@@ -59,7 +66,14 @@ class Forwarded:
             del headers[RANK]  # A client chooses only the decoder's rank.
         method = "GET" if self.request.method == "HEAD" else self.request.method
         url = self.url_at(engine)
-        return self._session.request(method, url, data=body, headers=headers, allow_redirects=False)
+        if isinstance(body, bytes) and len(body) >= LARGE_BYTES:
+            body = [body]
+        data: object = body
+        if isinstance(body, list):
+            headers = headers.copy()
+            headers["Content-Length"] = str(sum(map(len, body)))
+            data = in_slices(body)
+        return self._session.request(method, url, data=data, headers=headers, allow_redirects=False)
 
     def stamp(self, response: web.StreamResponse) -> None:
         """Put the request's id and its timings in the headers of its answer."""

@@ -12,6 +12,7 @@ from pdtransfer.core.messages import ProxyFailure
 from pdtransfer.proxy.fleet.engine import Complaint, Engine, EngineFailed
 from pdtransfer.proxy.fleet.pairing import Pair
 from pdtransfer.proxy.fleet.reports import Arrival
+from pdtransfer.proxy.http import descriptors
 from pdtransfer.proxy.http.errors import Refusal, excerpt
 from pdtransfer.proxy.http.json_fields import Node, split_reply
 from pdtransfer.proxy.queue.ticket import Ticket
@@ -200,6 +201,8 @@ class Prefill:
 
     def _on_broken(self, prefiller: Engine, failure: EngineFailed, arrival: Arrival) -> Verdict:
         fleet = self._context.fleet
+        if failure.cause == descriptors.SHORTAGE:
+            return Verdict.GIVE_UP
         fleet.suspect(prefiller)
         if arrival.is_complete:
             return Verdict.ARRIVED

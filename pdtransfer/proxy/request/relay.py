@@ -7,6 +7,7 @@ be tried again.
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable
 from time import monotonic
 
@@ -15,6 +16,7 @@ from aiohttp import web
 
 from pdtransfer.proxy.fleet.engine import Engine
 from pdtransfer.proxy.http import events
+from pdtransfer.proxy.http.budget import SMALL_BYTES
 from pdtransfer.proxy.http.client import failing_when_closed
 from pdtransfer.proxy.http.errors import Refusal, error_body, error_response, excerpt
 from pdtransfer.proxy.http.headers import end_to_end
@@ -67,7 +69,7 @@ class Relay:
         with failing_when_closed(upstream):
             if status == 200 and upstream.content_type == "text/event-stream":
                 return await self._relay_events(upstream, decoder, prefill, on_accepted)
-            body = await upstream.read()
+            body = await self._read_whole(upstream)
         if status == 200:
             self._forwarded.timeline.answered = monotonic()
             self.output_tokens = usage.output_tokens(body)
@@ -91,6 +93,28 @@ class Relay:
                 await self._stream.write(start + error_body(status, message) + b"\n\n")
         return self._stream
 
+    async def _read_whole(self, upstream: aiohttp.ClientResponse) -> bytes:
+        """Read an answer. A large one stays with the engine until the budget has room for it."""
+        declared = upstream.content_length
+        if declared is not None and declared <= SMALL_BYTES:
+            return await upstream.read()
+        await self._count(declared or 0)
+        body = bytearray()
+        while piece := await upstream.content.readany():
+            body += piece
+            await self._count(len(body))
+        return bytes(body)
+
+    async def _count(self, size: int) -> None:
+        """Wait for room only while holding none, so that no two answers wait for each other."""
+        hold = self._forwarded.answer_hold
+        if size <= max(SMALL_BYTES, hold.size):
+            return
+        if hold.size:
+            hold.resize(size)
+        else:
+            await hold.take(size, math.inf)  # The request's own deadline ends the wait.
+
     async def _relay_events(
         self,
         upstream: aiohttp.ClientResponse,
@@ -101,23 +125,29 @@ class Relay:
         """Pass a stream on as it comes. This loop runs once for each token."""
         timeline = self._forwarded.timeline
         read = upstream.content.readany
-        held = b""  # These bytes have been read, and not yet written.
+        hold = self._forwarded.answer_hold
+        # These have been read, and not yet written: the lines before any token, and part of a line.
+        opening = bytearray()
+        partial = bytearray()
         while data := await read():
-            if held or data[-1:] != b"\n":
+            if partial or data[-1:] != b"\n":
                 # Only whole lines go out, so that they can be edited, or followed by an error.
-                lines, newline, held = (held + data).rpartition(b"\n")
-                data = lines + newline
+                await self._count(len(opening) + len(partial) + len(data))
+                data = _whole_lines(partial, data)
                 if not data:
                     continue
             if self._stream is None:
                 if events.is_server_error(data):
                     self.refusal = Refusal(500, excerpt(data))
-                    body = data + held + await upstream.read()
+                    body = b"".join([opening, data, partial, await self._read_whole(upstream)])
                     return web.Response(body=body, headers=end_to_end(upstream.headers))
                 if prefill and not prefill.has_arrived and events.only_open(data):
                     # There is no token yet, so the request could still begin again elsewhere.
-                    held = data + held
+                    opening += data
                     continue
+                if opening:
+                    data = b"".join([opening, data])
+                    opening.clear()
                 timeline.is_stream = True
                 timeline.answered = monotonic()
                 on_accepted(next(events.payloads(data), Node(b"")), decoder)
@@ -126,7 +156,9 @@ class Relay:
             if prefill and usage.MARK in data:
                 data = await prefill.correct_usage(data, is_stream=True)
             await self._write(data, upstream)
-        return await self._write(held, upstream)
+            if hold.size:
+                hold.resize(0)
+        return await self._write(bytes(opening + partial), upstream)
 
     async def _write(self, data: bytes, upstream: aiohttp.ClientResponse) -> web.StreamResponse:
         """Write to the client's stream, and return that. The first write begins it."""
@@ -140,3 +172,14 @@ class Relay:
         except ConnectionError:
             raise ClientLeft from None
         return self._stream
+
+
+def _whole_lines(partial: bytearray, data: bytes) -> bytes:
+    """Return the lines that `data` completes. `partial` keeps the start of the next one."""
+    end = data.rfind(b"\n") + 1
+    lines = b""
+    if end:
+        lines = b"".join([partial, data[:end]])
+        partial.clear()
+    partial += data[end:]
+    return lines
