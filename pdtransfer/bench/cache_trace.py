@@ -17,7 +17,7 @@ from pdtransfer.cache.tiers.disk import FOLDER_OVERHEAD_BYTES
 from pdtransfer.cache.tiers.drives import DISK_OVERHEAD_BYTES
 from pdtransfer.errors import ChecksumError
 from pdtransfer.memory.paged import PagedKV
-from pdtransfer.proxy.routing.replay import read_trace
+from pdtransfer.proxy.replay.trace import read_trace
 
 _WORDS = 32  # A chunk of one token has so many words.
 

@@ -13,6 +13,7 @@ Each folder imports only those below it:
 - `request/` serves one client request.
 - `admission/` runs the queue, with a clock and sockets.
 - `fleet/` knows the engines: which there are, how they fare, and which may pair.
+- `replay/` runs a trace through the queue, to size a fleet.
 - `queue/` says when a request starts and where, or that it is refused.
 - `routing/` has the policies that choose among engines. A new one goes in `routing/policies.py`.
 - `http/` knows HTTP, JSON and vLLM's APIs. A new route goes in `http/apis.py`.

@@ -9,9 +9,10 @@ from pdtransfer.cli import app
 from pdtransfer.errors import UsageError
 from pdtransfer.proxy.http.apis import CHAT
 from pdtransfer.proxy.http.bodies import Body
+from pdtransfer.proxy.replay.hits import count_hits
+from pdtransfer.proxy.replay.trace import TraceRequest, read_trace
 from pdtransfer.proxy.request.completion import Completion
 from pdtransfer.proxy.routing import policies
-from pdtransfer.proxy.routing.replay import TraceRequest, read_trace, replay
 
 
 def conversations(system_blocks, turn_blocks, returning, requests=2000):
@@ -30,7 +31,7 @@ def conversations(system_blocks, turn_blocks, returning, requests=2000):
 @pytest.mark.parametrize("workers", [2, 8])
 @pytest.mark.parametrize("shape", [(1, 8, 0.7), (0, 60, 0.5), (100, 2, 0.0), (0, 4, 0.0)])
 def test_nearly_all_possible_hits_with_an_even_load(shape, workers):
-    result = replay(conversations(*shape), workers, cache_blocks=20_000)
+    result = count_hits(conversations(*shape), workers, cache_blocks=20_000)
     assert result.hit_rate >= 0.95 * result.ideal_hit_rate
     assert result.max_load_ratio <= 1.15
 

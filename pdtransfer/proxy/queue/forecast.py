@@ -37,6 +37,23 @@ class Ratio:
         return self._above.value / self._below.value if self._below.value else 0.0
 
 
+class Pace:
+    """How fast the line moves. Seats bound it by requests, and prefillers or blocks by tokens."""
+
+    def __init__(self) -> None:
+        self._seconds = Mean()
+        self._tokens = Mean()
+
+    def add(self, tokens: int, seconds: float) -> None:
+        """A request with so many tokens has started, so long after the one before it."""
+        self._tokens.add(tokens)
+        self._seconds.add(seconds)
+
+    def seconds(self, *, requests: int, tokens: int) -> float:
+        """Return the lower of the two estimates, so that doubt refuses nothing."""
+        return self._seconds.value * min(requests, tokens / max(1.0, self._tokens.value))
+
+
 class FirstToken:
     """The time from a request's start to its first token.
 

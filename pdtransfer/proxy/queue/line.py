@@ -25,6 +25,11 @@ _CREDIT_REQUESTS = 16
 AnyTicket = Ticket[Any]
 
 
+class Ahead(NamedTuple):
+    requests: int
+    tokens: int
+
+
 @dataclass(eq=False)
 class _Account:
     served: float = 0.0
@@ -80,8 +85,9 @@ class _Level:
     """All that has one priority."""
 
     lanes: dict[Hashable, _Lane] = field(default_factory=dict)
-    # These accounts have something waiting, with so many tokens in all.
+    # These accounts have something waiting: so many requests in all, with so many tokens.
     accounts: dict[Hashable, _Account] = field(default_factory=dict)
+    requests: int = 0
     tokens: int = 0
 
 
@@ -100,10 +106,7 @@ class Line:
 
     def depths(self) -> dict[int, int]:
         """Count the requests that wait, by priority."""
-        return {
-            priority: sum(lane.count for lane in level.lanes.values())
-            for priority, level in self._levels.items()
-        }
+        return {priority: level.requests for priority, level in self._levels.items()}
 
     def add(self, ticket: AnyTicket) -> None:
         level = self._levels.setdefault(ticket.priority, _Level())
@@ -112,6 +115,7 @@ class Line:
         account = level.accounts[ticket.tenant]
         account.tickets[ticket] = None
         account.tokens += ticket.tokens
+        level.requests += 1
         level.tokens += ticket.tokens
         level.lanes.setdefault(ticket.needs, _Lane()).add(ticket, account, next(self._orders))
         self._count += 1
@@ -123,6 +127,7 @@ class Line:
         lane.remove(ticket, account)
         del account.tickets[ticket]
         account.tokens -= ticket.tokens
+        level.requests -= 1
         level.tokens -= ticket.tokens
         self._count -= 1
         if not lane.count:
@@ -156,14 +161,22 @@ class Line:
                 return ticket
         return None
 
-    def tokens_ahead(self, ticket: AnyTicket) -> int:
+    def has_lower_priority_than(self, ticket: AnyTicket) -> bool:
+        return ticket.priority < max(self._levels)
+
+    def ahead_of(self, ticket: AnyTicket) -> Ahead:
         """Estimate what will be served before a request that is its tenant's newest."""
-        levels = self._levels.items()
-        outranking = sum(level.tokens for priority, level in levels if priority < ticket.priority)
         level = self._levels[ticket.priority]
-        own = level.accounts[ticket.tenant].tokens - ticket.tokens
+        account = level.accounts[ticket.tenant]
         # Each other tenant is served as much as this one meanwhile, if it has that much waiting.
-        return outranking + min(own * len(level.accounts), level.tokens - ticket.tokens)
+        tenants = len(level.accounts)
+        requests = min((len(account.tickets) - 1) * tenants, level.requests - 1)
+        tokens = min((account.tokens - ticket.tokens) * tenants, level.tokens - ticket.tokens)
+        for priority, outranking in self._levels.items():
+            if priority < ticket.priority:
+                requests += outranking.requests
+                tokens += outranking.tokens
+        return Ahead(requests=requests, tokens=tokens)
 
     def weakest(self, priority: int, tenant: Hashable) -> AnyTicket | None:
         """Return a request with less claim to a place than a newcomer has, if there is one."""

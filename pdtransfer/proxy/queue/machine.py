@@ -11,16 +11,19 @@ from dataclasses import dataclass
 from typing import Generic
 
 from pdtransfer.core.messages import Room
-from pdtransfer.proxy.queue.forecast import FirstToken, Mean, Ratio
+from pdtransfer.proxy.queue.forecast import FirstToken, Mean, Pace, Ratio
 from pdtransfer.proxy.queue.line import Line
 from pdtransfer.proxy.queue.station import Outlook, Station, Stay
 from pdtransfer.proxy.queue.ticket import State, Ticket
 from pdtransfer.proxy.routing.policies import Assignment, Policy, Worker
 
 # The prompts that wait inside an engine, where none can overtake, take this share of the target.
-_LOOKAHEAD_OF_TARGET = 0.25
+_LOOKAHEAD_OF_TARGET = 0.125
 # A prompt goes to a busy prefiller that has its prefix, unless the wait is so many times the gain.
-_WAIT_FOR_GAIN = 8
+_WAIT_FOR_GAIN = 32
+# A request that outranks others may overfill a decoder by this share. Its wait for a seat then
+# passes during its prefill.
+_HEAD_START = 0.125
 # A stall teaches nothing of the usual times, so none counts as more than so many targets.
 _LONGEST_SAMPLE = 2
 
@@ -61,8 +64,8 @@ class Queue(Generic[Worker]):
         self._orders = itertools.count()
 
         self._first_token = FirstToken()
-        # The line has moved at this pace, in seconds for a token. It last moved at that time.
-        self._pace = Ratio()
+        self._pace = Pace()
+        # The line last moved at this time.
         self._moved_at = 0.0
         # This is the time of a prefill, over that of the decoding after it.
         self._turnover = Ratio()
@@ -187,8 +190,7 @@ class Queue(Generic[Worker]):
             return is_alone and self.stations[decoder].needs_work(lookahead)
 
         stay = Stay(seats=ticket.seats, tokens=ticket.tokens, work=0)
-        # On average a request is half way through its answer.
-        outlook = Outlook(turnover=self._turnover.value, growth=self._output_tokens.value / 2)
+        outlook = self._outlook(ticket)
         roomy = [each for each in usable if self.stations[each].will_have_room(stay, outlook)]
         ready = list(filter(can_be_computed_for, roomy))
         if not ready:
@@ -203,7 +205,7 @@ class Queue(Generic[Worker]):
             return
 
         if not is_new:
-            self._pace.add(self._as_sample(now - self._moved_at), ticket.tokens)
+            self._pace.add(ticket.tokens, self._as_sample(now - self._moved_at))
             self._moved_at = now
         self.line.take(ticket)
         run: _Run[Worker] = _Run(started=now, tokens_to_compute=0)
@@ -271,6 +273,13 @@ class Queue(Generic[Worker]):
         run.tokens_to_compute = station.backlog + work
         station.add(ticket, Stay(seats=ticket.prompts, tokens=ticket.tokens, work=work))
 
+    def _outlook(self, ticket: Ticket[Worker]) -> Outlook:
+        turnover = self._turnover.value
+        if self.line.has_lower_priority_than(ticket):
+            turnover += _HEAD_START
+        # On average a request is half way through its answer.
+        return Outlook(turnover=turnover, growth=self._output_tokens.value / 2)
+
     def _lookahead(self) -> float:
         seconds_per_token = self._first_token.seconds_per_token
         if not seconds_per_token:
@@ -286,10 +295,9 @@ class Queue(Generic[Worker]):
         self, ticket: Ticket[Worker], offers: dict[Worker, int], now: float, *, is_new: bool
     ) -> dict[Worker, int]:
         """Keep the engines at which the request's first token would meet the target."""
-        seconds_left = ticket.arrived + self._target_s - now
+        waited_s = now - ticket.arrived
+        seconds_left = self._target_s - waited_s - self._margin_s(waited_s)
         is_alone = len(self.line) == 1
-        if not is_alone:  # Another request could use the time that a miss would waste.
-            seconds_left -= self._margin_s()
         kept = {}
         for worker, work in offers.items():
             backlog = self.stations[worker].backlog
@@ -305,16 +313,18 @@ class Queue(Generic[Worker]):
         work = min((self._work(ticket, each) for each in prefillers), default=ticket.tokens)
         last_start = ticket.arrived + self._target_s - self._first_token.seconds(work)
         wait_s = self._wait_s(ticket)
-        if now + wait_s + (self._margin_s() if wait_s else 0.0) > last_start:
+        if now + wait_s + self._margin_s(wait_s) > last_start:
             self._turn_away(ticket, State.LATE)
         else:
             heapq.heappush(self._last_starts, (last_start, next(self._orders), ticket))
 
-    def _margin_s(self) -> float:
-        return min(self._first_token.margin_s, self._target_s / 2)
+    def _margin_s(self, wait_s: float) -> float:
+        """After a long wait, others stand ready to use the time that a near miss would waste."""
+        return min(self._first_token.margin_s, wait_s)
 
     def _wait_s(self, ticket: Ticket[Worker]) -> float:
-        return self.line.tokens_ahead(ticket) * self._pace.value
+        ahead = self.line.ahead_of(ticket)
+        return self._pace.seconds(requests=ahead.requests, tokens=ahead.tokens)
 
     def _as_sample(self, seconds: float) -> float:
         return min(seconds, _LONGEST_SAMPLE * self._target_s)

@@ -1,4 +1,4 @@
-"""The policies that say which worker should take a prompt. The proxy and `replay` share them.
+"""The policies that say which worker should take a prompt. The queue asks them.
 
 A prompt is a list of chained block ids, so equal ids mean equal prefixes. All costs are in
 blocks, and every constant is a ratio, so the policy does not depend on the traffic's scale.
@@ -23,7 +23,7 @@ _MEMORY_PROMPTS = 64  # A worker's past counts for about this many prompts' wort
 # Recent work within these multiples of the mean counts for nothing. The busiest worker bounds
 # the fleet, so the top is tight. The bottom makes it worth teaching an idle worker a long prefix.
 _LEAST_FAIR_SHARE = 0.75
-_MOST_FAIR_SHARE = 1.05
+_MOST_FAIR_SHARE = 1.1
 # A decoder may run this multiple of the least busy one's requests, and still get a prompt.
 _DECODER_SLACK = 1.25
 
