@@ -279,7 +279,7 @@ SECONDS = 60
 BOUNDS = pytest.mark.parametrize(("seats", "capacity"), [(64, 15.0), (32, 10.0)])
 
 
-def load(seats, streams):
+def load(seats, streams, seconds=SECONDS):
     """Each stream has a rate, and the fields of its requests."""
     speeds = Speeds(
         prefill_rate=30_000,
@@ -292,9 +292,9 @@ def load(seats, streams):
     )
     rng = random.Random(0)
     arrivals = [
-        (rng.uniform(0, SECONDS), fields)
+        (rng.uniform(0, seconds), fields)
         for rate, fields in streams
-        for _ in range(round(rate * SECONDS))
+        for _ in range(round(rate * seconds))
     ]
     run = Run(Fleet([Engine(speeds)], [Engine(speeds)]), target_s=TARGETS.first_token)
     for block, (at, fields) in zip(itertools.count(), sorted(arrivals, key=lambda each: each[0])):
@@ -319,7 +319,9 @@ def test_overload_costs_no_goodput_and_next_to_no_prefill(seats, capacity):
 def test_high_priority_hardly_feels_an_overload(seats, capacity):
     def slowest(times):
         rate = times * capacity
-        outcomes = load(seats, [(0.9 * rate, {}), (0.1 * rate, {"priority": -1})])
+        streams = [(0.9 * rate, {}), (0.1 * rate, {"priority": -1})]
+        # A 99th percentile needs some hundreds of requests.
+        outcomes = load(seats, streams, seconds=4000 / rate)
         urgent = [outcome for outcome in outcomes if outcome.ticket.priority]
         waits = sorted((each.first_token_at or math.inf) - each.ticket.arrived for each in urgent)
         return waits[int(0.99 * len(waits))]
