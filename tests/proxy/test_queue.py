@@ -141,6 +141,9 @@ def test_a_paused_engine_is_given_nothing():
     assert ticket.state is State.WAITING
     queue.hear("d", room())
     assert queue.advance(0.0) == [ticket]
+    queue.hear("p", room(is_paused=True))
+    alone = submit(queue)
+    assert (alone.prefiller, alone.decoder) == (None, "d")
 
 
 def test_each_of_two_proxies_gets_half_of_a_full_decoder():

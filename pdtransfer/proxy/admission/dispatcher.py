@@ -98,7 +98,9 @@ class Dispatcher:
         if self.queue.line:
             return True
         station = self.queue.stations.get(engine)
-        return not self._is_idle and station is not None and station.is_shared
+        if self._is_idle or station is None:
+            return False
+        return station.is_shared or station.backlog > 0
 
     def _advance(self) -> None:
         if self.queue.line:

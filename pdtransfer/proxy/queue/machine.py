@@ -156,9 +156,8 @@ class Queue(Generic[Worker]):
         if run is None or ticket.decoder is None:
             return None
         self._leave_prefiller(ticket, run)
-        needs = ticket.needs
-        untried = [each for each in needs.prefillers() if each not in tried]
-        paired = [each for each in untried if needs.may_pair(each, ticket.decoder)]
+        untried = [each for each in self._prefillers(ticket) if each not in tried]
+        paired = [each for each in untried if ticket.needs.may_pair(each, ticket.decoder)]
         if not paired:
             return None
         self._give_to_prefiller(ticket, run, {each: self._work(ticket, each) for each in paired})
@@ -179,7 +178,7 @@ class Queue(Generic[Worker]):
         if not usable:
             self._turn_away(ticket, State.UNSERVED)
             return
-        prefillers = needs.prefillers()
+        prefillers = self._prefillers(ticket)
         lookahead = self._lookahead()
         hungry = [each for each in prefillers if self.stations[each].needs_work(lookahead)]
 
@@ -236,6 +235,10 @@ class Queue(Generic[Worker]):
 
     # ---- The choice of engines
 
+    def _prefillers(self, ticket: Ticket[Worker]) -> list[Worker]:
+        """Leave out those that are paused. If all are, a decoder need not wait for them."""
+        return [each for each in ticket.needs.prefillers() if not self.stations[each].is_paused]
+
     def _choose_decoder(self, decoders: Sequence[Worker], ticket: Ticket[Worker]) -> Worker:
         running = {decoder: self.stations[decoder].requests for decoder in decoders}
         shortlist = self._decode_policy.shortlist_decoders(running)
@@ -251,9 +254,7 @@ class Queue(Generic[Worker]):
         offers = {each: work[each] for each in hungry if each in work}
         least_work = min(offers.values())
         for each in prefillers:
-            station = self.stations[each]
-            is_paused = station.room is not None and station.room.is_paused
-            if station.backlog < _WAIT_FOR_GAIN * (least_work - work[each]) and not is_paused:
+            if self.stations[each].backlog < _WAIT_FOR_GAIN * (least_work - work[each]):
                 offers[each] = work[each]
         return offers
 
@@ -309,7 +310,7 @@ class Queue(Generic[Worker]):
 
     def _refuse_or_time(self, ticket: Ticket[Worker], now: float) -> None:
         """Refuse a newcomer that must wait too long, or else note until when it can wait."""
-        prefillers = ticket.needs.prefillers()
+        prefillers = self._prefillers(ticket)
         work = min((self._work(ticket, each) for each in prefillers), default=ticket.tokens)
         last_start = ticket.arrived + self._target_s - self._first_token.seconds(work)
         wait_s = self._wait_s(ticket)

@@ -61,6 +61,10 @@ class Station:
         return self._own_backlog + self._others.backlog
 
     @property
+    def is_paused(self) -> bool:
+        return self.room is not None and self.room.is_paused
+
+    @property
     def is_shared(self) -> bool:
         return self._rivals > 0
 
