@@ -30,7 +30,7 @@ tests:
         eval_time: 20m
         exp_alerts:
           - exp_labels: {job: bad, severity: warning}
-            exp_annotations: {summary: "Over 5% of requests get a 429. Add engines, or raise --max-requests."}
+            exp_annotations: {summary: "Over 5% of requests get a 429. Add engines, or raise the limit that the refusals name."}
 
   - name: skipped prefills neither hide failures nor count as them
     interval: 1m

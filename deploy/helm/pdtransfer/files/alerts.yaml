@@ -18,7 +18,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: Over 5% of requests get a 429. Add engines, or raise --max-requests.
+          summary: Over 5% of requests get a 429. Add engines, or raise the limit that the refusals name.
 
       - alert: PDTransferDecodersComputePrompts
         expr: |
