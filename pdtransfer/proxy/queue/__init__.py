@@ -5,6 +5,6 @@ The proxy, the simulation and `pdtransfer replay` all run this code.
 - `ticket.py` is a request, as the queue sees it.
 - `line.py` says whose turn it is: by priority, and then by fair shares between tenants.
 - `station.py` says whether one engine needs work or will have room, by its own reports.
-- `forecast.py` learns how long things take.
+- `target.py` says whether a request can meet its target, by what `forecast.py` has learned.
 - `machine.py` puts them together: it starts a request and chooses its engines, or refuses it.
 """

@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
-import heapq
-import itertools
-import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Generic
 
 from pdtransfer.core.messages import Room
-from pdtransfer.proxy.queue.forecast import FirstToken, Mean, Pace, Ratio
+from pdtransfer.proxy.queue.forecast import Mean, Ratio
 from pdtransfer.proxy.queue.line import Line
 from pdtransfer.proxy.queue.station import Outlook, Station, Stay
+from pdtransfer.proxy.queue.target import Target
 from pdtransfer.proxy.queue.ticket import State, Ticket
 from pdtransfer.proxy.routing.policies import Assignment, Policy, Worker
 
-# The prompts that wait inside an engine, where none can overtake, take this share of the target.
-_LOOKAHEAD_OF_TARGET = 0.125
 # A prompt goes to a busy prefiller that has its prefix, unless the wait is so many times the gain.
 _WAIT_FOR_GAIN = 32
 # A request that outranks others may overfill a decoder by this share. Its wait for a seat then
 # passes during its prefill.
 _HEAD_START = 0.125
-# A stall teaches nothing of the usual times, so none counts as more than so many targets.
-_LONGEST_SAMPLE = 2
 
 
 @dataclass(kw_only=True, slots=True)
@@ -54,19 +48,11 @@ class Queue(Generic[Worker]):
         self._prefill_policy = policy()
         self._decode_policy = policy()
         self._origin = origin
-        self._target_s = target_s or math.inf
+        self._target = Target(target_s)
         self.line = Line()
         self.stations: defaultdict[Worker, Station] = defaultdict(Station)
         self._runs: dict[Ticket[Worker], _Run[Worker]] = {}
         self._decided: list[Ticket[Worker]] = []
-        # This heap has the last moment at which each waiting request could start in time.
-        self._last_starts: list[tuple[float, int, Ticket[Worker]]] = []
-        self._orders = itertools.count()
-
-        self._first_token = FirstToken()
-        self._pace = Pace()
-        # The line last moved at this time.
-        self._moved_at = 0.0
         # This is the time of a prefill, over that of the decoding after it.
         self._turnover = Ratio()
         self._output_tokens = Mean()
@@ -82,12 +68,11 @@ class Queue(Generic[Worker]):
             self._start_at_once(ticket, now)
             return
         if not self.line:
-            self._moved_at = now
-            self._last_starts.clear()
+            self._target.line_begins(now)
         self.line.add(ticket)
         self._start_all(now, newcomer=ticket)
-        if ticket.state is State.WAITING and self._has_target(ticket):
-            self._refuse_or_time(ticket, now)
+        if ticket.state is State.WAITING and self._target.binds(ticket):
+            self._refuse_or_watch(ticket, now)
 
     def prefilled(self, ticket: Ticket[Worker], now: float) -> None:
         """The prefiller has answered or failed. Repeats are harmless, as for the next two."""
@@ -104,7 +89,7 @@ class Queue(Generic[Worker]):
         self.prefilled(ticket, now)
         assert ticket.decoder is not None
         self.stations[ticket.decoder].computed(ticket)
-        self._first_token.add(run.tokens_to_compute, self._as_sample(now - run.started))
+        self._target.first_token(tokens_to_compute=run.tokens_to_compute, seconds=now - run.started)
 
     def end(self, ticket: Ticket[Worker], now: float, output_tokens: int = 0) -> None:
         """The answer is over, or the client has left."""
@@ -129,14 +114,12 @@ class Queue(Generic[Worker]):
 
     def advance(self, now: float) -> list[Ticket[Worker]]:
         self._start_all(now)
-        while self._last_starts and self._last_starts[0][0] <= now:
-            _, _, ticket = heapq.heappop(self._last_starts)
-            if ticket.state is State.WAITING:
-                self._turn_away(ticket, State.LATE)
+        for ticket in self._target.too_late(now):
+            self._turn_away(ticket, State.LATE)
         return self.take_decided()
 
     def take_decided(self) -> list[Ticket[Worker]]:
-        """After `submit` this does in place of `advance`, since all that can start has started."""
+        """This does in place of `advance` after `submit`, which starts all that can start."""
         decided = self._decided
         self._decided = []
         return decided
@@ -179,7 +162,7 @@ class Queue(Generic[Worker]):
             self._turn_away(ticket, State.UNSERVED)
             return
         prefillers = self._prefillers(ticket)
-        lookahead = self._lookahead()
+        lookahead = self._target.lookahead
         hungry = [each for each in prefillers if self.stations[each].needs_work(lookahead)]
 
         def can_be_computed_for(decoder: Worker) -> bool:
@@ -197,15 +180,14 @@ class Queue(Generic[Worker]):
         decoder = self._choose_decoder(ready, ticket)
         paired = [each for each in prefillers if needs.may_pair(each, decoder)]
         offers = self._worthwhile(ticket, paired, hungry) if paired else {decoder: ticket.tokens}
-        if self._has_target(ticket):
+        if self._target.binds(ticket):
             offers = self._in_time(ticket, offers, now, is_new=is_new)
         if not offers:
             self._turn_away(ticket, State.LATE)
             return
 
         if not is_new:
-            self._pace.add(ticket.tokens, self._as_sample(now - self._moved_at))
-            self._moved_at = now
+            self._target.line_moves(ticket, now)
         self.line.take(ticket)
         run: _Run[Worker] = _Run(started=now, tokens_to_compute=0)
         if paired:
@@ -281,59 +263,38 @@ class Queue(Generic[Worker]):
         # On average a request is half way through its answer.
         return Outlook(turnover=turnover, growth=self._output_tokens.value / 2)
 
-    def _lookahead(self) -> float:
-        seconds_per_token = self._first_token.seconds_per_token
-        if not seconds_per_token:
-            return math.inf
-        return _LOOKAHEAD_OF_TARGET * self._target_s / seconds_per_token
-
     # ---- The target
-
-    def _has_target(self, ticket: Ticket[Worker]) -> bool:
-        return self._target_s < math.inf and not ticket.is_retry
 
     def _in_time(
         self, ticket: Ticket[Worker], offers: dict[Worker, int], now: float, *, is_new: bool
     ) -> dict[Worker, int]:
         """Keep the engines at which the request's first token would meet the target."""
+        is_alone = is_new and len(self.line) == 1
         waited_s = now - ticket.arrived
-        seconds_left = self._target_s - waited_s - self._margin_s(waited_s)
-        is_alone = len(self.line) == 1
         kept = {}
         for worker, work in offers.items():
             backlog = self.stations[worker].backlog
             # No later try would fare better than at an idle engine. This also mends a bad forecast.
-            is_at_its_best = is_new and is_alone and not backlog
-            if is_at_its_best or self._first_token.seconds(backlog + work) <= seconds_left:
+            is_at_its_best = is_alone and not backlog
+            is_met = self._target.is_met(waited_s=waited_s, tokens_to_compute=backlog + work)
+            if is_met or is_at_its_best:
                 kept[worker] = work
         return kept
 
-    def _refuse_or_time(self, ticket: Ticket[Worker], now: float) -> None:
-        """Refuse a newcomer that must wait too long, or else note until when it can wait."""
+    def _refuse_or_watch(self, ticket: Ticket[Worker], now: float) -> None:
+        """Refuse a newcomer that would wait too long, or else note until when it can wait."""
         prefillers = self._prefillers(ticket)
         work = min((self._work(ticket, each) for each in prefillers), default=ticket.tokens)
-        last_start = ticket.arrived + self._target_s - self._first_token.seconds(work)
-        wait_s = self._wait_s(ticket)
-        if now + wait_s + self._margin_s(wait_s) > last_start:
-            self._turn_away(ticket, State.LATE)
+        waited_s = now - ticket.arrived + self._target.wait_s(self.line.ahead_of(ticket))
+        if self._target.is_met(waited_s=waited_s, tokens_to_compute=work):
+            self._target.watch(ticket, work)
         else:
-            heapq.heappush(self._last_starts, (last_start, next(self._orders), ticket))
-
-    def _margin_s(self, wait_s: float) -> float:
-        """After a long wait, others stand ready to use the time that a near miss would waste."""
-        return min(self._first_token.margin_s, wait_s)
-
-    def _wait_s(self, ticket: Ticket[Worker]) -> float:
-        ahead = self.line.ahead_of(ticket)
-        return self._pace.seconds(requests=ahead.requests, tokens=ahead.tokens)
-
-    def _as_sample(self, seconds: float) -> float:
-        return min(seconds, _LONGEST_SAMPLE * self._target_s)
+            self._turn_away(ticket, State.LATE)
 
     # ---- Ending
 
     def _turn_away(self, ticket: Ticket[Worker], state: State) -> None:
-        ticket.retry_after_s = self._wait_s(ticket)
+        ticket.retry_after_s = self._target.wait_s(self.line.ahead_of(ticket))
         self.line.remove(ticket)
         ticket.state = state
         ticket.blocks = ()

@@ -24,7 +24,7 @@ class Targets(NamedTuple):
 
 @dataclass(eq=False)
 class Fleet:
-    """With no prefillers, the decoders are undivided engines."""
+    """The decoders are undivided engines if there are no prefillers."""
 
     prefill_engines: Sequence[Engine]
     decode_engines: Sequence[Engine]

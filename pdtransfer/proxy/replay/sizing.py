@@ -24,7 +24,7 @@ _LOADS = (0.25, 0.5, 0.75, 1.0, 1.25, 1.5, 2.0, 3.0)
 
 
 class Split(NamedTuple):
-    """With no prefillers, the decoders are undivided engines."""
+    """The decoders are undivided engines if there are no prefillers."""
 
     prefillers: int
     decoders: int
