@@ -93,7 +93,7 @@ def test_a_report_from_before_a_request_does_not_hide_it():
     assert submit(queue).state is State.WAITING
 
 
-@pytest.mark.parametrize("full", [room(seats=3), room(kv_tokens=350, free_tokens=350)])
+@pytest.mark.parametrize("full", [room(seats=3), room(kv_tokens=1000, free_tokens=350)])
 def test_a_request_waits_for_a_seat_and_for_blocks(full):
     queue = new_queue(d=full)
     tickets = [submit(queue) for _ in range(4)]
@@ -102,12 +102,15 @@ def test_a_request_waits_for_a_seat_and_for_blocks(full):
     assert queue.advance(0.0) == [tickets[3]]
 
 
-def test_each_sample_takes_a_seat_and_any_request_fits_an_empty_decoder():
-    queue = new_queue(d=room(seats=4))
-    huge = submit(queue, samples=9)
+@pytest.mark.parametrize("size", [{"samples": 999}, {"tokens": 10**7}])
+def test_a_huge_request_fills_one_decoder_and_waits_for_none_to_empty(size):
+    queue = new_queue()
     small = submit(queue)
+    huge = submit(queue, **size)
+    queue.prefilled(huge, 0.0)
+    after = submit(queue)
     listing = submit(queue, tokens=0, prompts=0)
-    assert started([huge, small, listing]) == [True, False, True]
+    assert started([small, huge, after, listing]) == [True, True, False, True]
 
 
 def test_both_engines_are_chosen_when_the_request_starts():
@@ -180,6 +183,17 @@ def test_the_tokens_of_an_answer_count_too():
         (running,) = serve_in_turn(queue, running, 1, output_tokens)
         served[running.tenant] += 1
     assert served["wordy"] == pytest.approx(20, abs=2)
+
+
+def test_a_newcomer_is_not_charged_for_what_another_lane_was_served():
+    queue = new_queue(d=room(seats=1), e=room())
+    running = submit(queue)
+    for _ in range(10):
+        submit(queue, tenant="flood")
+    for _ in range(100):
+        queue.end(submit(queue, needs=Among("", "e"), tenant="elsewhere"), 0.0, 1000)
+    newcomer = submit(queue, tenant="new")
+    assert newcomer in serve_in_turn(queue, running, 2)
 
 
 def test_a_flood_makes_way_for_another_tenant_but_not_for_itself():

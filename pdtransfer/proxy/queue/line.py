@@ -200,6 +200,10 @@ class Line:
         """Return the account of a tenant that had nothing waiting, less what it may not save."""
         credit = _CREDIT_REQUESTS * self._request_tokens.value
         least = self._floors.get(ticket.priority, 0.0) - credit
+        # A tenant in another lane may have raised the floor far above those who wait.
+        for lane in self._levels[ticket.priority].lanes.values():
+            turn, _ = lane.first()
+            least = min(least, turn.served)
         account = self._idle.pop((ticket.priority, ticket.tenant), None) or _Account(served=least)
         account.served = max(account.served, least)
         return account

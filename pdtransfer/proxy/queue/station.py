@@ -12,6 +12,10 @@ from typing import NamedTuple
 
 from pdtransfer.core.messages import Room, Tally
 
+# A request waits for no more than this share of a decoder to be free, and for the rest in the
+# engine. Otherwise one that is huge, or too long to be served at all, would empty the whole fleet.
+_LARGEST_SHARE = 0.125
+
 
 @dataclass(kw_only=True, slots=True)
 class Stay:
@@ -90,17 +94,9 @@ class Station:
             return True
         if room.is_paused:
             return False
-        if not self._seats:  # A request that is too large for the engine is the engine's to refuse.
+        if not self._seats:
             return True
-        taken_seats = self._seats + self._others.requests
-        seats = room.seats * (1 + outlook.turnover)
-        has_seats = taken_seats + stay.seats <= seats or self._is_below_share(self._seats, seats)
-        free_tokens = self._free_tokens + room.kv_tokens * outlook.turnover
-        wanted_tokens = stay.tokens + taken_seats * outlook.growth
-        has_blocks = wanted_tokens <= free_tokens or self._is_below_share(
-            self._tokens + stay.tokens, room.kv_tokens
-        )
-        return has_seats and has_blocks
+        return self._has_seats(room, stay, outlook) and self._has_blocks(room, stay, outlook)
 
     def add(self, request: Hashable, stay: Stay) -> None:
         self._stays[request] = stay
@@ -145,6 +141,18 @@ class Station:
     @property
     def _own_backlog(self) -> int:
         return min(self._work, self._most_work)
+
+    def _has_seats(self, room: Room, stay: Stay, outlook: Outlook) -> bool:
+        seats = room.seats * (1 + outlook.turnover)
+        free = seats - self._seats - self._others.requests
+        wanted = min(stay.seats, max(1, _LARGEST_SHARE * room.seats))
+        return wanted <= free or self._is_below_share(self._seats, seats)
+
+    def _has_blocks(self, room: Room, stay: Stay, outlook: Outlook) -> bool:
+        growth = (self._seats + self._others.requests) * outlook.growth
+        free = self._free_tokens + room.kv_tokens * outlook.turnover - growth
+        wanted = min(stay.tokens, _LARGEST_SHARE * room.kv_tokens)
+        return wanted <= free or self._is_below_share(self._tokens + wanted, room.kv_tokens)
 
     def _is_below_share(self, own: float, whole: float) -> bool:
         """A proxy sees its own requests end before others do, so it could keep an engine for good.

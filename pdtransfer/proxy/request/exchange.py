@@ -167,7 +167,7 @@ class Exchange:
             reason = f"the first token would take over {options.first_token_target:g} seconds"
         else:
             self._context.metrics.refusals("full").inc()
-            reason = f"{options.max_requests} requests are in flight"
+            reason = "the proxy is full, and another request had a better claim"
         seconds = max(1, math.ceil(ticket.retry_after_s))
         response = error_response(429, f"the fleet is busy: {reason}; retry in {seconds} s")
         response.headers["Retry-After"] = str(seconds)
