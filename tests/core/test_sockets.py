@@ -1,6 +1,7 @@
 """The hub's sockets, against plain ZeroMQ sockets and a network that fails."""
 
 import contextlib
+import multiprocessing
 import random
 import select
 import socket
@@ -155,3 +156,23 @@ def test_ipv6(bench):
         pytest.skip("no IPv6 here")
     bench.hub.connection("[::1]", bench.echo("::1"), time.monotonic(), bench.hear).send(b"six")
     assert bench.run_until(lambda: bench.heard) == [[b"six"]]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_keeps_neither_a_port_nor_its_connections(bench):
+    port = bench.echo()
+    client = bench.stack.enter_context(socket.create_connection((HOST, port), WAIT_S))
+    assert client.recv(1)  # The greeting shows that it was accepted.
+    unrelated = bench.stack.enter_context(socket.create_server((HOST, 0)))
+    forking = multiprocessing.get_context("fork")
+    child = forking.Process(target=lambda: unrelated.accept()[0].sendall(b"alive"), daemon=True)
+    child.start()
+    bench.stack.callback(child.kill)
+    bench.close(0)
+    socket.create_server((HOST, port)).close()
+    with contextlib.suppress(ConnectionResetError):
+        while client.recv(64):
+            pass
+    with socket.create_connection(unrelated.getsockname(), WAIT_S) as other:
+        assert other.recv(5) == b"alive"
+    child.join()

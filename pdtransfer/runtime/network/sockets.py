@@ -14,6 +14,7 @@ from zmq.utils import z85
 from pdtransfer.config import PDConfig
 from pdtransfer.core.messages import MAX_MESSAGE_BYTES
 from pdtransfer.errors import ConfigError, PDError, PeerLost, UsageError
+from pdtransfer.runtime.network import forks
 from pdtransfer.runtime.network.access import is_private, open_port_refusal
 from pdtransfer.runtime.network.guard import Guard, Origin
 
@@ -143,6 +144,7 @@ class Sockets:
                 f"{setting} or its host."
             ) from None
         bound.port = int(raw.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        forks.keep_from_children(raw, address, bound.port)
         return bound
 
     def doorkeeper(self) -> Socket:
