@@ -116,7 +116,7 @@ async def test_a_blocked_pair_is_found_before_traffic_and_used_once_it_works(
 
 @pytest.mark.parametrize("side", [0, 1], ids=["prefiller", "decoder"])
 @pytest.mark.parametrize(
-    "how", [400, 401, 408, 429, 500, "silence", "{", '{"choices": [{"logprobs": null}]}']
+    "how", [400, 401, 408, 500, "silence", "{", '{"choices": [{"logprobs": null}]}']
 )
 async def test_a_canary_that_compared_nothing_is_tried_again(rig, monkeypatch, side, how):
     engines = prefiller, _ = await rig.engines("sender", "receiver")

@@ -7,8 +7,11 @@ models, and any break in the way between them, before a client does.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable
+from time import monotonic
+from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 
@@ -16,11 +19,18 @@ from pdtransfer import contract
 from pdtransfer.proxy.fleet.agreement import TokenTally, distance_of, top_logprobs
 from pdtransfer.proxy.fleet.description import Refused, complete
 from pdtransfer.proxy.fleet.engine import Engine, EngineFailed
-from pdtransfer.proxy.fleet.reports import Reports
+from pdtransfer.proxy.fleet.patience import Patience, is_only_busy
+from pdtransfer.proxy.fleet.reports import Arrival, Reports
+from pdtransfer.proxy.http import descriptors
 from pdtransfer.runtime.network.proxy_link import ProxyLink
+
+T = TypeVar("T")
 
 ARRIVAL_S = 5.0
 ANSWER_S = 60.0
+# A request that a full engine turns away is repeated at this interval, for so long.
+BUSY_PAUSE_S = 0.25
+BUSY_S = 3.0
 _TOP_LOGPROBS = 5
 _LOGPROB_TOKENS = 3
 # Without logprobs, so many beginnings of the prompt are each answered with so many tokens.
@@ -40,6 +50,10 @@ _PROMPT = (
 
 class CanaryFailed(Exception):
     """The pair has not been shown to be sound. The message says why, and the fix."""
+
+
+class TooBusy(CanaryFailed):
+    """Load has kept the canary from its end, which shows nothing wrong with the pair."""
 
 
 class NothingArrived(CanaryFailed):
@@ -64,6 +78,7 @@ class Canary:
         self._link = link
         self._reports = reports
         self._tolerance = tolerance
+        self._patience = Patience(session, link)
 
     async def try_pair(self, prefiller: Engine, decoder: Engine) -> str:
         """Return how well the answers agree. Unless they were compared, raise CanaryFailed."""
@@ -75,11 +90,11 @@ class Canary:
     async def compare_logprobs(self, prefiller: Engine, decoder: Engine) -> str:
         prompt, tokens = _fitted(prefiller, decoder, _LOGPROB_TOKENS)
         body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "logprobs": _TOP_LOGPROBS}
-        alone = _logprobs_of(await self._complete(decoder, decoder, _salted(body)))
+        alone = _logprobs_of(await self._alone(decoder, decoder, body))
         prefilled, decoded = await self.send(prefiller, decoder, body)
         if contract.STOPS_SHORT in prefiller.description.features:
             # The prefill that was sent left out the prompt's last token, so it answered another.
-            prefilled = await self._complete(prefiller, decoder, _salted(body | {"max_tokens": 1}))
+            prefilled = await self._alone(prefiller, decoder, body | {"max_tokens": 1})
         through_kv = distance_of(alone, _logprobs_of(decoded))
         # A fine-tune shows more in the prefiller's own first token than through its KV.
         own = distance_of(alone, _logprobs_of(prefilled))
@@ -101,11 +116,11 @@ class Canary:
                 "ignore_eos": True,
                 "skip_special_tokens": False,
             }
-            alone = _text_of(await self._complete(decoder, decoder, _salted(body)))
+            alone = _text_of(await self._alone(decoder, decoder, body))
             prefilled, decoded = await self.send(prefiller, decoder, body)
             through_kv.add(alone, _text_of(decoded), tokens)
             if prefiller.runs_connector:
-                reply = await self._complete(prefiller, decoder, _salted(body))
+                reply = await self._alone(prefiller, decoder, body)
                 own.add(alone, _text_of(reply), tokens)
             else:  # LMCache's prefiller takes no request that it does not send on.
                 own.add(alone, _text_of(prefilled), 1)
@@ -130,6 +145,15 @@ class Canary:
 
         The transfer is always staged, so that a long queue at the decoder is not taken for a fault.
         """
+        return await _until_let_in(lambda: self._send_once(prefiller, decoder, body))
+
+    async def _alone(self, engine: Engine, decoder: Engine, body: dict[str, Any]) -> Any:
+        """Return one engine's own reply."""
+        return await _until_let_in(lambda: self._complete(engine, decoder, _salted(body)))
+
+    async def _send_once(
+        self, prefiller: Engine, decoder: Engine, body: dict[str, Any]
+    ) -> _Replies:
         req_id = f"canary.{os.urandom(8).hex()}"
         body = _salted(body)
         if not decoder.runs_connector:
@@ -155,15 +179,27 @@ class Canary:
         body = body | {"max_tokens": 1, contract.FIELD: params.to_dict()}
         with self._reports.expect([req_id], len(decoder.ranks)) as arrival:
             reply = await self._complete(prefiller, decoder, body)
-            try:
-                await prefiller.call(arrival.wait(), ARRIVAL_S, has_connection=False)
-            except EngineFailed as failure:
-                if failure.cause == "timeout":
-                    raise self._nothing_arrived(prefiller) from None
-                raise CanaryFailed(f"the prefiller failed: {failure}") from None
-        if arrival.failure:
-            raise CanaryFailed(f"the transfer failed: {arrival.failure.message}")
+            await self._await_report(prefiller, decoder, arrival)
+        if report := arrival.failure:
+            has_waited = report.code == "timeout" and await self._patience.is_full(decoder)
+            kind = TooBusy if report.code == "full" or has_waited else CanaryFailed
+            raise kind(f"the transfer failed: {report.message}")
         return reply
+
+    async def _await_report(self, prefiller: Engine, decoder: Engine, arrival: Arrival) -> None:
+        """A full decoder gets longer, since other requests' KV may fill its pool."""
+        deadline = monotonic() + ANSWER_S
+        while monotonic() < deadline:
+            try:
+                return await prefiller.call(arrival.wait(), ARRIVAL_S, has_connection=False)
+            except EngineFailed as failure:
+                if failure.cause != "timeout":
+                    raise CanaryFailed(f"the prefiller failed: {failure}") from None
+            if descriptors.are_short():
+                raise TooBusy(descriptors.ADVICE)
+            if not await self._patience.is_full(decoder) and not arrival.ended_at:
+                raise self._nothing_arrived(prefiller)
+        raise TooBusy(f"the decoder is full, and no KV was reported within {ANSWER_S:g} s")
 
     def _nothing_arrived(self, prefiller: Engine) -> NothingArrived:
         port = self._link.port
@@ -185,8 +221,11 @@ class Canary:
         params = contract.RequestParams(
             do_remote_prefill=True, pd_req_id=req_id, pd_count_loaded=True
         )
+        began = monotonic()
         reply = await self._complete(decoder, decoder, body | {contract.FIELD: params.to_dict()})
         if contract.ReplyParams.in_reply(reply).pd_loaded_tokens == 0:
+            if monotonic() - began > ARRIVAL_S:
+                raise TooBusy("the decoder took so long that the KV's lease may have ended")
             raise CanaryFailed(
                 "the KV arrived, but the decoder loaded none of it, and computed the prompt. "
                 "Its log says why. Both engines must have the same tokenizer."
@@ -200,11 +239,14 @@ class Canary:
         work = complete(self._session, engine.address, engine.own_headers, body)
         side = "decoder" if engine is decoder else "prefiller"
         try:
-            return await engine.call(work, ANSWER_S)
+            return await self._patience.call(engine, work, ANSWER_S)
         except EngineFailed as failure:
-            raise CanaryFailed(f"nothing was compared: the {side} failed: {failure}") from None
+            kind = TooBusy if is_only_busy(failure) else CanaryFailed
+            raise kind(f"nothing was compared: the {side} failed: {failure}") from None
         except Refused as refusal:
             message = f"nothing was compared: the {side} refused: {refusal}"
+            if is_only_busy(refusal):
+                raise TooBusy(message) from None
             if refusal.status == 400 and "logprobs" in body:
                 raise MayLackLogprobs(message) from None
             raise CanaryFailed(message) from None
@@ -216,6 +258,16 @@ class Canary:
                 "both sides. If they are the same, and only round differently, raise the proxy's "
                 "--canary-tolerance."
             )
+
+
+async def _until_let_in(attempt: Callable[[], Awaitable[T]]) -> T:
+    """Repeat one step, since full engines would seldom let in all of a canary's in a row."""
+    deadline = monotonic() + BUSY_S
+    while monotonic() < deadline:
+        with contextlib.suppress(TooBusy):
+            return await attempt()
+        await asyncio.sleep(BUSY_PAUSE_S)
+    return await attempt()
 
 
 def _fitted(prefiller: Engine, decoder: Engine, tokens: int) -> tuple[str, int]:

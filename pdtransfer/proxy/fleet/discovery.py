@@ -16,6 +16,7 @@ from pdtransfer.proxy.options import ProxyOptions
 logger = logging.getLogger(__name__)
 
 _DNS_TIMEOUT_S = 5.0
+READ_TIMEOUT_S = 5.0
 
 
 class Sides(NamedTuple):
@@ -30,21 +31,15 @@ class Discovery:
         # Each DNS name last resolved to these addresses.
         self._resolved: dict[str, list[str]] = {}
         self._logged_problems: set[str] = set()
+        # A file system may hang, so this read may outlast its turn.
+        self._reading: asyncio.Task[Sides] | None = None
 
     async def engines(self) -> Sides:
         """Read the file and DNS again. Where either fails, its last good answer stands."""
-        problems = set()
-        if self._options.engines:
-            try:
-                self._listed = await asyncio.to_thread(self._list)
-            except ConfigError as error:
-                problems.add(str(error))
+        found = [await self._reread()] if self._options.engines else []
         names = {address.host for side in self._listed for address in side if address.dns}
-        for name in names:
-            try:
-                self._resolved[name] = await asyncio.wait_for(resolve(name), _DNS_TIMEOUT_S)
-            except (OSError, UnicodeError, asyncio.TimeoutError):
-                problems.add(f"{name} does not resolve")
+        found += await asyncio.gather(*map(self._look_up, names))
+        problems = {problem for problem in found if problem}
         for problem in problems - self._logged_problems:
             logger.warning("%s; keeping the engines known so far", problem)
         self._logged_problems = problems
@@ -52,6 +47,35 @@ class Discovery:
             prefillers=self._expand(self._listed.prefillers),
             decoders=self._expand(self._listed.decoders),
         )
+
+    async def _reread(self) -> str | None:
+        """Return what is wrong with the file, if anything is."""
+        path = self._options.engines
+        if self._reading is None or self._reading.done():
+            self._reading = asyncio.create_task(asyncio.to_thread(self._list_again))
+        try:
+            self._listed = await asyncio.wait_for(asyncio.shield(self._reading), READ_TIMEOUT_S)
+        except asyncio.TimeoutError:
+            return f"{path}: reading it takes over {READ_TIMEOUT_S:g} s"
+        except ConfigError as error:
+            return str(error)
+        except Exception as error:  # No text in the file may end its rereading.
+            return f"{path}: cannot be understood ({type(error).__name__})"
+        return None
+
+    async def _look_up(self, name: str) -> str | None:
+        """Return what is wrong with the name, if anything is."""
+        try:
+            self._resolved[name] = await asyncio.wait_for(resolve(name), _DNS_TIMEOUT_S)
+        except (OSError, UnicodeError, asyncio.TimeoutError):
+            return f"{name} does not resolve"
+        return None
+
+    def _list_again(self) -> Sides:
+        path = self._options.engines
+        if path and path.is_fifo():  # Opening it would wait for a writer.
+            raise ConfigError(f"{path}: is a pipe, which is read only once")
+        return self._list()
 
     def _expand(self, side: list[EngineUrl]) -> list[EngineUrl]:
         """Replace each DNS name with its addresses."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import re
-from collections.abc import Coroutine
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any, TypeVar
@@ -57,6 +57,8 @@ class Engine:
         # The engine can reach the proxy at this host.
         self.facing_host = ""
 
+        # The engine is listed as a decoder, or was when it left the list.
+        self.is_decoder = False
         # The engine passes /health.
         self.is_healthy = False
         # The engine has been asked who it is since it last came up.
@@ -66,6 +68,8 @@ class Engine:
         # The engine passes /health, but computes nothing.
         self.is_frozen = False
 
+        # So many requests will be sent to the engine once their KV is there.
+        self.awaited_transfers = 0
         # The engine last showed at this time that it computes.
         self.answered_at = 0.0
         self._calls: dict[asyncio.Future[Any], _Call] = {}
@@ -108,14 +112,17 @@ class Engine:
         oldest = next(iter(self._calls.values()), None)
         return monotonic() - oldest.began if oldest else 0.0
 
+    @property
+    def is_in_use(self) -> bool:
+        """Tell whether a call is under way, or will be once its request's KV has arrived."""
+        return bool(self._calls or self.awaited_transfers)
+
     def count_failure(self, reason: str, *, at_once: bool = False) -> None:
         """Count a failure at the breaker. /health shows `reason`, so it must quote no request."""
         if self.breaker.failed(reason, monotonic(), at_once=at_once):
             logger.error("%s is taken out until a probe passes: %s", self.name, reason)
 
-    async def call(
-        self, work: Coroutine[Any, Any, T], timeout: float, *, has_connection: bool = True
-    ) -> T:
+    async def call(self, work: Awaitable[T], timeout: float, *, has_connection: bool = True) -> T:
         """Run `work` until it ends, time runs out or the engine is given up.
 
         Work that has no connection of its own would not notice the engine's death.
@@ -147,8 +154,13 @@ class Engine:
         """
         for task, call in self._calls.items():
             if everything or not call.has_connection:
-                call.aborted_with = call.aborted_with or EngineFailed(cause, detail)
-                task.cancel()
+                self.give_up(task, EngineFailed(cause, detail))
+
+    def give_up(self, task: asyncio.Future[Any], failure: EngineFailed) -> None:
+        """Make the call that runs this task fail."""
+        if call := self._calls.get(task):
+            call.aborted_with = call.aborted_with or failure
+            task.cancel()
 
 
 @dataclass(eq=False)

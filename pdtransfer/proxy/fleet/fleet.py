@@ -6,6 +6,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable
 from time import monotonic
+from typing import Any, NamedTuple
 
 import aiohttp
 
@@ -25,6 +26,19 @@ from pdtransfer.runtime.network.proxy_link import ProxyLink
 logger = logging.getLogger(__name__)
 
 _SETTLE_S = 5.0
+# One review serves all the changes of so long a time, as a large fleet has many at once.
+_REVIEW_S = 0.02
+# A client's key is tried on locked engines at this interval, and only so many keys at once.
+KEY_INTERVAL_S = 5.0
+_MOST_KEYS_AT_ONCE = 16
+_REMEMBERED_KEYS = 4096
+
+
+class _KeyTrial(NamedTuple):
+    task: asyncio.Task[None]
+    began: float
+    # A request waits for the trial until this time, which does not move when it is repeated.
+    awaited_until: float
 
 
 class Fleet:
@@ -51,16 +65,25 @@ class Fleet:
             metrics=metrics,
             can_pair=can_pair,
             doubt=self.doubt,
+            on_canary_end=self._review_soon,
         )
         self.chooser = Chooser(self.roster, self.pairing)
         # These hear of each engine that has left, gone down or restarted.
         self.on_changed: list[Callable[[Engine], None]] = []
         self._monitors: dict[Engine, Monitor] = {}
+        # These watch the engines that have left the list, until their last call has ended.
+        self._leaving: dict[Engine, Monitor] = {}
         self._listed = Sides(prefillers=[], decoders=[])
         # The server at each of these URLs has so many data-parallel ranks.
         self._dp_sizes: dict[str, int] = {}
         self._misplaced: list[str] = []
         self._refreshing: asyncio.Task[None] | None = None
+        self._due_review: asyncio.TimerHandle | None = None
+        # These are by a hash of their key, the oldest first.
+        self._key_trials: dict[int, _KeyTrial] = {}
+        self._trying_keys: set[asyncio.Task[None]] = set()
+        # Each of these tries one key on one engine, and may outlast its trial.
+        self._opening: set[asyncio.Task[bool]] = set()
 
     async def start(self) -> None:
         """Return once the engines that are already up can be used."""
@@ -71,18 +94,23 @@ class Fleet:
         self._refreshing = asyncio.create_task(self._refresh_forever())
 
     async def close(self) -> None:
-        tasks = list(self.pairing.running.values())
+        if self._due_review is not None:
+            self._due_review.cancel()
+        tasks: list[asyncio.Task[Any]] = [*self._trying_keys, *self._opening]
+        tasks += self.pairing.running.values()
         if self._refreshing is not None:
             tasks.append(self._refreshing)
         for task in tasks:
             task.cancel()
-        for monitor in self._monitors.values():
+        for monitor in (self._monitors | self._leaving).values():
             tasks += monitor.stop()
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def refresh(self) -> None:
         """Read the list of engines again."""
         self._listed = await self._discovery.engines()
+        for engine in [engine for engine in self._leaving if not engine.is_in_use]:
+            self._leaving.pop(engine).stop()
         self._arrange()
 
     async def settle(self, engines: Iterable[Engine]) -> None:
@@ -100,20 +128,58 @@ class Fleet:
     async def await_canaries(self) -> None:
         """Wait a short while for the canaries that are running, and for those that follow them."""
         deadline = monotonic() + _SETTLE_S
+        self._review()
         while self.pairing.running and monotonic() < deadline:
             await asyncio.wait(list(self.pairing.running.values()), timeout=deadline - monotonic())
+            self._review()
+
+    # ---- Engines that would not tell their ports without an API key
 
     async def unlock(self, authorization: str) -> None:
-        """Try a client's key on the engines that would not tell their ports without one."""
-        for side in (self.roster.decoders, self.roster.prefillers):
-            locked = [engine for engine in side if engine.is_healthy and engine.is_locked]
-            if not locked:
-                continue
-            asks = [self._monitors[engine].ask(authorization) for engine in locked]
-            await asyncio.wait(asks, timeout=_SETTLE_S)
-            await self.settle(self.roster.prefillers)
-            if not all(engine.is_locked for engine in locked):
-                await self.await_canaries()
+        """Have a client's key tried on them. Wait a short while, only if a side has no other."""
+        if not any(map(_wants_key, self.roster.engines.values())):
+            return
+        trial = self._key_trial(authorization)
+        if trial is None or monotonic() >= trial.awaited_until:
+            return
+        if any(map(_is_locked_out, (self.roster.decoders, self.roster.prefillers))):
+            await asyncio.wait([trial.task], timeout=trial.awaited_until - monotonic())
+
+    def _key_trial(self, authorization: str) -> _KeyTrial | None:
+        """Return the key's latest trial, which is begun if one is due and there is room for it."""
+        now = monotonic()
+        last = self._key_trials.get(hash(authorization))
+        is_due = last is None or (last.task.done() and now >= last.began + KEY_INTERVAL_S)
+        if not is_due or len(self._trying_keys) >= _MOST_KEYS_AT_ONCE:
+            return last
+        task = asyncio.create_task(self._try_key(authorization))
+        self._trying_keys.add(task)
+        task.add_done_callback(self._trying_keys.discard)
+        awaited_until = last.awaited_until if last else now + _SETTLE_S
+        trial = _KeyTrial(task=task, began=now, awaited_until=awaited_until)
+        self._key_trials[hash(authorization)] = trial
+        if len(self._key_trials) > _REMEMBERED_KEYS:
+            del self._key_trials[next(iter(self._key_trials))]
+        return trial
+
+    async def _try_key(self, authorization: str) -> None:
+        """Try the key on each locked engine, and end once it has opened one of each side."""
+        has_opened = False
+        for is_decoder in (True, False):
+            tries = [
+                asyncio.create_task(monitor.try_key(authorization))
+                for engine, monitor in self._monitors.items()
+                if engine.is_decoder == is_decoder and _wants_key(engine)
+            ]
+            self._opening.update(tries)
+            for each in tries:
+                each.add_done_callback(self._opening.discard)
+            for result in asyncio.as_completed(tries):
+                if await result:
+                    has_opened = True
+                    break
+        if has_opened:
+            await self.await_canaries()
 
     # ---- What requests say of an engine. It may have left by then, and so have no monitor.
 
@@ -141,11 +207,7 @@ class Fleet:
         decoders = self.chooser.usable_decoders()
         prefillers = [engine for engine in self.roster.prefillers if engine.is_ready]
         if decoders:  # Then a prefiller counts only once it may send to one of them.
-            prefillers = [
-                prefiller
-                for prefiller in prefillers
-                if any(self.pairing.allows(prefiller, decoder) for decoder in decoders)
-            ]
+            prefillers = self.pairing.senders(prefillers, decoders)
         health: dict[str, object] = {"prefillers": len(prefillers), "decoders": len(decoders)}
         if problems := self._problems():
             health["problems"] = problems
@@ -176,13 +238,15 @@ class Fleet:
         self._dp_sizes = {url: size for url, size in self._dp_sizes.items() if url in wanted}
         for key in engines.keys() - wanted.keys():
             engine = engines.pop(key)
-            self._monitors.pop(engine).stop()
+            self._leaving[engine] = self._monitors.pop(engine)
+            self._leaving[engine].leave()
             self._forget(engine)
         for key, (address, dp_rank) in wanted.items():
             if key in engines:
                 engines[key].address = address
             else:
                 engines[key] = self._enlist(address, dp_rank)
+            engines[key].is_decoder = key in decoders
         self.roster.prefillers = [engines[key] for key in prefillers]
         self.roster.decoders = [engines[key] for key in decoders]
         self._review()
@@ -227,23 +291,43 @@ class Fleet:
         await self.settle(others)
 
     def _on_asked(self, engine: Engine) -> None:
-        if engine.runs_connector and engine in self.roster.decoders:
-            # The prefillers may now be asked who they are.
-            for prefiller in self.roster.prefillers:
+        if engine.runs_connector and engine.is_decoder and not self.roster.has_connector:
+            self.roster.has_connector = True
+            for prefiller in self.roster.prefillers:  # They may now be asked who they are.
                 if prefiller is not engine:
                     self._monitors[prefiller].ask_if_due()
-        self._review()
+        elif (monitor := self._monitors.get(engine)) and monitor.may_learn_more:
+            asyncio.get_running_loop().call_soon(monitor.ask_if_due)  # Its last ask ends first.
+        self._review_soon()
 
     def _forget(self, engine: Engine) -> None:
         for listener in self.on_changed:
             listener(engine)
         self.pairing.forget(engine)
 
+    def _review_soon(self) -> None:
+        if self._due_review is None:
+            self._due_review = asyncio.get_running_loop().call_later(_REVIEW_S, self._review)
+
     def _review(self) -> None:
         """Start the canaries that are due, and log the engines that are newly on the wrong side."""
+        if self._due_review is not None:
+            self._due_review.cancel()
+            self._due_review = None
+        self.roster.has_connector = any(decoder.runs_connector for decoder in self.roster.decoders)
         self.pairing.review()
+        logged = set(self._misplaced)
         misplaced = self.roster.misplaced()
         for problem in misplaced:
-            if problem not in self._misplaced:
+            if problem not in logged:
                 logger.error("%s", problem)
         self._misplaced = misplaced
+
+
+def _wants_key(engine: Engine) -> bool:
+    return engine.is_locked and engine.is_healthy
+
+
+def _is_locked_out(side: list[Engine]) -> bool:
+    has_open_engine = any(engine.is_up and not engine.is_locked for engine in side)
+    return not has_open_engine and any(map(_wants_key, side))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 from time import monotonic
@@ -18,6 +19,7 @@ from pdtransfer.proxy.fleet.description import (
     read_card,
 )
 from pdtransfer.proxy.fleet.engine import Complaint, Engine, EngineFailed
+from pdtransfer.proxy.fleet.patience import Patience, is_only_busy
 from pdtransfer.proxy.fleet.roster import Roster
 from pdtransfer.proxy.fleet.watchdog import Watchdog
 from pdtransfer.proxy.http import descriptors
@@ -28,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 CHECK_TIMEOUT_S = 5.0
 _SILENT_CHECKS = 3  # A busy engine misses one now and then.
-_DESCRIBE_TIMEOUT_S = 60.0  # It may be the engine's first request, or wait in its queue.
+DESCRIBE_S = 60.0  # It may be the engine's first request.
 
 
 class Monitor:
@@ -59,12 +61,13 @@ class Monitor:
         self._on_asked = on_asked
         self._on_changed = on_changed
         self._on_data_parallel = on_data_parallel
+        self._patience = Patience(session, link)
         self._watchdog = Watchdog(
             engine,
             link,
             probe=self._describe,
             # A decoder that is paused or asleep keeps its requests, since they cannot be redone.
-            may_idle=lambda: engine in roster.decoders,
+            may_idle=lambda: engine.is_decoder,
             warn=self._warn,
         )
         # The description may be out of date.
@@ -74,6 +77,7 @@ class Monitor:
         # So many health checks in a row have timed out.
         self._silences = 0
         self._last_logged = ""
+        self._has_left = False
         # These await the end of a probe.
         self._complaints: list[Complaint] = []
         self._checking: asyncio.Task[None] | None = None
@@ -89,6 +93,12 @@ class Monitor:
             task.cancel()
         return started
 
+    def leave(self) -> None:
+        """Only watch from now on, for the sake of the calls that an unlisted engine still has."""
+        self._has_left = True
+        if self._asking is not None:
+            self._asking.cancel()
+
     def check(self) -> asyncio.Task[None]:
         """Check now. Callers share one check, so they must not cancel it."""
         if self._checking is None or self._checking.done():
@@ -103,11 +113,29 @@ class Monitor:
 
     def ask_if_due(self) -> None:
         engine = self._engine
-        if not engine.is_healthy:
+        if not engine.is_healthy or self._has_left:
             return
-        may_learn_more = self._has_only_card and self._roster.may_describe(engine)
-        if self._is_stale or may_learn_more or engine.breaker.wants_probe(monotonic()):
+        if self._is_stale or self.may_learn_more or engine.breaker.wants_probe(monotonic()):
             self.ask()
+
+    @property
+    def may_learn_more(self) -> bool:
+        return self._has_only_card and self._roster.may_describe(self._engine)
+
+    async def try_key(self, authorization: str) -> bool:
+        """Try a client's key on a locked engine. Return whether that is open now.
+
+        The key is first tried by itself, so that wrong keys keep no right one waiting.
+        """
+        engine = self._engine
+        headers = engine.own_headers | {"Authorization": authorization}
+        with contextlib.suppress(EngineFailed, Refused):
+            await engine.call(read_card(self._session, engine.address, headers), CHECK_TIMEOUT_S)
+            if self._asking is not None:
+                await asyncio.wait([self._asking])
+            if engine.is_locked and not self._has_left:
+                await asyncio.wait([self.ask(authorization)])
+        return not engine.is_locked
 
     def doubt(self) -> None:
         """Ask again at the next check: the engine may have restarted unseen, on other ports."""
@@ -180,16 +208,22 @@ class Monitor:
 
     async def _ask(self, authorization: str | None) -> None:
         """Ask the engine who it is. That is also the probe for an open breaker, or a complaint."""
-        engine = self._engine
+        # The question keeps its place in a long queue, but the engine is not left unused for that.
+        overdue = asyncio.get_running_loop().call_later(DESCRIBE_S, self._put_to_use)
         try:
-            await engine.call(self._introduce(authorization), _DESCRIBE_TIMEOUT_S)
+            await self._patience.call(self._engine, self._introduce(authorization), DESCRIBE_S)
         except (EngineFailed, Refused) as failure:
             self._probe_failed(failure)
         else:
             self._probe_passed()
+        finally:
+            overdue.cancel()
         self._complaints.clear()
-        engine.is_introduced = engine.is_healthy
-        self._on_asked(engine)
+        self._put_to_use()
+
+    def _put_to_use(self) -> None:
+        self._engine.is_introduced = self._engine.is_healthy
+        self._on_asked(self._engine)
 
     def _probe_passed(self) -> None:
         engine = self._engine
@@ -200,12 +234,13 @@ class Monitor:
 
     def _probe_failed(self, failure: EngineFailed | Refused) -> None:
         breaker = self._engine.breaker
-        if not _is_only_busy(failure):
+        is_late = isinstance(failure, EngineFailed) and failure.cause == "timeout"
+        if not (is_late or is_only_busy(failure)):
             for complaint in self._complaints:
                 complaint.uphold()
         if not breaker.is_open:
             self._warn("up, but has not told its ports", str(failure))
-        if breaker.wants_probe(monotonic()):
+        if breaker.wants_probe(monotonic()) and not is_only_busy(failure):
             breaker.postpone(monotonic())
 
     async def _introduce(self, authorization: str | None) -> None:
@@ -287,9 +322,3 @@ class Monitor:
         if news != self._last_logged:
             self._last_logged = news
             logger.log(level, "%s is %s: %s", self._engine.name, state, detail)
-
-
-def _is_only_busy(failure: EngineFailed | Refused) -> bool:
-    if isinstance(failure, Refused):
-        return failure.status == 429
-    return failure.cause == "timeout"

@@ -15,6 +15,8 @@ class Roster:
     engines: dict[str, Engine] = field(default_factory=dict)
     prefillers: list[Engine] = field(default_factory=list)
     decoders: list[Engine] = field(default_factory=list)
+    # One of the decoders has said that it runs our connector.
+    has_connector: bool = False
 
     def may_describe(self, engine: Engine) -> bool:
         """Tell whether an engine may be sent the completion that asks who it is.
@@ -22,7 +24,7 @@ class Roster:
         An LMCache prefiller expects a disagg_spec in every request. So a prefiller is left alone
         until a decoder has shown that the fleet runs our connector.
         """
-        return engine in self.decoders or any(decoder.runs_connector for decoder in self.decoders)
+        return engine.is_decoder or self.has_connector
 
     def misplaced(self) -> list[str]:
         """Return a message for each engine that is up, but on the wrong side."""

@@ -85,7 +85,8 @@ class Watchdog:
                 if all(statuses):
                     first_statuses = first_statuses or statuses
                     has_work = any(status and status.has_work for status in statuses)
-                    if may_idle or has_work or statuses != first_statuses:
+                    is_paused = any(x and x.room and x.room.is_paused for x in statuses)
+                    if may_idle or has_work or is_paused or statuses != first_statuses:
                         return None
                 elif descriptors.are_short():  # Then the ping may never have left.
                     return None

@@ -196,7 +196,11 @@ class Exchange:
         self._prefill = self._start_prefill(completion, decoder, flow)
         if self._prefill is not None:
             self._forwarded.prefilling = self._prefill.task
-            await flow.wait_before_decode(self._prefill.task, self._seconds_left())
+            decoder.awaited_transfers += 1
+            try:
+                await flow.wait_before_decode(self._prefill.task, self._seconds_left())
+            finally:
+                decoder.awaited_transfers -= 1
             req_id = self._prefill.req_id
         request_id = self._forwarded.timeline.safe_id
         params = flow.decoder_params(
