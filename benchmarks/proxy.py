@@ -4,60 +4,47 @@
 
 Each router runs on one core, and the engines and the client on the others. The routers take turns,
 and each calls a prefiller and a decoder for each request; "direct" calls only the decoder.
+
+cost    What a router adds to an idle fleet's first token, and its CPU for requests and events.
+growth  Our proxy's CPU for ten times the requests at once, and for ten times the engines.
 """
 
 from __future__ import annotations
 
 import argparse
 import asyncio
-import collections
 import contextlib
 import json
-import multiprocessing
 import os
 import random
 import resource
 import shutil
 import statistics
-import subprocess
-import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import aiohttp
+import figures
+import proxy_growth
 import uvloop
-import zmq
-from aiohttp import web
+from proxy_rig import (
+    EVENT,
+    Target,
+    first_token_ms,
+    on_core,
+    our_proxy,
+    request_body,
+    stand_ins,
+    wait_until_paired,
+    wait_until_serving,
+)
 from rich.console import Console
 from rich.table import Table
 from servers import HOST, free_port
 
-from pdtransfer.core.messages import ProxyNotif, encode
-
 ROOT = Path(__file__).resolve().parents[1]
-CHOICE = {"index": 0, "text": " word", "finish_reason": None}
-EVENT = f"data: {json.dumps({'id': 'cmpl-' + '0' * 32, 'choices': [CHOICE]})}\n\n".encode()
-CANARY_REPLY = {
-    "choices": [CHOICE | {"logprobs": {"top_logprobs": [{" word": 0.0}]}}],
-    "kv_transfer_params": {"pd_loaded_tokens": 1},
-}
-
-
-class Target(NamedTuple):
-    url: str
-    # The router is this process. The direct way has none.
-    pid: int | None = None
-    is_ours: bool = False
-
-    def cpu_seconds(self) -> float:
-        if self.pid is None:
-            return 0.0
-        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
-        user_ticks = int(fields[11])
-        system_ticks = int(fields[12])
-        return (user_ticks + system_ticks) / os.sysconf("SC_CLK_TCK")
+TABLES = "cost", "growth"
 
 
 class Crowd(NamedTuple):
@@ -67,134 +54,6 @@ class Crowd(NamedTuple):
     events: int
     seconds: float
     cpu_seconds: float
-
-
-class Engines:
-    """A prefiller and a decoder that compute nothing."""
-
-    def __init__(self) -> None:
-        self._proxies: dict[int, zmq.Socket] = {}
-        self._prefilled: dict[str, asyncio.Event] = collections.defaultdict(asyncio.Event)
-        self._crowd: list[tuple[web.StreamResponse, asyncio.Event]] = []
-
-    async def serve(self, ports: list[int]) -> None:
-        app = web.Application()
-        app.router.add_post("/v1/completions", self.complete)
-        app.router.add_get("/{any:.*}", self._models)
-        runner = web.AppRunner(app, access_log=None)
-        await runner.setup()
-        for port in ports:
-            await web.TCPSite(runner, HOST, port, backlog=4096).start()
-        await asyncio.Event().wait()
-
-    async def _models(self, _: web.Request) -> web.Response:
-        return web.json_response({"data": [{"id": "m"}]})
-
-    async def complete(self, request: web.Request) -> web.StreamResponse:
-        body = await request.json()
-        params = body.get("kv_transfer_params") or {}
-        if params.get("pd_describe"):
-            port = [request.url.port]
-            engine = {"receiver_host": [HOST], "receiver_init_port": port}
-            engine |= {"receiver_alloc_port": port, "role": "both"}
-            return web.json_response({"kv_transfer_params": {"pd_engine": engine}})
-        if spec := params.get("disagg_spec"):
-            self._notify(spec)
-        if "logprobs" in body:
-            return web.json_response(CANARY_REPLY)
-        if not body.get("stream"):
-            reply = {"choices": [CHOICE], "kv_transfer_params": {"do_remote_prefill": True}}
-            return web.json_response(reply)
-        if req_id := params.get("pd_req_id"):  # As a real decoder, wait for the prefiller.
-            await self._prefilled[req_id].wait()
-            del self._prefilled[req_id]
-
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
-        await response.write(EVENT)
-        if crowd := body.get("user"):
-            await self._join(response, body["max_tokens"] - 1, *map(int, crowd.split()))
-        await response.write_eof(b"data: [DONE]\n\n")
-        return response
-
-    def _notify(self, spec: dict[str, Any]) -> None:
-        port = spec["proxy_port"]
-        if port not in self._proxies:
-            self._proxies[port] = zmq.Context.instance().socket(zmq.PUSH)
-            self._proxies[port].connect(f"tcp://{HOST}:{port}")
-        self._proxies[port].send(encode(ProxyNotif(spec["req_id"])))
-        self._prefilled[spec["req_id"]].set()
-
-    async def _join(self, response: web.StreamResponse, steps: int, size: int, rate: int) -> None:
-        """Wait until all streams are open, and then step them as a batch, one write an event."""
-        done = asyncio.Event()
-        self._crowd.append((response, done))
-        if len(self._crowd) < size:
-            await done.wait()
-            return
-        crowd = self._crowd
-        self._crowd = []
-        start = time.perf_counter()
-        for step in range(steps):
-            for stream, _ in crowd:
-                await stream.write(EVENT)
-            await asyncio.sleep(start + (step + 1) * size / rate - time.perf_counter())
-        for _, finished in crowd:
-            finished.set()
-
-
-def run_engines(ports: list[int]) -> None:
-    uvloop.run(Engines().serve(ports))
-
-
-@contextlib.contextmanager
-def on_core(core: int, command: list[Any], cwd: Path | None = None) -> Iterator[int]:
-    process = subprocess.Popen(
-        list(map(str, command)),
-        cwd=cwd,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,  # The access log is written, as by default, and is not shown.
-        preexec_fn=lambda: os.sched_setaffinity(0, {core}),
-    )
-    try:
-        yield process.pid
-    finally:
-        process.kill()
-        process.wait()
-
-
-def request_body(number: int, prompt_bytes: int, **more: Any) -> dict[str, Any]:
-    prompt = f"{number} ".ljust(prompt_bytes, "x")
-    return {"model": "m", "prompt": prompt, "max_tokens": 1, "stream": True} | more
-
-
-async def first_token_ms(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> float:
-    start = time.perf_counter()
-    async with session.post(f"{url}/v1/completions", json=body) as response:
-        response.raise_for_status()
-        await response.content.readuntil(b"\n\n")
-        elapsed = time.perf_counter() - start
-        await response.read()
-    return 1e3 * elapsed
-
-
-async def wait_until_serving(session: aiohttp.ClientSession, url: str) -> None:
-    for _ in range(600):
-        with contextlib.suppress(aiohttp.ClientError):
-            await first_token_ms(session, url, request_body(0, 1))
-            return
-        await asyncio.sleep(0.1)
-    sys.exit(f"{url} did not start")
-
-
-async def wait_until_paired(session: aiohttp.ClientSession, url: str) -> None:
-    """Wait for the canary, since our proxy calls no prefiller before that has passed."""
-    for _ in range(600):
-        async with session.get(f"{url}/health") as response:
-            if (await response.json())["prefillers"]:
-                return
-        await asyncio.sleep(0.1)
-    sys.exit(f"{url} did not pair its engines")
 
 
 async def crowd(session: aiohttp.ClientSession, target: Target, args: argparse.Namespace) -> Crowd:
@@ -264,7 +123,7 @@ async def measure_streams(
     results = {}
     for name, rounds in crowds.items():
         events = sum(each.events for each in rounds)
-        cpu_seconds = sum(each.cpu_seconds for each in rounds)  # A short run may take no tick.
+        cpu_seconds = sum(each.cpu_seconds for each in rounds)
         results[name] = {
             "whole_streams": min(each.whole_streams for each in rounds),
             "events_per_sec": events / sum(each.seconds for each in rounds),
@@ -288,6 +147,26 @@ async def measure(
     return {name: requests[name] | streams[name] for name in targets}
 
 
+def measure_costs(
+    args: argparse.Namespace, core: int, checkouts: dict[str, Path]
+) -> dict[str, dict[str, Any]]:
+    with contextlib.ExitStack() as stack:
+        prefiller, decoder = stack.enter_context(stand_ins(2, seats=2 * args.streams))
+        targets = {"direct": Target(decoder)}
+        flags = ["--prefiller", prefiller, "--decoder", decoder, "--max-requests", 2 * args.streams]
+        for name, folder in checkouts.items():
+            targets[name] = stack.enter_context(our_proxy(core, folder, flags))
+        if args.vllm_router:
+            port = free_port()
+            command = [args.vllm_router, "--host", HOST, "--port", port, "--log-level", "error"]
+            command += ["--vllm-pd-disaggregation", "--prefill", prefiller, "--decode", decoder]
+            command += ["--prometheus-host", HOST, "--prometheus-port", free_port()]
+            command += ["--worker-startup-check-interval", 1]
+            pid = stack.enter_context(on_core(core, command))
+            targets["vllm-router"] = Target(f"http://{HOST}:{port}", pid)
+        return uvloop.run(measure(targets, args))
+
+
 def show(results: dict[str, dict[str, Any]]) -> None:
     columns = {
         "ttft_p50_ms": ("first token p50, ms", ".2f"),
@@ -309,6 +188,7 @@ def show(results: dict[str, dict[str, Any]]) -> None:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", nargs="+", choices=TABLES, default=TABLES)
     parser.add_argument("--vllm-router", default=shutil.which("vllm-router"), metavar="PATH")
     parser.add_argument(
         "--beside",
@@ -324,6 +204,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rate", type=int, default=20_000, help="events a second to offer")
     parser.add_argument("--seconds", type=int, default=5, help="that the streams run in a round")
     parser.add_argument("--rounds", type=int, default=1, help="of streams, for each router")
+    parser.add_argument("--burst", type=int, default=400, help="requests at once, for growth")
+    parser.add_argument("--engines", type=int, default=20, help="in the smaller fleet, for growth")
     parser.add_argument("--json", type=Path, metavar="FILE")
     args = parser.parse_args()
     for folder in args.beside:
@@ -339,39 +221,21 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     core, *others = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, others or {core})
-    engine_ports = [free_port(), free_port()]
-    prefiller, decoder = (f"http://{HOST}:{port}" for port in engine_ports)
-    engines = multiprocessing.Process(target=run_engines, args=(engine_ports,), daemon=True)
-    engines.start()
-
-    with contextlib.ExitStack() as stack:
-        stack.callback(engines.kill)
-        targets = {"direct": Target(decoder)}
-        checkouts = {"pdtransfer": ROOT} | {str(folder): folder for folder in args.beside}
-        for name, folder in checkouts.items():
-            port = free_port()
-            # With -m, Python takes the pdtransfer in the working folder.
-            command = [sys.executable, "-m", "pdtransfer", "proxy", "--port", port]
-            command += ["--prefiller", prefiller, "--decoder", decoder]
-            command += ["--max-requests", 2 * args.streams]
-            pid = stack.enter_context(on_core(core, command, cwd=folder))
-            targets[name] = Target(f"http://{HOST}:{port}", pid, is_ours=True)
-        if args.vllm_router:
-            port = free_port()
-            command = [args.vllm_router, "--host", HOST, "--port", port, "--log-level", "error"]
-            command += ["--vllm-pd-disaggregation", "--prefill", prefiller, "--decode", decoder]
-            command += ["--prometheus-host", HOST, "--prometheus-port", free_port()]
-            command += ["--worker-startup-check-interval", 1]
-            pid = stack.enter_context(on_core(core, command))
-            targets["vllm-router"] = Target(f"http://{HOST}:{port}", pid)
-        results = uvloop.run(measure(targets, args))
-
-    show(results)
-    if not args.vllm_router:
-        print("vllm-router was not found: pip install it, or pass --vllm-router PATH.")
+    checkouts = {"pdtransfer": ROOT} | {str(folder): folder for folder in args.beside}
+    results = {}
+    growth = []
+    if "cost" in args.only:
+        results = measure_costs(args, core, checkouts)
+        show(results)
+        if not args.vllm_router:
+            print("vllm-router was not found: pip install it, or pass --vllm-router PATH.")
+    if "growth" in args.only:
+        growth = uvloop.run(proxy_growth.measure(args, core, ROOT))
+        figures.show("growth, in seconds of the proxy's CPU", growth)
     if args.json:
         settings = {name: value for name, value in vars(args).items() if isinstance(value, int)}
-        args.json.write_text(json.dumps({"settings": settings, "results": results}, indent=2))
+        saved = {"settings": settings, "results": results, "growth": growth}
+        args.json.write_text(json.dumps(saved, indent=2))
 
 
 if __name__ == "__main__":

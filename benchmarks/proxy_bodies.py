@@ -21,7 +21,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from aiohttp import web
-from proxy import Engines, on_core
+from proxy_rig import Engines, on_core
 from rich.console import Console
 from rich.table import Table
 from servers import HOST, free_port
@@ -44,7 +44,7 @@ SHAPES = {
 
 
 def run_engines(ports: list[int]) -> None:
-    engines = Engines()
+    engines = Engines(ports)
 
     async def answer(request: web.Request) -> web.StreamResponse:
         if request.method == "POST" and "X-Request-Id" not in request.headers:

@@ -137,7 +137,8 @@ async def test_the_list_is_followed_again_once_it_is_sound(
 async def test_a_prefiller_with_another_key_holds_up_no_request(rig, has_sound_prefiller):
     sound, silent, decoder = await rig.engines("sender", "sender", "receiver", api_key="k")
     (other,) = await rig.engines("sender", api_key="old")
-    await rig.proxy(*[sound, silent] * has_sound_prefiller, other, decoder)
+    prefillers = [sound, silent, other] if has_sound_prefiller else [other]
+    await rig.proxy(*prefillers, decoder)
     assert (await rig.ask(headers=KEY)).status == 200
     silent.health = None
     tried = []

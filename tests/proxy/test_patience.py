@@ -127,7 +127,8 @@ async def test_kv_that_a_full_decoder_keeps_waiting_fails_no_canary(rig, monkeyp
     monkeypatch.setattr(canary, "ANSWER_S", 2 * STALL_S)
     prefiller, decoder = await rig.engines("sender", "receiver")
     decoder.status = status(free_tokens=0)
-    prefiller.report = lambda req_id, rank: code and ProxyFailure(req_id, rank, code, "", True)
+    failure = {"code": code, "message": "", "retryable": True}
+    prefiller.report = lambda req_id, rank: code and ProxyFailure(req_id, rank, **failure)
     await rig.proxy(prefiller, decoder)
     await rig.eventually(lambda: len(prefiller.canaries) > 1)
     prefiller.report = ProxyNotif

@@ -94,7 +94,7 @@ class Monitor:
         return started
 
     def leave(self) -> None:
-        """Only watch from now on, for the sake of the calls that an unlisted engine still has."""
+        """Stop asking, but watch on for the sake of the calls that an unlisted engine still has."""
         self._has_left = True
         if self._asking is not None:
             self._asking.cancel()

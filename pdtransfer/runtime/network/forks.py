@@ -53,7 +53,7 @@ _fork = _Fork()
 def keep_from_children(
     listener: zmq.Socket[bytes], address: ipaddress.IPv4Address | ipaddress.IPv6Address, port: int
 ) -> None:
-    """From now until it closes, no child keeps the listener or a connection to it."""
+    """Let no child keep the listener, or a connection to it."""
     for closed in [each for each in _ports if not each.is_open]:
         with contextlib.suppress(ValueError):  # Another thread may have removed it.
             _ports.remove(closed)
