@@ -106,6 +106,10 @@ class Closed(PDError):
     retryable = True
 
 
+class Preempted(Cancelled):
+    """The sender's engine has taken the request's blocks back, and will send it again."""
+
+
 _BY_CODE = {kind.code: kind for kind in PDError.__subclasses__()}
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from numbers import Integral
 
 from pdtransfer.config import PDConfig
-from pdtransfer.core.receive.inbound import Load
+from pdtransfer.core.receive.inbound import Claim, Load
 from pdtransfer.core.spec import check_id, check_port
 from pdtransfer.errors import UsageError
 from pdtransfer.memory.paged import PagedKV
@@ -97,6 +97,33 @@ class Receiver(Receiving):
     def release(self, req_id: str, *, sources: Sources = ()) -> None:
         """Cancel a request, or drop it unread. With `sources`, a held one is freed too."""
         self.drop_request(check_id("req_id", req_id), _checked_sources(sources))
+
+    # ---- for an engine that has a queue
+
+    def claim(self, req_id: str, *, sources: Sources = ()) -> tuple[Claim, Future[int] | None]:
+        """Say that a request waits in the engine's queue. Until `drop_claim`, its sender waits too,
+        while `note_step` shows that the engine has room in sight.
+
+        The Future ends, with the attempt's number, once a sender has begun the request. A held
+        request has none, since its prefill is over.
+        """
+        check_id("req_id", req_id)
+        pairs = _checked_sources(sources)
+        self.loop.check_open()
+        begun: Future[int] | None = None if pairs else self.loop.track(Future())
+        claim = Claim(req_id=req_id, sources=pairs, begun=begun)
+        self.loop.call(self.machine.claim, claim, ())
+        return claim, begun
+
+    def claim_staged(self, tokens: Tokens, *, extras: KeyExtras | None = None) -> Claim:
+        """Do as `claim` does for the staged request that has brought these tokens, if one has."""
+        self.loop.check_open()
+        claim = Claim(req_id=None, prompt=self._space.prompt((), extras))
+        self.loop.call(self.machine.claim, claim, snapshot(tokens))
+        return claim
+
+    def drop_claim(self, claim: Claim) -> None:
+        self.loop.call(self.machine.drop_claim, claim)
 
     def __enter__(self) -> Receiver:
         return self

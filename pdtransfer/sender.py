@@ -76,6 +76,13 @@ class Transfer:
             sender.machine.requests.fail(self._request, Cancelled("cancelled by the sender"), now)
         sender.mover.fence()
 
+    def preempt(self) -> None:
+        """Call this attempt off, as `cancel` does, and promise the request anew."""
+        sender = self._sender
+        with sender.loop.machine_lock() as now:
+            sender.machine.promises.preempt(self._request, now)
+        sender.mover.fence()
+
     def _submit(self, step: Step, tokens: Tokens, tables: Tables) -> None:
         self._sender.loop.call(self._sender.machine.extend, self._request, step, tokens, tables)
 

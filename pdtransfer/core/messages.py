@@ -1,7 +1,7 @@
 """The wire: one msgpack map a message, with its type under `type`. docs/formats.md has an outline.
 
 - A receiver's init port takes NixlInitRequest, and its alloc port all that follows a handshake.
-- A sender's query port takes PullRequest and CancelRequest.
+- A sender's query port takes PullRequest, RenewRequest and CancelRequest.
 - Each of those takes StatusRequest. A proxy's PULL socket takes ProxyNotif and ProxyFailure.
 
 Each request has one reply, so a plain REQ socket can be the client. Our clients send again each
@@ -21,7 +21,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from pdtransfer.errors import PDError, PeerLost, PoolFull, ProtocolError, from_code
+from pdtransfer.errors import PDError, PeerLost, PoolFull, Preempted, ProtocolError, from_code
 from pdtransfer.model.layout import MAX_LAYERS, Layout, Name, Rank, Size, World
 
 VERSION = 2
@@ -34,6 +34,8 @@ MAX_CHUNKS = 1 << 20
 MAX_TRANSFERS = 1 << 17
 # One receiver knows at most so many senders. It forgets the longest idle, which shakes hands again.
 MAX_SENDERS = 4096
+# One message names at most so many requests that wait in an engine's queue.
+MAX_QUEUED = 4096
 # An engine tells apart the requests of at most so many proxies.
 MAX_ORIGINS = 64
 MAX_ID_CHARS = 256
@@ -49,6 +51,7 @@ STOCK_PEER = "the peer is stock LMCache, whose wire has no commit: both sides ne
 
 Id = Annotated[str, Meta(max_length=MAX_ID_CHARS)]
 Key = Annotated[str, Meta(max_length=MAX_KEY_CHARS)]
+Queued = Annotated[list[Id], Meta(max_length=MAX_QUEUED)]
 Count = Annotated[int, Meta(ge=0, le=1 << 62)]
 Index = Annotated[int, Meta(ge=0, le=MAX_CHUNKS)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
@@ -75,6 +78,8 @@ class Fault(Struct, frozen=True):
 
     @classmethod
     def of(cls, error: PDError) -> Fault:
+        if isinstance(error, Preempted):
+            return PREEMPTED
         return cls(code=error.code, message=str(error)[:2000], retryable=error.retryable)
 
     def error(self) -> PDError:
@@ -82,6 +87,8 @@ class Fault(Struct, frozen=True):
             return PeerLost(self.message)
         if self.code == AGAIN.code:
             return PoolFull(self.message)
+        if self.code == PREEMPTED.code:
+            return Preempted(self.message)
         return from_code(self.code, self.message)
 
 
@@ -95,6 +102,8 @@ AGAIN = Fault(
     "TransferSpec, or raise the receiver's pd_buffer_size",
     retryable=True,
 )
+# This one tells a receiver that the request will come again, as its next attempt.
+PREEMPTED = Fault(code="preempted", message="the sender's engine preempted it", retryable=True)
 
 
 class Process(Struct, frozen=True):
@@ -141,6 +150,8 @@ class Welcome(Struct, frozen=True):
     heartbeat_s: Seconds
     # Without this, all parts must be raw.
     compression: Compression | None = None
+    # Without this, a preempted request must not be sent again.
+    takes_attempts: bool = False
 
 
 class Message(Struct, tag=True, omit_defaults=True, gc=False):
@@ -195,6 +206,8 @@ class AllocRequest(Message):
     # This "host:port" gets the report.
     proxy: Name = ""
     timeout_s: Seconds | None = None
+    # The sender's engine has preempted the request so many times. Each attempt joins only its like.
+    attempt: Count = 0
 
 
 class AllocResponse(Message):
@@ -268,6 +281,10 @@ class Heartbeat(Message):
     next_transfer: Count
     live: Annotated[list[Count], Meta(max_length=MAX_TRANSFERS)]
     failed: dict[Count, Fault] = {}
+    # Since the last beat, the sender's engine has taken a step or has been paused.
+    is_advancing: bool = False
+    # The engine has these streamed requests in its queue.
+    promised: Queued = []
 
 
 class HeartbeatResponse(Message):
@@ -275,6 +292,8 @@ class HeartbeatResponse(Message):
     beat: Count
     failed: dict[Count, Fault] = {}
     error: Fault | None = None
+    # The receiver has these transfers' questions, and will answer or refuse each in its own time.
+    waiting: Annotated[list[Count], Meta(max_length=MAX_TRANSFERS)] = []
 
 
 class CancelRequest(Message):
@@ -302,6 +321,18 @@ class PullRequest(Message):
 class PullResponse(Message):
     load: Count
     error: Fault | None = None
+
+
+class RenewRequest(Message):
+    """Renews the leases of held requests that wait in the queue of an engine with room in sight."""
+
+    receiver: Id
+    req_ids: Queued
+
+
+class RenewResponse(Message):
+    # The sender no longer holds these.
+    gone: Queued = []
 
 
 class StatusRequest(Message):
@@ -338,6 +369,12 @@ class StatusResponse(Message):
     has_work: bool = False
     # An engine that says nothing here is taken to have room.
     room: Room | None = None
+    # So many of its steps have computed tokens.
+    computing_steps: Count = 0
+
+    @property
+    def is_paused(self) -> bool:
+        return self.room is not None and self.room.is_paused
 
 
 class ErrorResponse(Message):
@@ -379,6 +416,8 @@ _decoder = msgspec.msgpack.Decoder(
     | CancelResponse
     | PullRequest
     | PullResponse
+    | RenewRequest
+    | RenewResponse
     | StatusRequest
     | StatusResponse
     | ErrorResponse

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from pdtransfer.contract import AwaitedTransfer, HostPort, RankPorts
 from pdtransfer.core.messages import Room
@@ -12,6 +12,8 @@ from pdtransfer.core.spec import TransferSpec
 from pdtransfer.engine.identity.records import Identity, Naming
 from pdtransfer.model.keys import KeyExtras
 from pdtransfer.model.layout import Layout
+
+T = TypeVar("T")
 
 # A request has a list of block ids for each of the engine's KV cache groups.
 Blocks = tuple[list[int], ...]
@@ -46,6 +48,10 @@ class LoadOrder(NamedTuple):
     by_layer_blocks: Sequence[int] = ()
 
 
+# A claim names its transfer. That of a staged request has only its prompt.
+ClaimOrder = AwaitedTransfer | RequestPrompt
+
+
 class SaveOrder(NamedTuple):
     """One step of one save. Each rank answers with its number once it has read the blocks."""
 
@@ -74,6 +80,14 @@ class Orders:
     # Each save ends in a cancel or a close.
     cancels: list[int] = field(default_factory=list)
     closes: list[int] = field(default_factory=list)
+    # These of the cancels are preemptions, whose requests will be sent again.
+    preemptions: set[int] = field(default_factory=set)
+    # A request that waits in the queue is promised to its decoder, until it begins or is withdrawn.
+    promises: list[TransferSpec] = field(default_factory=list)
+    withdrawals: list[TransferSpec] = field(default_factory=list)
+    # A request that waits in the queue claims its KV, until the claim is dropped.
+    claims: dict[str, ClaimOrder] = field(default_factory=dict)
+    dropped_claims: list[str] = field(default_factory=list)
     # A lookup asks what lies in the receiver's pool. The other two give up KV that is on offer.
     lookups: dict[str, RequestPrompt] = field(default_factory=dict)
     declines: list[tuple[RequestPrompt, AwaitedTransfer | None]] = field(default_factory=list)
@@ -88,6 +102,8 @@ class Orders:
     # The engine has work while any request is unfinished.
     has_work: bool = False
     room: Room | None = None
+    # The step computes tokens.
+    computes: bool = False
 
 
 @dataclass
@@ -125,13 +141,23 @@ class WorkerReport:
     # A save's number stands here once for each step whose blocks a rank has read.
     saved: list[int] = field(default_factory=list)
     failed_loads: set[str] = field(default_factory=set)
+    # These loads have ended because their prefillers preempted them.
+    preempted_loads: set[str] = field(default_factory=set)
+    # Each rank answers a streamed request's claim with the attempt that has begun, or with None if
+    # none will.
+    begun: dict[str, list[int | None]] = field(default_factory=dict)
 
     def aggregate(self, other: WorkerReport) -> WorkerReport:
-        names = self.found.keys() | other.found.keys()
         return WorkerReport(
-            found={name: self.found.get(name, []) + other.found.get(name, []) for name in names},
+            found=_joined(self.found, other.found),
             busy=self.busy + other.busy,
             greetings=self.greetings + other.greetings,
             saved=self.saved + other.saved,
             failed_loads=self.failed_loads | other.failed_loads,
+            preempted_loads=self.preempted_loads | other.preempted_loads,
+            begun=_joined(self.begun, other.begun),
         )
+
+
+def _joined(one: dict[str, list[T]], other: dict[str, list[T]]) -> dict[str, list[T]]:
+    return {name: one.get(name, []) + other.get(name, []) for name in one.keys() | other.keys()}

@@ -86,11 +86,18 @@ class Endpoint(Generic[RoleMachine]):
             self.machine.reset(self.layout, now)
         self.mover.fence()
 
-    def note_step(self, has_work: bool, room: wire.Room | None = None) -> None:
+    def note_step(
+        self, has_work: bool, room: wire.Room | None = None, *, computes: bool = False
+    ) -> None:
         """The engine has begun a step. A proxy that pings us can then tell slow from frozen, and
-        its queue goes by the `room`."""
-        steps = self.machine.status.steps + 1
-        self.machine.status = wire.StatusResponse(steps=steps, has_work=has_work, room=room)
+        its queue goes by the `room`. Steps that compute tokens renew the engine's claims."""
+        earlier = self.machine.status
+        self.machine.status = wire.StatusResponse(
+            steps=earlier.steps + 1,
+            has_work=has_work,
+            room=room,
+            computing_steps=earlier.computing_steps + computes,
+        )
 
     def close(self) -> None:
         """Fail what is unfinished, and return within pd_shutdown_timeout_sec."""

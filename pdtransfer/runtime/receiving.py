@@ -13,8 +13,8 @@ import torch
 from pdtransfer.config import PDConfig
 from pdtransfer.core import messages as wire
 from pdtransfer.core.ledger import Chunk
+from pdtransfer.core.receive.inbound import Source
 from pdtransfer.core.receive.machine import ReceiverMachine
-from pdtransfer.core.receive.pulls import Source
 from pdtransfer.errors import ConfigError
 from pdtransfer.memory.paged import PagedKV
 from pdtransfer.memory.pool import Pool
@@ -71,6 +71,7 @@ class Receiving(Endpoint[ReceiverMachine]):
                 device=device_index(self.pool),
                 heartbeat_s=self.limits.heartbeat_s,
                 compression=self._compression,
+                takes_attempts=True,
             )
             machine = ReceiverMachine(
                 welcome=welcome,
@@ -87,6 +88,11 @@ class Receiving(Endpoint[ReceiverMachine]):
         """Cancel a request, or drop it unread. With `sources`, a held one is freed too."""
         with self.loop.machine_lock() as now:
             self.machine.release(req_id, list(sources), now)
+
+    def leave_room_for_streams(self) -> None:
+        """Keep staged requests from filling the pool, for an engine that takes every flow."""
+        with self.loop.machine_lock():
+            self.machine.leave_room_for_streams()
 
     def watch_staged(self, on_staged: Callable[[bool], None]) -> None:
         """Tell `on_staged` whether any staged request is arriving or unread: now, and at each

@@ -89,6 +89,17 @@ class Sending(Endpoint[SenderMachine]):
                     self.machine.requests.fail(request, Cancelled("cancelled by the sender"), now)
         self.mover.fence()
 
+    # ---- for an engine that has a queue
+
+    def promise(self, spec: TransferSpec) -> None:
+        """Say that a request is in the engine's queue, until its first step or `withdraw`. Its
+        receiver waits for it while `note_step` shows that the engine advances."""
+        self.loop.call(self.machine.promises.make, self._new_request(spec, prompt=None))
+
+    def withdraw(self, spec: TransferSpec) -> None:
+        """Tell a request's receiver and its proxy that it has left the engine's queue."""
+        self.loop.call(self.machine.promises.withdraw, self._new_request(spec, prompt=None))
+
     # ---- for an engine that names chunks itself, and packs them straight into the pool
 
     @property
@@ -179,7 +190,7 @@ class Sending(Endpoint[SenderMachine]):
             return
         self._sweep_at = now + self.limits.heartbeat_s
         for other_name, (other, _) in list(self._unfinished.items()):
-            if other.is_over and now >= other.deadline + self.limits.progress_s:
+            if other.is_over and now >= other.moved_at + 2 * self.limits.progress_s:
                 self._forget(other_name)
 
     def _forget(self, name: Hashable) -> None:

@@ -80,6 +80,7 @@ class ReceiverNode(Rank):
             device=wire.HOST,
             heartbeat_s=LIMITS.heartbeat_s,
             compression=self.compression,
+            takes_attempts=True,
         )
         self.machine = ReceiverMachine(welcome, b"", address, LIMITS, is_gone=world.is_gone)
         self.requests = self.machine.requests
@@ -93,7 +94,7 @@ class ReceiverNode(Rank):
     def is_idle(self):
         requests = self.requests
         busy = requests.by_id or self.machine.loads.waiting or self.ledger.quarantines
-        tombstones = requests.for_load or requests.for_sender or requests.for_other_ranks
+        tombstones = any(requests.tombstones())
         legs = any(session.legs for session in self.machine.sessions.by_boot.values())
         return not (busy or tombstones or legs or requests.turnstile.turns)
 

@@ -9,7 +9,7 @@ import pytest
 
 from pdtransfer import PDConfig
 from pdtransfer.cache.server.server import CacheServer
-from tests.kit import HOST, free_port, until
+from tests.kit import HOST, Proxy, free_port, until
 from tests.vllm.servers import ENVIRONMENT, SMOL, cache_server
 
 os.environ.update(ENVIRONMENT)  # before vLLM is imported
@@ -96,6 +96,15 @@ def engine(tiny_model):
         yield lambda *specs, model=tiny_model, **options: stack.enter_context(
             contextlib.closing(Engine(model, *specs, **options))
         )
+
+
+@pytest.fixture
+def proxy():
+    """A proxy's port for reports. Its `fields` go into a disagg_spec."""
+    proxy = Proxy()
+    proxy.fields = {"proxy_host": HOST, "proxy_port": proxy.port, "report_failures": True}
+    yield proxy
+    proxy.close()
 
 
 @pytest.fixture(scope="module")

@@ -23,7 +23,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import KVConnectorOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
@@ -388,6 +388,21 @@ def run(request, *engines):
 
 def settle(*engines):
     step_until(lambda: all(engine.is_idle() for engine in engines), *engines)
+
+
+def take_blocks(request, decoder):
+    """Step a decoder until it has heard that a request's prefill has begun, and starts the load."""
+    step_until(lambda: request.status == RequestStatus.WAITING_FOR_REMOTE_KVS, decoder)
+
+
+def live(engine, role):
+    """A rank's counters now, not as of its last step."""
+    return engine.ranks[0].connector.worker.peers.stats()[role]
+
+
+def stream(prefiller, decoder, tokens, req_id="r", proxy=None, **fields):
+    spec = decoder.spec(req_id, flow="streamed", **(proxy.fields if proxy else {}))
+    return prefiller.add(tokens, {"disagg_spec": spec}, **fields)
 
 
 def hold(prefiller, tokens, **fields):

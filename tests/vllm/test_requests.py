@@ -13,7 +13,7 @@ from pdtransfer.engine.staged_flag import flag_writer
 from pdtransfer.integrations.vllm.scheduler.prompts import extras_of, identify, transferred_tokens
 from pdtransfer.model.keys import KeySpace
 from pdtransfer.model.layout import KVGroup, Layout
-from tests.kit import HOST, Proxy, prompt, until
+from tests.kit import HOST, prompt, until
 from tests.vllm.files import adapter
 from tests.vllm.flows import waiting_for
 from tests.vllm.rig import (
@@ -25,36 +25,21 @@ from tests.vllm.rig import (
     full,
     hold,
     hybrid,
+    live,
     run,
     settle,
+    stream,
+    take_blocks,
     transfer,
 )
-
-
-@pytest.fixture
-def proxy():
-    proxy = Proxy()
-    proxy.fields = {"proxy_host": HOST, "proxy_port": proxy.port, "report_failures": True}
-    yield proxy
-    proxy.close()
-
-
-def stream(prefiller, decoder, tokens, req_id="r", proxy=None, **fields):
-    spec = decoder.spec(req_id, flow="streamed", **(proxy.fields if proxy else {}))
-    return prefiller.add(tokens, {"disagg_spec": spec}, **fields)
-
-
-def live(engine, role):
-    """A rank's counters now, not as of its last step."""
-    return engine.ranks[0].connector.worker.peers.stats()[role]
 
 
 def test_a_steps_chunks_leave_before_the_next_step(engine):
     prefiller, decoder = engine(max_num_batched_tokens=2 * CHUNK), engine()
     stream(prefiller, decoder, TOKENS)
     request = decoder.add(TOKENS, waiting_for("r"))
-    decoder.step()
     prefiller.step()
+    take_blocks(request, decoder)
     until(lambda: live(decoder, "receiver").received_bytes == 2 * CHUNK * 4 * 2 * 32)
     run(request, prefiller, decoder)
     assert decoder.computed[request.request_id] == 1
@@ -67,6 +52,7 @@ def test_pages_are_granted_while_the_first_step_is_launched(engine):
     decoder.step()
 
     def nothing_is_sent(layer):
+        take_blocks(request, decoder)
         granted.append(until(lambda: live(decoder, "receiver").filling_pages))
         assert not live(prefiller, "sender").sent_bytes
 
@@ -85,6 +71,7 @@ def test_layers_leave_while_later_ones_are_computed(engine):
 
     def half_is_sent(layer):
         if layer == NAMES[1] and not seen:
+            take_blocks(request, decoder)
             seen.append(until(lambda: live(prefiller, "sender").sent_bytes == 199 * 2 * 2 * 32))
 
     prefiller.after_layer = half_is_sent
@@ -113,6 +100,7 @@ def test_a_prefiller_that_preempts(engine, proxy, specs, flow):
         decoder.step()
     prefiller.step()
     if flow == "streamed":
+        take_blocks(waiting, decoder)
         until(lambda: live(decoder, "receiver").received_bytes)
     assert prefiller.scheduler.reset_prefix_cache(reset_running_requests=True)
     run(request, prefiller)
@@ -121,8 +109,8 @@ def test_a_prefiller_that_preempts(engine, proxy, specs, flow):
         assert decode(prefiller, decoder, TOKENS, prefiller.replies[request.request_id]) == 1
     else:
         run(waiting, decoder)
-        assert decoder.computed[waiting.request_id] == len(TOKENS)
-        assert proxy.next()["type"] == "ProxyFailure"
+        assert decoder.computed[waiting.request_id] == 1
+        assert proxy.next()["type"] == "ProxyNotif"
         settle(prefiller, decoder)
         assert proxy.is_silent()
 
@@ -138,13 +126,16 @@ def test_an_abort_at_the_prefiller_frees_its_blocks(engine, steps):
     assert live(prefiller, "sender").active_requests == 0
 
 
-@pytest.mark.parametrize("steps", [0, 2], ids=["queued", "loading"])
-def test_an_abort_at_the_decoder_turns_the_sender_away(engine, proxy, steps):
-    prefiller, decoder = engine(), engine(alike(full(heads=1)), tp=2)
+@pytest.mark.parametrize("when", ["new", "claimed", "loading"])
+def test_an_abort_at_the_decoder_turns_the_sender_away(engine, proxy, when):
+    prefiller, decoder = engine(max_num_batched_tokens=64), engine(alike(full(heads=1)), tp=2)
     sent = stream(prefiller, decoder, TOKENS, proxy=proxy)
     request = decoder.add(TOKENS, waiting_for("r"))
-    for _ in range(steps):
+    if when != "new":
         decoder.step()
+    if when == "loading":
+        prefiller.step()
+        take_blocks(request, decoder)
     decoder.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
     settle(decoder)
     run(sent, prefiller)

@@ -80,9 +80,11 @@ def test_a_reset_empties_the_pool(engine, connector, read):
 
 
 def test_a_plain_reset_leaves_the_cache_and_one_that_fails_leaves_transfers(engine, site):
-    prefiller, decoder = engine(), engine(settings=site.settings(), **CACHING)
+    prefiller = engine(max_num_batched_tokens=64)
+    decoder = engine(settings=site.settings(), **CACHING)
     sent = prefiller.add(TOKENS, {"disagg_spec": decoder.spec("r", flow="streamed")})
     request = decoder.add(TOKENS, waiting_for("r"))
+    prefiller.step()
     step_until(lambda: request.status == RequestStatus.WAITING_FOR_REMOTE_KVS, decoder)
     assert not decoder.scheduler.reset_prefix_cache()
     settle(prefiller, decoder)

@@ -9,16 +9,34 @@ three quarters of the usable pages at a time, and gets the rest as it commits.
 
 from __future__ import annotations
 
-from collections import Counter
+import heapq
+import itertools
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
 from enum import Enum
 from typing import NamedTuple
 
 from pdtransfer.core.ledger import Chunk, Ledger
-from pdtransfer.core.limits import share
+from pdtransfer.core.limits import share, stageable
 from pdtransfer.core.messages import SKIP
 from pdtransfer.core.pages import Pages
 from pdtransfer.core.receive.inbound import Inbound
 from pdtransfer.model.layout import Layout
+
+# A head is a ticket, the request that has it, and the rest of that request's line.
+_Head = tuple[int, Inbound, Iterator[tuple[Inbound, int]]]
+
+
+class Served(NamedTuple):
+    inbound: Inbound
+    # This is the index of its first new answer.
+    first: int
+
+
+class _Line(NamedTuple):
+    sender: str
+    # The line's requests stream through the pool. Otherwise they are staged.
+    has_loads: bool
 
 
 class _Stop(Enum):
@@ -44,15 +62,21 @@ class Admission:
         self._layout = layout
         # So many pages are promised to admitted requests, but not yet taken.
         self.reserved = 0
-        # Both lines are dicts, which keep their order and drop a member in constant time.
-        # The requests in the first are admitted already, so they go first.
+        # These requests are admitted already, so they go first. A dict keeps their order.
         self.growing: dict[Inbound, None] = {}
-        self._queue: dict[Inbound, None] = {}
+        # The queue is kept as several lines, so that one which cannot move is passed over whole.
+        # Each request's ticket is its place in the whole queue.
+        self._lines: dict[_Line, OrderedDict[Inbound, int]] = {}
+        self._line_of: dict[Inbound, _Line] = {}
+        self._tickets = itertools.count()
         # Each sender is writing so many pages.
         self._filling: Counter[str] = Counter()
+        # If so, staged requests leave a part of the pool to those that stream through it.
+        self.leaves_room = False
+        self._staged_pages = 0
 
     def __len__(self) -> int:
-        return len(self.growing) + len(self._queue)
+        return len(self.growing) + len(self._line_of)
 
     @property
     def available(self) -> int:
@@ -65,13 +89,23 @@ class Admission:
             return
         if inbound.streamed and not inbound.load:
             return
-        line = self.growing if inbound.admitted else self._queue
-        line[inbound] = None
+        if inbound.admitted:
+            self.growing[inbound] = None
+            return
+        line = _Line(sender=inbound.sender, has_loads=inbound.load is not None)
+        if self._line_of.get(inbound) != line:
+            self._leave_queue(inbound)
+            self._line_of[inbound] = line
+            self._lines.setdefault(line, OrderedDict())[inbound] = next(self._tickets)
 
     def withdraw(self, inbound: Inbound) -> None:
         self.growing.pop(inbound, None)
-        self._queue.pop(inbound, None)
+        self._leave_queue(inbound)
         self._drop_reservation(inbound)
+
+    def ended(self, inbound: Inbound) -> None:
+        """Note that a request has let go of its chunks."""
+        self._staged_pages -= inbound.staged_pages
 
     def filled(self, inbound: Inbound, pages: int) -> None:
         """Note that so many of a request's pages are committed, or in quarantine."""
@@ -79,41 +113,97 @@ class Admission:
         if not self._filling[inbound.sender]:
             del self._filling[inbound.sender]
 
-    def grant(self) -> list[tuple[Inbound, int]]:
-        """Serve the lines. Return who was served, each with the index of its first new answer."""
-        served = []
-        is_blocked = False
-        for line in (self.growing, self._queue):
-            leaving = []
-            for inbound in line:
-                if is_blocked and not inbound.reserved:
-                    if line is self._queue:
-                        break
-                    # A request further on may have room reserved.
-                    continue
-                if not inbound.admitted and not inbound.load:
-                    need = self._need(inbound)
-                    if need > self._pages.total - self._ledger.quarantined:
-                        # Waiting would not help this request, so it holds nobody up.
-                        continue
-                    is_blocked = need > self.available
-                    if is_blocked:
-                        break
-                    inbound.admitted = True
-                    self._reserve(inbound, need)
-                first = len(inbound.answers)
-                stop = self._claim(inbound, may_take_free=not is_blocked)
-                if len(inbound.answers) > first:
-                    served.append((inbound, first))
-                if stop is _Stop.POOL:
-                    is_blocked = True
-                if stop is None or (inbound.admitted and line is self._queue):
-                    leaving.append((inbound, stop))
-            for inbound, stop in leaving:
-                del line[inbound]
-                if stop:
-                    self.growing[inbound] = None
+    def has_room_in_reach(self, inbound: Inbound) -> bool:
+        """Whether a request waits only for those ahead of it, and not for a write or for the end
+        of a quarantine."""
+        if inbound.filling or not (inbound in self._line_of or inbound in self.growing):
+            return False
+        if not self._ledger.quarantined:
+            return True
+        may_fit = inbound.load is not None or self._need(inbound) <= self._usable
+        return may_fit and self._credit(inbound) + self._filling[inbound.sender] > 0
+
+    def grant(self) -> list[Served]:
+        """Give pages to the requests whose turn it is."""
+        served: list[Served] = []
+        if self._serve_growing(served):
+            self._serve_queue(served)
         return served
+
+    @property
+    def _usable(self) -> int:
+        return self._pages.total - self._ledger.quarantined
+
+    def _serve_growing(self, served: list[Served]) -> bool:
+        """Return whether all have had their room, so that the queue may be served."""
+        is_blocked = False
+        for inbound in list(self.growing):
+            # Behind one that is blocked, a request may still have room reserved.
+            if is_blocked and not inbound.reserved:
+                continue
+            stop = self._serve(inbound, served, may_take_free=not is_blocked)
+            if stop is None:
+                del self.growing[inbound]
+            is_blocked = is_blocked or stop is _Stop.POOL
+        return not is_blocked
+
+    def _serve_queue(self, served: list[Served]) -> None:
+        """Go through the queue in its order. This takes no longer for those that stay in it."""
+        heads: list[_Head] = []
+        for line in self._lines.values():
+            _push_next(heads, iter(line.items()))
+        leaving = []
+        is_staging_full = False
+        while heads:
+            _, inbound, rest = heapq.heappop(heads)
+            if not inbound.load:
+                need = self._need(inbound)
+                if need > self._usable:
+                    # Waiting would not help this request, so it holds nobody up.
+                    _push_next(heads, rest)
+                    continue
+                is_staging_full = is_staging_full or not self._may_stage(inbound)
+                if is_staging_full:
+                    continue
+                if need > self.available:
+                    break
+                self._admit(inbound, need)
+            stop = self._serve(inbound, served, may_take_free=True)
+            if stop is None or inbound.admitted:
+                leaving.append(inbound)
+                _push_next(heads, rest)
+            if stop and inbound.admitted:
+                self.growing[inbound] = None
+            if stop is _Stop.POOL:
+                break
+        for inbound in leaving:
+            self._leave_queue(inbound)
+
+    def _serve(
+        self, inbound: Inbound, served: list[Served], *, may_take_free: bool
+    ) -> _Stop | None:
+        first = len(inbound.answers)
+        stop = self._claim(inbound, may_take_free)
+        if len(inbound.answers) > first:
+            served.append(Served(inbound=inbound, first=first))
+        return stop
+
+    def _leave_queue(self, inbound: Inbound) -> None:
+        if line := self._line_of.pop(inbound, None):
+            del self._lines[line][inbound]
+            if not self._lines[line]:
+                del self._lines[line]
+
+    def _may_stage(self, inbound: Inbound) -> bool:
+        if not self.leaves_room or not self._staged_pages:
+            return True
+        return self._staged_pages + self._whole(inbound) <= stageable(self._usable)
+
+    def _admit(self, inbound: Inbound, need: int) -> None:
+        inbound.admitted = True
+        inbound.staged_pages = self._whole(inbound)
+        self._staged_pages += inbound.staged_pages
+        self._reserve(inbound, need)
 
     def _reserve(self, inbound: Inbound, pages: int) -> None:
         """Make a request's reservation so many pages."""
@@ -123,12 +213,15 @@ class Admission:
     def _drop_reservation(self, inbound: Inbound) -> None:
         self._reserve(inbound, 0)
 
+    def _whole(self, inbound: Inbound) -> int:
+        total = max(inbound.total_chunks, len(inbound.keys))
+        return self._layout.pages_for(max(total - inbound.state_chunks, 0))
+
     def _need(self, inbound: Inbound) -> int:
         """Count the free pages that a whole request takes. A pinned chunk takes none."""
-        total = max(inbound.total_chunks, len(inbound.keys))
         found = filter(None, map(self._ledger.chunks.get, inbound.keys))
         pinned = sum(1 for chunk in found if chunk.pins)
-        return self._layout.pages_for(max(total - inbound.state_chunks, 0)) - pinned
+        return self._whole(inbound) - pinned
 
     def _bytes_of(self, inbound: Inbound, index: int) -> int:
         """Return a chunk's size. On a rank with no attention layers, a chunk of tokens has none."""
@@ -211,3 +304,10 @@ class Admission:
             inbound.answers[index] = chunk.page
             inbound.filling[index] = chunk
         self._filling[inbound.sender] += len(missing)
+
+
+def _push_next(heads: list[_Head], rest: Iterator[tuple[Inbound, int]]) -> None:
+    """Put the next request of one line among those that may be served next."""
+    if entry := next(rest, None):
+        inbound, ticket = entry
+        heapq.heappush(heads, (ticket, inbound, rest))

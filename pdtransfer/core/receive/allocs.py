@@ -80,7 +80,8 @@ class Allocs:
         else:
             # A repeat of the question does not move its deadline.
             if leg.ask is None:
-                leg.ask_deadline = now + self._limits.allocation_wait_s(message.timeout_s)
+                leg.asked_at = now
+                leg.patience_s = self._limits.allocation_wait_s(message.timeout_s)
             leg.ask = ask
 
     def _refuse(self, ask: Ask, req_id: str, error: PDError) -> None:
@@ -110,6 +111,8 @@ class Allocs:
         if begun:
             requests.settle(inbound, now)
         elif error := requests.for_sender.pop(message.req_id):
+            requests.fail(inbound, error, now)
+        elif message.attempt and (error := requests.for_later_attempts.get(message.req_id)):
             requests.fail(inbound, error, now)
         return leg
 
@@ -147,7 +150,8 @@ class Allocs:
             total_chunks=message.total_chunks,
             total_tokens=message.total_tokens,
             started_at=now,
-            deadline=now + self._limits.progress_s,
+            moved_at=now,
+            attempt=message.attempt,
             sender=sender,
             state_chunks=self._layout.state_chunks if message.total_tokens else 0,
         )
@@ -214,6 +218,8 @@ class Allocs:
 def _may_join(inbound: Inbound, session: Session, message: AllocRequest) -> bool:
     """Whether a message can be another rank's share of this request."""
     if inbound.all_joined or inbound.origin != message.origin or inbound.proxy != message.proxy:
+        return False
+    if inbound.attempt != message.attempt:
         return False
     new = session.layout.ranks
     for leg in inbound.legs:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from math import inf
 from typing import NamedTuple
 
 from pdtransfer.core.actions import Caller, Event, Reply, Tables
@@ -22,6 +23,9 @@ from pdtransfer.errors import PDError
 from pdtransfer.model.keys import Prompt
 from pdtransfer.model.layout import Layout
 from pdtransfer.model.sharding import Plan
+
+# A source is a sender rank's host and query port.
+Source = tuple[str, int]
 
 
 @dataclass(eq=False, slots=True)
@@ -43,6 +47,8 @@ class Session:
     live: frozenset[int] = frozenset()
     # The sender's process is known to have ended.
     seen_gone: bool = False
+    # A heartbeat last said at this time that the sender's engine advances.
+    advanced_at: float = -inf
 
     def has_ended(self, transfer: int) -> bool:
         return transfer < self.next_transfer and transfer not in self.live
@@ -75,7 +81,9 @@ class IncomingLeg:
     inbound: Inbound
     # This question waits for pages.
     ask: Ask | None = None
-    ask_deadline: float = 0.0
+    asked_at: float = 0.0
+    # The question may wait so long with no room in sight.
+    patience_s: float = 0.0
     # This caller's commit, with this batch number, waits for the other sender ranks.
     waiter: tuple[Caller, int] | None = None
     # No write of this leg is under way, and none will be.
@@ -122,7 +130,9 @@ class Inbound:
     total_chunks: int
     total_tokens: int
     started_at: float
-    deadline: float
+    # The request last made progress at this time.
+    moved_at: float
+    attempt: int = 0
     # This names the sending engine. Those with several ranks and no engine_id count as one.
     sender: str = ""
     # So many chunks of a recurrent state follow those of the tokens.
@@ -145,6 +155,10 @@ class Inbound:
     admitted: bool = False
     # So many pages are promised to the request, but not yet taken.
     reserved: int = 0
+    # A staged request was admitted with so many pages in all.
+    staged_pages: int = 0
+    # A request that has no id for it has claimed it by its tokens.
+    is_claimed: bool = False
     load: Load | None = None
 
     @property
@@ -182,6 +196,8 @@ class Load:
     after: Sequence[Event]
     future: Future[int]
     started_at: float = 0.0
+    # A sender last said at this time that it has the request in its queue.
+    promised_at: float = -inf
     inbound: Inbound | None = None
     # The length of the prompt that was sent places its sliding windows.
     total_tokens: int = 0
@@ -196,3 +212,21 @@ class Load:
 
     def needs(self, chunk_end: int) -> bool:
         return self.start < chunk_end <= len(self.prompt)
+
+
+@dataclass(eq=False, slots=True)
+class Claim:
+    """A request in the engine's queue. It will load its KV once it has a seat and blocks."""
+
+    # With no id, the claim is for the staged request that brought the prompt.
+    req_id: str | None
+    prompt: Prompt | None = None
+    # A held request lies with these sender ranks.
+    sources: Sequence[Source] = ()
+    # This ends with the attempt that a sender has begun. It is None once it has, or if unwanted.
+    begun: Future[int] | None = None
+    started_at: float = 0.0
+    promised_at: float = -inf
+    inbound: Inbound | None = None
+    # A load for the claim fails with this at once.
+    error: PDError | None = None

@@ -13,9 +13,9 @@ from pdtransfer.core.messages import STALE, Fault
 from pdtransfer.core.receive.allocs import Allocs
 from pdtransfer.core.receive.by_key import KeyedReads
 from pdtransfer.core.receive.commits import Commits
-from pdtransfer.core.receive.inbound import Ask, Load
+from pdtransfer.core.receive.inbound import Ask, Claim, Load, Source
 from pdtransfer.core.receive.loads import Loads
-from pdtransfer.core.receive.pulls import Pulls, Source, SourceRefusal
+from pdtransfer.core.receive.pulls import Pulls, SourceRefusal
 from pdtransfer.core.receive.requests import Requests
 from pdtransfer.core.receive.sessions import Sessions
 from pdtransfer.errors import Cancelled, PDError, ProtocolError
@@ -66,6 +66,8 @@ class ReceiverMachine(Machine):
         )
         self._commits = Commits(sessions=self.sessions, requests=self.requests, out=self.out)
         self._pulls = Pulls(
+            boot=welcome.boot,
+            requests=self.requests,
             loads=self.loads,
             ranks=layout.ranks,
             address=address,
@@ -90,6 +92,20 @@ class ReceiverMachine(Machine):
             # There is nothing else to do until the sender's keys come.
             load.prompt.hash_ahead()
 
+    def claim(self, claim: Claim, tokens: Tokens, now: float) -> None:
+        """Note a request in the engine's queue. Only a claim with no id needs its `tokens`."""
+        if claim.prompt is not None:
+            claim.prompt.extend(tokens)
+        self.loads.claim(claim, now)
+
+    def drop_claim(self, claim: Claim, now: float) -> None:
+        self.requests.claims.drop(claim, Cancelled("the claim was dropped"))
+
+    def leave_room_for_streams(self) -> None:
+        """From now on, staged requests leave a part of the pool free."""
+        self.requests.admission.leaves_room = True
+        self.requests.turnstile.leaves_room = True
+
     def release(self, req_id: str, sources: list[Source], now: float) -> None:
         self._cancel(req_id, now, by_proxy=False)
         self._pulls.cancel(req_id, sources)
@@ -113,7 +129,7 @@ class ReceiverMachine(Machine):
         stats.held_pages = in_use - ledger.filling - ledger.quarantined
         stats.waiting_requests = len(requests.admission)
         waiting_loads = sum(map(len, self.loads.waiting.values()))
-        stats.active_requests = len(requests.inbounds()) + waiting_loads
+        stats.active_requests = sum(map(len, requests.by_id.values())) + waiting_loads
         return stats
 
     # ---- the loop
@@ -138,12 +154,15 @@ class ReceiverMachine(Machine):
         self.loads.unpack_ready()
 
     def tick(self, now: float) -> None:
+        status = self.status
+        self.requests.pulse.take(status.computing_steps, now, is_paused=status.is_paused)
         self.sessions.tick(now)
         self.requests.fail_overdue(now)
         self.loads.fail_overdue(now)
         self.requests.sweep(now)
         self.requests.break_deadlock(now)
-        self.requests.turnstile.sweep(now, functools.partial(self.sessions.is_live, now=now))
+        is_live = functools.partial(self.sessions.is_live, now=now)
+        self.requests.turnstile.sweep(now, self.requests.room_at(), is_live)
         self._pulls.tick(now)
         self.by_key.tick(now)
 
@@ -158,7 +177,10 @@ class ReceiverMachine(Machine):
 
     def _answer_at_once(self, message: wire.Message | PDError, now: float) -> wire.Message:
         if isinstance(message, wire.Heartbeat):
-            return self.sessions.answer_beat(message, now)
+            response = self.sessions.answer_beat(message, now)
+            if message.is_advancing and not response.error:
+                self.loads.hear_promises(message.promised, now)
+            return response
         if isinstance(message, wire.NixlInitRequest):
             return self.sessions.greet(message.pdtransfer, now)
         if isinstance(message, wire.CancelRequest):
@@ -176,8 +198,7 @@ class ReceiverMachine(Machine):
         if session is None or transfer < session.first_transfer or session.has_ended(transfer):
             self.out.append(Reply(caller, wire.TurnResponse(transfer=transfer, error=STALE)))
             return
-        deadline = now + self._limits.allocation_wait_s(message.timeout_s)
-        self.requests.turnstile.enter(caller, message, deadline)
+        self.requests.turnstile.enter(caller, message, now)
 
     def _cancel(self, req_id: str, now: float, *, by_proxy: bool) -> bool:
         """Drop the oldest load that waits for this id, or else the oldest request that has it.

@@ -1,21 +1,24 @@
-"""The receiver's side of the held flow: a load asks each sender rank for its request."""
+"""The receiver's side of the held flow.
+
+A claim renews its request's lease at each sender rank, and then its load asks them for it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 from pdtransfer.core import messages as wire
 from pdtransfer.core.actions import Send
 from pdtransfer.core.limits import Limits
-from pdtransfer.core.receive.inbound import Load
+from pdtransfer.core.receive.inbound import Load, Source
 from pdtransfer.core.receive.loads import Loads
-from pdtransfer.errors import PDError, PeerLost
+from pdtransfer.core.receive.requests import Requests
+from pdtransfer.errors import DeadlineExceeded, PDError, PeerLost
 from pdtransfer.model.layout import Ranks
 
-# A source is a sender rank's host and query port.
-Source = tuple[str, int]
 # This function says why a source may not be dialled, or returns None if it may.
 SourceRefusal = Callable[[str, int], PDError | None]
 
@@ -37,6 +40,8 @@ class Pulls:
     def __init__(
         self,
         *,
+        boot: str,
+        requests: Requests,
         loads: Loads,
         ranks: Ranks,
         address: wire.Address,
@@ -45,6 +50,8 @@ class Pulls:
         refusal: SourceRefusal,
     ) -> None:
         self._refusal = refusal
+        self._boot = boot
+        self._requests = requests
         self._loads = loads
         self._ranks = ranks
         self._address = address
@@ -52,6 +59,7 @@ class Pulls:
         self._out = out
         self._pulls: dict[int, _Pull] = {}
         self._next_number = 1
+        self._renewed_at = -inf
 
     def pull(self, load: Load, sources: list[Source], now: float) -> None:
         for source in sources:
@@ -70,7 +78,7 @@ class Pulls:
         self._pulls[message.load] = pull
         self._send(pull, now)
 
-    def cancel(self, req_id: str, sources: list[Source]) -> None:
+    def cancel(self, req_id: str, sources: Sequence[Source]) -> None:
         for host, port in sources:
             if not self._refusal(host, port):
                 self._out.append(Send(host, port, wire.CancelRequest(req_id)))
@@ -86,6 +94,9 @@ class Pulls:
             if source in pull.unanswered and message.error:
                 self._give_up(pull, message.error.error(), now)
             pull.unanswered.discard(source)
+        elif isinstance(message, wire.RenewResponse):
+            for req_id in message.gone:
+                self._lose_claim(req_id, source)
 
     def tick(self, now: float) -> None:
         for pull in list(self._pulls.values()):
@@ -94,6 +105,32 @@ class Pulls:
                 del self._pulls[pull.message.load]
             elif now >= pull.sent_at + self._limits.heartbeat_s:
                 self._repeat(pull, now)
+        # All ranks take the same steps, so the first can speak for them.
+        is_due = self._ranks.rank == 0 and now >= self._renewed_at + self._limits.heartbeat_s
+        if is_due and self._requests.pulse.at > self._renewed_at:
+            self._renew(now)
+
+    def _renew(self, now: float) -> None:
+        by_source: dict[Source, list[str]] = {}
+        for req_id, claim in self._requests.claims.by_id.items():
+            if claim.inbound is None and claim.error is None:
+                for source in claim.sources:
+                    by_source.setdefault(source, []).append(req_id)
+        for (host, port), req_ids in by_source.items():
+            self._renewed_at = now
+            if not self._refusal(host, port):
+                message = wire.RenewRequest(receiver=self._boot, req_ids=req_ids[: wire.MAX_QUEUED])
+                self._out.append(Send(host, port, message))
+
+    def _lose_claim(self, req_id: str, source: Source) -> None:
+        """One sender rank has let a request go, so the others need not keep it."""
+        claims = self._requests.claims
+        claim = claims.by_id.get(req_id)
+        if claim and source in claim.sources and claim.inbound is None and claim.error is None:
+            error = DeadlineExceeded("its sender let it go while it waited in the decoder's queue")
+            self._requests.note_failure(req_id, error)
+            claims.fail(claim, error)
+            self.cancel(req_id, claim.sources)
 
     def _repeat(self, pull: _Pull, now: float) -> None:
         if not pull.unanswered:

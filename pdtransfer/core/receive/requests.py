@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import inf
 from typing import Any, TypeVar
 
 from pdtransfer.core.actions import Problem
@@ -11,12 +12,14 @@ from pdtransfer.core.ledger import Ledger
 from pdtransfer.core.limits import Limits
 from pdtransfer.core.messages import AGAIN, SKIP, Fault
 from pdtransfer.core.receive.admission import Admission
+from pdtransfer.core.receive.claims import Claims
 from pdtransfer.core.receive.inbound import Inbound, Load
 from pdtransfer.core.receive.tombstones import Tombstones
 from pdtransfer.core.receive.turnstile import Turnstile
 from pdtransfer.core.receive.unpacks import Unpacks
 from pdtransfer.core.states import INBOUND, InboundState
-from pdtransfer.errors import Cancelled, DeadlineExceeded, PDError, PoolFull
+from pdtransfer.core.waiting import Pulse, Reprieve
+from pdtransfer.errors import Cancelled, DeadlineExceeded, PDError, PoolFull, Preempted
 from pdtransfer.model.layout import Layout
 from pdtransfer.model.sharding import possible_senders
 from pdtransfer.stats import Stats
@@ -36,8 +39,14 @@ class Requests:
         self.pages = ring.pages
         self.ledger = Ledger(ring, reuse=reuse)
         self.admission = Admission(ledger=self.ledger, pages=self.pages, layout=layout)
-        self.turnstile = Turnstile(out=out, most_waiting=limits.waiting_requests)
+        self.turnstile = Turnstile(out=out, limits=limits)
+        self.claims = Claims(out)
         self.unpacks = Unpacks(layout=layout, ledger=self.ledger, stats=self.stats, out=out)
+        # The engine has room in sight while it computes, is paused, or has loads that move.
+        self.pulse = Pulse()
+        # A load last freed pages at this time.
+        self.read_at = -inf
+        self._reprieve = Reprieve(2 * limits.heartbeat_s)
         # These requests are open or complete. The oldest with an id comes first.
         self.by_id: dict[str, list[Inbound]] = {}
         self.open_count = 0
@@ -49,10 +58,14 @@ class Requests:
         # Whoever comes late to a request that has failed should hear so, and not wait.
         self.for_load = Tombstones[PDError](limits.waiting_requests, limits.progress_s)
         self.for_sender = Tombstones[PDError](limits.waiting_requests, limits.lease_s)
+        self.for_later_attempts = Tombstones[PDError](limits.waiting_requests, limits.lease_s)
         self.for_other_ranks = Tombstones[Inbound](limits.waiting_requests, limits.lease_s)
 
     def inbounds(self) -> list[Inbound]:
         return [inbound for inbounds in self.by_id.values() for inbound in inbounds]
+
+    def tombstones(self) -> list[Tombstones[Any]]:
+        return [self.for_load, self.for_sender, self.for_later_attempts, self.for_other_ranks]
 
     def watch_staged(self, on_staged: Callable[[bool], None]) -> None:
         """Tell `on_staged` whether any staged request is arriving or unread: now, and at each
@@ -68,6 +81,7 @@ class Requests:
         self._count_staged(inbound, 1)
         self.for_load.pop(inbound.req_id)
         self.turnstile.arrive(inbound.req_id, inbound.origin)
+        self.claims.has_begun(inbound)
 
     def grant(self, now: float) -> None:
         """Give pages to the requests whose turn it is, and tell their senders."""
@@ -99,7 +113,7 @@ class Requests:
         """Note progress, and complete the request if nothing is missing."""
         if inbound.state is not InboundState.OPEN:
             return
-        inbound.deadline = now + self._limits.progress_s
+        inbound.moved_at = now
         if inbound.end_token is None or inbound.filling or not inbound.all_joined:
             return
         if len(inbound.answers) == len(inbound.keys):
@@ -107,7 +121,6 @@ class Requests:
 
     def _complete(self, inbound: Inbound, now: float) -> None:
         INBOUND.move(inbound, InboundState.COMPLETE)
-        inbound.deadline = now + self._limits.lease_s
         self.open_count -= 1
         self.admission.withdraw(inbound)
         self.stats.completed_requests += 1
@@ -138,6 +151,11 @@ class Requests:
         self.unpacks.hand_over(inbound)
         self.admission.offer(inbound)
 
+    def note_read(self, now: float) -> None:
+        """A load has freed pages, so room is in sight both in the pool and in the engine."""
+        self.read_at = now
+        self.pulse.at = now
+
     def deliver(self, inbound: Inbound, load: Load, now: float) -> None:
         """End a complete request and its load, unless chunks are still to be unpacked."""
         if load.busy:
@@ -158,6 +176,7 @@ class Requests:
             remove_from(self._unread, inbound.last_key, inbound)
         INBOUND.move(inbound, InboundState.ENDED)
         remove_from(self.by_id, inbound.req_id, inbound)
+        self.admission.ended(inbound)
         self._count_staged(inbound, -1)
         self.turnstile.leave(inbound.req_id, inbound.origin)
         for chunk in inbound.pinned.values():
@@ -165,6 +184,10 @@ class Requests:
                 self.stats.unread_chunks += 1
             self.ledger.unpin(chunk)
         inbound.pinned.clear()
+
+    def unread(self, last_key: str) -> list[Inbound]:
+        """List the complete and unread requests whose prompt ends in this chunk, oldest first."""
+        return self._unread.get(last_key, [])
 
     def end_unread(self, last_key: str) -> bool:
         """End the oldest complete and unread request whose prompt ends in this chunk. Return
@@ -204,17 +227,24 @@ class Requests:
             return
         self.note_failure(inbound.req_id, error)
         if inbound.state is InboundState.OPEN:
+            self._refuse_later_attempts(inbound, error, now)
             self._refuse_senders(inbound, fault or Fault.of(error), now)
             self._quarantine(inbound, now)
         self.end(inbound)
+        self.claims.has_failed(inbound, error)
+        will_come_again = isinstance(error, Preempted)
         if inbound.load:
             self.unpacks.finish(inbound.load, error, now)
-        elif leave_tombstone and inbound.req_id not in self.by_id:
+        elif leave_tombstone and not will_come_again and inbound.req_id not in self.by_id:
             self.for_load.put(inbound.req_id, error, now)
 
     def cancel(self, req_id: str, error: PDError, now: float, *, by_proxy: bool) -> bool:
         """Drop the oldest request with this id. Return whether there was one."""
         if req_id not in self.by_id:
+            if claim := self.claims.by_id.get(req_id):
+                self.claims.fail(claim, error)
+                self.for_sender.put(req_id, error, now)
+                return True
             if by_proxy:
                 # The proxy may be earlier than both the load and the sender.
                 self.for_load.put(req_id, error, now)
@@ -243,6 +273,15 @@ class Requests:
             self.fail(inbound, Cancelled("the receiver was reset"), now)
         self.ledger.forget_all()
 
+    def _refuse_later_attempts(self, inbound: Inbound, error: PDError, now: float) -> None:
+        """A sender may preempt a request before it hears that nobody would load it any more."""
+        if not inbound.streamed:
+            return
+        if not isinstance(error, Preempted):
+            self.for_later_attempts.put(inbound.req_id, error, now)
+        elif inbound.load and not self.claims.covers(inbound):
+            self.for_later_attempts.put(inbound.req_id, Cancelled("its load has ended"), now)
+
     def _refuse_senders(self, inbound: Inbound, fault: Fault, now: float) -> None:
         inbound.fault = fault
         for leg in inbound.legs:
@@ -266,15 +305,24 @@ class Requests:
     # ---- time
 
     def fail_overdue(self, now: float) -> None:
-        for inbound in self.inbounds():
-            if error := self._overdue(inbound, now):
-                self.fail(inbound, error, now)
+        room_at = self.room_at()
+        overdue = [each for each in self.inbounds() if now >= self._deadline(each, room_at)]
+        queued = [each for each in overdue if self._waits_for_engine(each)]
+        others = [each for each in overdue if not self._waits_for_engine(each)]
+        for inbound in others + self._reprieve.choose(queued, lambda each: each.started_at, now):
+            self.fail(inbound, self._why_overdue(inbound), now)
+
+    def room_at(self) -> float:
+        """Return when a staged request last had pages in sight. Those that claimed requests hold
+        come free as the engine advances."""
+        holders = (each for alike in self._unread.values() for each in alike)
+        return self.pulse.at if any(map(self.claims.covers, holders)) else self.read_at
 
     def sweep(self, now: float) -> None:
         """End the quarantines and the tombstones whose time is up."""
         for inbound in self.ledger.overdue(now):
             self.stats.expired_quarantine_pages += self.ledger.clear(inbound)
-        for tombstones in (self.for_load, self.for_sender, self.for_other_ranks):
+        for tombstones in self.tombstones():
             tombstones.sweep(now)
 
     def break_deadlock(self, now: float) -> None:
@@ -287,13 +335,43 @@ class Requests:
             youngest = max(stuck, key=lambda inbound: inbound.started_at)
             self.fail(youngest, AGAIN.error(), now, fault=AGAIN, leave_tombstone=False)
 
-    def _overdue(self, inbound: Inbound, now: float) -> PDError | None:
-        ask_deadlines = [leg.ask_deadline for leg in inbound.legs if leg.ask]
-        if now < min(ask_deadlines, default=inbound.deadline):
-            return None
+    def _waits_for_engine(self, inbound: Inbound) -> bool:
+        """Whether a request lacks only the load of a request that is in the engine's queue."""
+        if inbound.load or not self.claims.covers(inbound):
+            return False
         if inbound.state is InboundState.COMPLETE:
-            return None if inbound.load else DeadlineExceeded("nobody read it within pd_lease_sec")
-        is_asking = bool(ask_deadlines)
+            return True
+        return inbound.streamed and any(leg.ask for leg in inbound.legs)
+
+    def _deadline(self, inbound: Inbound, room_at: float) -> float:
+        """Each wait is renewed by progress in what it waits for, and by nothing else."""
+        limits = self._limits
+        asking = [leg for leg in inbound.legs if leg.ask]
+        progress_at = -inf
+        if self._waits_for_engine(inbound):
+            progress_at = self.pulse.at
+        if inbound.state is InboundState.COMPLETE:
+            if inbound.load:
+                return inf
+            return limits.renewed(inbound.moved_at, progress_at, limits.lease_s)
+        if not asking:
+            if inbound.all_joined and not inbound.filling:
+                # The request waits for its sender's next step.
+                progress_at = min(leg.session.advanced_at for leg in inbound.legs)
+            return limits.renewed(inbound.moved_at, progress_at, limits.progress_s)
+        if self.admission.has_room_in_reach(inbound):
+            # A load's blocks may be what a claimed request waits for, so that renews no load.
+            progress_at = self.read_at if inbound.load else room_at
+        return min(limits.renewed(leg.asked_at, progress_at, leg.patience_s) for leg in asking)
+
+    def _why_overdue(self, inbound: Inbound) -> PDError:
+        if self._waits_for_engine(inbound):
+            return DeadlineExceeded(
+                "its request waited in the decoder's queue with no room in sight, or for too long"
+            )
+        if inbound.state is InboundState.COMPLETE:
+            return DeadlineExceeded("nobody read it within pd_lease_sec")
+        is_asking = any(leg.ask for leg in inbound.legs)
         if is_asking and inbound.streamed and not inbound.load:
             return DeadlineExceeded("no load came for it within pd_allocation_timeout_sec")
         waits_only_for_room = is_asking and not inbound.filling

@@ -88,7 +88,10 @@ class Sessions:
             session.beat = beat.beat
             session.next_transfer = beat.next_transfer
             session.live = frozenset(beat.live)
+        if beat.is_advancing:
+            session.advanced_at = now
         failed = {}
+        waiting = self._requests.turnstile.waiting_transfers(session.boot)
         for leg in list(session.legs.values()):
             inbound = leg.inbound
             if leg.transfer in beat.failed and inbound.state is InboundState.OPEN:
@@ -97,7 +100,14 @@ class Sessions:
                 self._stop(leg)
             elif inbound.fault:
                 failed[leg.transfer] = inbound.fault
-        return wire.HeartbeatResponse(receiver=beat.receiver, beat=beat.beat, failed=failed)
+            elif leg.ask or leg.waiter:
+                waiting.append(leg.transfer)
+            elif beat.is_advancing and inbound.load and not inbound.load.busy:
+                # The load waits for a sender that advances, so its blocks will come back.
+                self._requests.pulse.at = now
+        return wire.HeartbeatResponse(
+            receiver=beat.receiver, beat=beat.beat, failed=failed, waiting=waiting
+        )
 
     def tick(self, now: float) -> None:
         limits = self._limits

@@ -25,6 +25,10 @@ class Tombstones(Generic[T]):
         if len(self._entries) > self._most:
             del self._entries[next(iter(self._entries))]
 
+    def renew(self, req_id: str, now: float) -> None:
+        if entry := self._entries.get(req_id):
+            self.put(req_id, entry[0], now)
+
     def get(self, req_id: str) -> T | None:
         entry = self._entries.get(req_id)
         return entry[0] if entry else None

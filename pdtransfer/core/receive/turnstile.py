@@ -7,11 +7,13 @@ turn at rank 0, which lets through only what fits the smallest pool.
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from pdtransfer.core.actions import Caller, Reply
+from pdtransfer.core.limits import Limits, stageable
 from pdtransfer.core.messages import Fault, TurnRequest, TurnResponse
 from pdtransfer.errors import PDError, PoolFull, TooLarge
 
@@ -23,7 +25,9 @@ Member = tuple[str, int]
 class _Turn:
     chunks: int
     pool_pages: int
-    deadline: float
+    entered_at: float
+    # The turn may wait so long with no room in sight.
+    patience_s: float
     members: dict[Member, Caller] = field(default_factory=dict)
     # The turn has been let through.
     through: bool = False
@@ -39,16 +43,18 @@ def too_large(chunks: int, pages: int) -> TooLarge:
 
 
 class Turnstile:
-    def __init__(self, out: list[Any], most_waiting: int) -> None:
+    def __init__(self, out: list[Any], limits: Limits) -> None:
         self._out = out
-        self._most_waiting = most_waiting
+        self._limits = limits
+        # If so, staged requests leave a part of each pool free, as `Admission` has them do.
+        self.leaves_room = False
         # The key is a request's id and its sender's engine_id.
         self.turns: dict[tuple[str, str], _Turn] = {}
-        self._waiting: dict[_Turn, None] = {}
+        self._waiting: OrderedDict[_Turn, None] = OrderedDict()
         # So many pages are promised to the turns that are through.
         self._taken = 0
 
-    def enter(self, caller: Caller, message: TurnRequest, deadline: float) -> None:
+    def enter(self, caller: Caller, message: TurnRequest, now: float) -> None:
         name = message.req_id, message.origin
         turn = self.turns.get(name)
         if turn is None:
@@ -56,7 +62,10 @@ class Turnstile:
                 self._out.append(Reply(caller, TurnResponse(message.transfer, Fault.of(error))))
                 return
             turn = _Turn(
-                chunks=message.total_chunks, pool_pages=message.pool_pages, deadline=deadline
+                chunks=message.total_chunks,
+                pool_pages=message.pool_pages,
+                entered_at=now,
+                patience_s=self._limits.allocation_wait_s(message.timeout_s),
             )
             self.turns[name] = turn
             self._waiting[turn] = None
@@ -76,10 +85,16 @@ class Turnstile:
             self._drop((req_id, origin))
             self._admit()
 
-    def sweep(self, now: float, is_live: Callable[[str, int], bool]) -> None:
-        """Refuse what has waited too long, and drop what its senders have abandoned."""
+    def waiting_transfers(self, sender: str) -> list[int]:
+        members = (member for turn in self._waiting for member in turn.members)
+        return [transfer for boot, transfer in members if boot == sender]
+
+    def sweep(self, now: float, room_at: float, is_live: Callable[[str, int], bool]) -> None:
+        """Refuse what has waited too long since pages were last in sight, at `room_at`. Drop what
+        its senders have abandoned."""
         for name, turn in list(self.turns.items()):
-            if not turn.through and now >= turn.deadline:
+            deadline = self._limits.renewed(turn.entered_at, room_at, turn.patience_s)
+            if not turn.through and now >= deadline:
                 error = PoolFull(
                     f"no turn came for {turn.chunks} pages within pd_allocation_timeout_sec: "
                     f"{self._taken} of {turn.pool_pages} pages are promised to other requests"
@@ -93,12 +108,13 @@ class Turnstile:
     def _refusal(self, message: TurnRequest) -> PDError | None:
         if message.total_chunks > message.pool_pages:
             return too_large(message.total_chunks, message.pool_pages)
-        if len(self._waiting) >= self._most_waiting:
+        if len(self._waiting) >= self._limits.waiting_requests:
             return PoolFull("too many requests wait: see pd_max_waiting_requests")
         return None
 
     def _fits_every_rank(self, turn: _Turn) -> bool:
-        return self._taken + turn.chunks <= turn.pool_pages
+        most = stageable(turn.pool_pages) if self.leaves_room else turn.pool_pages
+        return not self._taken or self._taken + turn.chunks <= most
 
     def _drop(self, name: tuple[str, str]) -> None:
         turn = self.turns.pop(name)

@@ -4,6 +4,7 @@ machine    takes the engine's calls, the messages and the time, and drives each 
 replies    acts on what receivers answer
 pipeline   takes a batch through its pack, its write and its commit
 held       keeps a request until a receiver pulls it
+promises   tells receivers of the requests in the engine's queue
 steps      says when a step's KV may be packed, and when its Futures end
 requests   starts, completes and fails requests
 deadlines  says when a request has waited too long

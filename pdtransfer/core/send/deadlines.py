@@ -7,15 +7,18 @@ from pdtransfer.core.send.outbound import Leg, Outbound
 from pdtransfer.errors import DeadlineExceeded, PDError, PeerLost
 
 
-def renew(request: Outbound, limits: Limits, now: float) -> None:
-    """Move the deadline of a request that has made progress."""
-    wait_s = limits.lease_s if request.awaits_pull else limits.progress_s
-    request.deadline = now + wait_s
+def overdue(request: Outbound, limits: Limits, advanced_at: float, now: float) -> PDError | None:
+    """Return the error of a request that has waited too long, or None if it may go on.
 
-
-def overdue(request: Outbound, limits: Limits, now: float) -> PDError | None:
-    """Return the error of a request that has waited too long, or None if it may go on."""
-    deadline = request.deadline
+    The sender's own engine last took a step, or was paused, at `advanced_at`.
+    """
+    if request.awaits_pull:
+        if now < limits.renewed(request.moved_at, request.renewed_at, limits.lease_s):
+            return None
+        return DeadlineExceeded("no receiver pulled it, or renewed its lease, within pd_lease_sec")
+    deadline = request.moved_at + limits.progress_s
+    if request.awaits_engine():
+        deadline = limits.renewed(request.moved_at, advanced_at, limits.progress_s)
     for leg in request.legs_and_turn():
         if leg.closed:
             continue
@@ -31,11 +34,9 @@ def overdue(request: Outbound, limits: Limits, now: float) -> PDError | None:
         elif leg.asking:
             # The receiver knows why it makes us wait, so it gets the first word.
             patience_s = max(limits.allocation_s, limits.progress_s) + 2 * limits.heartbeat_s
-            deadline = max(deadline, leg.asked_at + patience_s)
+            deadline = max(deadline, limits.renewed(leg.asked_at, leg.confirmed_at, patience_s))
     if now < deadline:
         return None
-    if request.awaits_pull:
-        return DeadlineExceeded("no receiver pulled it within pd_lease_sec")
     return DeadlineExceeded("it made no progress for pd_progress_timeout_sec")
 
 

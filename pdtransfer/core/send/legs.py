@@ -12,7 +12,7 @@ from pdtransfer.core.messages import Address, Fault
 from pdtransfer.core.send.batching import Batcher
 from pdtransfer.core.send.outbound import Leg, Outbound, Peer
 from pdtransfer.core.send.peers import Peers
-from pdtransfer.errors import PDError
+from pdtransfer.errors import PDError, Preempted
 from pdtransfer.model import sharding
 from pdtransfer.model.layout import Layout
 
@@ -55,6 +55,16 @@ class Legs:
                 started_at=now,
             )
             for rank in range(world)
+        ]
+
+    def reported_ranks(self, request: Outbound) -> list[Address]:
+        """List the receiver ranks for which this sender rank reports, and that it may dial."""
+        ranks = self._layout.ranks
+        world = len(request.addresses)
+        return [
+            address
+            for rank, address in enumerate(request.addresses)
+            if sharding.notifier(ranks, rank, world) == ranks.rank and not self._refusal(address)
         ]
 
     def plan_turn(self, request: Outbound, now: float) -> None:
@@ -127,7 +137,8 @@ class Legs:
         if not (leg.closed or leg.asking or leg.answers):
             self._announce(leg, now)
         self.close(leg, Fault.of(error))
-        self.report(leg, error)
+        if not isinstance(error, Preempted):  # The next attempt makes the report.
+            self.report(leg, error)
 
     def close(self, leg: Leg, fault: Fault | None) -> None:
         if leg.closed:
@@ -201,6 +212,7 @@ class Legs:
     def _ask(self, leg: Leg, peer: Peer, message: wire.Message, now: float) -> None:
         leg.asking = message
         leg.asked_at = now
+        leg.is_confirmed = False
         self._peers.send(peer, message)
 
     def _alloc_request(
@@ -231,6 +243,7 @@ class Legs:
             origin=request.spec.engine_id,
             proxy="{}:{}".format(*request.proxy) if request.proxy else "",
             timeout_s=self._limits.allocation_s,
+            attempt=request.attempt,
         )
 
 

@@ -12,6 +12,7 @@ from pdtransfer.core.send.legs import Legs, ReceiverRefusal
 from pdtransfer.core.send.outbound import Outbound, Step
 from pdtransfer.core.send.peers import Peers
 from pdtransfer.core.send.pipeline import Pipeline
+from pdtransfer.core.send.promises import Promises
 from pdtransfer.core.send.replies import Replies
 from pdtransfer.core.send.requests import Requests
 from pdtransfer.core.send.steps import Steps
@@ -66,7 +67,8 @@ class SenderMachine(Machine):
         )
         self.requests = Requests(legs=legs, limits=limits, stats=self._stats, out=self.out)
         self._steps = Steps(requests=self.requests, stats=self._stats, out=self.out)
-        self._held = HeldRequests(self.requests)
+        self._held = HeldRequests(limits=limits, requests=self.requests, peers=self.peers)
+        self.promises = Promises(limits=limits, requests=self.requests, legs=legs, peers=self.peers)
         self._pipeline = Pipeline(
             page_bytes=layout.page_bytes,
             requests=self.requests,
@@ -138,9 +140,10 @@ class SenderMachine(Machine):
         requests = self.requests
         requests.add(request)
         request.computed = [0] * self._layer_groups
+        self.promises.keep(request)
         if request.addresses:
             requests.start(request, request.addresses, now)
-        else:
+        elif not request.refusal:
             self._held.hold(request, now)
         if request.refusal:
             requests.fail(request, request.refusal, now)
@@ -154,7 +157,7 @@ class SenderMachine(Machine):
         if isinstance(message, wire.StatusRequest):
             self.out.append(Reply(caller, self.status))
         else:
-            self.out.append(Reply(caller, self._held.answer(message, now)))
+            self.out.append(Reply(caller, self._held.answer(message, self.status.room, now)))
 
     def on_reply(self, host: str, port: int, message: wire.Message | PDError, now: float) -> None:
         self._replies.receive(host, port, message, now)
@@ -172,10 +175,13 @@ class SenderMachine(Machine):
         self.peers.send_urgent_beats(now)
 
     def tick(self, now: float) -> None:
-        self.requests.tick(now)
+        pulse = self.peers.pulse
+        pulse.take(self.status.steps, now, is_paused=self.status.is_paused)
+        self.requests.tick(pulse.at, now)
+        self.promises.tick(now)
         self._replies.repeat_unanswered(now)
         self.peers.tick(now)
-        self._held.forget_ended()
+        self._held.tick(now)
 
     def close(self, error: PDError, now: float) -> None:
         for request in list(self.requests.active):

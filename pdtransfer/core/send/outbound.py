@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from math import inf
 
 from pdtransfer.core.actions import Event, Packed, Range, Tables
 from pdtransfer.core.base import SendFuture
@@ -96,7 +97,12 @@ class Outbound:
     # The prompt's length is 0 while it is unknown.
     total_tokens: int = 0
     state: OutboundState = OutboundState.NEW
-    deadline: float = 0.0
+    # The engine has preempted the request so many times.
+    attempt: int = 0
+    # The request last made progress at this time.
+    moved_at: float = 0.0
+    # A receiver last renewed the held request's lease at this time.
+    renewed_at: float = -inf
     error: PDError | None = None
     # A request that names a proxy which we may not dial fails with this error at its start.
     refusal: PDError | None = None
@@ -144,6 +150,10 @@ class Outbound:
     def legs_and_turn(self) -> list[Leg]:
         return [*self.legs, self.turn] if self.turn else self.legs
 
+    def awaits_engine(self) -> bool:
+        """Whether more steps are to come, and nothing of the earlier ones is on its way."""
+        return not self.latest.is_last and not any(leg.batches for leg in self.legs)
+
     def total_chunks(self, layout: Layout) -> int:
         """Count the chunks of the whole prompt's tokens. Return 0 while that is unknown."""
         if self.latest.ends_prompt:
@@ -170,6 +180,9 @@ class Leg:
     # This message is sent again and again until it is answered.
     asking: Message | None = None
     asked_at: float = 0.0
+    # The receiver last said at this time that it has the question. If so, it is not sent again.
+    confirmed_at: float = -inf
+    is_confirmed: bool = False
     # Each chunk's answer is a page at the receiver, or SKIP.
     answers: list[int] = field(default_factory=list)
     # The last AllocRequest, or the TurnRequest, has its answer.

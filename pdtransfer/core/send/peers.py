@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import Counter
 from math import inf
 from typing import Any
 
@@ -13,6 +15,7 @@ from pdtransfer.core.limits import Limits
 from pdtransfer.core.messages import Address, Fault
 from pdtransfer.core.send.compression import CompressionChoice
 from pdtransfer.core.send.outbound import Leg, Peer
+from pdtransfer.core.waiting import Pulse
 from pdtransfer.errors import IncompatiblePeer, TransferFailed
 from pdtransfer.model import sharding
 from pdtransfer.model.keys import KeySpace
@@ -48,6 +51,10 @@ class Peers:
         self.legs: dict[int, Leg] = {}
         # New prompts are keyed as for the latest receiver, so that few are hashed twice.
         self.latest_space = KeySpace(self._layout)
+        # The engine's queue has requests with these ids for each address.
+        self.promised: dict[Address, Counter[str]] = {}
+        # Our engine advances while it takes steps, or is paused. Heartbeats say so.
+        self.pulse = Pulse()
         # These peers get a heartbeat at once.
         self._urgent: dict[Peer, None] = {}
         self._next_transfer = 1
@@ -118,7 +125,7 @@ class Peers:
     # ---- legs and their writes
 
     def begin(self, leg: Leg, peer: Peer, now: float) -> None:
-        if not peer.live and not peer.owed_beat:
+        if not self._is_busy(peer):
             peer.beat_at = now
         leg.peer = peer
         leg.transfer = self._next_transfer
@@ -184,6 +191,9 @@ class Peers:
             self._beat(peer, now)
         self._urgent.clear()
 
+    def _is_busy(self, peer: Peer) -> bool:
+        return bool(peer.live or peer.owed_beat or peer.address in self.promised)
+
     def _beat(self, peer: Peer, now: float) -> None:
         if peer.replaced:
             return
@@ -194,6 +204,8 @@ class Peers:
             next_transfer=self._next_transfer,
             live=list(peer.live),
             failed={transfer: fault for transfer, (fault, _) in peer.failed.items()},
+            is_advancing=self.pulse.at > peer.beat_at,
+            promised=list(itertools.islice(self.promised.get(peer.address, ()), wire.MAX_QUEUED)),
         )
         self.send(peer, heartbeat)
         self._next_beat += 1
@@ -211,6 +223,8 @@ class Peers:
 
     def tick(self, now: float) -> None:
         limits = self._limits
+        for address in self.promised:
+            self.find(address, now)
         for address, sent_at in list(self.greeting.items()):
             if now >= sent_at + limits.allocation_s + limits.heartbeat_s:
                 del self.greeting[address]
@@ -219,8 +233,7 @@ class Peers:
             is_silent = now >= peer.heard_at + memory_s
             # An idle peer is asked now and then, and dropped only if it does not answer: UCX keeps
             # the sockets of each healthy connection that we drop.
-            is_busy = peer.live or peer.owed_beat
-            interval_s = self.interval_s(peer) if is_busy else memory_s / 4
+            interval_s = self.interval_s(peer) if self._is_busy(peer) else memory_s / 4
             if not peer.live and (is_silent or peer.replaced):
                 self.unlink(peer)
                 del self.by_boot[peer.welcome.boot]

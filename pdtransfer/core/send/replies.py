@@ -59,7 +59,7 @@ class Replies:
             for leg in peer.live.values():
                 if leg.closed:
                     continue
-                if leg.asking and leg.asked_at <= long_ago:
+                if leg.asking and not leg.is_confirmed and leg.asked_at <= long_ago:
                     self._peers.send(peer, leg.asking)
                 self._pipeline.repeat_commits(leg, long_ago)
 
@@ -178,6 +178,11 @@ class Replies:
             return
         peer.heard_at = now
         self._peers.acknowledge(peer, response.beat)
+        waiting = set(response.waiting)
+        for transfer, live in peer.live.items():
+            live.is_confirmed = transfer in waiting
+            if live.is_confirmed:
+                live.confirmed_at = now
         for transfer, fault in response.failed.items():
             leg = peer.live.get(transfer)
             if leg is not None and not leg.closed:

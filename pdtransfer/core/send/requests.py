@@ -11,6 +11,7 @@ from pdtransfer.core.send import deadlines
 from pdtransfer.core.send.legs import Legs
 from pdtransfer.core.send.outbound import Leg, Outbound
 from pdtransfer.core.states import OUTBOUND, OutboundState
+from pdtransfer.core.waiting import Reprieve
 from pdtransfer.errors import PDError
 from pdtransfer.stats import Stats
 
@@ -21,6 +22,7 @@ class Requests:
         self._limits = limits
         self._stats = stats
         self._out = out
+        self._reprieve = Reprieve(3 * limits.heartbeat_s)
         # Both dicts serve as sets that keep their order.
         self.active: dict[Outbound, None] = {}
         # Something has happened to these requests, so they must be driven again.
@@ -40,7 +42,7 @@ class Requests:
         return touched
 
     def note_progress(self, request: Outbound, now: float) -> None:
-        deadlines.renew(request, self._limits, now)
+        request.moved_at = now
         self.touched[request] = None
 
     def add(self, request: Outbound) -> None:
@@ -86,7 +88,7 @@ class Requests:
             return
         OUTBOUND.move(request, OutboundState.FAILED)
         request.error = error
-        request.deadline = max(request.deadline, now)
+        request.moved_at = now
         self.active.pop(request, None)
         self.touch(request)
         self._stats.count_failure(error)
@@ -96,13 +98,21 @@ class Requests:
         for leg in request.legs_and_turn():
             self._legs.abort(leg, error, now)
 
-    def tick(self, now: float) -> None:
+    def tick(self, advanced_at: float, now: float) -> None:
+        """Fail what is overdue. Our own engine last advanced at `advanced_at`."""
+        # A receiver has stopped renewing these held requests.
+        lapsed: list[tuple[Outbound, PDError]] = []
         for request in list(self.active):
-            if error := deadlines.overdue(request, self._limits, now):
+            error = deadlines.overdue(request, self._limits, advanced_at, now)
+            if error and request.awaits_pull and request.renewed_at > request.moved_at:
+                lapsed.append((request, error))
+            elif error:
                 self.fail(request, error, now)
             elif any(leg.peer is None and not leg.closed for leg in request.legs_and_turn()):
                 # Driving the request repeats its handshake.
                 self.touch(request)
+        for request, error in self._reprieve.choose(lapsed, lambda each: each[0].moved_at, now):
+            self.fail(request, error, now)
 
     def _connect(self, request: Outbound, now: float) -> bool:
         """Find each leg's peer, and wait for the request's turn. Return whether the request may

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from pdtransfer.cache.client.client import LoadFuture
 from pdtransfer.engine.orders import LoadOrder
 from pdtransfer.engine.rank.base import Access
-from pdtransfer.errors import PDError
+from pdtransfer.errors import PDError, Preempted
 from pdtransfer.model.sharding import layer_groups_done
 
 log = logging.getLogger("pdtransfer.engine")
@@ -32,6 +32,7 @@ class RankLoads:
         self._by_layer: list[tuple[str, LoadOrder, LoadFuture]] = []
         self._layers_loaded = 0
         self._failed: set[str] = set()
+        self._preempted: set[str] = set()
         self._invalid_blocks: set[int] = set()
 
     def begin_step(self, orders: Mapping[str, LoadOrder]) -> None:
@@ -59,10 +60,13 @@ class RankLoads:
             self._unreported.discard(request_id)
             if request_id in self._outdated:
                 self._outdated.remove(request_id)
-                error = "a reset or new weights came before its end"
+                if not isinstance(error, Preempted):
+                    error = "a reset or new weights came before its end"
             if not order.by_layer_blocks:
                 ended.add(request_id)
-            if error:
+            if isinstance(error, Preempted):
+                self._preempted.add(request_id)
+            elif error:
                 message = "request %r: its load from the %s failed: %s"
                 log.warning(message, request_id, order.store, error)
                 self._failed.add(request_id)
@@ -73,6 +77,11 @@ class RankLoads:
         failed = self._failed
         self._failed = set()
         return failed
+
+    def take_preempted(self) -> set[str]:
+        preempted = self._preempted
+        self._preempted = set()
+        return preempted
 
     def take_invalid_blocks(self) -> set[int]:
         """Return the blocks of failed loads by layer, from which the step has computed."""

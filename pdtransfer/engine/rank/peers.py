@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -12,9 +14,18 @@ from pdtransfer.config import PDConfig
 from pdtransfer.contract import AwaitedTransfer
 from pdtransfer.core.actions import Tables
 from pdtransfer.core.base import SendFuture
+from pdtransfer.core.receive.inbound import Claim
 from pdtransfer.core.spec import TransferSpec
 from pdtransfer.engine import roles
-from pdtransfer.engine.orders import LoadOrder, Orders, Ports, RequestPrompt, SaveOrder, StoredAs
+from pdtransfer.engine.orders import (
+    ClaimOrder,
+    LoadOrder,
+    Orders,
+    Ports,
+    RequestPrompt,
+    SaveOrder,
+    StoredAs,
+)
 from pdtransfer.engine.rank.base import Access, Handle, RankTensors, RankWeights
 from pdtransfer.engine.staged_flag import flag_writer
 from pdtransfer.errors import PDError
@@ -42,6 +53,10 @@ class PeerAccess(Access):
         self.layer_groups = config.pd_layer_groups if config.use_layerwise else 1
         self.ports = Ports()
         self.ends: dict[str, Sender | Receiver] = {}
+        # The key is the request's id.
+        self._claims: dict[str, Claim] = {}
+        # The receiver's thread appends each claim's answer, after its request's id.
+        self._begun: deque[tuple[str, int | None]] = deque()
         config = replace(config, chunk_size=tensors.chunk_size(config.chunk_size))
         with ExitStack() as stack:
             if roles.sends(config):
@@ -67,17 +82,34 @@ class PeerAccess(Access):
                 )
                 self._receiver = stack.enter_context(receiver)
                 self.ends["receiver"] = receiver
+                receiver.leave_room_for_streams()
                 self.ports.receiver = (receiver.host, receiver.init_port, receiver.alloc_port)
             self._open = stack.pop_all()
 
     def begin_step(self, orders: Orders) -> None:
         for end in self.ends.values():
-            end.note_step(orders.has_work, orders.room)
+            end.note_step(orders.has_work, orders.room, computes=orders.computes)
         # Each transfer comes to every rank, so the first can speak for all.
         if orders.staged_flag and self._tensors.ranks.rank == 0:
             writer = flag_writer(orders.staged_flag)
             if writer:
                 self._receiver.watch_staged(writer)
+        try:
+            for spec in orders.promises:
+                self._sender.promise(spec)
+            for spec in orders.withdrawals:
+                self._sender.withdraw(spec)
+        except PDError as error:
+            log.warning("decoders cannot be told of the queue: %s", error)
+        for request_id, order in orders.claims.items():
+            self._claim(request_id, order)
+
+    def take_begun(self) -> dict[str, list[int | None]]:
+        begun = {}
+        while self._begun:
+            request_id, attempt = self._begun.popleft()
+            begun[request_id] = [attempt]
+        return begun
 
     def give_up(self, orders: Orders) -> None:
         """Let go of the KV that no request needs. The step's loads must have pinned theirs."""
@@ -90,6 +122,9 @@ class PeerAccess(Access):
                 self._receiver.release(awaited.req_id, sources=awaited.sources)
         except PDError as error:
             log.warning("KV that no request needs stays until its lease ends: %s", error)
+        for request_id in orders.dropped_claims:
+            if claim := self._claims.pop(request_id, None):
+                self._receiver.drop_claim(claim)
 
     def look_up(self, request_id: str, prompt: RequestPrompt) -> int:
         """Return how many of a prompt's leading tokens lie in the receiver's pool."""
@@ -123,6 +158,26 @@ class PeerAccess(Access):
 
     def close(self) -> None:
         self._open.close()
+
+    def _claim(self, request_id: str, order: ClaimOrder) -> None:
+        begun = None
+        try:
+            if isinstance(order, RequestPrompt):
+                extras = self._weights.as_loaded(order).extras
+                claim = self._receiver.claim_staged(order.tokens, extras=extras)
+            else:
+                claim, begun = self._receiver.claim(order.req_id, sources=order.sources)
+        except PDError as error:
+            log.warning("request %r cannot claim its KV: %s", request_id, error)
+            self._begun.append((request_id, None))
+            return
+        self._claims[request_id] = claim
+        if begun:
+            begun.add_done_callback(functools.partial(self._has_begun, request_id, claim))
+
+    def _has_begun(self, request_id: str, claim: Claim, begun: Future[int]) -> None:
+        if self._claims.get(request_id) is claim:
+            self._begun.append((request_id, None if begun.exception() else begun.result()))
 
     def _load(
         self, prompt: RequestPrompt, awaited: AwaitedTransfer | None, start: int, tables: Tables

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 
 from pdtransfer.core.base import SendFuture
@@ -13,6 +13,7 @@ from pdtransfer.engine.orders import PEERS, Orders, SaveOrder
 from pdtransfer.engine.rank.base import Access, Handle, RankTensors
 from pdtransfer.errors import Cancelled, PDError
 from pdtransfer.model.sharding import layer_groups_done
+from pdtransfer.sender import Transfer
 
 log = logging.getLogger("pdtransfer.engine")
 
@@ -36,13 +37,15 @@ class RankSaves:
         # The stores' threads append the numbers of the orders whose blocks they have read.
         self._answers: deque[int] = deque()
 
-    def cancel(self, numbers: Iterable[int]) -> None:
+    def cancel(self, orders: Orders) -> None:
         """Call saves off. On return, work on the engine's stream may overwrite their blocks."""
-        for number in numbers:
+        for number in orders.cancels:
             handle = self._forget(number)
-            if handle:
+            if isinstance(handle, Transfer) and number in orders.preemptions:
+                handle.preempt()
+            elif handle:
                 handle.cancel()
-                self._on_news()
+            self._on_news()
 
     def begin_step(self, orders: Orders) -> None:
         self._waiting = []

@@ -57,6 +57,7 @@ class Worker:
         # An idle engine takes no steps, so the rank keeps it busy until its figures are out.
         self._has_news = False
         self._has_transfers = False
+        self._is_paused = False
         self._said_busy = False
         self._stats_at = 0.0
         weights.listeners.append(self._weights_changed)
@@ -79,6 +80,7 @@ class Worker:
             self._reset(self._identity.facts)
         if orders.reset:
             self._reset(None)
+        self._is_paused = bool(orders.room and orders.room.is_paused)
         self.peers.begin_step(orders)
         self.loads.begin_step(orders.loads)
         self.peers.give_up(orders)
@@ -109,13 +111,15 @@ class Worker:
 
     def report(self) -> WorkerReport:
         saved = self.saves.take_answers()
-        is_busy = self._has_transfers or self._has_news
+        is_busy = self._has_news or (self._has_transfers and not self._is_paused)
         report = WorkerReport(
             found=self._found,
             busy=int(is_busy) - int(self._said_busy),
             greetings=[self._greeting()] if self._owes_greeting else [],
             saved=saved,
             failed_loads=self.loads.take_failed(),
+            preempted_loads=self.loads.take_preempted(),
+            begun=self.peers.take_begun(),
         )
         self._found = {}
         self._said_busy = is_busy

@@ -179,7 +179,7 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
         log.info("rank %d of %r listens at %s", ranks.rank, tensors.model, self.worker.peers.ports)
 
     def handle_preemptions(self, kv_connector_metadata: Orders) -> None:
-        self.worker.saves.cancel(kv_connector_metadata.cancels)
+        self.worker.saves.cancel(kv_connector_metadata)
 
     def bind_connector_metadata(self, connector_metadata: Orders) -> None:
         super().bind_connector_metadata(connector_metadata)

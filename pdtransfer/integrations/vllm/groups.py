@@ -31,6 +31,12 @@ class Group(NamedTuple):
             first = end - 1
         return ids[first // self.block_tokens : -(-end // self.block_tokens)]
 
+    def count_blocks(self, tokens: int) -> int:
+        """Count the blocks that a prompt of so many tokens keeps after its prefill."""
+        if self.is_state:
+            return 1
+        return -(-min(tokens, self.window or tokens) // self.block_tokens)
+
 
 def groups_of(vllm: VllmConfig, cache: KVCacheConfig) -> list[Group]:
     groups = []

@@ -17,7 +17,7 @@ from pdtransfer.integrations.vllm.compat import CacheHitSource, must_compute, to
 from pdtransfer.integrations.vllm.groups import groups_of
 from pdtransfer.integrations.vllm.identity import migration
 from pdtransfer.integrations.vllm.scheduler.prompts import extras_of, is_identified, prompt_of
-from pdtransfer.integrations.vllm.scheduler.store import NextSave, Store
+from pdtransfer.integrations.vllm.scheduler.store import LoadEnd, NextSave, Store
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -77,7 +77,7 @@ class CacheStore(Store):
         if any(layout.total_layers is None for layout in layouts):
             self._load_whole_if("the model has a draft's or an indexer's KV")
 
-    def add(self, request: Request) -> bool:
+    def add(self, request: Request, orders: Orders) -> bool:
         return is_identified(request)
 
     def finished(self, request: Request, orders: Orders) -> None:
@@ -145,7 +145,8 @@ class CacheStore(Store):
     def decline(self, request: Request, orders: Orders) -> None:
         self._lookups.forget(request.request_id)
 
-    def load_ended(self, request_id: str, order: LoadOrder, is_whole: bool) -> None:
+    def load_ended(self, request_id: str, order: LoadOrder, end: LoadEnd, orders: Orders) -> None:
+        is_whole = end is LoadEnd.WHOLE
         hit = self._loading.pop(request_id)
         hit.release()
         self.link.count_load(hit.tokens - order.start, is_whole=is_whole)
@@ -182,9 +183,6 @@ class CacheStore(Store):
             total=None,
             loaded_state_at=self._renamed.pop(request.request_id, 0),
         )
-
-    def saves_again(self, request: Request) -> bool:
-        return True
 
 
 def _why_not_by_layer(vllm: VllmConfig, cache: KVCacheConfig) -> str | None:

@@ -16,6 +16,7 @@ from pdtransfer.contract import AwaitedTransfer, ReplyParams, RequestParams
 from pdtransfer.core.spec import TransferSpec
 from pdtransfer.engine import roles
 from pdtransfer.engine.orders import PEERS, Blocks, Greeting, LoadOrder, Orders
+from pdtransfer.engine.scheduler.claims import Claims, Prefill
 from pdtransfer.engine.scheduler.identifier import Named
 from pdtransfer.engine.staged_flag import StagedFlag
 from pdtransfer.errors import UsageError
@@ -24,7 +25,7 @@ from pdtransfer.integrations.vllm.compat import CacheHitSource, must_compute
 from pdtransfer.integrations.vllm.scheduler.calls import CallPlace
 from pdtransfer.integrations.vllm.scheduler.describe import Describer
 from pdtransfer.integrations.vllm.scheduler.prompts import prompt_of, transferred_tokens
-from pdtransfer.integrations.vllm.scheduler.store import NextSave, Store
+from pdtransfer.integrations.vllm.scheduler.store import LoadEnd, NextSave, Store
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -69,6 +70,8 @@ class _PeerRequest:
     # A decoder loads the awaited transfer, or with none, what lies in the pool.
     load: _Load = _Load.NONE
     awaited: AwaitedTransfer | None = None
+    # The request is the first with its transfer's id. A second load would wait in vain.
+    is_taker: bool = False
     end: int = 0
     answers: list[int] = field(default_factory=list)
     answered_at: float = 0.0
@@ -101,17 +104,21 @@ class PeerStore(Store):
         self.cedes_held_flow = False
         self._ranks: Sequence[Greeting] = ()
         self._requests: dict[str, _PeerRequest] = {}
-        # This has the request that took each transfer id. A second load would wait in vain.
+        self.claims = Claims()
+        # These requests have yet to claim KV that is held or staged. Most load it at once instead.
+        self._unclaimed: dict[str, Request] = {}
+        # This has the request that took each transfer id.
         self._takers: OrderedDict[str, str] = OrderedDict()
 
     def connect(self, named: Named) -> None:
         self._ranks = named.ranks
+        self.claims.ranks = len(named.ranks)
         self._describer.renew()
         self.forget_lookups()
         if self.staged_flag:
             self.staged_flag.stop_sharing()
 
-    def add(self, request: Request) -> bool:
+    def add(self, request: Request, orders: Orders) -> bool:
         params = RequestParams.read(request.kv_transfer_params)
         place = CallPlace.of(request.request_id, is_batch=params.pd_batch)
         ours = _PeerRequest(params=params, place=place)
@@ -125,7 +132,27 @@ class PeerStore(Store):
                 error,
             )
         _log_plan(request, ours)
+        ours.is_taker = self._take(request.request_id, ours.awaited)
+        if ours.is_taker and ours.awaited and not ours.awaited.sources:
+            self.claims.make(request.request_id, ours.awaited, orders)
+        elif ours.is_taker or (ours.load is _Load.UNKNOWN and self.may_load(request)):
+            self._unclaimed[request.request_id] = request
         return self.is_sent_on(request)
+
+    @property
+    def owes_claims(self) -> bool:
+        return bool(self._unclaimed)
+
+    def step(self, orders: Orders) -> None:
+        """Claim the held or staged KV of the new requests that must wait for a seat or blocks."""
+        for name, request in list(self._unclaimed.items()):
+            ours = self._wanting(name)
+            if ours and ours.load is _Load.ASKED:
+                continue  # It is likely to load as soon as the answer has come.
+            del self._unclaimed[name]
+            if ours and ours.load is not _Load.LOADING:
+                end = transferred_tokens(request, self._has_state)
+                self.claims.make(name, ours.awaited or prompt_of(request, end), orders)
 
     def reply(self, request: Request) -> ReplyParams:
         ours = self._requests.get(request.request_id)
@@ -149,17 +176,13 @@ class PeerStore(Store):
     def finished(self, request: Request, orders: Orders) -> None:
         """vLLM keeps the blocks of a load that is under way until the workers report its end."""
         ours = self._requests.pop(request.request_id, None)
+        self.claims.drop(request.request_id, orders)
         if ours is None or ours.load is _Load.NONE:
             return
         if ours.awaited is None:
             if ours.may_be_in_pool and ours.load is not _Load.LOADING:
                 orders.declines.append((prompt_of(request, ours.end), None))
-        elif ours.load is _Load.LOADING:
-            orders.releases.append(ours.awaited)
-        elif self._take(request.request_id, ours.awaited):
-            if not ours.awaited.sources:
-                # Only the release of a waiting load also turns away a sender that comes later.
-                orders.declines.append((prompt_of(request, ours.end), ours.awaited))
+        elif ours.is_taker:
             orders.releases.append(ours.awaited)
 
     # ---- a new request
@@ -217,7 +240,7 @@ class PeerStore(Store):
     def is_awaited(self, request: Request) -> bool:
         """Tell whether a prefiller is to bring a request's KV."""
         ours = self._wanting(request.request_id)
-        return bool(ours and ours.awaited and ours.end)
+        return bool(ours and ours.is_taker and ours.end)
 
     def may_load(self, request: Request) -> bool:
         ours = self._wanting(request.request_id)
@@ -237,12 +260,27 @@ class PeerStore(Store):
                 return None
             if self._needs_whole_prompts and ours.end < request.num_prompt_tokens - 1:
                 return 0
-        elif ours.awaited.req_id in self._takers:
-            taker = self._wanting(self._takers[ours.awaited.req_id])
+        elif not ours.is_taker:
+            taker = self._wanting(self._takers.get(ours.awaited.req_id, ""))
             if self._prefix_caching and taker and taker.place.family == ours.place.family:
                 return None  # Another sample of this prompt is about to put it in the prefix cache.
             return 0
+        elif ours.end > computed:
+            prefill = self.claims.prefill(request.request_id, ours.awaited, orders)
+            if prefill is Prefill.AWAITED:
+                return None
+            if prefill is Prefill.FAILED:
+                self.give_up(request.request_id, orders)
+                return 0
         return max(ours.end - computed, 0)
+
+    def give_up(self, request_id: str, orders: Orders) -> None:
+        """Turn a request's transfer away, so that the request is computed."""
+        ours = self._wanting(request_id)
+        if ours and ours.awaited:
+            ours.load = _Load.NONE
+            orders.releases.append(ours.awaited)
+            self.claims.drop(request_id, orders)
 
     def is_unbeatable(self, request: Request, offered: int | None) -> bool:
         """A transfer brings all of the prompt, whether we await it or another connector does."""
@@ -274,7 +312,6 @@ class PeerStore(Store):
 
     def load(self, request: Request, tokens: int, blocks: Blocks, by_layer: bool) -> LoadOrder:
         ours = self._requests[request.request_id]
-        self._take(request.request_id, ours.awaited)
         ours.load = _Load.LOADING
         return LoadOrder(
             store=PEERS,
@@ -289,15 +326,21 @@ class PeerStore(Store):
         if ours is None:
             return
         ours.load = _Load.NONE
-        if self._take(request.request_id, ours.awaited) or ours.may_be_in_pool:
+        if ours.is_taker or ours.may_be_in_pool:
             orders.declines.append((prompt_of(request, ours.end), ours.awaited))
+        self.claims.drop(request.request_id, orders)
 
-    def load_ended(self, request_id: str, order: LoadOrder, is_whole: bool) -> None:
+    def load_ended(self, request_id: str, order: LoadOrder, end: LoadEnd, orders: Orders) -> None:
         ours = self._wanting(request_id)
         if ours is None:
             return
+        if end is LoadEnd.PREEMPTED and ours.awaited:
+            ours.load = _Load.KNOWN
+            self.claims.make(request_id, ours.awaited, orders)
+            return
         ours.load = _Load.NONE
-        if is_whole:
+        self.claims.drop(request_id, orders)
+        if end is LoadEnd.WHOLE:
             ours.loaded_tokens = len(order.prompt.tokens) - order.start
 
     def _wanting(self, request_id: str) -> _PeerRequest | None:
@@ -338,10 +381,8 @@ class PeerStore(Store):
         total = ours.target.total_tokens or 0
         return NextSave(target=ours.target, end=min(computed, total), total=total)
 
-    def saves_again(self, request: Request) -> bool:
-        """A decoder and a proxy hear of the cancel and move on. Nobody has a held id yet."""
-        target = self._requests[request.request_id].target
-        return target is not None and target.flow == "held"
+    def decoder_of(self, request: Request) -> TransferSpec | None:
+        return self._requests[request.request_id].target
 
 
 def _log_plan(request: Request, ours: _PeerRequest) -> None:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import logging
+from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pdtransfer.config import PDConfig
 from pdtransfer.core.messages import Room
-from pdtransfer.engine.orders import Blocks, Greeting, LoadOrder, Orders, WorkerReport
+from pdtransfer.engine.orders import Blocks, Greeting, Orders, WorkerReport
 from pdtransfer.engine.roles import uses_cache
 from pdtransfer.engine.scheduler.identifier import Identifier, Named
 from pdtransfer.integrations.vllm import compat, hooks
 from pdtransfer.integrations.vllm.compat import CacheHitSource, RequestStatus
 from pdtransfer.integrations.vllm.groups import for_workers, groups_of
 from pdtransfer.integrations.vllm.scheduler.cache_store import CacheStore
+from pdtransfer.integrations.vllm.scheduler.loads import Loads
 from pdtransfer.integrations.vllm.scheduler.peer_store import PeerStore
 from pdtransfer.integrations.vllm.scheduler.pins import Pins
 from pdtransfer.integrations.vllm.scheduler.prompts import extras_of, identify
@@ -33,6 +35,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("pdtransfer.vllm")
 
 _UNSERVED = (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR)
+# A pause lets the transfers that are moving end, for so long after the last computed token.
+_PAUSE_GRACE_S = 1.0
 
 
 class _Offer(NamedTuple):
@@ -45,9 +49,15 @@ class Planner:
         self, vllm: VllmConfig, kv: KVCacheConfig, config: PDConfig, manager: KVCacheManager
     ) -> None:
         self._manager = manager
-        self.pins = Pins(manager.block_pool)
         self._groups = groups_of(vllm, kv)
-        self._saves = Saves(self._groups, self.pins, bool(vllm.num_speculative_tokens))
+        drops_old_blocks = any(group.window or group.is_state for group in self._groups)
+        self.pins = Pins(manager.block_pool, drops_old_blocks=drops_old_blocks)
+        self._saves = Saves(
+            self._groups,
+            self.pins,
+            blocks=manager.block_pool.num_gpu_blocks - 1,
+            speculates=bool(vllm.num_speculative_tokens),
+        )
         self.peers = PeerStore(vllm, config, manager)
         self.cache = CacheStore(vllm, kv, config, self._has_one) if uses_cache(config) else None
         # Of two equal offers the first is taken.
@@ -60,9 +70,6 @@ class Planner:
             self._orders.staged_flag = self.peers.staged_flag.name
         # vLLM takes or leaves the latest offer at once.
         self._offer: _Offer | None = None
-        self._loading: dict[str, LoadOrder] = {}
-        # These loads have failed on one rank, while others may still be loading.
-        self._failed: set[str] = set()
         # This has the first token of each of this step's loads by layer.
         self._unverified: dict[str, int] = {}
         self._identifier = Identifier()
@@ -77,18 +84,34 @@ class Planner:
         # The ranks were last told of this room.
         self._room: Room | None = None
         self._seams = Seams(manager)
+        self._loads = Loads(
+            manager=manager,
+            seams=self._seams,
+            stores=self._stores,
+            peers=self.peers,
+            saves=self._saves,
+            gauge=self._gauge,
+        )
+        # A paused engine has computed nothing since this time.
+        self._quiet_since: float | None = None
         self.is_pausing = False
         hooks.watch_engine(manager, self)
 
     @property
     def is_busy(self) -> bool:
         """Tell whether an engine that has no requests must still take steps."""
-        has_orders = self._orders.reset or self._orders.naming is not None
-        if has_orders or self._busy_ranks > 0 or not self._identifier.is_sure:
+        seams = self._seams
+        if self._orders != Orders() or self.peers.owes_claims:
             return True
-        if self._room != self._gauge.room(is_paused=self._seams.is_paused):
+        if self._busy_ranks > 0 or not self._identifier.is_sure:
             return True
-        return self._saves.is_busy() or bool(self.cache and self.cache.link.is_busy)
+        if self._room != self._gauge.room(is_paused=seams.is_paused):
+            return True
+        if self.cache and (self._saves.is_busy(self.cache) or self.cache.link.is_busy):
+            return True
+        if seams.is_paused and not seams.pause_clears:
+            return False  # The transfers go on in their own threads, and keep their blocks.
+        return self._saves.is_busy(self.peers) or bool(self._loads.under_way)
 
     def add(self, request: Request) -> None:
         self._unfinished[request.request_id] = request
@@ -97,7 +120,7 @@ class Planner:
         if request.lora_request:
             self._note_adapter(request)
         for store in self._stores.values():
-            if store.add(request):
+            if store.add(request, self._orders):
                 self._saves.add(request, store)
         self._gauge.add(request, is_awaited=self.peers.is_awaited(request))
 
@@ -108,10 +131,13 @@ class Planner:
         """Return how many tokens can be loaded, or None for "ask again", and whether vLLM must
         wait for them before it runs the request."""
         self._offer = None
+        self._loads.is_offered(request)
         # vLLM's prefix cache offers blocks as soon as their load by layer is scheduled.
         is_unverified = any(computed > start for start in self._unverified.values())
         self._is_awaited = not self._identifier.is_sure
         if self._is_awaited or self._admits_none or is_unverified:
+            return None, False
+        if not self._saves.may_begin(request):
             return None, False
         offers: dict[Store, int] = {}
         is_known = True
@@ -136,32 +162,35 @@ class Planner:
         """vLLM has allocated a request's blocks. Any `tokens` are those of the last offer."""
         name = request.request_id
         offer = self._offer if tokens else None
+        self._saves.allocated(request)
+        self._loads.forget(name)
         for store in self._stores.values():
             if offer is None or store is not offer.store:
                 store.decline(request, self._orders)
                 continue
             order = store.load(request, tokens, blocks.get_block_ids(), offer.by_layer)
             tables = for_workers(self._groups, order.blocks, len(order.prompt.tokens))
-            order = order._replace(blocks=tables)
-            self._orders.loads[name] = order
-            self._loading[name] = order
-            self._gauge.loads(request, len(order.prompt.tokens))
+            self._loads.begin(request, order._replace(blocks=tables), self._orders)
             if offer.by_layer:
                 self._unverified[name] = order.start
 
     def hit_source(self, request: Request) -> CacheHitSource:
-        order = self._loading.get(request.request_id)
-        store = self._stores[order.store] if order else self.peers
-        return store.hit_source
+        if load := self._loads.under_way.get(request.request_id):
+            _, order = load
+            return self._stores[order.store].hit_source
+        return self.peers.hit_source
 
     def step(self, output: SchedulerOutput) -> Orders:
         orders = self._orders
         self._orders = Orders()
-        is_urgent = self._is_awaited or bool(output.num_scheduled_tokens)
+        orders.computes = bool(output.num_scheduled_tokens)
+        is_urgent = self._is_awaited or orders.computes
         orders.question = self._identifier.question(is_urgent=is_urgent)
         if self.cache:
             # Were the weights new on one rank alone, the others would save under the old name.
             self.cache.may_save = self._identifier.is_sure
+        self._wind_down(orders)
+        self.peers.step(orders)
         self._saves.step(output, self._unverified, orders)
         if self.cache:
             self.cache.link.step(self._saves.is_busy(self.cache))
@@ -179,17 +208,17 @@ class Planner:
             self._greet(report.greetings)
         for name, answers in report.found.items():
             self.peers.answered(name, answers)
-        self._failed |= report.failed_loads
+        self.peers.claims.hear(report.begun)
         ended = {*(output.finished_recving or ()), *self._unverified}
-        for name in ended & self._loading.keys():
-            self._load_ended(name)
+        self._loads.hear(report, ended, self._orders)
         self._unverified.clear()
-        self._saves.answered(report.saved)
+        self._saves.answered(report.saved, self._orders)
 
     def finished(self, request: Request, blocks: Blocks) -> dict[str, Any] | None:
         """Return the kv_transfer_params of a request's reply. Its saves' pins keep its blocks."""
         self._unfinished.pop(request.request_id, None)
         self._gauge.finished(request)
+        self._loads.forget(request.request_id)
         served = request.status not in _UNSERVED
         reply = self.peers.reply(request).to_dict() if served else None
         for store in self._stores.values():
@@ -209,8 +238,16 @@ class Planner:
     # ---- what hooks.py sees
 
     def will_reset_prefix_cache(self) -> None:
-        self.pins.release_preempted()
+        seams = self._seams
         self._admits_none = True
+        if self.is_pausing and not seams.pause_clears and self._saves.is_busy(self.peers):
+            # vLLM unmaps the blocks next, with no step in which a transfer could be stopped.
+            log.error("transfers still read the KV cache: first pause with clear_cache")
+            return
+        self._saves.will_reset(self._orders, is_paused=seams.is_paused and not self.is_pausing)
+        self.pins.release_preempted()
+        if seams.is_paused:
+            self._loads.free_loaded()
 
     def has_reset_prefix_cache(self) -> None:
         """vLLM asks for this reset after any change of weights, however it was made."""
@@ -233,6 +270,19 @@ class Planner:
     def _has_one(self) -> bool:
         return len(self._unfinished) == 1
 
+    def _wind_down(self, orders: Orders) -> None:
+        """Call off the transfers that a pause would have to wait for."""
+        seams = self._seams
+        if orders.computes or not seams.is_paused:
+            self._quiet_since = None
+        elif self._quiet_since is None:
+            self._quiet_since = monotonic()
+        elif monotonic() >= self._quiet_since + _PAUSE_GRACE_S:
+            if seams.pause_clears:
+                self._saves.call_off_transfers(orders)
+            if seams.pause_clears or seams.pause_drains:
+                self._loads.call_off_transfers(orders)
+
     def _measure_room(self, output: SchedulerOutput) -> Room:
         for name in output.preempted_req_ids or ():
             if request := self._unfinished.get(name):
@@ -251,24 +301,6 @@ class Planner:
         if digest and digest != earlier:
             self._adapters[name] = digest
             self._evict_prefix_cache()
-
-    def _load_ended(self, name: str) -> None:
-        order = self._loading.pop(name)
-        is_whole = name not in self._failed
-        self._stores[order.store].load_ended(name, order, is_whole)
-        if is_whole:
-            return
-        request = self._unfinished.get(name)
-        self._failed.remove(name)
-        self._saves.load_failed(name, self._orders)
-        if order.by_layer_blocks:
-            # vLLM leaves them in its prefix cache, and counts on this request to mend them.
-            self._manager.evict_blocks(set(order.by_layer_blocks))
-        elif request and request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
-            # vLLM would do this under the recompute policy, but has no hook to do so for one load.
-            request.num_computed_tokens = 0
-            self._manager.free(request)
-            self._gauge.waits(request, is_awaited=False)
 
     def _greet(self, greetings: list[Greeting]) -> None:
         named = self._identifier.hear(greetings)

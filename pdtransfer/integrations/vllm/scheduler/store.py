@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
 from pdtransfer.core.spec import TransferSpec
@@ -12,6 +13,13 @@ from pdtransfer.integrations.vllm.compat import CacheHitSource
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
+
+
+class LoadEnd(Enum):
+    WHOLE = auto()
+    FAILED = auto()
+    # The prefiller has preempted the request, and will send it again.
+    PREEMPTED = auto()
 
 
 class NextSave(NamedTuple):
@@ -39,7 +47,7 @@ class Store(ABC):
         """Take the engine's names, at the start and whenever the weights have changed."""
 
     @abstractmethod
-    def add(self, request: Request) -> bool:
+    def add(self, request: Request, orders: Orders) -> bool:
         """Take note of a new request. Return whether it is to be saved here."""
 
     @abstractmethod
@@ -71,7 +79,9 @@ class Store(ABC):
         """The request runs without what this store has."""
 
     @abstractmethod
-    def load_ended(self, request_id: str, order: LoadOrder, is_whole: bool) -> None: ...
+    def load_ended(
+        self, request_id: str, order: LoadOrder, end: LoadEnd, orders: Orders
+    ) -> None: ...
 
     # ---- saving
 
@@ -79,6 +89,6 @@ class Store(ABC):
     def next_save(self, request: Request, computed: int) -> NextSave | None:
         """Say what to save of a request that will have KV for so many tokens after this step."""
 
-    @abstractmethod
-    def saves_again(self, request: Request) -> bool:
-        """Tell whether a cancelled save starts again when its request is recomputed."""
+    def decoder_of(self, request: Request) -> TransferSpec | None:
+        """Return where a request that is saved here goes, if that is another engine."""
+        return None
