@@ -110,11 +110,16 @@ class Allocs:
         inbound.all_joined = is_covered and any(plan.notifies for plan in plans)
         if begun:
             requests.settle(inbound, now)
-        elif error := requests.for_sender.pop(message.req_id):
-            requests.fail(inbound, error, now)
-        elif message.attempt and (error := requests.for_later_attempts.get(message.req_id)):
+        elif error := self._why_unwanted(message):
             requests.fail(inbound, error, now)
         return leg
+
+    def _why_unwanted(self, message: AllocRequest) -> PDError | None:
+        """Return the error with which a request was called off before it came."""
+        error = self._requests.for_sender.pop(message.req_id)
+        if error is None and message.attempt:
+            return self._requests.for_later_attempts.get(message.req_id)
+        return error
 
     def _check_new_leg(self, session: Session, message: AllocRequest) -> None:
         if self._closed:
