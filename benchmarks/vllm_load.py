@@ -23,6 +23,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib.util
+import itertools
 import json
 import shlex
 from collections.abc import Iterator
@@ -30,7 +31,7 @@ from collections.abc import Iterator
 import plot
 from figures import Row
 from load import client, rows, scenarios, speeds, workload
-from load.systems import CONNECTORS, SYSTEMS, Counters, System
+from load.systems import SYSTEMS, Counters, System
 from vllm_rig import CPU_FLAGS, Api, new_shape_parser, run_and_plot
 
 PRESETS = {
@@ -38,7 +39,7 @@ PRESETS = {
     "cpu": {
         "shape": "llama",
         "vllm_flags": f"{CPU_FLAGS} --block-size 32",
-        "systems": list(CONNECTORS),
+        "systems": ["ours", "pull", "pull-capped", "push", "undivided"],
         "seats": 8,
         "step_tokens": 256,
         "prompt_tokens": [32, 512],
@@ -46,7 +47,7 @@ PRESETS = {
         "first_token_target": 2.0,
         "per_token_target": 0.1,
         "capacity": 5.0,
-        "rates": [2.5, 4.0, 5.0, 6.5, 10.0],
+        "rates": [3.0, 5.0, 10.0],
         "queued_tokens": 1000,
         "pin": True,
         "side_by_side": False,
@@ -102,15 +103,18 @@ def measure_system(args: argparse.Namespace, system: System) -> Iterator[Row]:
             yield {"table": "speeds", "system": system.name} | row
     targets = client.Targets(args.first_token_target, args.per_token_target)
     warm_up = workload.arrivals(args, args.capacity / 2, WARM_UP_S, name="warm-up")
+    turns = itertools.count()
     for setup in scenarios.setups(args, system.name):
         name = f"{system.name}, {setup.variant}" if setup.variant else system.name
-        system.make_idle()
+        system.make_idle(routers=[])
         with system.routers(setup.flags, setup.routers) as routers:
-            client.offer([router.url for router in routers], warm_up, targets)
+            urls = [router.url for router in routers]
+            client.offer(urls, workload.salted(warm_up, next(turns)), targets)
             for load in setup.loads:
-                system.make_idle()
+                system.make_idle(routers)
+                fresh = load._replace(requests=workload.salted(load.requests, next(turns)))
                 head = {"table": load.scenario, "system": name}
-                yield head | measure_load(args, system, routers, load, targets)
+                yield head | measure_load(args, system, routers, fresh, targets)
 
 
 def measure_load(

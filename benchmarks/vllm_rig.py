@@ -123,13 +123,14 @@ class Engine(Api):
         return self.labels("vllm:cache_config_info")
 
     def forget_prefixes(self) -> None:
-        self.wait(self.try_forget_prefixes, "reset of its prefix cache")
+        """Empty vLLM's own prefix cache. Some connectors save only at the engine's next step."""
 
-    def try_forget_prefixes(self) -> bool:
-        """Empty vLLM's own prefix cache, which fails while any block is in use."""
-        self.complete([1])  # Some connectors save only at the engine's next step.
-        reply = self._session.post(f"{self.url}/reset_prefix_cache", timeout=WAIT_S)
-        return reply.json()["success"]
+        def is_reset() -> bool:
+            self.complete([1])
+            reply = self._session.post(f"{self.url}/reset_prefix_cache", timeout=WAIT_S)
+            return reply.json()["success"]
+
+        self.wait(is_reset, "reset of its prefix cache")
 
     @contextlib.contextmanager
     def loading(self, tokens: int) -> Iterator[None]:

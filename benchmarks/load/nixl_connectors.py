@@ -9,14 +9,13 @@ until it has an event, as ours does.
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import Any
 
-from nixl import _bindings
 from vllm.distributed.kv_transfer.kv_connector.v1 import nixl as stock
 from vllm.platforms import current_platform
 
 _LONGEST_SLEEP_US = 100_000
-_new_agent = _bindings.nixlAgent
 
 NixlConnector = stock.NixlConnector
 
@@ -30,10 +29,16 @@ class NixlPushConnector(stock.NixlPushConnector):
         super().on_new_request(request)
 
 
-def _new_sleeping_agent(name: str, config: Any) -> Any:
-    config.pthrDelay = _LONGEST_SLEEP_US
-    return _new_agent(name, config)
+def _let_progress_threads_sleep() -> None:
+    bindings: Any = import_module("nixl._bindings")  # vLLM must be the first to import NIXL.
+    new_agent = bindings.nixlAgent
+
+    def new_sleeping_agent(name: str, config: Any) -> Any:
+        config.pthrDelay = _LONGEST_SLEEP_US
+        return new_agent(name, config)
+
+    bindings.nixlAgent = new_sleeping_agent
 
 
 if current_platform.is_cpu():
-    _bindings.nixlAgent = _new_sleeping_agent
+    _let_progress_threads_sleep()

@@ -26,7 +26,8 @@ CONNECTORS = {
 CAPPED = "-capped"
 SYSTEMS = [*CONNECTORS, *(name + CAPPED for name in CONNECTORS if name != "ours")]
 _OPENED_BREAKER = re.compile(r"is taken out until|(?<!still) sends no KV to|-> open", re.IGNORECASE)
-# Engines that still hold blocks so long after a load are started again.
+# Engines that hold more than this share of their blocks, so long after a load, are started again.
+_HARMLESS_USAGE = 0.05
 _IDLE_WAIT_S = 10
 
 
@@ -83,21 +84,28 @@ class System:
             breakers=sum(len(_OPENED_BREAKER.findall(x.log.read_text())) for x in routers),
         )
 
-    def make_idle(self) -> None:
-        """Wait until the engines hold no blocks, and empty their prefix caches.
+    def make_idle(self, routers: Sequence[Api]) -> None:
+        """Wait until the engines have no requests.
 
         Requests that were closed can leave blocks behind, which must not slow a later load.
         """
         deadline = time.monotonic() + _IDLE_WAIT_S
-        while not all(engine.try_forget_prefixes() for engine in self.engines):
+        while not all(map(_is_idle, self.engines)):
             if time.monotonic() > deadline:
-                print(f"{self.name} still holds blocks, so it is started again", flush=True)
-                for engine in self.engines:
-                    engine.close()
-                    engine.start()
-                self.wait_until_ready()
+                print(f"{self.name} is not idle, so it is started again", flush=True)
+                self._restart(routers)
                 return
             time.sleep(0.2)
+
+    def _restart(self, routers: Sequence[Api]) -> None:
+        for server in (*routers, *self.engines):
+            server.close()
+        for engine in self.engines:
+            engine.start()
+        self.wait_until_ready()
+        for router in routers:
+            router.start()
+            self._wait_until_serving(router)
 
     def _start(self, stack: contextlib.ExitStack, side: str) -> Engine:
         args = self._args
@@ -158,6 +166,12 @@ class System:
             return decoder.metric(TRANSFERRED) >= before + tokens - 1
 
         router.wait(transfers, "transfer", limit_s=30)
+
+
+def _is_idle(engine: Engine) -> bool:
+    engine.complete([1])  # vLLM's gauges follow only its steps.
+    has_requests = any(engine.metric(f"vllm:num_requests_{x}{{") for x in ("running", "waiting"))
+    return not has_requests and engine.metric("vllm:kv_cache_usage_perc") <= _HARMLESS_USAGE
 
 
 def _health(proxy: Api) -> Any:

@@ -46,6 +46,12 @@ def merged(*loads: Iterable[Request]) -> list[Request]:
     return sorted(itertools.chain(*loads), key=lambda request: request.at_s)
 
 
+def salted(requests: Iterable[Request], turn: int) -> list[Request]:
+    """Begin each prompt with that turn's own token, so that no cache has it from another turn."""
+    first = TOKEN_IDS[turn]
+    return [request._replace(prompt=[first, *request.prompt[1:]]) for request in requests]
+
+
 def mean_length(shortest: int, longest: int) -> int:
     lengths = _lengths(random.Random(0), 1000, shortest, longest)
     return sum(lengths) // len(lengths)
