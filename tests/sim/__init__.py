@@ -4,9 +4,12 @@
 """
 
 from tests.sim.cache_scenario import simulate_cache
+from tests.sim.progress_scenario import simulate_load
 from tests.sim.scenario import simulate_fleet
 
 
 def simulate(seed):
-    """Three seeds in four are of a fleet, and the fourth of the cache."""
-    return simulate_cache(seed) if seed % 4 == 3 else simulate_fleet(seed)
+    """One seed in four is of the cache, and the others are of a fleet under faults. One in ten
+    also runs whole engines under load."""
+    seen = simulate_cache(seed) if seed % 4 == 3 else simulate_fleet(seed)
+    return seen + simulate_load(seed // 10) if seed % 10 == 0 else seen

@@ -57,7 +57,8 @@ class SenderNode(Rank):
 
     def is_idle(self):
         peers = self.machine.peers.by_boot.values()
-        return not (self.machine.requests.active or any(p.live or p.owed_beat for p in peers))
+        has_requests = self.machine.requests.active or self.machine.promises.queued
+        return not (has_requests or any(p.live or p.owed_beat for p in peers))
 
     def check(self):
         check_source_pages(self, self.machine.batcher.pages)
@@ -96,7 +97,7 @@ class ReceiverNode(Rank):
         busy = requests.by_id or self.machine.loads.waiting or self.ledger.quarantines
         tombstones = any(requests.tombstones())
         legs = any(session.legs for session in self.machine.sessions.by_boot.values())
-        return not (busy or tombstones or legs or requests.turnstile.turns)
+        return not (busy or tombstones or legs or requests.turnstile.turns or requests.claims.by_id)
 
     def on_Reply(self, caller, message):
         # Before the next `check`, a failed unpack may let go of a chunk and another evict it.

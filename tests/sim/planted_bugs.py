@@ -14,10 +14,14 @@ from pdtransfer.core.ledger import Ledger
 from pdtransfer.core.receive.admission import Admission
 from pdtransfer.core.receive.commits import Commits
 from pdtransfer.core.receive.inbound import Inbound
+from pdtransfer.core.receive.loads import Loads
 from pdtransfer.core.receive.turnstile import Turnstile
 from pdtransfer.core.receive.unpacks import Unpacks
 from pdtransfer.core.send.outbound import Leg
 from pdtransfer.core.send.peers import Peers
+from pdtransfer.core.waiting import Pulse
+from pdtransfer.engine.scheduler.claims import Claims, Prefill
+from pdtransfer.engine.scheduler.shares import Shares
 from pdtransfer.runtime.mover import Mover
 
 
@@ -54,6 +58,14 @@ def unpins_at_once(remote, chunks):
         chunk = chunks.pop()
         remote._tiers.end_filling(chunk, None)
         remote._tiers.ram.unpin(chunk)
+
+
+def beats_whatever_the_engine_does(pulse, steps, now, *, is_paused):
+    pulse.at = now
+
+
+def never_beats(pulse, steps, now, *, is_paused):
+    pass
 
 
 IN_THE_FLEET = {
@@ -158,6 +170,45 @@ IN_THE_FLEET = {
         method="_compressed_parts",
         override=takes_all_parts_for_compressed_if_any_is,
         symptom="wrong byte",
+    ),
+}
+
+UNDER_LOAD = {
+    "a decoder gives its blocks to a request whose prefill has not begun": Bug(
+        owner=Claims,
+        method="prefill",
+        override=returns(Prefill.BEGUN),
+        symptom="computed twice.*no room in sight",
+    ),
+    "no claim is renewed": Bug(
+        owner=Pulse,
+        method="take",
+        override=never_beats,
+        symptom="computed twice",
+    ),
+    "a decoder does not wait for a prefiller's queue": Bug(
+        owner=Loads,
+        method="hear_promises",
+        override=does_nothing,
+        symptom="computed twice",
+    ),
+    "our own thread passes for progress": Bug(
+        owner=Pulse,
+        method="take",
+        override=beats_whatever_the_engine_does,
+        symptom="a frozen decoder kept",
+    ),
+    "staged requests may fill the pool": Bug(
+        owner=Admission,
+        method="_may_stage",
+        override=returns(True),
+        symptom="computed twice",
+    ),
+    "one decoder may hold all of a prefiller's blocks": Bug(
+        owner=Shares,
+        method="may_take",
+        override=returns(True),
+        symptom="starved another",
     ),
 }
 

@@ -173,6 +173,12 @@ class Inbound:
         """Whether any sender rank may still write to the request's pages."""
         return not all(leg.stopped for leg in self.legs)
 
+    def sender_advanced_at(self) -> float:
+        """Return when the sender's engine last advanced, if the request waits only for its step."""
+        if not self.all_joined or self.filling or any(leg.ask for leg in self.legs):
+            return -inf
+        return min((leg.session.advanced_at for leg in self.legs), default=-inf)
+
     def chunk_end(self, index: int) -> int:
         """Count the tokens that decide a chunk's bytes. For the state, that is all of them."""
         end = (index + 1) * self.chunk_tokens

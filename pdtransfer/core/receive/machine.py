@@ -94,8 +94,12 @@ class ReceiverMachine(Machine):
 
     def claim(self, claim: Claim, tokens: Tokens, now: float) -> None:
         """Note a request in the engine's queue. Only a claim with no id needs its `tokens`."""
-        if claim.prompt is not None:
-            claim.prompt.extend(tokens)
+        try:
+            if claim.prompt is not None:
+                claim.prompt.extend(tokens)
+        except Exception as error:
+            self.requests.note_failure("", as_failure(error))
+            return
         self.loads.claim(claim, now)
 
     def drop_claim(self, claim: Claim, now: float) -> None:
@@ -162,7 +166,7 @@ class ReceiverMachine(Machine):
         self.requests.sweep(now)
         self.requests.break_deadlock(now)
         is_live = functools.partial(self.sessions.is_live, now=now)
-        self.requests.turnstile.sweep(now, self.requests.room_at(), is_live)
+        self.requests.turnstile.sweep(now, self.requests.room_at, is_live)
         self._pulls.tick(now)
         self.by_key.tick(now)
 

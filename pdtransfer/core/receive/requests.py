@@ -45,7 +45,9 @@ class Requests:
         # The engine has room in sight while it computes, is paused, or has loads that move.
         self.pulse = Pulse()
         # A load last freed pages at this time.
-        self.read_at = -inf
+        self._read_at = -inf
+        # A staged request last had pages in sight at this time.
+        self.room_at = -inf
         self._reprieve = Reprieve(2 * limits.heartbeat_s)
         # These requests are open or complete. The oldest with an id comes first.
         self.by_id: dict[str, list[Inbound]] = {}
@@ -153,7 +155,8 @@ class Requests:
 
     def note_read(self, now: float) -> None:
         """A load has freed pages, so room is in sight both in the pool and in the engine."""
-        self.read_at = now
+        self._read_at = now
+        self.room_at = now
         self.pulse.at = now
 
     def deliver(self, inbound: Inbound, load: Load, now: float) -> None:
@@ -305,18 +308,15 @@ class Requests:
     # ---- time
 
     def fail_overdue(self, now: float) -> None:
-        room_at = self.room_at()
-        overdue = [each for each in self.inbounds() if now >= self._deadline(each, room_at)]
+        inbounds = self.inbounds()
+        for holder in inbounds:
+            if holder.admitted:
+                self.room_at = max(self.room_at, self._progress_of_staged(holder))
+        overdue = [each for each in inbounds if now >= self._deadline(each)]
         queued = [each for each in overdue if self._waits_for_engine(each)]
         others = [each for each in overdue if not self._waits_for_engine(each)]
         for inbound in others + self._reprieve.choose(queued, lambda each: each.started_at, now):
             self.fail(inbound, self._why_overdue(inbound), now)
-
-    def room_at(self) -> float:
-        """Return when a staged request last had pages in sight. Those that claimed requests hold
-        come free as the engine advances."""
-        holders = (each for alike in self._unread.values() for each in alike)
-        return self.pulse.at if any(map(self.claims.covers, holders)) else self.read_at
 
     def sweep(self, now: float) -> None:
         """End the quarantines and the tombstones whose time is up."""
@@ -343,7 +343,13 @@ class Requests:
             return True
         return inbound.streamed and any(leg.ask for leg in inbound.legs)
 
-    def _deadline(self, inbound: Inbound, room_at: float) -> float:
+    def _progress_of_staged(self, inbound: Inbound) -> float:
+        """Return when a request that holds pages last came nearer to being read."""
+        if inbound.state is InboundState.OPEN:
+            return max(inbound.moved_at, inbound.sender_advanced_at())
+        return self.pulse.at if self.claims.covers(inbound) else -inf
+
+    def _deadline(self, inbound: Inbound) -> float:
         """Each wait is renewed by progress in what it waits for, and by nothing else."""
         limits = self._limits
         asking = [leg for leg in inbound.legs if leg.ask]
@@ -355,13 +361,13 @@ class Requests:
                 return inf
             return limits.renewed(inbound.moved_at, progress_at, limits.lease_s)
         if not asking:
-            if inbound.all_joined and not inbound.filling:
-                # The request waits for its sender's next step.
-                progress_at = min(leg.session.advanced_at for leg in inbound.legs)
-            return limits.renewed(inbound.moved_at, progress_at, limits.progress_s)
+            return limits.renewed(inbound.moved_at, inbound.sender_advanced_at(), limits.progress_s)
         if self.admission.has_room_in_reach(inbound):
             # A load's blocks may be what a claimed request waits for, so that renews no load.
-            progress_at = self.read_at if inbound.load else room_at
+            progress_at = self._read_at if inbound.load else self.room_at
+        if inbound.load:
+            # The wait for the load has ended, and that for pages began only then.
+            progress_at = max(progress_at, inbound.load.started_at)
         return min(limits.renewed(leg.asked_at, progress_at, leg.patience_s) for leg in asking)
 
     def _why_overdue(self, inbound: Inbound) -> PDError:
