@@ -71,10 +71,10 @@ class Call:
     def _prefill_job(self):
         addresses = [node.address for node in self._decoder.receivers] if self._decoder else []
         spec = TransferSpec(
-            self.name,
-            "host",
-            [each.init_port for each in addresses],
-            [each.alloc_port for each in addresses],
+            req_id=self.name,
+            receiver_host="host",
+            receiver_init_port=[each.init_port for each in addresses],
+            receiver_alloc_port=[each.alloc_port for each in addresses],
             flow=self.flow,
             engine_id=f"e{self._prefiller.senders[0].pid}",
         )
@@ -228,7 +228,7 @@ class BusyFleet:
             call.check(must_load=True)
 
     def with_a_frozen_decoder(self):
-        """Its ranks' threads go on answering, which must renew nothing."""
+        """The decoder's threads go on answering, which must renew nothing."""
         prefiller, decoder = self.prefillers[0], self.decoders[0]
         decoder.pause(True)
         calls = [Call(self.world, flow, length=2) for flow in ("streamed", "held", "held")]

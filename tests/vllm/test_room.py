@@ -11,7 +11,7 @@ from tests.vllm.rig import TOKENS, hold, hybrid, run, settle
 
 
 def room(engine):
-    """As a proxy would read it."""
+    """Read the room as a proxy would."""
     ends = engine.ranks[0].connector.worker.peers.ends
     return wire.decode(wire.encode(ends["receiver"].machine.status)).room
 

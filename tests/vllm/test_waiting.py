@@ -39,6 +39,10 @@ def computed(engine, requests):
     return [engine.computed[each.request_id] for each in requests]
 
 
+def resume(engine):
+    engine.scheduler.set_pause_state(PauseState.UNPAUSED)
+
+
 def test_opposite_orders_wait_for_nothing(engine):
     prefiller, decoder = (engine(blocks=40, settings=PATIENT) for _ in range(2))
     specs = {name: decoder.spec(name, flow="streamed") for name in LONG}
@@ -67,7 +71,7 @@ def test_a_preempted_request_gives_the_decoders_blocks_back(engine, proxy, has_s
     with mock.patch.object(Seams, "can_unreserve", has_seam):
         run(second, prefiller, other, decoder)
     assert first.is_finished() != has_seam
-    prefiller.scheduler.set_pause_state(PauseState.UNPAUSED)
+    resume(prefiller)
     settle(prefiller, other, decoder)
     assert computed(decoder, [first, second]) == [1 if has_seam else 400, 1]
     assert proxy.next()["type"] == ("ProxyNotif" if has_seam else "ProxyFailure")
@@ -86,7 +90,7 @@ def test_a_paused_decoder_starves_no_other(engine):
     stream(prefiller, other, LONG["a"])
     run(request := other.add(LONG["a"], waiting_for("r")), prefiller, paused, other)
     assert computed(other, [request]) == [1]
-    paused.scheduler.set_pause_state(PauseState.UNPAUSED)
+    resume(paused)
     settle(prefiller, paused, other)
     assert computed(paused, waiting) == [1] * 8
 
@@ -130,7 +134,7 @@ def test_a_pause_waits_for_no_transfer(engine, monkeypatch, clear_cache):
         pause(decoder, mode, clear_cache)
         pause(prefiller, mode, clear_cache)
         for each in (prefiller, decoder):
-            each.core.resume_scheduler()
+            resume(each)
         assert decode(prefiller, decoder, TOKENS, held) == (len(TOKENS) if clear_cache else 1)
         if mode != "abort":
             is_kept = mode == "keep" and not clear_cache
@@ -143,7 +147,7 @@ def test_a_pause_frees_the_blocks_of_a_request_that_is_loaded_but_has_not_run(en
     take_blocks(request, decoder)
     until(lambda: live(decoder, "receiver").loaded_tokens)
     pause(decoder, "keep", clear_cache=True)
-    decoder.core.resume_scheduler()
+    resume(decoder)
     settle(prefiller, decoder)
     assert computed(decoder, [request]) == [len(TOKENS)]
 

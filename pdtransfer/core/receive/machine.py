@@ -106,7 +106,7 @@ class ReceiverMachine(Machine):
         self.requests.claims.drop(claim, Cancelled("the claim was dropped"))
 
     def leave_room_for_streams(self) -> None:
-        """From now on, staged requests leave a part of the pool free."""
+        """Have staged requests leave a part of the pool free."""
         self.requests.admission.leaves_room = True
         self.requests.turnstile.leaves_room = True
 

@@ -29,8 +29,8 @@ class _Pin:
 
 class Pins:
     def __init__(self, pool: BlockPool, *, drops_old_blocks: bool) -> None:
-        """With `drops_old_blocks`, vLLM takes blocks from a request that is still running, as it
-        does behind a sliding window or a recurrent state."""
+        """`drops_old_blocks` says that vLLM takes blocks from a request that is still running, as
+        it does behind a sliding window or a recurrent state."""
         self._pool = pool
         self._drops_old_blocks = drops_old_blocks
         self._pins: dict[Hashable, _Pin] = {}

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class RoomGauge:
-    """It hears of each change to a request, so a step costs nothing for those that wait."""
+    """The gauge hears of each change to a request, so a step costs nothing for those that wait."""
 
     def __init__(self, vllm: VllmConfig, kv: KVCacheConfig, pool: BlockPool) -> None:
         self._seats = vllm.scheduler_config.max_num_seqs
