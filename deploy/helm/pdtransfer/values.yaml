@@ -48,7 +48,7 @@ proxy:
   resources:
     requests:
       cpu: "1"
-      memory: 512Mi
+      memory: 1280Mi # Bodies and answers may take --max-bytes-in-flight, which is 1GiB.
   nodeSelector: {}
   tolerations: []
   affinity: {}
