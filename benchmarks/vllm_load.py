@@ -7,8 +7,9 @@ target bounds the mean time of the tokens after the first, so the second is incl
 a miss. Every system has two engines with the same flags, and gets the same requests.
 
 sweep        A steady load at each of --rates.
-burst        Ten times --capacity for a few seconds, within a load of 0.8 times.
-two-proxies  Twice the capacity, and the burst, split at random between two of our proxies.
+burst        Ten times --capacity for a few seconds, within a load of 0.8 times. Its rush lasts
+             until the target for the first token has passed after those seconds.
+two-proxies  The sweep and the burst, split at random between two of our proxies.
 priorities   Half and twice the capacity. A tenth of the requests have a high priority.
 tenants      One tenant offers twice the capacity, and the other 0.75 times.
 no-target    Twice the capacity, with a proxy that is told no target.
@@ -39,15 +40,15 @@ PRESETS = {
     "cpu": {
         "shape": "llama",
         "vllm_flags": f"{CPU_FLAGS} --block-size 32",
-        "systems": ["ours", "pull", "pull-capped", "push", "undivided"],
+        "systems": ["ours", "pull", "pull-capped", "push", "undivided", "undivided-capped"],
         "seats": 8,
         "step_tokens": 256,
         "prompt_tokens": [32, 512],
         "output_tokens": [8, 64],
         "first_token_target": 2.0,
         "per_token_target": 0.1,
-        "capacity": 5.0,
-        "rates": [3.0, 5.0, 10.0],
+        "capacity": 6.0,
+        "rates": [3.0, 4.5, 6.0, 12.0],
         "queued_tokens": 1000,
         "pin": True,
         "side_by_side": False,
@@ -57,7 +58,7 @@ PRESETS = {
         "shape": "8b",
         "vllm_flags": "--gpu-memory-utilization 0.05 --kv-cache-memory-bytes 5368709120"
         " -cc.mode=0 -cc.cudagraph_mode=FULL_DECODE_ONLY",
-        "systems": ["ours", "push", "undivided"],
+        "systems": ["ours", "push-capped", "undivided-capped"],
         "scenarios": ["sweep"],
         "seats": 24,
         "step_tokens": 2048,
@@ -67,7 +68,7 @@ PRESETS = {
         "per_token_target": 0.05,
         "capacity": 16.0,
         "rates": [10.0, 16.0, 32.0],
-        "queued_tokens": 10_000,
+        "queued_tokens": 8000,
         "pin": False,
         "side_by_side": True,
     },
@@ -131,6 +132,8 @@ def measure_load(
         line = {"system": system.name, "scenario": load.scenario, "answers": rows.details(answers)}
         print(json.dumps(line), file=log)
     row = rows.summary(answers, targets, args.seconds)
+    if load.rush_s:
+        row |= rows.of_rush(answers, targets, *load.rush_s)
     for name, earlier, later in zip(Counters._fields, before, after, strict=True):
         # NIXL loads a prompt's last token too, so its `twice_tokens` falls by one for each.
         row[name] = max(0, later - earlier)

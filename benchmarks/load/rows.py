@@ -33,6 +33,14 @@ def summary(answers: Sequence[Answer], targets: Targets, seconds: float) -> Row:
     return row | _of_priorities(answers, targets) | _of_tenants(answers)
 
 
+def of_rush(answers: Sequence[Answer], targets: Targets, start_s: float, end_s: float) -> Row:
+    """Count the good answers that began between those times."""
+    good = [answer for answer in answers if answer.is_good(targets)]
+    begun_at = [answer.request.at_s + (answer.first_token_s or 0.0) for answer in good]
+    in_rush = sum(start_s <= at_s < end_s for at_s in begun_at)
+    return {"rush_good_per_s": round(in_rush / (end_s - start_s), 2)}
+
+
 def details(answers: Sequence[Answer]) -> list[Row]:
     """Describe each answer, for a closer look at a load."""
     return [

@@ -25,6 +25,8 @@ _OTHER_TENANTS_LOAD = 0.75
 class Load(NamedTuple):
     scenario: str
     requests: list[Request]
+    # A burst keeps the engines full from the first of these times to the second.
+    rush_s: tuple[float, float] | None = None
 
 
 class Setup(NamedTuple):
@@ -53,7 +55,7 @@ def steady(args: argparse.Namespace, rate: float) -> list[Request]:
 
 def _peers(args: argparse.Namespace, system: str) -> Iterator[Setup]:
     sweep = [Load("sweep", steady(args, rate)) for rate in args.rates]
-    burst = Load("burst", _burst(args))
+    burst = _burst(args)
     if system in ("pull", "push"):
         # The router counts a request only until its answer's headers, which an undivided engine
         # sends at once. Up to the capacity a limit can only lose requests.
@@ -68,11 +70,10 @@ def _peers(args: argparse.Namespace, system: str) -> Iterator[Setup]:
 def _ours(args: argparse.Namespace) -> Iterator[Setup]:
     target = ["--first-token-target", str(args.first_token_target), *args.proxy_flags]
     overload = steady(args, _OVERLOAD * args.capacity)
-    burst = _burst(args)
-    sweep = [Load("sweep", steady(args, rate)) for rate in args.rates]
-    yield Setup("", target, [*sweep, Load("burst", burst)])
+    loads = [*(Load("sweep", steady(args, rate)) for rate in args.rates), _burst(args)]
+    yield Setup("", target, loads)
 
-    shared = [Load("two-proxies", requests) for requests in (overload, burst)]
+    shared = [load._replace(scenario="two-proxies") for load in loads]
     yield Setup("two proxies", target, shared, routers=2)
 
     ranked = [Load("priorities", _ranked(args, share)) for share in (_HALF_LOAD, _OVERLOAD)]
@@ -86,11 +87,14 @@ def _ours(args: argparse.Namespace) -> Iterator[Setup]:
     yield Setup("no target", args.proxy_flags, [Load("no-target", overload)])
 
 
-def _burst(args: argparse.Namespace) -> list[Request]:
+def _burst(args: argparse.Namespace) -> Load:
     """A third of the way into a normal load, the rate rises to ten times the capacity."""
     normal = arrivals(args, _AROUND_BURST * args.capacity, args.seconds, name="normal")
     added_rate = (_BURST - _AROUND_BURST) * args.capacity
-    return merged(normal, arrivals(args, added_rate, args.burst_seconds, start_s=args.seconds / 3))
+    start_s = args.seconds / 3
+    added = arrivals(args, added_rate, args.burst_seconds, start_s=start_s)
+    end_s = start_s + args.burst_seconds + args.first_token_target
+    return Load("burst", merged(normal, added), rush_s=(start_s, end_s))
 
 
 def _ranked(args: argparse.Namespace, share: float) -> list[Request]:
