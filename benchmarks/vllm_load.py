@@ -58,7 +58,7 @@ PRESETS = {
         "shape": "8b",
         "vllm_flags": "--gpu-memory-utilization 0.05 --kv-cache-memory-bytes 5368709120"
         " -cc.mode=0 -cc.cudagraph_mode=FULL_DECODE_ONLY",
-        "systems": ["ours", "push-capped", "undivided-capped"],
+        "systems": ["ours", "push", "undivided"],
         "scenarios": ["sweep"],
         "seats": 24,
         "step_tokens": 2048,

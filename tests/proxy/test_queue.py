@@ -102,6 +102,18 @@ def test_a_request_waits_for_a_seat_and_for_blocks(full):
     assert queue.advance(0.0) == [tickets[3]]
 
 
+@pytest.mark.parametrize("is_streamed", [True, False])
+def test_a_prefill_starts_for_each_seat_that_will_be_free_by_its_end(is_streamed):
+    queue = new_queue(d=room(seats=4))
+    earlier = submit(queue)
+    queue.prefilled(earlier, 1.0)
+    if is_streamed:
+        queue.first_token(earlier, 1.0)
+    queue.end(earlier, 3.0, output_tokens=10)
+    # A prefill takes half as long as an answer, so two of four seats come free meanwhile.
+    assert sum(started([submit(queue, now=3.0) for _ in range(8)])) == 6
+
+
 @pytest.mark.parametrize("size", [{"samples": 999}, {"tokens": 10**7}])
 def test_a_huge_request_fills_one_decoder_and_waits_for_none_to_empty(size):
     queue = new_queue()

@@ -316,8 +316,9 @@ class Queue(Generic[Worker]):
             return
         self.line.charge(ticket, output_tokens)
         self._output_tokens.add(output_tokens / ticket.seats)
-        if run.first_token_at is not None:
-            self._turnover.add(run.prefill_s, now - run.first_token_at)
+        # An answer that is not streamed shows no first token.
+        decoding_since = run.first_token_at or run.started + run.prefill_s
+        self._turnover.add(run.prefill_s, now - decoding_since)
 
     def _leave(self, worker: Worker, ticket: Ticket[Worker]) -> None:
         self.stations[worker].remove(ticket)
