@@ -67,12 +67,28 @@ def serve_in_turn(queue, running, count, output_tokens=0):
     return order
 
 
-def test_a_prefiller_is_given_one_step_of_work_ahead():
+def test_a_prefiller_is_given_work_for_two_steps():
     queue = new_queue()
-    tickets = [submit(queue, 600) for _ in range(4)]
+    tickets = [submit(queue, 1200) for _ in range(4)]
     assert started(tickets) == [True, True, False, False]
     queue.prefilled(tickets[0], 1.0)
     assert queue.advance(1.0) == [tickets[2]]
+
+
+def test_it_is_one_step_while_a_higher_priority_is_in_use():
+    queue = new_queue()
+
+    def starts_of_three():
+        tickets = [submit(queue, 1200) for _ in range(3)]
+        count = sum(started(tickets))
+        for ticket in tickets:
+            queue.end(ticket, 0.0)
+        return count
+
+    queue.end(submit(queue, priority=-1), 0.0)
+    counts = [starts_of_three() for _ in range(400)]
+    assert set(counts[:300]) == {1}
+    assert counts[-1] == 2
 
 
 def test_a_long_prompt_makes_way_when_its_engine_reports_the_last_step():
@@ -105,13 +121,14 @@ def test_a_request_waits_for_a_seat_and_for_blocks(full):
 @pytest.mark.parametrize("is_streamed", [True, False])
 def test_a_prefill_starts_for_each_seat_that_will_be_free_by_its_end(is_streamed):
     queue = new_queue(d=room(seats=4))
-    earlier = submit(queue)
-    queue.prefilled(earlier, 1.0)
-    if is_streamed:
-        queue.first_token(earlier, 1.0)
-    queue.end(earlier, 3.0, output_tokens=10)
+    for now in range(0, 300, 3):
+        earlier = submit(queue, now=now)
+        queue.prefilled(earlier, now + 1)
+        if is_streamed:
+            queue.first_token(earlier, now + 1)
+        queue.end(earlier, now + 3, output_tokens=10)
     # A prefill takes half as long as an answer, so two of four seats come free meanwhile.
-    assert sum(started([submit(queue, now=3.0) for _ in range(8)])) == 6
+    assert sum(started([submit(queue, now=300) for _ in range(8)])) == 6
 
 
 @pytest.mark.parametrize("size", [{"samples": 999}, {"tokens": 10**7}])
@@ -144,7 +161,7 @@ def test_a_full_engine_holds_up_only_those_who_need_it():
 
 def test_a_decoders_own_prefills_pass_through_the_queue():
     queue = new_queue()
-    tickets = [submit(queue, 600, needs=Among("", "d")) for _ in range(3)]
+    tickets = [submit(queue, 1200, needs=Among("", "d")) for _ in range(3)]
     assert started(tickets) == [True, True, False]
     queue.first_token(tickets[0], 1.0)
     assert queue.advance(1.0) == [tickets[2]]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 _MEMORY = 64  # A mean is over about so many samples.
 # A forecast is safe with so many mean errors added, which few requests exceed.
-_ERRORS_TO_ALLOW = 3.0
+_ERRORS_TO_ALLOW = 4.0
 # While prompts differ by less than this share of their size, time is taken to be in proportion.
 _LEAST_SPREAD = 0.1
 
@@ -20,21 +20,29 @@ class Mean:
         self._samples = min(self._samples + 1, _MEMORY)
         self.value += (sample - self.value) / self._samples
 
+    @property
+    def fullness(self) -> float:
+        """This rises from 0 to 1 with the first samples."""
+        return self._samples / _MEMORY
 
-class Ratio:
-    """The ratio of two means. It is 0 until there is a sample."""
+
+class Turnover:
+    """The share of a decoder's requests that end during one prefill."""
 
     def __init__(self) -> None:
-        self._above = Mean()
-        self._below = Mean()
+        self._prefill_s = Mean()
+        self._decode_s = Mean()
 
-    def add(self, above: float, below: float) -> None:
-        self._above.add(above)
-        self._below.add(below)
+    def add(self, *, prefill_s: float, decode_s: float) -> None:
+        self._prefill_s.add(prefill_s)
+        self._decode_s.add(decode_s)
 
     @property
     def value(self) -> float:
-        return self._above.value / self._below.value if self._below.value else 0.0
+        if not self._decode_s.value:
+            return 0.0
+        # The first answers to end are the shortest, so they overstate the share.
+        return self._decode_s.fullness * self._prefill_s.value / self._decode_s.value
 
 
 class Pace:

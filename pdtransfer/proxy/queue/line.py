@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 from collections import OrderedDict
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
@@ -21,6 +22,8 @@ _MOST_IDLE_ACCOUNTS = 4096
 # A tenant saves up at most so many requests' worth of its share. That lets one whose requests come
 # at random times use all of it.
 _CREDIT_REQUESTS = 16
+# A priority is taken to be out of use after so many requests that it outranks.
+_PRIORITY_MEMORY = 1024
 
 AnyTicket = Ticket[Any]
 
@@ -100,6 +103,9 @@ class Line:
         self._request_tokens = Mean()
         self._orders = itertools.count()
         self._count = 0
+        # This is the best priority in use, and the number of requests since it was last seen.
+        self._best_priority = math.inf
+        self._since_best = 0
 
     def __len__(self) -> int:
         return self._count
@@ -119,6 +125,10 @@ class Line:
         level.tokens += ticket.tokens
         level.lanes.setdefault(ticket.needs, _Lane()).add(ticket, account, next(self._orders))
         self._count += 1
+        self._since_best += 1
+        if ticket.priority <= self._best_priority or self._since_best > _PRIORITY_MEMORY:
+            self._best_priority = ticket.priority
+            self._since_best = 0
 
     def remove(self, ticket: AnyTicket) -> None:
         level = self._levels[ticket.priority]
@@ -163,6 +173,9 @@ class Line:
 
     def has_lower_priority_than(self, ticket: AnyTicket) -> bool:
         return ticket.priority < max(self._levels)
+
+    def may_be_outranked(self, ticket: AnyTicket) -> bool:
+        return self._best_priority < ticket.priority
 
     def ahead_of(self, ticket: AnyTicket) -> Ahead:
         """Estimate what will be served before a request that is its tenant's newest."""

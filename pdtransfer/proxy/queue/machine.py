@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Generic
 
 from pdtransfer.core.messages import Room
-from pdtransfer.proxy.queue.forecast import Mean, Ratio
+from pdtransfer.proxy.queue.forecast import Mean, Turnover
 from pdtransfer.proxy.queue.line import Line
 from pdtransfer.proxy.queue.station import Outlook, Station, Stay
 from pdtransfer.proxy.queue.target import Target
@@ -53,8 +53,7 @@ class Queue(Generic[Worker]):
         self.stations: defaultdict[Worker, Station] = defaultdict(Station)
         self._runs: dict[Ticket[Worker], _Run[Worker]] = {}
         self._decided: list[Ticket[Worker]] = []
-        # This is the time of a prefill, over that of the decoding after it.
-        self._turnover = Ratio()
+        self._turnover = Turnover()
         self._output_tokens = Mean()
 
     @property
@@ -162,14 +161,21 @@ class Queue(Generic[Worker]):
             self._turn_away(ticket, State.UNSERVED)
             return
         prefillers = self._prefillers(ticket)
+        # An engine begins a step before we hear of the last one's end, so it takes work for two
+        # to keep them full. But nothing can overtake what an engine has.
+        steps = 1 if self.line.may_be_outranked(ticket) else 2
         lookahead = self._target.lookahead
-        hungry = [each for each in prefillers if self.stations[each].needs_work(lookahead)]
+
+        def needs_work(engine: Worker) -> bool:
+            return self.stations[engine].needs_work(steps=steps, lookahead=lookahead)
+
+        hungry = list(filter(needs_work, prefillers))
 
         def can_be_computed_for(decoder: Worker) -> bool:
             if any(needs.may_pair(each, decoder) for each in hungry):
                 return True
             is_alone = not any(needs.may_pair(each, decoder) for each in prefillers)
-            return is_alone and self.stations[decoder].needs_work(lookahead)
+            return is_alone and needs_work(decoder)
 
         stay = Stay(seats=ticket.seats, tokens=ticket.tokens, work=0)
         outlook = self._outlook(ticket)
@@ -318,7 +324,7 @@ class Queue(Generic[Worker]):
         self._output_tokens.add(output_tokens / ticket.seats)
         # An answer that is not streamed shows no first token.
         decoding_since = run.first_token_at or run.started + run.prefill_s
-        self._turnover.add(run.prefill_s, now - decoding_since)
+        self._turnover.add(prefill_s=run.prefill_s, decode_s=now - decoding_since)
 
     def _leave(self, worker: Worker, ticket: Ticket[Worker]) -> None:
         self.stations[worker].remove(ticket)

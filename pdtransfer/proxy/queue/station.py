@@ -72,11 +72,11 @@ class Station:
     def is_shared(self) -> bool:
         return self._rivals > 0
 
-    def needs_work(self, lookahead: float) -> bool:
+    def needs_work(self, *, steps: int, lookahead: float) -> bool:
         """Tell whether the engine would soon run short of prompts to compute.
 
-        It should have one more step's worth at most. Within that, it always has a second prompt,
-        and further ones up to `lookahead` tokens.
+        It should have work for so many `steps`. Within that, it always has a second prompt, and
+        further ones up to `lookahead` tokens for each step.
         """
         if self.room is None:
             return True
@@ -85,6 +85,7 @@ class Station:
         enough: float = self.room.step_tokens
         if self._prompts_to_compute > 1 or self._others.backlog:
             enough = min(enough, lookahead)
+        enough *= steps
         return self.backlog < enough or self._is_below_share(self._own_backlog, enough)
 
     def will_have_room(self, stay: Stay, outlook: Outlook) -> bool:

@@ -11,7 +11,7 @@ from pdtransfer.proxy.queue.forecast import FirstToken, Pace
 from pdtransfer.proxy.queue.line import Ahead, AnyTicket
 from pdtransfer.proxy.queue.ticket import State
 
-# The prompts that wait inside an engine, where none can overtake, take this share of the target.
+# A step's worth of prompts that wait inside an engine takes at most this share of the target.
 _LOOKAHEAD_OF_TARGET = 0.125
 # A stall teaches nothing of the usual times, so none counts as more than so many targets.
 _LONGEST_SAMPLE = 2
@@ -46,7 +46,7 @@ class Target:
 
     @property
     def lookahead(self) -> float:
-        """Return how many tokens of prompts may wait inside an engine."""
+        """Return how many tokens of prompts may wait inside an engine, for each step."""
         seconds_per_token = self._first_token.seconds_per_token
         if not seconds_per_token:
             return math.inf
