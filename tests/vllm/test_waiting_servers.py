@@ -115,7 +115,8 @@ def test_a_decoder_waits_ten_leases_for_a_paused_prefiller(pair):
 def test_a_pause_returns_while_transfers_wait(pair, clear_cache):
     prefiller, decoder = pair
     before = [each.computed() for each in pair]
-    pause(decoder, mode="keep")
+    # A decoder's reset would come one step after its pause, and could meet the first transfer.
+    pause(decoder, mode="keep", clear_cache=False)
     with ThreadPoolExecutor() as pool:
         calls = start(pool, [streamed, held], pair, seed=30 + 2 * clear_cache)
         until(lambda: prefiller.computed() == before[0] + 2 * TOKENS)
