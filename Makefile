@@ -14,7 +14,7 @@ demo: $(VENV)/installed
 	$(BIN)/pdtransfer demo
 
 # These run in a second process beside the rest, which often waits.
-ASIDE := tests/sim tests/memory tests/cache tests/config tests/test_bench.py tests/test_soak.py
+ASIDE := tests/demo tests/sim tests/memory tests/cache tests/config tests/test_bench.py tests/test_soak.py
 
 test: $(VENV)/installed
 	$(BIN)/pytest -q -p no:cacheprovider $(ASIDE) >$(VENV)/aside.log 2>&1 & \
