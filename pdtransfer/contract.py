@@ -6,12 +6,14 @@ fields have the names that they have in JSON. docs/api.md says when each is sent
 
 from __future__ import annotations
 
+import base64
 import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
 
 import msgspec
 
+from pdtransfer.core.messages import FirstToken
 from pdtransfer.core.spec import TransferSpec, check_id, check_port
 from pdtransfer.errors import UsageError
 from pdtransfer.model.layout import MAX_RANKS
@@ -22,6 +24,9 @@ FIELD = "kv_transfer_params"
 HEEDS_BATCH = "batch"  # The engine numbers the conversations of a chat batch.
 RESPONSES_BY_RANK = "responses_by_rank"  # Its /v1/responses heeds the rank header.
 STOPS_SHORT = "stops_short"  # A prefill that it sends leaves out the last token.
+
+# A first token with the most logprobs takes under half of this.
+_MOST_TOKEN_CHARS = 8192
 
 HostPort = tuple[str, int]
 RankPorts = tuple[str, int, int]  # A receiver rank has a host, an init port and an alloc port.
@@ -64,6 +69,11 @@ def transfer_id(req_id: str, prompt: int) -> str:
     return f"{req_id}#{prompt}" if prompt else req_id
 
 
+def token_text(token: FirstToken) -> str:
+    """Write a first token as one string, which a router's JSON library cannot round."""
+    return base64.b64encode(msgspec.msgpack.encode(token)).decode()
+
+
 class AwaitedTransfer(NamedTuple):
     """The transfer that a decoder waits for. In the held flow it must ask `sources` for it."""
 
@@ -77,12 +87,16 @@ class RequestParams(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tru
 
     # A prefiller sends the KV where the spec says.
     disagg_spec: DisaggSpec | None = None
+    # The spec's decoder takes the prefiller's first token.
+    pd_hand_over: bool = False
     # With no spec, a prefiller holds the KV, and its reply says how a decoder asks for it.
     do_remote_decode: bool = False
     # A decoder waits for the transfer `pd_req_id`. It asks `pd_sources` for one that is held.
     do_remote_prefill: bool = False
     pd_req_id: str | None = None
     pd_sources: Sequence[HostPort] | None = None
+    # A held request's first token comes here, as `token_text` writes it.
+    pd_first_token: str | None = None
     # The request's prompts are the conversations of a chat batch.
     pd_batch: bool = False
     # The engine's log gives this name to a request that has no transfer.
@@ -106,10 +120,12 @@ class RequestParams(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tru
             return cls()
         return cls(
             disagg_spec=params.get("disagg_spec"),
+            pd_hand_over=bool(params.get("pd_hand_over")),
             do_remote_decode=bool(params.get("do_remote_decode")),
             do_remote_prefill=bool(params.get("do_remote_prefill")),
             pd_req_id=params.get("pd_req_id"),
             pd_sources=params.get("pd_sources"),
+            pd_first_token=params.get("pd_first_token"),
             pd_batch=bool(params.get("pd_batch")),
             pd_request_id=params.get("pd_request_id"),
             pd_origin=params.get("pd_origin"),
@@ -156,6 +172,16 @@ class RequestParams(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tru
             return None
         return AwaitedTransfer(req_id=check_id("pd_req_id", self.pd_req_id), sources=sources)
 
+    def first_token(self) -> FirstToken | None:
+        """Read `pd_first_token`. A decoder does without one that is malformed."""
+        text = self.pd_first_token
+        if not isinstance(text, str) or len(text) > _MOST_TOKEN_CHARS:
+            return None
+        try:
+            return msgspec.msgpack.decode(base64.b64decode(text), type=FirstToken)
+        except (msgspec.MsgspecError, ValueError, RecursionError):
+            return None
+
 
 class EngineInfo(msgspec.Struct, kw_only=True, omit_defaults=True):
     """An engine's answer to `pd_describe`. Each list of hosts or ports has one entry a rank."""
@@ -173,6 +199,8 @@ class EngineInfo(msgspec.Struct, kw_only=True, omit_defaults=True):
     # Several data-parallel ranks share the engine's URL.
     is_data_parallel: bool | None = None
     has_secret: bool | None = None
+    # This is a digest of how the engine samples. Two with the same can hand first tokens over.
+    sampling: str | None = None
     # With `pd_links`, these are the bytes sent so far, by transport and interface.
     link_bytes: dict[str, int] | None = None
 
@@ -185,6 +213,8 @@ class ReplyParams(msgspec.Struct, kw_only=True, omit_defaults=True):
     do_remote_decode: bool | None = None
     pd_req_id: str | None = None
     pd_sources: list[HostPort] | None = None
+    # It adds this one if it hands its first token over.
+    pd_first_token: str | None = None
 
     # This answers `pd_describe`.
     pd_engine: EngineInfo | None = None

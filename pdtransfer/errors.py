@@ -110,6 +110,10 @@ class Preempted(Cancelled):
     """The sender's engine has taken the request's blocks back, and will send it again."""
 
 
+class TokenRefused(Cancelled):
+    """A held request's KV serves only with its first token, which the receiver does not take."""
+
+
 _BY_CODE = {kind.code: kind for kind in PDError.__subclasses__()}
 
 

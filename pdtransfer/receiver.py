@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from numbers import Integral
 
 from pdtransfer.config import PDConfig
-from pdtransfer.core.receive.inbound import Claim, Load
+from pdtransfer.core.receive.inbound import Begun, Claim, Load
 from pdtransfer.core.spec import check_id, check_port
 from pdtransfer.errors import UsageError
 from pdtransfer.memory.paged import PagedKV
@@ -100,17 +100,17 @@ class Receiver(Receiving):
 
     # ---- for an engine that has a queue
 
-    def claim(self, req_id: str, *, sources: Sources = ()) -> tuple[Claim, Future[int] | None]:
+    def claim(self, req_id: str, *, sources: Sources = ()) -> tuple[Claim, Future[Begun] | None]:
         """Say that a request waits in the engine's queue. Until `drop_claim`, its sender waits too,
         while `note_step` shows that the engine has room in sight.
 
-        The Future ends, with the attempt's number, once a sender has begun the request. A held
-        request has none, since its prefill is over.
+        The Future ends once a sender has begun the request. A held request has none, since its
+        prefill is over.
         """
         check_id("req_id", req_id)
         pairs = _checked_sources(sources)
         self.loop.check_open()
-        begun: Future[int] | None = None if pairs else self.loop.track(Future())
+        begun: Future[Begun] | None = None if pairs else self.loop.track(Future())
         claim = Claim(req_id=req_id, sources=pairs, begun=begun)
         self.loop.call(self.machine.claim, claim, ())
         return claim, begun

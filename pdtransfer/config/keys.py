@@ -57,6 +57,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "pd_cache_address": values.name,
     "pd_cache_remote": store_address.checked,
     "pd_cache_migrate": values.boolean,
+    "pd_hand_over": values.boolean,
     "pd_model_id": values.text,
     "pd_compression": values.switch,
     # These steer the loader, and are not fields of PDConfig.

@@ -44,6 +44,7 @@ class PDConfig:
     pd_trusted_network: bool = False
     pd_allowed_receivers: tuple[str, ...] = ()
     nixl_backends: tuple[str, ...] = ("UCX",)
+    pd_hand_over: bool = True
     use_layerwise: bool = False
     pd_layer_groups: int = 4
     pd_backend_mode: Literal["async", "sync"] = "async"

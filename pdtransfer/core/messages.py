@@ -1,6 +1,7 @@
 """The wire: one msgpack map a message, with its type under `type`. docs/formats.md has an outline.
 
 - A receiver's init port takes NixlInitRequest, and its alloc port all that follows a handshake.
+- The alloc port also takes PostRequest and CollectRequest, from engines' schedulers.
 - A sender's query port takes PullRequest, RenewRequest and CancelRequest.
 - Each of those takes StatusRequest. A proxy's PULL socket takes ProxyNotif and ProxyFailure.
 
@@ -38,6 +39,8 @@ MAX_SENDERS = 4096
 MAX_QUEUED = 4096
 # An engine tells apart the requests of at most so many proxies.
 MAX_ORIGINS = 64
+# A first token comes with at most so many logprobs, besides its own.
+MAX_LOGPROBS = 128
 MAX_ID_CHARS = 256
 MAX_KEY_CHARS = 448
 # This stands for host memory, in place of a GPU's index.
@@ -316,6 +319,8 @@ class PullRequest(Message):
     rank: Rank
     world: World
     address: Address
+    # The receiver loads so many tokens. See `TransferSpec.hands_over`.
+    tokens: Count = 0
 
 
 class PullResponse(Message):
@@ -333,6 +338,39 @@ class RenewRequest(Message):
 class RenewResponse(Message):
     # The sender no longer holds these.
     gone: Queued = []
+
+
+class FirstToken(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a prefiller has sampled after a prompt. core/seals.py says what the seal covers."""
+
+    token: Count
+    # These two begin with the token itself. They are empty unless logprobs were asked for.
+    logprob_tokens: Annotated[list[int], Meta(max_length=MAX_LOGPROBS + 1)] = []
+    logprobs: Annotated[list[float], Meta(max_length=MAX_LOGPROBS + 1)] = []
+    rank: int = 0
+    seal: Annotated[bytes, Meta(max_length=32)] = b""
+
+
+class PostRequest(Message):
+    """Leaves a streamed request's first token at its decoder's first rank."""
+
+    req_id: Id
+    token: FirstToken
+
+
+class PostResponse(Message):
+    req_id: Id
+
+
+class CollectRequest(Message):
+    """Asks for a request's first token. The reply is held until that has been posted."""
+
+    req_id: Id
+
+
+class CollectResponse(Message):
+    req_id: Id
+    token: FirstToken
 
 
 class StatusRequest(Message):
@@ -418,6 +456,10 @@ _decoder = msgspec.msgpack.Decoder(
     | PullResponse
     | RenewRequest
     | RenewResponse
+    | PostRequest
+    | PostResponse
+    | CollectRequest
+    | CollectResponse
     | StatusRequest
     | StatusResponse
     | ErrorResponse

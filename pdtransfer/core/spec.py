@@ -20,6 +20,9 @@ class TransferSpec:
 
     `total_tokens` lets a chunked prefill reserve room for the whole prompt. `engine_id`, the same
     on all of a sender's ranks, keeps apart two engines' requests that share a `req_id`.
+
+    With `hands_over`, the prompt's last token is sent only because the engine hands its first token
+    over. A held request then leaves it out for a receiver that does not ask for all tokens.
     """
 
     req_id: str
@@ -33,6 +36,7 @@ class TransferSpec:
     proxy_port: int | None = None
     report_failures: bool = False
     engine_id: str = ""
+    hands_over: bool = False
     addresses: tuple[Address, ...] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -55,7 +59,7 @@ class TransferSpec:
         """Read a proxy's `disagg_spec`. Fields that we do not know are passed over."""
         if not isinstance(spec, Mapping) or "req_id" not in spec:
             raise UsageError("a disagg_spec must be an object with a req_id")
-        known = [each.name for each in fields(cls) if each.init]
+        known = [each.name for each in fields(cls) if each.init and each.name != "hands_over"]
         return cls(**{name: spec[name] for name in known if name in spec})
 
     @property

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from pdtransfer.contract import AwaitedTransfer, HostPort, RankPorts
 from pdtransfer.core.messages import Room
+from pdtransfer.core.receive.inbound import Begun
 from pdtransfer.core.spec import TransferSpec
 from pdtransfer.engine.identity.records import Identity, Naming
 from pdtransfer.model.keys import KeyExtras
@@ -92,6 +93,8 @@ class Orders:
     lookups: dict[str, RequestPrompt] = field(default_factory=dict)
     declines: list[tuple[RequestPrompt, AwaitedTransfer | None]] = field(default_factory=list)
     releases: list[AwaitedTransfer] = field(default_factory=list)
+    # These requests run for the first time, and have the prefiller's token already.
+    first_tokens: dict[str, int] = field(default_factory=dict)
     # The ranks answer a question with a greeting. An engine's own handshake would come only once.
     question: int = 0
     naming: Naming | None = None
@@ -143,9 +146,10 @@ class WorkerReport:
     failed_loads: set[str] = field(default_factory=set)
     # These loads have ended because their prefillers preempted them.
     preempted_loads: set[str] = field(default_factory=set)
-    # Each rank answers a streamed request's claim with the attempt that has begun, or with None if
-    # none will.
-    begun: dict[str, list[int | None]] = field(default_factory=dict)
+    # Each rank answers a streamed request's claim with what has begun, or None if nothing will.
+    begun: dict[str, list[Begun | None]] = field(default_factory=dict)
+    # A held request was of no use to its decoder, since that refused its first token.
+    is_token_refused: bool = False
 
     def aggregate(self, other: WorkerReport) -> WorkerReport:
         return WorkerReport(
@@ -156,6 +160,7 @@ class WorkerReport:
             failed_loads=self.failed_loads | other.failed_loads,
             preempted_loads=self.preempted_loads | other.preempted_loads,
             begun=_joined(self.begun, other.begun),
+            is_token_refused=self.is_token_refused or other.is_token_refused,
         )
 
 

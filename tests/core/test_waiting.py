@@ -42,7 +42,7 @@ def test_a_preempted_request_is_reported_once(lab, is_old):
     _, begun = receiver.claim("r")
     transfer = sender.open(spec)
     transfer.extend(tokens[:CHUNK], ids)
-    assert begun.result(WAIT_S) == 0
+    assert begun.result(WAIT_S).attempt == 0
     load = receiver.load(tokens, receiver.cache.take(tokens), "r")
     until(lambda: receiver.stats().received_bytes)
     transfer.preempt()
@@ -53,7 +53,7 @@ def test_a_preempted_request_is_reported_once(lab, is_old):
     if is_old:
         assert isinstance(again.exception(WAIT_S), Cancelled)
     else:
-        assert begun.result(WAIT_S) == 1 and loads_right(receiver, tokens, req_id="r")
+        assert begun.result(WAIT_S).attempt == 1 and loads_right(receiver, tokens, req_id="r")
     assert lab.proxy.next()["type"] == ("ProxyFailure" if is_old else "ProxyNotif")
     until(lambda: is_clean(sender, receiver))
     assert lab.proxy.is_silent()

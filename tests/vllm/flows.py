@@ -19,7 +19,7 @@ def staged(prefiller, decoder, prompt, **fields):
 
 def streamed(prefiller, decoder, prompt, req_id=None, **fields):
     req_id = req_id or fresh_id()
-    params = {"disagg_spec": decoder.spec(req_id, flow="streamed")}
+    params = {"disagg_spec": decoder.spec(req_id, flow="streamed"), "pd_hand_over": True}
     with ThreadPoolExecutor() as pool:
         prefill = pool.submit(prefiller.complete, prompt, params, **fields | {"max_tokens": 1})
         answer = decoder.complete(prompt, waiting_for(req_id), **fields)
@@ -41,3 +41,8 @@ def waiting_for(req_id):
 
 
 FLOWS = [staged, streamed, held]
+
+
+def sent(flow, tokens):
+    """Count the tokens of a prompt that travel. The last does only with a handed-over token."""
+    return tokens - (flow is staged)

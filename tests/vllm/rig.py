@@ -7,7 +7,9 @@ runner zeroes them. A test takes the steps, so it decides what happens between t
 
 import contextlib
 import copy
+import queue
 import threading
+from collections import defaultdict
 from types import SimpleNamespace
 from unittest import mock
 
@@ -19,7 +21,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_utils as utils
-from vllm.v1.engine.core import EngineCore
+from vllm.v1.engine.core import EngineCore, EngineCoreProc
 from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import KVConnectorOutput
@@ -122,6 +124,7 @@ class Engine:
 
     `recurrent` describes the layers that have a state. `context` is the number of ranks and the
     interleave of decode context parallelism. `configure` sets what vLLM would refuse on a CPU.
+    Only an engine that `has_loop` takes its steps as a server does, and hands first tokens over.
     """
 
     def __init__(
@@ -142,6 +145,7 @@ class Engine:
         version=0,
         has_plugin=True,
         context=(1, 1),
+        has_loop=False,
         **arguments,
     ):
         specs = specs or alike(full())
@@ -205,19 +209,25 @@ class Engine:
         self._hasher = utils.get_request_block_hasher(hashed, sha256)
         grammars = StructuredOutputManager(vllm)
         self.scheduler = versions.scheduler(vllm, planned, grammars, block, hashed)
-        self.core = EngineCore.__new__(EngineCore)  # Its calls to the workers come here.
+        kind = EngineCoreProc if has_loop else EngineCore
+        self.core = kind.__new__(kind)  # Its calls to the workers come here.
+        self.core.output_queue, self.core._weight_version = queue.Queue(), None
+        self.core.step_fn, self.core.post_step = self._take_step, lambda has_computed: None
         self.core.scheduler = self.scheduler
         self.core.model_executor = SimpleNamespace(collective_rpc=self._call_workers)
         self.core.reset_mm_cache = self.core.reset_encoder_cache = lambda: None
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self._aggregator = KVOutputAggregator(len(self.ranks))
         self.computed, self.replies, self.stats = {}, {}, {}
+        # The model always samples this token. Each request's outputs are under its id.
+        self.samples, self.outputs, self.first_tokens = 5, defaultdict(list), {}
         self.after_layer, self.cache, self._wrong = lambda name: None, {}, set()
         self.before_cancels = lambda: None
         settle(self)  # as vLLM does before its first request
 
-    def add(self, tokens, params=None, name=None, max_tokens=1, **fields):
-        sampling = SamplingParams(max_tokens=max_tokens, extra_args={"kv_transfer_params": params})
+    def add(self, tokens, params=None, name=None, max_tokens=1, settings=None, **fields):
+        extra_args = {"kv_transfer_params": params}
+        sampling = SamplingParams(max_tokens=max_tokens, extra_args=extra_args, **settings or {})
         name = name or fresh_id()
         request = Request(name, tokens, sampling, None, block_hasher=self._hasher, **fields)
         self.computed[name] = 0
@@ -233,9 +243,31 @@ class Engine:
         """Returns how many requests it computed for."""
         if not self.scheduler.has_requests():
             return 0
+        self._requests_computed = 0
+        if isinstance(self.core, EngineCoreProc):
+            self.core._process_engine_step()
+        else:
+            for addressed in self._take_step()[0].items():
+                self.core.output_queue.put(addressed)
+        self.read_outputs()
+        return self._requests_computed
+
+    def read_outputs(self):
+        while not self.core.output_queue.empty():
+            _, batch = self.core.output_queue.get()
+            for output in batch.outputs:
+                self.replies[output.request_id] = output.kv_transfer_params
+                self.outputs[output.request_id].append(output)
+            if batch.scheduler_stats:
+                self.stats |= batch.scheduler_stats.kv_connector_stats or {}
+                self.cache = self.stats.pop("cache", self.cache)
+                self.first_tokens = self.stats.pop("first_tokens", self.first_tokens)
+
+    def _take_step(self):
         plan = self.scheduler.schedule()
         names = list(plan.num_scheduled_tokens)
-        sampled = [[] if self.scheduler.requests[x].is_prefill_chunk else [5] for x in names]
+        requests = [self.scheduler.requests[name] for name in names]
+        sampled = [[] if request.is_prefill_chunk else [self.samples] for request in requests]
         outputs = [
             versions.runner_output(names, sampled, self._execute(x, plan)) for x in self.ranks
         ]
@@ -244,12 +276,8 @@ class Engine:
         self._wrong.clear()
         for name, count in plan.num_scheduled_tokens.items():
             self.computed[name] += count
-        for batch in self.scheduler.update_from_output(plan, output).values():
-            self.replies |= {each.request_id: each.kv_transfer_params for each in batch.outputs}
-            if batch.scheduler_stats:
-                self.stats |= batch.scheduler_stats.kv_connector_stats or {}
-                self.cache = self.stats.pop("cache", self.cache)
-        return len(names)
+        self._requests_computed = len(names)
+        return self.scheduler.update_from_output(plan, output), bool(names)
 
     def rpc(self, method, *arguments):
         self.core.collective_rpc(method, args=arguments)

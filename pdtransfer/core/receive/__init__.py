@@ -6,6 +6,7 @@ commits    checks a CommitRequest, and makes whole chunks readable
 sessions   knows the senders, by their handshakes and heartbeats
 by_key     serves an engine that reads chunks straight from the pool
 pulls      renews a held request's lease, and asks its senders for it
+mailbox    keeps first tokens, from a prefiller's scheduler to the decoder's
 loads      finds each load and each claim its request, or the chunks that have arrived
 requests   opens, completes, ends and fails requests
 claims     knows the requests in the engine's queue
@@ -13,6 +14,5 @@ unpacks    copies a load's chunks into its blocks, and ends its Future
 admission  says who gets pages next
 turnstile  keeps one order of staged requests on all ranks
 matching   says whether chunks belong to a prompt
-tombstones remembers a failed request, for whoever comes later under its id
 inbound    has the records
 """

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from pdtransfer.core.actions import Resolve
-from pdtransfer.core.receive.inbound import Claim, Inbound
+from pdtransfer.core.receive.inbound import Begun, Claim, Inbound
 from pdtransfer.errors import PDError, Preempted
 
 
@@ -48,7 +48,7 @@ class Claims:
         claim = self.by_id.get(inbound.req_id)
         if claim and claim.inbound is None and claim.error is None:
             claim.inbound = inbound
-            self._answer(claim, inbound.attempt)
+            self._answer(claim, Begun(attempt=inbound.attempt, total_tokens=inbound.total_tokens))
 
     def has_failed(self, inbound: Inbound, error: PDError) -> None:
         claim = self.by_id.get(inbound.req_id)
@@ -59,7 +59,7 @@ class Claims:
         claim.error = error
         self._answer(claim, error)
 
-    def _answer(self, claim: Claim, outcome: int | PDError) -> None:
+    def _answer(self, claim: Claim, outcome: Begun | PDError) -> None:
         if claim.begun is not None:
             self._out.append(Resolve(claim.begun, outcome))
             claim.begun = None

@@ -220,6 +220,13 @@ class Load:
         return self.start < chunk_end <= len(self.prompt)
 
 
+class Begun(NamedTuple):
+    """What a claim learns when a sender begins its request."""
+
+    attempt: int
+    total_tokens: int
+
+
 @dataclass(eq=False, slots=True)
 class Claim:
     """A request in the engine's queue. It will load its KV once it has a seat and blocks."""
@@ -229,8 +236,8 @@ class Claim:
     prompt: Prompt | None = None
     # A held request lies with these sender ranks.
     sources: Sequence[Source] = ()
-    # This ends with the attempt that a sender has begun. It is None once it has, or if unwanted.
-    begun: Future[int] | None = None
+    # This ends when a sender has begun the request. It is None once one has, or if unwanted.
+    begun: Future[Begun] | None = None
     started_at: float = 0.0
     promised_at: float = -inf
     inbound: Inbound | None = None

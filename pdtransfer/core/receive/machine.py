@@ -15,6 +15,7 @@ from pdtransfer.core.receive.by_key import KeyedReads
 from pdtransfer.core.receive.commits import Commits
 from pdtransfer.core.receive.inbound import Ask, Claim, Load, Source
 from pdtransfer.core.receive.loads import Loads
+from pdtransfer.core.receive.mailbox import Mailbox
 from pdtransfer.core.receive.pulls import Pulls, SourceRefusal
 from pdtransfer.core.receive.requests import Requests
 from pdtransfer.core.receive.sessions import Sessions
@@ -65,6 +66,7 @@ class ReceiverMachine(Machine):
             out=self.out,
         )
         self._commits = Commits(sessions=self.sessions, requests=self.requests, out=self.out)
+        self.mailbox = Mailbox(limits, self.out)
         self._pulls = Pulls(
             boot=welcome.boot,
             requests=self.requests,
@@ -145,6 +147,10 @@ class ReceiverMachine(Machine):
             self._allocs.receive(Ask(caller, message), now)
         elif isinstance(message, wire.TurnRequest):
             self._wait_for_turn(caller, message, now)
+        elif isinstance(message, wire.PostRequest):
+            self.mailbox.post(caller, message, now)
+        elif isinstance(message, wire.CollectRequest):
+            self.mailbox.collect(caller, message, now)
         else:
             response = self._answer_at_once(message, now)
             self.out.append(Reply(caller, response))
@@ -169,6 +175,7 @@ class ReceiverMachine(Machine):
         self.requests.turnstile.sweep(now, self.requests.room_at, is_live)
         self._pulls.tick(now)
         self.by_key.tick(now)
+        self.mailbox.tick(now)
 
     def close(self, error: PDError, now: float) -> None:
         self._allocs.close(error)

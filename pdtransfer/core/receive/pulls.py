@@ -72,6 +72,7 @@ class Pulls:
             rank=self._ranks.rank,
             world=self._ranks.world,
             address=self._address,
+            tokens=len(load.prompt),
         )
         self._next_number += 1
         pull = _Pull(load=load, message=message, sources=sources, unanswered=set(sources))

@@ -14,10 +14,10 @@ from pdtransfer.core.messages import AGAIN, SKIP, Fault
 from pdtransfer.core.receive.admission import Admission
 from pdtransfer.core.receive.claims import Claims
 from pdtransfer.core.receive.inbound import Inbound, Load
-from pdtransfer.core.receive.tombstones import Tombstones
 from pdtransfer.core.receive.turnstile import Turnstile
 from pdtransfer.core.receive.unpacks import Unpacks
 from pdtransfer.core.states import INBOUND, InboundState
+from pdtransfer.core.tombstones import Tombstones
 from pdtransfer.core.waiting import Pulse, Reprieve
 from pdtransfer.errors import Cancelled, DeadlineExceeded, PDError, PoolFull, Preempted
 from pdtransfer.model.layout import Layout

@@ -8,11 +8,25 @@ from pdtransfer.core.send.outbound import Outbound
 from pdtransfer.core.send.peers import Peers
 from pdtransfer.core.send.requests import Requests
 from pdtransfer.core.states import OUTBOUND, OutboundState
-from pdtransfer.errors import Cancelled, IncompatiblePeer, PDError, PoolFull, ProtocolError
+from pdtransfer.errors import (
+    Cancelled,
+    IncompatiblePeer,
+    PDError,
+    PoolFull,
+    ProtocolError,
+    TokenRefused,
+)
+from pdtransfer.model.layout import Layout
+
+_STATE_IS_PAST = (
+    "the decoder does not take the prefiller's first token, and a recurrent state cannot be taken "
+    "back to before it. Give both engines the same vLLM and the same settings for sampling"
+)
 
 
 class HeldRequests:
-    def __init__(self, *, limits: Limits, requests: Requests, peers: Peers) -> None:
+    def __init__(self, *, layout: Layout, limits: Limits, requests: Requests, peers: Peers) -> None:
+        self._layout = layout
         self._limits = limits
         self._requests = requests
         self._peers = peers
@@ -99,6 +113,14 @@ class HeldRequests:
             error = IncompatiblePeer("receivers with different numbers of ranks pulled it")
             self._requests.fail(request, error, now)
         elif len(request.pulls) == pull.world and request.state is OutboundState.HELD:
-            addresses = [request.pulls[rank] for rank in range(pull.world)]
-            self._requests.start(request, addresses, now)
+            self._start(request, pull, now)
         return request.error
+
+    def _start(self, request: Outbound, pull: wire.PullRequest, now: float) -> None:
+        if request.spec.hands_over and pull.tokens < request.total_tokens:
+            if self._layout.state_chunks or not request.latest.is_last:
+                self._requests.fail(request, TokenRefused(_STATE_IS_PAST), now)
+                return
+            request.drop_last_token(self._layout)
+        addresses = [request.pulls[rank] for rank in range(pull.world)]
+        self._requests.start(request, addresses, now)

@@ -67,7 +67,9 @@ class SenderMachine(Machine):
         )
         self.requests = Requests(legs=legs, limits=limits, stats=self._stats, out=self.out)
         self._steps = Steps(requests=self.requests, stats=self._stats, out=self.out)
-        self._held = HeldRequests(limits=limits, requests=self.requests, peers=self.peers)
+        self._held = HeldRequests(
+            layout=layout, limits=limits, requests=self.requests, peers=self.peers
+        )
         self.promises = Promises(limits=limits, requests=self.requests, legs=legs, peers=self.peers)
         self._pipeline = Pipeline(
             page_bytes=layout.page_bytes,

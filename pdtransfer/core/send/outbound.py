@@ -160,6 +160,15 @@ class Outbound:
             return self.latest.chunks
         return layout.chunks(self.total_tokens)
 
+    def drop_last_token(self, layout: Layout) -> None:
+        """Shorten a request that has all of its steps, and no leg yet."""
+        self.total_tokens -= 1
+        chunks = layout.chunks(self.total_tokens)
+        for step in self.steps:
+            step.end_token = min(step.end_token, self.total_tokens)
+            step.chunks = min(step.chunks, chunks)
+        self.computed = [min(count, chunks) for count in self.computed]
+
 
 @dataclass(eq=False, slots=True)
 class Leg:

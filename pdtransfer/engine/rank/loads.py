@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 
 from pdtransfer.cache.client.client import LoadFuture
@@ -20,8 +20,12 @@ log = logging.getLogger("pdtransfer.engine")
 class RankLoads:
     """No load's error reaches the engine, which would stop. It costs its request a recompute."""
 
-    def __init__(self, accesses: Mapping[str, Access], layer_names: Sequence[str]) -> None:
+    def __init__(
+        self, accesses: Mapping[str, Access], layer_names: Sequence[str], wake: Callable[[], None]
+    ) -> None:
+        """`wake` is called, on any thread, when an asynchronous load has ended."""
         self._accesses = accesses
+        self._wake = wake
         self._layer_names = layer_names
         # These are the requests whose load's end is not yet reported.
         self._unreported: set[str] = set()
@@ -111,6 +115,7 @@ class RankLoads:
         if not error and future.result() < len(order.prompt.tokens):
             error = f"only {future.result()} tokens had arrived"
         self._ended.append((request_id, order, error))
+        self._wake()
 
     def _end_loads_by_layer(self) -> None:
         for request_id, order, future in self._by_layer:

@@ -14,7 +14,7 @@ from pdtransfer.config import PDConfig
 from pdtransfer.contract import AwaitedTransfer
 from pdtransfer.core.actions import Tables
 from pdtransfer.core.base import SendFuture
-from pdtransfer.core.receive.inbound import Claim
+from pdtransfer.core.receive.inbound import Begun, Claim
 from pdtransfer.core.spec import TransferSpec
 from pdtransfer.engine import roles
 from pdtransfer.engine.orders import (
@@ -56,7 +56,7 @@ class PeerAccess(Access):
         # The key is the request's id.
         self._claims: dict[str, Claim] = {}
         # The receiver's thread appends each claim's answer, after its request's id.
-        self._begun: deque[tuple[str, int | None]] = deque()
+        self._begun: deque[tuple[str, Begun | None]] = deque()
         config = replace(config, chunk_size=tensors.chunk_size(config.chunk_size))
         with ExitStack() as stack:
             if roles.sends(config):
@@ -104,11 +104,11 @@ class PeerAccess(Access):
         for request_id, order in orders.claims.items():
             self._claim(request_id, order)
 
-    def take_begun(self) -> dict[str, list[int | None]]:
+    def take_begun(self) -> dict[str, list[Begun | None]]:
         begun = {}
         while self._begun:
-            request_id, attempt = self._begun.popleft()
-            begun[request_id] = [attempt]
+            request_id, answer = self._begun.popleft()
+            begun[request_id] = [answer]
         return begun
 
     def give_up(self, orders: Orders) -> None:
@@ -175,7 +175,7 @@ class PeerAccess(Access):
         if begun:
             begun.add_done_callback(functools.partial(self._has_begun, request_id, claim))
 
-    def _has_begun(self, request_id: str, claim: Claim, begun: Future[int]) -> None:
+    def _has_begun(self, request_id: str, claim: Claim, begun: Future[Begun]) -> None:
         if self._claims.get(request_id) is claim:
             self._begun.append((request_id, None if begun.exception() else begun.result()))
 

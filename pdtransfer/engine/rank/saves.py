@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from pdtransfer.core.base import SendFuture
 from pdtransfer.engine.orders import PEERS, Orders, SaveOrder
 from pdtransfer.engine.rank.base import Access, Handle, RankTensors
-from pdtransfer.errors import Cancelled, PDError
+from pdtransfer.errors import Cancelled, PDError, TokenRefused
 from pdtransfer.model.sharding import layer_groups_done
 from pdtransfer.sender import Transfer
 
@@ -36,6 +36,7 @@ class RankSaves:
         self._layers_done = 0
         # The stores' threads append the numbers of the orders whose blocks they have read.
         self._answers: deque[int] = deque()
+        self._is_token_refused = False
 
     def cancel(self, orders: Orders) -> None:
         """Call saves off. On return, work on the engine's stream may overwrite their blocks."""
@@ -88,6 +89,12 @@ class RankSaves:
             answers.append(self._answers.popleft())
         return answers
 
+    def take_token_refused(self) -> bool:
+        if not self._is_token_refused:
+            return False
+        self._is_token_refused = False
+        return True
+
     def reset(self) -> None:
         """Fail each open save, whose earlier KV may be of other weights than its later."""
         self._failed.update(self._handles)
@@ -134,8 +141,10 @@ class RankSaves:
         self._answers.append(number)
 
     def _has_ended(self, order: SaveOrder, future: Future[object]) -> None:
-        self._on_news()
         error = future.exception()
+        if isinstance(error, TokenRefused):
+            self._is_token_refused = True
+        self._on_news()
         # A sender logs its own failures, and the cache's client logs a server that is away.
         if order.store == PEERS or isinstance(error, Cancelled):
             return

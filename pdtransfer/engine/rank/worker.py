@@ -36,9 +36,11 @@ class Worker:
         fingerprint: Callable[[str], dict[str, str]],
         reuse: bool,
         earlier_fingerprints: Sequence[str] = (),
+        wake: Callable[[], None] = lambda: None,
     ) -> None:
         """`fingerprint` returns the engine's facts, given a name for its weights. With `reuse`,
-        the receiver's pool keeps chunks that have been read."""
+        the receiver's pool keeps chunks that have been read. `wake` has an engine that rests
+        between two steps take the next one now."""
         self._config = config
         self._tensors = tensors
         self._weights = weights
@@ -49,7 +51,7 @@ class Worker:
             config, tensors, weights, fingerprint=self._identity.facts, reuse=reuse
         )
         self.accesses: dict[str, Access] = {PEERS: self.peers}
-        self.loads = RankLoads(self.accesses, tensors.layer_names)
+        self.loads = RankLoads(self.accesses, tensors.layer_names, wake)
         self.saves = RankSaves(self.accesses, tensors, self.note_news)
         self._found: dict[str, list[int]] = {}
         self._question = 0
@@ -120,6 +122,7 @@ class Worker:
             failed_loads=self.loads.take_failed(),
             preempted_loads=self.loads.take_preempted(),
             begun=self.peers.take_begun(),
+            is_token_refused=self.saves.take_token_refused(),
         )
         self._found = {}
         self._said_busy = is_busy

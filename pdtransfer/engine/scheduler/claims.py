@@ -9,6 +9,7 @@ from __future__ import annotations
 from enum import Enum, auto
 
 from pdtransfer.contract import AwaitedTransfer
+from pdtransfer.core.receive.inbound import Begun
 from pdtransfer.engine.orders import ClaimOrder, Orders
 
 
@@ -25,7 +26,7 @@ class Claims:
     def __init__(self) -> None:
         self.ranks = 0
         # Each request with a claim has the attempts that the ranks have seen begin.
-        self._attempts: dict[str, list[int | None]] = {}
+        self._attempts: dict[str, list[Begun | None]] = {}
 
     def make(self, request_id: str, order: ClaimOrder, orders: Orders) -> None:
         """Claim a request's KV, or that of its next attempt."""
@@ -36,7 +37,7 @@ class Claims:
         if self._attempts.pop(request_id, None) is not None:
             orders.dropped_claims.append(request_id)
 
-    def hear(self, begun: dict[str, list[int | None]]) -> None:
+    def hear(self, begun: dict[str, list[Begun | None]]) -> None:
         for request_id, attempts in begun.items():
             if request_id in self._attempts:
                 self._attempts[request_id] += attempts
@@ -54,3 +55,9 @@ class Claims:
             self.make(request_id, awaited, orders)
             return Prefill.AWAITED
         return Prefill.BEGUN
+
+    def total_tokens(self, request_id: str) -> int:
+        """Count the tokens that a streamed request's prefiller sends, once it has begun."""
+        begun = self._attempts[request_id][0]
+        assert begun is not None
+        return begun.total_tokens

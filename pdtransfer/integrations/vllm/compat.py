@@ -24,7 +24,8 @@ log = logging.getLogger("pdtransfer.vllm")
 _OLDEST = (0, 32)
 _NEWEST = (0, 36)
 _SUPPORTED = "vLLM {}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
-_VERSION = tuple(map(int, re.findall(r"\d+", vllm.__version__)[:2]))
+VERSION = vllm.__version__
+_VERSION = tuple(map(int, re.findall(r"\d+", VERSION)[:2]))
 _IS_SUPPORTED = _OLDEST <= _VERSION <= _NEWEST
 
 
@@ -245,8 +246,13 @@ def keep_out_of_prefix_cache(request: Request) -> None:
 
 def end_after_prefill(request: Request) -> None:
     request.max_tokens = 1
-    if request.sampling_params and request.sampling_params.min_tokens:
-        request.sampling_params.min_tokens = 0
+    if params := request.sampling_params:
+        params.min_tokens = min(params.min_tokens, 1)
+
+
+def has_old_runner(vllm: VllmConfig) -> bool:
+    """vLLM 0.32 falls back on its first model runner, as it does on a CPU."""
+    return not getattr(vllm, "use_v2_model_runner", True)
 
 
 # Whether /v1/responses heeds X-data-parallel-rank. It does not in 0.32.
@@ -272,7 +278,7 @@ _USED = {
     SchedulerOutput: "num_scheduled_tokens preempted_req_ids kv_connector_block_state",
     KVConnectorOutput: "finished_recving kv_connector_worker_meta",
     KVConnectorTransferResults: "finished_recving",
-    KVCacheManager: "free evict_blocks reset_prefix_cache",
+    KVCacheManager: "free cache_blocks evict_blocks reset_prefix_cache",
     KVCacheBlocks: "get_block_ids",
     BlockPool: "touch free_blocks get_num_free_blocks",
     RequestStatus: "FINISHED_ABORTED FINISHED_ERROR PREEMPTED WAITING_FOR_REMOTE_KVS",

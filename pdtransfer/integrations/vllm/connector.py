@@ -11,7 +11,7 @@ from pdtransfer.engine.orders import Blocks, Orders, WorkerReport
 from pdtransfer.engine.rank.worker import Worker
 from pdtransfer.engine.roles import uses_cache
 from pdtransfer.errors import ConfigError
-from pdtransfer.integrations.vllm import compat, hooks, support
+from pdtransfer.integrations.vllm import compat, hooks, seams, support
 from pdtransfer.integrations.vllm.compat import (
     CacheHitSource,
     KVConnectorBase_V1,
@@ -175,11 +175,13 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
             # Who turns prefix caching off wants no KV reused, so the pool keeps none either.
             reuse=self._vllm.cache_config.enable_prefix_caching,
             earlier_fingerprints=earlier,
+            wake=seams.wake,
         )
         log.info("rank %d of %r listens at %s", ranks.rank, tensors.model, self.worker.peers.ports)
 
     def handle_preemptions(self, kv_connector_metadata: Orders) -> None:
         self.worker.saves.cancel(kv_connector_metadata)
+        seams.tell_old_runner(kv_connector_metadata.first_tokens)
 
     def bind_connector_metadata(self, connector_metadata: Orders) -> None:
         super().bind_connector_metadata(connector_metadata)
@@ -218,15 +220,19 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
     def get_kv_connector_stats(self) -> Snapshots | None:
         if hasattr(self, "worker") and (stats := self.worker.stats()):
             return Snapshots.of(self._rank, stats)
-        cache = self.planner.cache if hasattr(self, "planner") else None
-        figures = cache.figures() if cache else None
-        return Snapshots.of_cache(figures) if figures else None
+        if not hasattr(self, "planner"):
+            return None
+        cache = self.planner.cache
+        snapshots = Snapshots.of_scheduler(
+            cache=cache.figures() if cache else None, first_tokens=self.planner.hand_over.news()
+        )
+        return None if snapshots.is_empty() else snapshots
 
     def shutdown(self) -> None:
         if hasattr(self, "worker"):
             self.worker.close()
-        if hasattr(self, "planner") and self.planner.cache:
-            self.planner.cache.link.close()
+        if hasattr(self, "planner"):
+            self.planner.close()
 
     # ---- the API server
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 from prometheus_client import REGISTRY
-from prometheus_client.core import Metric
+from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from pdtransfer.engine.scheduler.cache_link import CacheFigures
@@ -19,10 +19,11 @@ from pdtransfer.stats import Stats
 Labels = tuple[tuple[str, str], ...]
 
 _CACHE = "cache"
+_FIRST_TOKENS = "first_tokens"
 
 
 class Snapshots(KVConnectorStats):
-    """Totals since the start, under "ROLE RANK" or "cache". So the newer replaces the older."""
+    """Totals since the start, so the newer replaces the older. A rank's are under "ROLE RANK"."""
 
     data: dict[str, Any]
 
@@ -31,8 +32,11 @@ class Snapshots(KVConnectorStats):
         return cls({f"{role} {rank}": asdict(stats) for role, stats in by_role.items()})
 
     @classmethod
-    def of_cache(cls, figures: CacheFigures) -> Snapshots:
-        return cls({_CACHE: msgspec.to_builtins(figures)})
+    def of_scheduler(
+        cls, *, cache: CacheFigures | None, first_tokens: dict[str, int] | None
+    ) -> Snapshots:
+        figures = {_CACHE: msgspec.to_builtins(cache), _FIRST_TOKENS: first_tokens}
+        return cls({name: data for name, data in figures.items() if data})
 
     def reset(self) -> None:
         self.data = {}
@@ -42,7 +46,7 @@ class Snapshots(KVConnectorStats):
         return self
 
     def reduce(self) -> dict[str, int | float]:
-        ranks = [data for name, data in self.data.items() if name != _CACHE]
+        ranks = [data for name, data in self.data.items() if name not in (_CACHE, _FIRST_TOKENS)]
         totals = {x: sum(rank[x] for rank in ranks) for x in ("sent_bytes", "received_bytes")}
         return totals | {"failures": sum(sum(rank["failures"].values()) for rank in ranks)}
 
@@ -54,6 +58,7 @@ class _Latest(Collector):
     def __init__(self) -> None:
         self.by_labels: dict[Labels, dict[str, Any]] = {}
         self.caches: dict[Labels, dict[str, Any]] = {}
+        self.first_tokens: dict[Labels, dict[str, int]] = {}
 
     def describe(self) -> list[Metric]:
         return []
@@ -70,6 +75,18 @@ class _Latest(Collector):
                     sample._replace(labels=dict(labels) | sample.labels) for sample in samples
                 )
         yield from merged.values()
+        if self.first_tokens:
+            yield self._first_tokens_family()
+
+    def _first_tokens_family(self) -> Metric:
+        name = "pdtransfer_first_tokens"
+        family = CounterMetricFamily(
+            name, "Requests that awaited KV, by who sampled first, and why."
+        )
+        for labels, outcomes in list(self.first_tokens.items()):
+            for outcome, count in outcomes.items():
+                family.add_sample(f"{name}_total", dict(labels, outcome=outcome), count)
+        return family
 
 
 _LATEST = _Latest()
@@ -94,7 +111,9 @@ class Exporter(KVConnectorPromMetrics):
         for name, data in transfer_stats_data.items():
             if name == _CACHE:
                 _LATEST.caches[self._labels[engine_idx]] = data
-                continue
-            role, rank = name.split()
-            labels = (*self._labels[engine_idx], ("role", role), ("rank", rank))
-            _LATEST.by_labels[labels] = data
+            elif name == _FIRST_TOKENS:
+                _LATEST.first_tokens[self._labels[engine_idx]] = data
+            else:
+                role, rank = name.split()
+                labels = (*self._labels[engine_idx], ("role", role), ("rank", rank))
+                _LATEST.by_labels[labels] = data

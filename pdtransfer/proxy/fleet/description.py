@@ -46,10 +46,15 @@ class Description:
     boot: str = ""
     is_data_parallel: bool = False
     has_secret: bool | None = None
+    sampling: str | None = None
     link_bytes: Mapping[str, int] | None = field(default=None, compare=False)
 
     def offers(self, needed_feature: str | None) -> bool:
         return needed_feature is None or needed_feature in self.features
+
+    def hands_over_to(self, decoder: Description) -> bool:
+        """Tell whether a decoder would take this prefiller's first tokens."""
+        return self.sampling is not None and self.sampling == decoder.sampling
 
 
 class _Card(msgspec.Struct):
@@ -111,6 +116,7 @@ async def describe(
         boot=info.boot,
         is_data_parallel=bool(info.is_data_parallel),
         has_secret=info.has_secret,
+        sampling=info.sampling,
         link_bytes=info.link_bytes,
     )
 

@@ -12,6 +12,8 @@ _OUTPUT_FIELDS = frozenset(
     """best_of echo include logprob_token_ids logprobs max_completion_tokens min_completion_tokens
     min_tokens n stream_options top_logprobs""".split()
 )
+# A prefiller that hands its token over needs these of them too.
+FIRST_TOKEN_FIELDS = frozenset("include logprob_token_ids logprobs top_logprobs".split())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +27,8 @@ class UsageFields:
     read_by_turn: str | None = None
     # This count leaves out the tokens that were read or written.
     neither: str | None = None
+    # If there is no such count, these names lead to that of all the prompt's tokens.
+    prompt_tokens: tuple[str, ...] = ("prompt_tokens",)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,13 +90,14 @@ RESPONSES = Api(
         details="input_tokens_details",
         written="cache_write_tokens",
         read_by_turn="cached_tokens_per_turn",
+        prompt_tokens=("input_tokens",),
     ),
 )
 COHERE = Api(
     name="cohere",
     prompt_fields=("tools", "documents", "messages"),
     event_holder="delta",
-    usage=UsageFields(),
+    usage=UsageFields(prompt_tokens=("tokens", "input_tokens")),
 )
 TOKENS = Api(name="tokens", prompt_fields=("token_ids",), sampling_field="sampling_params")
 

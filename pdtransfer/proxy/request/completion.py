@@ -51,8 +51,13 @@ class Completion:
         api = self.api
         fields = self.body.fields
         changes: dict[str, Any] = {api.max_tokens_field: 1}
+        if params.pd_hand_over and setting(self._nested_sampling or fields, "min_tokens"):
+            changes["min_tokens"] = 1
+        dropped = api.dropped_fields
+        if params.pd_hand_over:
+            dropped -= apis.FIRST_TOKEN_FIELDS
         if api.sampling_field:
-            sampling = self._without_output(self._nested_sampling or {})
+            sampling = _without(self._nested_sampling or {}, dropped)
             changes = {api.sampling_field: join(sampling, **changes)}
         changes.update(api.prefill_fields)
         changes["stream"] = False
@@ -60,7 +65,7 @@ class Completion:
             # Without this flag vLLM refuses a thinking budget that is above max_tokens.
             params = structs.replace(params, do_remote_decode=True)
         changes[contract.FIELD] = params
-        return self.body.encode_as(self._without_output(fields), **changes)
+        return self.body.encode_as(_without(fields, dropped), **changes)
 
     def _decoder_must_compute(self) -> bool:
         """Tell whether a decoder would compute the prompt even if it were sent the KV."""
@@ -78,10 +83,6 @@ class Completion:
             or setting(fields, "truncation") == "auto"
         )
 
-    def _without_output(self, fields: Fields) -> Fields:
-        dropped = self.api.dropped_fields
-        return {name: value for name, value in fields.items() if name not in dropped}
-
 
 def read(path: str, data: bytes, content_type: str = "") -> tuple[Body | None, Completion | None]:
     """Parse a POST's body. Only JSON gives a Body, and only a request to generate a Completion."""
@@ -92,6 +93,10 @@ def read(path: str, data: bytes, content_type: str = "") -> tuple[Body | None, C
     if api is None:
         return body, None
     return body, Completion(body, api)
+
+
+def _without(fields: Fields, dropped: frozenset[str]) -> Fields:
+    return {name: value for name, value in fields.items() if name not in dropped}
 
 
 def _object_at(fields: Fields, name: str | None) -> Fields | None:

@@ -52,6 +52,7 @@ class Flow(ABC):
     def prefiller_params(
         self,
         completion: Completion,
+        prefiller: Engine,
         decoder: Engine,
         *,
         req_id: str,
@@ -107,6 +108,7 @@ class Streamed(Flow):
     def prefiller_params(
         self,
         completion: Completion,
+        prefiller: Engine,
         decoder: Engine,
         *,
         req_id: str,
@@ -117,6 +119,7 @@ class Streamed(Flow):
         return RequestParams(
             disagg_spec=contract.disagg_spec(req_id, ranks, proxy=proxy, is_streamed=True),
             pd_batch=completion.api is apis.BATCH,
+            pd_hand_over=prefiller.description.hands_over_to(decoder.description),
             pd_timing=True,
             pd_origin=origin,
         )
@@ -175,6 +178,7 @@ class Staged(Flow):
     def prefiller_params(
         self,
         completion: Completion,
+        prefiller: Engine,
         decoder: Engine,
         *,
         req_id: str,

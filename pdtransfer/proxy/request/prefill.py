@@ -56,6 +56,8 @@ class Prefill:
         self._ranks = ticket.decoder.ranks
         self.req_id = new_transfer_id(forwarded.timeline.safe_id)
         self.has_arrived = False
+        # The decoder's answer begins with the prefiller's token, perhaps before the KV is there.
+        self._hands_over = False
         self._is_dropped = False
         # The decoder has accepted the request.
         self._is_accepted = False
@@ -77,6 +79,9 @@ class Prefill:
     def on_accepted(self) -> None:
         """Note that the decoder has accepted the request, which shows that it was a sound one."""
         self._is_accepted = True
+        timeline = self._forwarded.timeline
+        if self._hands_over and timeline.outcome == "pending":
+            timeline.outcome = self._flow.name  # The answer's headers cannot wait for the KV.
         self._blame_prefillers()
 
     async def correct_usage(self, answer: bytes, *, is_stream: bool) -> bytes:
@@ -90,8 +95,10 @@ class Prefill:
         except asyncio.TimeoutError:
             return answer
         if self._is_dropped or self._usage_json is None:
-            return answer
-        prefillers_use = usage.Counts(api, Node(self._usage_json)).use
+            # A decoder counts the whole prompt as cached when it takes the prefiller's token. That
+            # is before it can know that the transfer fails.
+            hits = [counts for counts in hits if self._hands_over and counts.is_all_cached]
+        prefillers_use = usage.Counts(api, Node(self._usage_json or b"{}")).use
         return usage.as_the_prefillers(answer, hits, prefillers_use)
 
     def end(self) -> None:
@@ -149,12 +156,14 @@ class Prefill:
     async def _post(self, prefiller: Engine) -> tuple[int, bytes]:
         params = self._flow.prefiller_params(
             self._completion,
+            prefiller,
             self._decoder,
             req_id=self.req_id,
             ranks=self._ranks,
             proxy=(prefiller.facing_host, self._context.link.port),
             origin=self._origin_at(prefiller),
         )
+        self._hands_over = params.pd_hand_over
         body = self._completion.for_prefiller(params)
         async with self._forwarded.to(prefiller, body, is_prefill=True) as response:
             return response.status, await response.read()

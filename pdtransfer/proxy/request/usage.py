@@ -6,6 +6,7 @@ the counts in an answer's own `usage` are edited, so every other byte stays the 
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any, NamedTuple
 
@@ -29,10 +30,19 @@ class Counts:
 
     def __init__(self, api: Api, usage: Node) -> None:
         self._names = api.usage
+        self._usage = usage
         self._holder = usage[api.usage.details] if api.usage.details else usage
         self.use = CacheUse(
             read=self._number(api.usage.read), written=self._number(api.usage.written)
         )
+
+    @property
+    def is_all_cached(self) -> bool:
+        """Tell whether no token of the prompt was computed, which no engine says of itself."""
+        if self._names.neither:
+            return not self._number(self._names.neither) and not self.use.written
+        total = functools.reduce(Node.__getitem__, self._names.prompt_tokens, self._usage)
+        return bool(total.value == self.use.read)
 
     def changes(self, theirs: CacheUse) -> dict[Node, Any]:
         """Return the edits that put the prefiller's counts in place of larger ones."""

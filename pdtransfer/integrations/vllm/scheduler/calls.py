@@ -27,6 +27,8 @@ class CallPlace(NamedTuple):
     family: str
     prompt: int
     sample: int
+    # The call asks for several samples of each prompt.
+    has_siblings: bool
 
     @classmethod
     def of(cls, request_id: str, *, is_batch: bool) -> CallPlace:
@@ -34,7 +36,12 @@ class CallPlace(NamedTuple):
         sample, family = _SAMPLE.findall(request_id)[0]
         pattern = _PROMPT_IN_A_BATCH if is_batch else _PROMPT
         prompt = pattern.fullmatch(family)
-        return cls(family=family, prompt=int(prompt[1]) if prompt else 0, sample=int(sample or 0))
+        return cls(
+            family=family,
+            prompt=int(prompt[1]) if prompt else 0,
+            sample=int(sample or 0),
+            has_siblings=bool(sample),
+        )
 
     @property
     def held_id(self) -> str:

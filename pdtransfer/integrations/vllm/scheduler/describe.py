@@ -35,7 +35,9 @@ class Describer:
         """The engine computes other KV now, so a proxy must try its pairs again."""
         self._renewals += 1
 
-    def describe(self, ranks: Sequence[Greeting], *, with_links: bool) -> EngineInfo | None:
+    def describe(
+        self, ranks: Sequence[Greeting], *, sampling: str | None, with_links: bool
+    ) -> EngineInfo | None:
         """Return None for an engine that only uses the cache, and so pairs with no other."""
         role = self._config.pd_role
         if role is None or role == "cache":
@@ -46,6 +48,7 @@ class Describer:
             features=self._features,
             is_data_parallel=self._shares_url,
             has_secret=bool(self._config.pd_secret),
+            sampling=sampling,
             link_bytes=interfaces.sent_bytes() if with_links else None,
         )
         for rank in ranks:

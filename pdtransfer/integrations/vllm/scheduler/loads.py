@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 
 from pdtransfer.engine.orders import PEERS, LoadOrder, Orders, WorkerReport
 from pdtransfer.integrations.vllm.compat import RequestStatus
+from pdtransfer.integrations.vllm.scheduler.hand_over import HandOver
 from pdtransfer.integrations.vllm.scheduler.peer_store import PeerStore
 from pdtransfer.integrations.vllm.scheduler.room import RoomGauge
 from pdtransfer.integrations.vllm.scheduler.saves import Saves
 from pdtransfer.integrations.vllm.scheduler.store import LoadEnd, Store
-from pdtransfer.integrations.vllm.seams import Seams
+from pdtransfer.integrations.vllm.seams import Seams, wake
 
 if TYPE_CHECKING:
     from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -27,6 +28,7 @@ class Loads:
         peers: PeerStore,
         saves: Saves,
         gauge: RoomGauge,
+        hand_over: HandOver,
     ) -> None:
         self._manager = manager
         self._seams = seams
@@ -34,6 +36,7 @@ class Loads:
         self._peers = peers
         self._saves = saves
         self._gauge = gauge
+        self._hand_over = hand_over
         # The keys are the requests' ids.
         self.under_way: dict[str, tuple[Request, LoadOrder]] = {}
         # These loads have ended badly on one rank, while others may still be loading.
@@ -68,6 +71,21 @@ class Loads:
         self._loaded.pop(name, None)
         self._reserved.discard(name)
 
+    def finished(self, request: Request) -> None:
+        if request.request_id in self._loaded:
+            self._keep_if_served(request)
+        self.forget(request.request_id)
+
+    def go_on_without_token(self, name: str) -> None:
+        """A request that has the KV of all its tokens must compute the last one again.
+
+        vLLM then steps back by one. But a state cannot, and a window may lack a block for that.
+        """
+        request = self._loaded.get(name)
+        has_all = request is not None and request.num_computed_tokens == request.num_tokens
+        if has_all and not self._hand_over.steps_back:
+            self._free(self._loaded.pop(name))
+
     def call_off_transfers(self, orders: Orders) -> None:
         """Have each load from a peer end now. Its request is computed."""
         for name, (_, order) in self.under_way.items():
@@ -88,6 +106,11 @@ class Loads:
         if end is LoadEnd.WHOLE:
             if is_parked:
                 self._loaded[name] = request
+                if name not in self._hand_over.taker.with_blocks:
+                    self.go_on_without_token(name)
+                wake()
+            else:
+                self._keep_if_served(request)
             return
         self._saves.load_failed(name, orders)
         if order.by_layer_blocks:
@@ -95,6 +118,11 @@ class Loads:
             self._manager.evict_blocks(set(order.by_layer_blocks))
         elif is_parked:
             self._free(request)
+
+    def _keep_if_served(self, request: Request) -> None:
+        """A request that ends at its prefiller's token never runs, so vLLM would drop its KV."""
+        if request.is_finished() and request.num_output_tokens == 1:
+            self._manager.cache_blocks(request, request.num_computed_tokens)
 
     def _how_it_ended(self, name: str, orders: Orders) -> LoadEnd:
         has_failed = name in self._failed

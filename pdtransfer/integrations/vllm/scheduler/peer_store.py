@@ -24,6 +24,7 @@ from pdtransfer.integrations.vllm import compat, support
 from pdtransfer.integrations.vllm.compat import CacheHitSource, must_compute
 from pdtransfer.integrations.vllm.scheduler.calls import CallPlace
 from pdtransfer.integrations.vllm.scheduler.describe import Describer
+from pdtransfer.integrations.vllm.scheduler.hand_over import HandOver
 from pdtransfer.integrations.vllm.scheduler.prompts import prompt_of, transferred_tokens
 from pdtransfer.integrations.vllm.scheduler.store import LoadEnd, NextSave, Store
 
@@ -89,8 +90,12 @@ class PeerStore(Store):
     hit_source = CacheHitSource.P2P
     saves_each_step_alone = False
 
-    def __init__(self, vllm: VllmConfig, config: PDConfig, manager: KVCacheManager) -> None:
+    def __init__(
+        self, vllm: VllmConfig, config: PDConfig, manager: KVCacheManager, hand_over: HandOver
+    ) -> None:
         self._vllm = vllm
+        self._hand_over = hand_over
+        self._tokens = hand_over.taker
         self._has_state = any(map(compat.is_state, manager.kv_cache_config.kv_cache_groups))
         self._hash_block_size = manager.block_pool.hash_block_size
         self._engine_id = sha256(vllm.kv_transfer_config.engine_id.encode()).hexdigest()[:16]
@@ -133,6 +138,9 @@ class PeerStore(Store):
             )
         _log_plan(request, ours)
         ours.is_taker = self._take(request.request_id, ours.awaited)
+        if ours.awaited:
+            is_first = ours.is_taker and not place.sample
+            self._hand_over.expect(request, params, ours.awaited, is_first=is_first, end=ours.end)
         if ours.is_taker and ours.awaited and not ours.awaited.sources:
             self.claims.make(request.request_id, ours.awaited, orders)
         elif ours.is_taker or (ours.load is _Load.UNKNOWN and self.may_load(request)):
@@ -164,7 +172,9 @@ class PeerStore(Store):
             sources = [rank.ports.sender for rank in self._ranks if rank.ports.sender]
             reply = ReplyParams.held(ours.target.req_id, sources)
         if params.pd_describe:
-            reply.pd_engine = self._describer.describe(self._ranks, with_links=params.pd_links)
+            reply.pd_engine = self._describer.describe(
+                self._ranks, sampling=self._hand_over.sampling, with_links=params.pd_links
+            )
         if params.pd_timing and ours.queue_s is not None:
             reply.pd_queue_ms = round(ours.queue_s * 1e3, 1)
         if params.pd_count_loaded:
@@ -173,15 +183,28 @@ class PeerStore(Store):
             reply.first_tok = request.output_token_ids[0]
         return reply
 
+    def reply_if_due(self, request: Request, has_landed: bool) -> ReplyParams | None:
+        """Return None for a request that must not end before its load does."""
+        ours = self._requests[request.request_id]
+        needs_load = ours.params.pd_count_loaded or ours.place.has_siblings
+        return None if needs_load and not has_landed else self.reply(request)
+
     def finished(self, request: Request, orders: Orders) -> None:
         """vLLM keeps the blocks of a load that is under way until the workers report its end."""
         ours = self._requests.pop(request.request_id, None)
         self.claims.drop(request.request_id, orders)
+        was_served = self._tokens.finished(request.request_id)
         if ours is None or ours.load is _Load.NONE:
             return
         if ours.awaited is None:
             if ours.may_be_in_pool and ours.load is not _Load.LOADING:
                 orders.declines.append((prompt_of(request, ours.end), None))
+        elif was_served:
+            # The prefill is over and has done its job, so its transfer should not end as a failure.
+            if ours.load is not _Load.LOADING:
+                orders.declines.append(
+                    (prompt_of(request, request.num_prompt_tokens), ours.awaited)
+                )
         elif ours.is_taker:
             orders.releases.append(ours.awaited)
 
@@ -224,7 +247,14 @@ class PeerStore(Store):
             )
         else:
             return  # A reply has room for one prompt's params, so nobody would ask for the others.
-        if self._has_state and tokens and not place.sample:
+        giver = self._hand_over.giver
+        may_give = self._hand_over.is_on and tokens > 0
+        if may_give and giver.will_give(request, target.flow, ours.params, place):
+            target = replace(target, total_tokens=request.num_prompt_tokens, hands_over=True)
+            giver.owe(request, target)
+            if self._has_state:
+                compat.end_after_prefill(request)  # Each further token would change the state.
+        elif self._has_state and tokens and not place.sample:
             # Each further token changes the state, so the prefill ends where its decoder begins.
             compat.end_after_prefill(request)
             if ours.params.ret_first_tok and target.flow == "staged":
@@ -261,18 +291,39 @@ class PeerStore(Store):
             if self._needs_whole_prompts and ours.end < request.num_prompt_tokens - 1:
                 return 0
         elif not ours.is_taker:
-            taker = self._wanting(self._takers.get(ours.awaited.req_id, ""))
-            if self._prefix_caching and taker and taker.place.family == ours.place.family:
-                return None  # Another sample of this prompt is about to put it in the prefix cache.
-            return 0
+            return None if self._waits_for_sibling(ours, ours.awaited) else 0
         elif ours.end > computed:
             prefill = self.claims.prefill(request.request_id, ours.awaited, orders)
             if prefill is Prefill.AWAITED:
+                self._tokens.is_in_sight(request.request_id, computed)
                 return None
             if prefill is Prefill.FAILED:
                 self.give_up(request.request_id, orders)
                 return 0
+            self._choose_end(request, ours, ours.awaited)
+        else:
+            self._tokens.may_be_computed(request.request_id)
         return max(ours.end - computed, 0)
+
+    def _waits_for_sibling(self, ours: _PeerRequest, awaited: AwaitedTransfer) -> bool:
+        """Tell whether another sample of the prompt is about to put it in the prefix cache."""
+        name = self._takers.get(awaited.req_id, "")
+        if not (self._prefix_caching and (self._wanting(name) or name in self._tokens.with_blocks)):
+            return False
+        return self._requests[name].place.family == ours.place.family
+
+    def _choose_end(self, request: Request, ours: _PeerRequest, awaited: AwaitedTransfer) -> None:
+        """Load the prompt's last token too, if its prefiller hands the next one over."""
+        name = request.request_id
+        if awaited.sources:
+            is_whole = self._tokens.has_token(name)
+        else:
+            is_whole = self.claims.total_tokens(name) == request.num_prompt_tokens
+        if is_whole:
+            ours.end = request.num_prompt_tokens
+        else:
+            ours.end = transferred_tokens(request, self._has_state)
+            self._tokens.close(name, "differs" if awaited.sources else "not_offered")
 
     def give_up(self, request_id: str, orders: Orders) -> None:
         """Turn a request's transfer away, so that the request is computed."""
@@ -281,6 +332,7 @@ class PeerStore(Store):
             ours.load = _Load.NONE
             orders.releases.append(ours.awaited)
             self.claims.drop(request_id, orders)
+            self._tokens.close(request_id, "no_transfer")
 
     def is_unbeatable(self, request: Request, offered: int | None) -> bool:
         """A transfer brings all of the prompt, whether we await it or another connector does."""
@@ -313,6 +365,7 @@ class PeerStore(Store):
     def load(self, request: Request, tokens: int, blocks: Blocks, by_layer: bool) -> LoadOrder:
         ours = self._requests[request.request_id]
         ours.load = _Load.LOADING
+        self._tokens.is_loading(request.request_id, own_tokens=ours.end - tokens)
         return LoadOrder(
             store=PEERS,
             source=ours.awaited,
@@ -327,8 +380,11 @@ class PeerStore(Store):
             return
         ours.load = _Load.NONE
         if ours.is_taker or ours.may_be_in_pool:
-            orders.declines.append((prompt_of(request, ours.end), ours.awaited))
+            # A transfer that is awaited may bring the prompt's last token too.
+            end = request.num_prompt_tokens if ours.awaited and ours.end else ours.end
+            orders.declines.append((prompt_of(request, end), ours.awaited))
         self.claims.drop(request.request_id, orders)
+        self._tokens.close(request.request_id, "own_cache")
 
     def load_ended(self, request_id: str, order: LoadOrder, end: LoadEnd, orders: Orders) -> None:
         ours = self._wanting(request_id)
@@ -337,11 +393,15 @@ class PeerStore(Store):
         if end is LoadEnd.PREEMPTED and ours.awaited:
             ours.load = _Load.KNOWN
             self.claims.make(request_id, ours.awaited, orders)
+            self._tokens.has_lost_blocks(request_id)
             return
         ours.load = _Load.NONE
         self.claims.drop(request_id, orders)
         if end is LoadEnd.WHOLE:
             ours.loaded_tokens = len(order.prompt.tokens) - order.start
+            self._tokens.has_landed(request_id)
+        else:
+            self._tokens.close(request_id, "no_transfer")
 
     def _wanting(self, request_id: str) -> _PeerRequest | None:
         """Return a request's record, if it has a load to come or under way."""

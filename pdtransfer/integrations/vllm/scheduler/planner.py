@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Container
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,6 +16,7 @@ from pdtransfer.integrations.vllm import compat, hooks
 from pdtransfer.integrations.vllm.compat import CacheHitSource, RequestStatus
 from pdtransfer.integrations.vllm.groups import for_workers, groups_of
 from pdtransfer.integrations.vllm.scheduler.cache_store import CacheStore
+from pdtransfer.integrations.vllm.scheduler.hand_over import HandOver
 from pdtransfer.integrations.vllm.scheduler.loads import Loads
 from pdtransfer.integrations.vllm.scheduler.peer_store import PeerStore
 from pdtransfer.integrations.vllm.scheduler.pins import Pins
@@ -22,7 +24,7 @@ from pdtransfer.integrations.vllm.scheduler.prompts import extras_of, identify
 from pdtransfer.integrations.vllm.scheduler.room import RoomGauge
 from pdtransfer.integrations.vllm.scheduler.saves import Saves
 from pdtransfer.integrations.vllm.scheduler.store import Store
-from pdtransfer.integrations.vllm.seams import Seams
+from pdtransfer.integrations.vllm.seams import Output, Seams
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -58,7 +60,10 @@ class Planner:
             blocks=manager.block_pool.num_gpu_blocks - 1,
             speculates=bool(vllm.num_speculative_tokens),
         )
-        self.peers = PeerStore(vllm, config, manager)
+        self._seams = Seams(manager)
+        self.hand_over = HandOver(vllm, config, self._seams, steps_back=not drops_old_blocks)
+        self._has_old_runner = compat.has_old_runner(vllm)
+        self.peers = PeerStore(vllm, config, manager, self.hand_over)
         self.cache = CacheStore(vllm, kv, config, self._has_one) if uses_cache(config) else None
         # Of two equal offers the first is taken.
         self._stores: dict[str, Store] = {self.peers.name: self.peers}
@@ -83,7 +88,6 @@ class Planner:
         self._gauge = RoomGauge(vllm, kv, manager.block_pool)
         # The ranks were last told of this room.
         self._room: Room | None = None
-        self._seams = Seams(manager)
         self._loads = Loads(
             manager=manager,
             seams=self._seams,
@@ -91,11 +95,16 @@ class Planner:
             peers=self.peers,
             saves=self._saves,
             gauge=self._gauge,
+            hand_over=self.hand_over,
         )
         # A paused engine has computed nothing since this time.
         self._quiet_since: float | None = None
         self.is_pausing = False
         hooks.watch_engine(manager, self)
+        self.held_back: Container[str] = self.hand_over.taker.with_blocks
+        self.watched: Container[str] = self.hand_over.giver.owed
+        if self.hand_over.is_allowed:
+            self._seams.watch_steps(self)
 
     @property
     def is_busy(self) -> bool:
@@ -199,6 +208,9 @@ class Planner:
         self._is_awaited = False
         orders.has_work = bool(self._unfinished)
         orders.room = self._measure_room(output)
+        self.hand_over.taker.has_room = orders.room.free_tokens >= 0
+        first_tokens = self.hand_over.taker.take_running(output.num_scheduled_tokens)
+        orders.first_tokens = first_tokens if self._has_old_runner else {}
         return orders
 
     def update(self, output: KVConnectorOutput) -> None:
@@ -209,6 +221,8 @@ class Planner:
         for name, answers in report.found.items():
             self.peers.answered(name, answers)
         self.peers.claims.hear(report.begun)
+        if report.is_token_refused:
+            self.hand_over.giver.was_refused()
         ended = {*(output.finished_recving or ()), *self._unverified}
         self._loads.hear(report, ended, self._orders)
         self._unverified.clear()
@@ -218,9 +232,11 @@ class Planner:
         """Return the kv_transfer_params of a request's reply. Its saves' pins keep its blocks."""
         self._unfinished.pop(request.request_id, None)
         self._gauge.finished(request)
-        self._loads.forget(request.request_id)
+        self._loads.finished(request)
         served = request.status not in _UNSERVED
         reply = self.peers.reply(request).to_dict() if served else None
+        if not served:
+            self.hand_over.giver.forget(request.request_id)
         for store in self._stores.values():
             store.finished(request, self._orders)
         self._saves.finished(request.request_id, served, blocks, self._orders)
@@ -234,6 +250,20 @@ class Planner:
             return True
         self._saves.stop_begun(self.cache)
         return self.cache.clear(self._saves.is_busy(self.cache))
+
+    def close(self) -> None:
+        self.hand_over.close()
+        if self.cache:
+            self.cache.link.close()
+
+    # ---- what seams.py sees
+
+    def will_step(self) -> None:
+        for name in self.hand_over.taker.settle(self.peers.reply_if_due):
+            self._loads.go_on_without_token(name)
+
+    def has_output(self, output: Output) -> None:
+        self.hand_over.giver.hear(output)
 
     # ---- what hooks.py sees
 
@@ -315,6 +345,7 @@ class Planner:
         self._named = named
         self._orders.naming = named.naming
         self._saves.ranks = len(named.ranks)
+        self.hand_over.connect(named)
         for store in self._stores.values():
             store.connect(named)
             self._saves.stop_begun(store)

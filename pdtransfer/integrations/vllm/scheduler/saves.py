@@ -263,8 +263,9 @@ class Saves:
         for group, ids in zip(self._groups, blocks, strict=True):
             if total is None:
                 first = _first_kept(group, ids, save.began_at)
-            elif group.window:  # Only a sliding window's last place is sent.
-                first = max(save.tokens, total - group.window, 0)
+            elif group.window:
+                # Only a sliding window's last place is sent. A decoder may do without one token.
+                first = max(save.tokens, total - 1 - group.window, 0)
             else:
                 first = max(save.tokens, 0)
             firsts.append(first)

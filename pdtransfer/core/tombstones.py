@@ -1,4 +1,4 @@
-"""What is remembered of a failed request, for whoever comes later under its id."""
+"""What is remembered of a request, such as its failure, for whoever comes later under its id."""
 
 from __future__ import annotations
 

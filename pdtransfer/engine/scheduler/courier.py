@@ -1,0 +1,48 @@
+"""A scheduler's thread and sockets for first tokens. It only dials, and opens no port."""
+
+from __future__ import annotations
+
+from concurrent.futures import Future
+
+from pdtransfer.config import PDConfig
+from pdtransfer.contract import RankPorts
+from pdtransfer.core.courier import CourierMachine, Pigeonhole
+from pdtransfer.core.messages import FirstToken
+from pdtransfer.core.spec import TransferSpec
+from pdtransfer.runtime.loop import Loop, limits_of
+from pdtransfer.runtime.network.access import Dialling
+
+
+class Courier:
+    def __init__(self, config: PDConfig) -> None:
+        self._config = config
+        self._dialling = Dialling(config)
+        self._machine = CourierMachine(limits_of(config))
+        self._loop = Loop("courier", config)
+        self._loop.start(self._machine)
+
+    def post(self, spec: TransferSpec, token: FirstToken) -> None:
+        """Send a token to a transfer's decoder. The ranks report one that may not be dialled."""
+        address = spec.addresses[0]
+        if not self._dialling.receiver_refusal(address):
+            place = Pigeonhole(host=address.host, port=address.alloc_port, req_id=spec.req_id)
+            self._loop.call(self._machine.post, place, token)
+
+    def own_pigeonhole(self, first_rank: RankPorts, req_id: str) -> Pigeonhole:
+        """Return where a token for this engine arrives."""
+        host, _, alloc_port = first_rank
+        if self._config.pd_advertised_host:
+            host = self._config.pd_peer_host  # The advertised one may lead here only from outside.
+        return Pigeonhole(host=host, port=alloc_port, req_id=req_id)
+
+    def collect(self, place: Pigeonhole) -> Future[FirstToken]:
+        """The Future's callbacks run on the courier's thread."""
+        future: Future[FirstToken] = self._loop.track(Future())
+        self._loop.call(self._machine.collect, place, future)
+        return future
+
+    def stop_collecting(self, place: Pigeonhole) -> None:
+        self._loop.call(self._machine.stop_collecting, place)
+
+    def close(self) -> None:
+        self._loop.close()

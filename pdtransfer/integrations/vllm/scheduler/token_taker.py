@@ -1,0 +1,259 @@
+"""A decoder's side of the hand-over: the prefiller's token becomes a request's first.
+
+Taking a token has two halves. It is *emitted* to the client, and it is *appended* to vLLM's
+request. A busy engine's thread is inside a step nearly all the time, so the courier's thread emits
+a token as it comes, and the engine's appends it before the request runs. Only a token that may end
+its request must wait for the engine's thread, since vLLM's own code decides that.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections import Counter
+from collections.abc import Callable, Container
+from concurrent.futures import Future
+from dataclasses import dataclass
+from enum import Enum, auto
+from math import inf
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from pdtransfer.contract import RankPorts, ReplyParams
+from pdtransfer.core.courier import Pigeonhole
+from pdtransfer.core.messages import FirstToken
+from pdtransfer.core.seals import Sealer
+from pdtransfer.engine.scheduler.courier import Courier
+from pdtransfer.integrations.vllm import seams
+from pdtransfer.integrations.vllm.scheduler import sampling
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.request import Request
+
+TAKEN = "taken"
+
+
+class _Stage(Enum):
+    """How far a request's KV has come. A token goes out only if its request can follow it."""
+
+    # The request waits for a seat, or vLLM may be about to compute it.
+    QUEUED = auto()
+    # vLLM would give it blocks, but has not yet heard that its prefill has begun.
+    IN_SIGHT = auto()
+    LOADING = auto()
+    LANDED = auto()
+
+
+@dataclass(slots=True, kw_only=True)
+class _Awaited:
+    request: Request
+    req_id: str
+    digest: bytes
+    # A held request has no pigeonhole, since its token comes with it.
+    place: Pigeonhole | None = None
+    token: FirstToken | None = None
+    stage: _Stage = _Stage.QUEUED
+    # The decoder's own prefix cache has so many of the prompt's tokens.
+    own_tokens: int = 0
+    is_emitted: bool = False
+    gives_up_at: float = inf
+
+
+class TokenTaker:
+    def __init__(
+        self,
+        vllm: VllmConfig,
+        engine: seams.Seams,
+        sealer: Sealer,
+        courier: Courier,
+        *,
+        outcomes: Counter[str],
+        patience_s: float,
+    ) -> None:
+        """A request whose KV has landed waits `patience_s` for its token."""
+        self._vllm = vllm
+        self._engine = engine
+        self._sealer = sealer
+        self._courier = courier
+        self._outcomes = outcomes
+        self._patience_s = patience_s
+        # This lock keeps the courier's thread from emitting for a request that vLLM may compute.
+        self._lock = threading.Lock()
+        # The keys are the requests' ids.
+        self._awaited: dict[str, _Awaited] = {}
+        self.with_blocks: dict[str, _Awaited] = {}
+        # These requests have their token, and have not run yet.
+        self._appended: dict[str, int] = {}
+        # Every request that the engine has would fit in its blocks.
+        self.has_room = False
+
+    # ---- a request's way
+
+    def collect(self, request: Request, req_id: str, first_rank: RankPorts) -> None:
+        """Await a streamed request's token."""
+        awaited = self._add(request, req_id)
+        awaited.place = self._courier.own_pigeonhole(first_rank, req_id)
+        future = self._courier.collect(awaited.place)
+        future.add_done_callback(functools.partial(self._has_come, awaited))
+
+    def bring(self, request: Request, req_id: str, token: FirstToken) -> None:
+        """Take a held request's token."""
+        self._add(request, req_id).token = token
+
+    def has_token(self, name: str) -> bool:
+        """Tell whether a request's token is here, and this engine could have sampled it."""
+        awaited = self._awaited.get(name)
+        return awaited is not None and self._is_sound(awaited)
+
+    def is_in_sight(self, name: str, own_tokens: int) -> None:
+        if self._engine.has_one_connector:  # Another one might have vLLM run the request at once.
+            self._advance(name, _Stage.IN_SIGHT, own_tokens)
+
+    def may_be_computed(self, name: str) -> None:
+        """vLLM is about to count the tokens that it must compute, so none may come in between."""
+        if awaited := self._awaited.get(name):
+            with self._lock:
+                awaited.stage = _Stage.QUEUED
+            if awaited.is_emitted:
+                self.close(name, TAKEN)
+
+    def is_loading(self, name: str, own_tokens: int) -> None:
+        if awaited := self._awaited.get(name):
+            self.with_blocks[name] = awaited
+            self._advance(name, _Stage.LOADING, own_tokens)
+
+    def has_landed(self, name: str) -> None:
+        if awaited := self._awaited.get(name):
+            awaited.gives_up_at = monotonic() + self._patience_s
+            self._advance(name, _Stage.LANDED, awaited.own_tokens)
+
+    def has_lost_blocks(self, name: str) -> None:
+        self.with_blocks.pop(name, None)
+        self.may_be_computed(name)
+
+    def close(self, name: str, outcome: str) -> None:
+        """Await a request's token no longer. One that has gone out counts, whatever the outcome."""
+        awaited = self._remove(name)
+        if awaited is None:
+            return
+        if awaited.is_emitted:
+            self._append(awaited)
+        else:
+            self._outcomes[outcome] += 1
+
+    def finished(self, name: str) -> bool:
+        """Return whether the request has ended with no token but the prefiller's."""
+        awaited = self._remove(name)
+        if awaited and awaited.is_emitted:
+            self._outcomes[TAKEN] += 1
+            return True
+        return self._appended.pop(name, None) is not None
+
+    def take_running(self, scheduled: Container[str]) -> dict[str, int]:
+        """Return the tokens of the requests that are about to take their first step."""
+        names = [name for name in self._appended if name in scheduled]
+        return {name: self._appended.pop(name) for name in names}
+
+    def settle(self, reply_of: Callable[[Request, bool], ReplyParams | None]) -> list[str]:
+        """Act between two steps. Return the requests that must go on without a token.
+
+        `reply_of` is given a request and whether its KV has landed. It returns the params that the
+        request would end with now, or None if it must not end yet.
+        """
+        tokenless = []
+        for name, awaited in list(self.with_blocks.items()):
+            has_landed = awaited.stage is _Stage.LANDED
+            if awaited.is_emitted:
+                if has_landed:
+                    self.close(name, TAKEN)
+            elif self._is_sound(awaited):
+                reply = reply_of(awaited.request, has_landed)
+                if reply is not None and not self._engine.is_frozen:
+                    self._take(awaited, reply)
+            elif has_landed and (awaited.token or monotonic() >= awaited.gives_up_at):
+                self.close(name, "differs" if awaited.token else "late")
+                tokenless.append(name)
+        return tokenless
+
+    # ---- private
+
+    def _add(self, request: Request, req_id: str) -> _Awaited:
+        awaited = _Awaited(request=request, req_id=req_id, digest=sampling.request_digest(request))
+        self._awaited[request.request_id] = awaited
+        return awaited
+
+    def _remove(self, name: str) -> _Awaited | None:
+        if name not in self._awaited:
+            return None
+        with self._lock:
+            awaited = self._awaited.pop(name)
+            awaited.stage = _Stage.QUEUED
+        self.with_blocks.pop(name, None)
+        if awaited.place and awaited.token is None:
+            self._courier.stop_collecting(awaited.place)
+        return awaited
+
+    def _advance(self, name: str, stage: _Stage, own_tokens: int) -> None:
+        if awaited := self._awaited.get(name):
+            with self._lock:
+                awaited.stage = stage
+                awaited.own_tokens = own_tokens
+                self._emit_early(awaited)
+
+    def _has_come(self, awaited: _Awaited, future: Future[FirstToken]) -> None:
+        """This runs on the courier's thread."""
+        if future.exception():
+            return
+        with self._lock:
+            awaited.token = future.result()
+            self._emit_early(awaited)
+        if not awaited.is_emitted or awaited.stage is _Stage.LANDED:
+            seams.wake()
+
+    def _is_sound(self, awaited: _Awaited) -> bool:
+        token = awaited.token
+        if token is None or not self._sealer.is_sealed(token, awaited.req_id, awaited.digest):
+            return False
+        # With no secret anyone can make a seal, and vLLM stops at a token that does not exist.
+        asked = awaited.request.sampling_params.num_logprobs
+        columns = 0 if asked is None else asked + 1
+        if not len(token.logprobs) == len(token.logprob_tokens) == columns:
+            return False
+        vocabulary = self._vllm.model_config.get_vocab_size()
+        ids = [token.token, *token.logprob_tokens]
+        return all(0 <= each < vocabulary for each in ids) and 0 <= token.rank <= vocabulary
+
+    def _emit_early(self, awaited: _Awaited) -> None:
+        """Emit a token that vLLM's request can be given later. The caller holds the lock."""
+        if awaited.is_emitted or awaited.token is None or self._engine.is_paused:
+            return
+        if awaited.stage is _Stage.QUEUED or (
+            awaited.stage is _Stage.IN_SIGHT and not self.has_room
+        ):
+            return
+        if sampling.may_end_at(awaited.token.token, awaited.request, self._vllm):
+            return
+        if self._is_sound(awaited):
+            awaited.is_emitted = True
+            self._engine.emit(awaited.request, awaited.token, own_tokens=awaited.own_tokens)
+
+    def _take(self, awaited: _Awaited, reply: ReplyParams) -> None:
+        """Append a token, and then emit it with the end that vLLM has found for its request."""
+        request = awaited.request
+        self._remove(request.request_id)
+        assert awaited.token is not None
+        end = self._append(awaited)
+        # The courier's thread may have emitted it since our caller looked.
+        if not awaited.is_emitted:
+            self._engine.emit(
+                request, awaited.token, own_tokens=awaited.own_tokens, end=end, reply=reply
+            )
+        if end:
+            self._engine.finish(request, end)
+
+    def _append(self, awaited: _Awaited) -> seams.End | None:
+        assert awaited.token is not None
+        self._outcomes[TAKEN] += 1
+        self._appended[awaited.request.request_id] = awaited.token.token
+        return self._engine.append(awaited.request, awaited.token.token)
