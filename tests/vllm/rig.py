@@ -261,7 +261,8 @@ class Engine:
             if batch.scheduler_stats:
                 self.stats |= batch.scheduler_stats.kv_connector_stats or {}
                 self.cache = self.stats.pop("cache", self.cache)
-                self.first_tokens = self.stats.pop("first_tokens", self.first_tokens)
+                if figures := self.stats.pop("first_tokens", None):
+                    self.first_tokens, self.recomputed = figures.values()
 
     def _take_step(self):
         plan = self.scheduler.schedule()

@@ -209,7 +209,13 @@ class Server(Process):
         return self.metric("pdtransfer_loaded_tokens_total", role="receiver") / self.ranks
 
     def computed(self):
-        return self.metric("vllm:prompt_tokens_by_source_total", source="local_compute")
+        before_first_token = self.metric(
+            "vllm:prompt_tokens_by_source_total", source="local_compute"
+        )
+        return before_first_token + self.metric("pdtransfer_recomputed_tokens_total")
+
+    def first_tokens(self, outcome="taken"):
+        return self.metric("pdtransfer_first_tokens_total", outcome=outcome)
 
     def is_clean(self):
         busy = ["vllm:kv_cache_usage_perc", "vllm:num_requests_waiting", "pdtransfer_requests"]

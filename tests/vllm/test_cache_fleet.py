@@ -68,9 +68,9 @@ def test_a_prompt_that_was_computed_on_one_host_hits_on_another(tiny_model, tmp_
 
         # Only the decoder has computed the last chunk of the next turn.
         long = {"max_tokens": 70, "ignore_eos": True, "return_token_ids": True}
-        with one.loading(LENGTH - 1):
+        with one.loading(LENGTH):
             first = streamed(two, one, tokens(4), **long)
         turn = [*tokens(4), *first["choices"][0]["token_ids"], 7]
-        with loading(two, CHUNKS + 1), one.loading(len(turn) - 1):
+        with loading(two, CHUNKS + 1), one.loading(len(turn)):
             answer = streamed(two, one, turn)
         assert_same(answer, one.alone(turn))

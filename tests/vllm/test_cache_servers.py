@@ -75,7 +75,7 @@ def test_engines_share_a_cache_that_outlives_them_and_its_server(tiny_model, tmp
         plain, shared, sent = tokens(1), tokens(2), tokens(3)
         cold = {"plain": one.complete(plain), "shared": one.complete(shared)}
         cold["sent"] = two.alone(sent)
-        with two.loading(LENGTH - 1):
+        with two.loading(LENGTH):
             first = streamed(one, two, sent, max_tokens=70, ignore_eos=True, return_token_ids=True)
         until(lambda: one.is_clean() and two.is_clean())
         assert one.computed() >= 3 * LENGTH
@@ -91,7 +91,7 @@ def test_engines_share_a_cache_that_outlives_them_and_its_server(tiny_model, tmp
                 assert_same(one.complete(plain), cold["plain"])
             with hitting(two, cache, tier):
                 assert_same(two.complete(shared), cold["shared"])
-            with hitting(one, cache, tier), two.loading(LENGTH - 1):
+            with hitting(one, cache, tier), two.loading(LENGTH):
                 assert_same(streamed(one, two, sent), cold["sent"])
 
         one.kill()

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.kit import until
 from tests.vllm import servers
-from tests.vllm.flows import FLOWS, held
+from tests.vllm.flows import FLOWS, held, sent
 from tests.vllm.servers import CHUNK, Server, assert_same, fresh_id, token_ids
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.servers, pytest.mark.long]
@@ -20,7 +20,7 @@ def tokens():
 
 
 def check_transfer(flow, prefiller, decoder, ids):
-    with decoder.loading(LENGTH - 1):
+    with decoder.loading(sent(flow, LENGTH)):
         answer = flow(prefiller, decoder, ids)
     assert_same(answer, decoder.alone(ids))
 

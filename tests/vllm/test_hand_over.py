@@ -283,6 +283,7 @@ def test_a_load_that_fails_after_its_token_is_computed(pair, cache, has_blocks):
     step_until(lambda: both.answer(request), both.prefiller)
     receiver.release(request.kv_transfer_params["pd_req_id"])
     assert both.finish(request) == ([FIRST, OWN, OWN], len(TOKENS))
+    assert both.decoder.recomputed == len(TOKENS)
 
 
 @pytest.mark.parametrize("flow", FLOWS)

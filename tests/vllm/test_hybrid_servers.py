@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.kit import HOST, Proxy, until
-from tests.vllm import servers
-from tests.vllm.flows import FLOWS, hold, streamed
+from tests.vllm import crowd, servers
+from tests.vllm.flows import FLOWS, hold, sent, streamed
 from tests.vllm.hits import check_hits
 from tests.vllm.hybrids import make_hybrid
 from tests.vllm.servers import Server, assert_same, fresh_id, token_ids
@@ -54,7 +54,7 @@ def test_each_flow_between_unequal_ranks(sides, flow):
     (prefiller, decoder), block = sides, block_size(sides[0])
     for length in (1, 2, 3, 5, block, block + 1, block + 2, 2 * block + 1, 2 * block + 2, 700):
         ids = token_ids(length, length)
-        with decoder.loading(length - 1):
+        with decoder.loading(sent(flow, length)):
             answer = flow(prefiller, decoder, ids, cache_salt=fresh_id())
         assert_same(answer, decoder.alone(ids))
     come_to_rest(*sides)
@@ -64,7 +64,8 @@ def test_each_flow_between_unequal_ranks(sides, flow):
 def test_the_state_after_the_last_token_would_be_caught(pair):
     decoder, prefiller = pair
     ids = token_ids(0, 100)
-    params = hold(prefiller, ids)
+    # No token is handed over for a call with several samples, so the prefill stops short.
+    params = hold(prefiller, ids, n=2, temperature=1)
     expected = decoder.alone(ids, max_tokens=1)  # its worker keeps the state after all 100
     with decoder.loading(99):
         answer = decoder.complete(ids, params, request_id="overshoot", max_tokens=1)
@@ -79,7 +80,7 @@ def test_a_decoder_with_a_prefix_of_its_own_still_gets_the_whole_state(pair):
     with decoder.loading(0):
         answer = streamed(prefiller, decoder, ids[: shared + 1], cache_salt=salt)
     assert_same(answer, decoder.alone(ids[: shared + 1]))
-    with decoder.loading(len(ids) - 1 - shared):
+    with decoder.loading(len(ids) - shared):
         assert_same(streamed(prefiller, decoder, ids, cache_salt=salt), decoder.alone(ids))
     come_to_rest(*pair)
 
@@ -106,8 +107,8 @@ def test_a_decoder_that_preempts_gives_the_same_answers(pair):
     preemptions = decoder.metric("vllm:num_preemptions_total")
     with ThreadPoolExecutor(len(prompts)) as pool:
         expected = list(pool.map(lambda ids: prefiller.alone(ids, **long), prompts))
-        holds = [hold(prefiller, ids) for ids in prompts]
-        with decoder.loading(6 * 99):
+        holds = [hold(prefiller, ids, **long) for ids in prompts]
+        with decoder.loading(6 * 100):
             answers = list(pool.map(lambda *x: decoder.complete(*x, **long), prompts, holds))
     assert decoder.metric("vllm:num_preemptions_total") > preemptions
     for answer, alone in zip(answers, expected, strict=True):
@@ -130,10 +131,18 @@ def test_through_the_proxy_and_its_canary(pair, tmp_path):
     with servers.proxy(*pair, tmp_path / "log") as proxy:
         servers.routing(proxy, pair[1])
         for count, ids in [(1, token_ids(4, 300)), (6, token_ids(5, 300))]:
-            with pair[1].loading(299):
+            with pair[1].loading(300):
                 answer = proxy.complete(ids, max_tokens=count)
             assert_same(answer, pair[1].alone(ids, max_tokens=count))
             assert answer["usage"]["prompt_tokens"] == 300
+
+
+@pytest.mark.parametrize("with_faults", [False, True], ids=["to TP 2", "with faults"])
+def test_many_kinds_of_request_at_once_get_one_servers_answers(pair, tmp_path, with_faults):
+    prefiller, decoder = pair[::-1] if with_faults else pair
+    with servers.proxy(prefiller, decoder, tmp_path / "log") as proxy:
+        servers.routing(proxy, decoder)
+        crowd.check_in_float32(prefiller, decoder, proxy, with_faults=with_faults)
 
 
 @pytest.mark.long
@@ -161,10 +170,11 @@ def test_other_kinds_of_state_arrive_byte_for_byte(name, dtype, smol_model, tmp_
                     request_id=request,
                     cache_salt=request,
                 )
-                sent, got = (
-                    each.rpc("prompt_kv", request, str(length - 1)) for each in (prefiller, decoder)
+                tokens = sent(flow, length)
+                left, got = (
+                    each.rpc("prompt_kv", request, str(tokens)) for each in (prefiller, decoder)
                 )
-                assert got == sent | {"taken": length - 1} and len(got["layers"]) == 4
+                assert got == left | {"taken": tokens} and len(got["layers"]) == 4
         _, said = servers.doctor(prefiller, decoder)
         is_compressed = prefiller.metric("pdtransfer_compression_ratio") > 1
         assert is_compressed == ("compression: a ratio of 1." in said) == (dtype == "bfloat16"), (

@@ -85,7 +85,7 @@ def test_weights_that_change_while_they_serve(start, tiny_model):
     def check(is_loaded):
         """The prefiller has computed the prompt, and saved it, before the decoder is asked."""
         ids = tokens()
-        with decoder.loading(LENGTH - 1 if is_loaded else 0):
+        with decoder.loading(LENGTH if is_loaded else 0):
             assert_same(held(prefiller, decoder, ids), plain.alone(ids))
         return ids
 
@@ -117,7 +117,7 @@ def test_a_weight_version_pairs_unequal_splits(start, tiny_model):
     prefiller, decoder = (each.ready() for each in servers)
     for server in servers:
         server.rpc("push", str(tiny_model), "2")
-    for loaded in (0, LENGTH - 1):
+    for loaded in (0, LENGTH):
         ids = tokens()
         with decoder.loading(loaded):
             assert_same(held(prefiller, decoder, ids), decoder.alone(ids))

@@ -52,7 +52,7 @@ def outcome(proxy, decoder):
 
 def check_transfers(proxy, decoder):
     servers.routing(proxy, decoder)
-    with decoder.loading(LENGTH - 1):
+    with decoder.loading(LENGTH):
         assert outcome(proxy, decoder) == "streamed"
 
 

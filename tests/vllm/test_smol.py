@@ -11,7 +11,7 @@ import requests
 from tests.kit import HOST, Proxy, free_port, until
 from tests.proxy.openai_cases import CASES, MESSAGES, PROMPT, ask, stable
 from tests.vllm import servers
-from tests.vllm.flows import FLOWS, held, hold, streamed, waiting_for
+from tests.vllm.flows import FLOWS, held, hold, sent, streamed, waiting_for
 from tests.vllm.servers import BIN, SMOL, Process, Server, assert_same, fresh_id
 
 pytestmark = [pytest.mark.timeout(600), pytest.mark.servers]
@@ -55,10 +55,10 @@ def proxy(pair, tmp_path_factory):
 def test_each_flow_loads_the_prompt_and_answers_as_one_server(pair, story, flow):
     prefiller, decoder = pair
     computed, tokens = decoder.computed(), story["usage"]["prompt_tokens"]
-    with decoder.loading(tokens - 1):
+    with decoder.loading(sent(flow, tokens)):
         assert_same(flow(prefiller, decoder, STORY, cache_salt=fresh_id()), story)
-    # The prompt's last token, and the one token with which the ports were asked for.
-    assert decoder.computed() - computed <= 2
+    # The ports were asked for with one token.
+    assert decoder.computed() - computed <= 1 + tokens - sent(flow, tokens)
     until(lambda: prefiller.is_clean() and decoder.is_clean())
 
 
@@ -83,7 +83,7 @@ def test_a_decode_request_that_is_retried_gets_its_own_answer(pair, flow):
     salt, prompt = fresh_id(), secret("PINEAPPLE")
     expected = decoder.alone(prompt)
     assert "PINE" in expected["choices"][0]["text"]
-    with decoder.loading(expected["usage"]["prompt_tokens"] - 1):
+    with decoder.loading(expected["usage"]["prompt_tokens"]):
         if flow is held:
             params = hold(prefiller, prompt, cache_salt=salt)
             first = decoder.complete(prompt, params, cache_salt=salt)
@@ -132,8 +132,12 @@ def test_vllm_router_serves_through_the_held_flow(pair, story, tmp_path):
     command += ["--prometheus-host", HOST, "--prometheus-port", free_port()]
     with Process(command, port, tmp_path / "log") as router:
         router.ready()
-        with decoder.loading(story["usage"]["prompt_tokens"] - 1):
+        with decoder.loading(story["usage"]["prompt_tokens"]):
             assert_same(router.complete(STORY, cache_salt=fresh_id()), story)
+        taken = decoder.first_tokens()
+        for fields in [{"min_tokens": 4}, {"logprobs": None}, {"temperature": 0.7, "top_p": 0.9}]:
+            router.complete(STORY, cache_salt=fresh_id(), **fields)
+        until(lambda: decoder.first_tokens() == taken + 3, "tokens that pass the router")
     until(lambda: prefiller.is_clean() and decoder.is_clean())
 
 
@@ -142,12 +146,14 @@ def client_of(server, kind=openai.OpenAI):
     return kind(base_url=url, api_key="-", max_retries=0, timeout=servers.REQUEST_S)
 
 
-def check_through_the_proxy(pair, proxy, answer, tokens=250):
+def check_through_the_proxy(pair, proxy, answer, tokens=250, outcome="taken"):
     """`answer(server, salt)`. With a salt of its own, each call finds every cache empty."""
     prefiller, decoder = pair
     expected, loaded = answer(prefiller, {"cache_salt": fresh_id()}), decoder.loaded()
+    first_tokens = decoder.first_tokens(outcome)
     assert answer(proxy, {"cache_salt": fresh_id()}) == expected
     until(lambda: decoder.loaded() >= loaded + tokens, "a load of the prompt")
+    until(lambda: not tokens or decoder.first_tokens(outcome) > first_tokens, f"a token {outcome}")
     until(lambda: prefiller.is_clean() and decoder.is_clean())
     return expected
 
@@ -162,7 +168,9 @@ def test_the_openai_client_cannot_tell_the_proxy_from_one_server(pair, proxy, ca
             del reply["usage"]["prompt_tokens_details"]
         return reply
 
-    expected = check_through_the_proxy(pair, proxy, answer, 250 * case.transfers)
+    # On a CPU vLLM has its old model runner, with which a seed's token is not handed over.
+    outcome = "seed" if "seed" in case.params else "taken"
+    expected = check_through_the_proxy(pair, proxy, answer, 250 * case.transfers, outcome)
     assert not case.transfers or "status" not in expected, f"{SMOL} does not support this case"
 
 

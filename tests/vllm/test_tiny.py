@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 import pytest
 
 from tests.kit import HOST, free_port, until
-from tests.vllm import servers
-from tests.vllm.flows import FLOWS, held, hold, staged, streamed, waiting_for
+from tests.vllm import crowd, servers
+from tests.vllm.flows import FLOWS, held, hold, sent, staged, streamed, waiting_for
 from tests.vllm.hits import check_hits
 from tests.vllm.servers import BLOCK, CHUNK, Server, assert_same, fresh_id, token_ids
 
@@ -47,7 +47,7 @@ def test_each_flow_between_unequal_ranks(sides, flow):
     # Under the window of 96, and on each side of the edges of a block and of the window's blocks.
     for length in (2, 40, 255, 256, 257, 258, 421):
         ids = token_ids(length, length)
-        with decoder.loading(length - 1):
+        with decoder.loading(sent(flow, length)):
             answer = flow(prefiller, decoder, ids, cache_salt=fresh_id())
         assert_same(answer, decoder.alone(ids))
     until(lambda: prefiller.is_clean() and decoder.is_clean())
@@ -79,11 +79,11 @@ def test_layers_leave_in_groups(pair):
 def test_what_the_decoder_has_cached_does_not_cross_the_wire(sides, flow):
     prefiller, decoder = sides
     salt, ids, shared = fresh_id(), token_ids(2, 400), 4 * CHUNK
-    with decoder.loading(shared):
+    with decoder.loading(shared + 1):
         flow(prefiller, decoder, ids[: shared + 1], cache_salt=salt)
     hits = prefiller.metric("vllm:prefix_cache_hits_total")
     skipped = decoder.metric("pdtransfer_skipped_chunks_total")
-    with decoder.loading(len(ids) - 1 - shared):
+    with decoder.loading(len(ids) - shared):
         assert_same(flow(prefiller, decoder, ids, cache_salt=salt), decoder.alone(ids))
     assert prefiller.metric("vllm:prefix_cache_hits_total") == hits + shared
     assert decoder.metric("pdtransfer_skipped_chunks_total") == skipped + 4 * decoder.ranks
@@ -108,13 +108,24 @@ def test_a_decoder_that_preempts_gives_the_same_answers(pair):
     preemptions = decoder.metric("vllm:num_preemptions_total")
     with ThreadPoolExecutor(len(prompts)) as pool:
         expected = list(pool.map(lambda ids: prefiller.alone(ids, **long), prompts))
-        holds = [hold(prefiller, ids) for ids in prompts]
-        with decoder.loading(6 * 99):
+        holds = [hold(prefiller, ids, **long) for ids in prompts]
+        with decoder.loading(6 * 100):
             answers = list(pool.map(lambda *x: decoder.complete(*x, **long), prompts, holds))
     assert decoder.metric("vllm:num_preemptions_total") > preemptions
     for answer, alone in zip(answers, expected, strict=True):
         assert_same(answer, alone, 1e-3)
     until(lambda: prefiller.is_clean() and decoder.is_clean())
+
+
+@pytest.mark.parametrize("with_faults", [False, True], ids=["to TP 2", "with faults"])
+def test_many_kinds_of_request_at_once_get_one_servers_answers(pair, tmp_path, with_faults):
+    """The faults are lost KV, clients that leave, and a decoder that has too few blocks."""
+    prefiller, decoder = pair[::-1] if with_faults else pair
+    preemptions = decoder.metric("vllm:num_preemptions_total")
+    with servers.proxy(prefiller, decoder, tmp_path / "log") as proxy:
+        servers.routing(proxy, decoder)
+        crowd.check_in_float32(prefiller, decoder, proxy, with_faults=with_faults)
+    assert (decoder.metric("vllm:num_preemptions_total") > preemptions) == with_faults
 
 
 def test_windows_hit_from_ram_and_after_a_restart_from_the_ssd(pair, cache):
@@ -163,11 +174,12 @@ def test_a_client_that_leaves_frees_both_sides(pair, proxy):
         prefiller.signal(signal.SIGCONT)
     ids = token_ids(6, 300)
     servers.routing(proxy, decoder)
-    with decoder.loading(299):
+    with decoder.loading(300):
         assert_same(proxy.complete(ids), decoder.alone(ids))
     until(lambda: prefiller.is_clean() and decoder.is_clean())
 
 
+@pytest.mark.long
 def test_the_prefiller_is_killed_in_mid_request_and_restarted(pair, proxy):
     prefiller, decoder = pair
     waiting, kept, later = (token_ids(seed, 300) for seed in (7, 8, 9))
@@ -184,7 +196,7 @@ def test_the_prefiller_is_killed_in_mid_request_and_restarted(pair, proxy):
 
     prefiller.ready()
     servers.routing(proxy, decoder)
-    with decoder.loading(299):
+    with decoder.loading(300):
         assert_same(proxy.complete(later), decoder.alone(later))
-    with prefiller.loading(299):
+    with prefiller.loading(300):
         assert_same(streamed(decoder, prefiller, kept), decoder.alone(kept))

@@ -77,10 +77,10 @@ def start(pool, flows, pair, seed):
 
 
 def check(calls, decoder, computed):
-    """Each prompt has cost the decoder just its last token, on top of what it had `computed`."""
+    """The decoder has computed just so many tokens of prompts by the end of these calls."""
     answers = [call.result() for call in calls]
-    until(lambda: decoder.computed() >= computed + len(calls))
-    assert decoder.computed() == computed + len(calls)
+    until(lambda: decoder.computed() >= computed)
+    assert decoder.computed() == computed
     for answer, prompt in zip(answers, calls.values(), strict=True):
         assert_same(answer, decoder.alone(prompt))
 
@@ -94,7 +94,7 @@ def test_requests_that_queue_for_ten_leases_are_still_loaded(pair):
             until(lambda: prefiller.computed() == before[0] + 6 * TOKENS)
             until(ten_leases())
             assert not any(call.done() for call in calls)
-        check(calls, decoder, before[1] + len(keepers))
+        check(calls, decoder, before[1] + len(keepers) + 2)  # Two are staged.
     assert prefiller.computed() == before[0] + 6 * TOKENS
     until(lambda: prefiller.is_clean() and decoder.is_clean())
 
@@ -126,5 +126,5 @@ def test_a_pause_returns_while_transfers_wait(pair, clear_cache):
             until(ten_leases())
         for each in pair:
             each.call("resume")
-        check(calls, decoder, before[1] + clear_cache * 2 * (TOKENS - 1))
+        check(calls, decoder, before[1] + clear_cache * 2 * TOKENS)
     until(lambda: prefiller.is_clean() and decoder.is_clean())

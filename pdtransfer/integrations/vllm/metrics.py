@@ -18,8 +18,40 @@ from pdtransfer.stats import Stats
 
 Labels = tuple[tuple[str, str], ...]
 
+
+class FirstTokenFigures(msgspec.Struct):
+    """What became of the first tokens of the requests that awaited a transfer."""
+
+    outcomes: dict[str, int] = {}
+    # vLLM counts a prompt at its first token, so it takes these for transferred.
+    recomputed_tokens: int = 0
+
+    def count(self, outcome: str) -> None:
+        self.outcomes[outcome] = self.outcomes.get(outcome, 0) + 1
+
+    def families(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily(
+            "pdtransfer_first_tokens",
+            "Requests that took their prefiller's token, or why they did not.",
+            labels=["outcome"],
+        )
+        for outcome, count in self.outcomes.items():
+            requests.add_metric([outcome], count)
+        yield requests
+        yield CounterMetricFamily(
+            "pdtransfer_recomputed_tokens",
+            "Tokens of prompts that were computed after their prefiller's token had gone out.",
+            value=self.recomputed_tokens,
+        )
+
+
 _CACHE = "cache"
 _FIRST_TOKENS = "first_tokens"
+# A scheduler's figures are under these names.
+_KINDS: dict[str, type[CacheFigures | FirstTokenFigures]] = {
+    _CACHE: CacheFigures,
+    _FIRST_TOKENS: FirstTokenFigures,
+}
 
 
 class Snapshots(KVConnectorStats):
@@ -33,10 +65,10 @@ class Snapshots(KVConnectorStats):
 
     @classmethod
     def of_scheduler(
-        cls, *, cache: CacheFigures | None, first_tokens: dict[str, int] | None
+        cls, *, cache: CacheFigures | None, first_tokens: FirstTokenFigures | None
     ) -> Snapshots:
-        figures = {_CACHE: msgspec.to_builtins(cache), _FIRST_TOKENS: first_tokens}
-        return cls({name: data for name, data in figures.items() if data})
+        figures = {_CACHE: cache, _FIRST_TOKENS: first_tokens}
+        return cls({name: msgspec.to_builtins(each) for name, each in figures.items() if each})
 
     def reset(self) -> None:
         self.data = {}
@@ -46,7 +78,7 @@ class Snapshots(KVConnectorStats):
         return self
 
     def reduce(self) -> dict[str, int | float]:
-        ranks = [data for name, data in self.data.items() if name not in (_CACHE, _FIRST_TOKENS)]
+        ranks = [data for name, data in self.data.items() if name not in _KINDS]
         totals = {x: sum(rank[x] for rank in ranks) for x in ("sent_bytes", "received_bytes")}
         return totals | {"failures": sum(sum(rank["failures"].values()) for rank in ranks)}
 
@@ -57,8 +89,7 @@ class Snapshots(KVConnectorStats):
 class _Latest(Collector):
     def __init__(self) -> None:
         self.by_labels: dict[Labels, dict[str, Any]] = {}
-        self.caches: dict[Labels, dict[str, Any]] = {}
-        self.first_tokens: dict[Labels, dict[str, int]] = {}
+        self.of_schedulers: dict[tuple[str, Labels], dict[str, Any]] = {}
 
     def describe(self) -> list[Metric]:
         return []
@@ -67,26 +98,14 @@ class _Latest(Collector):
         latest = list(self.by_labels.items())
         yield from families((dict(labels), msgspec.convert(data, Stats)) for labels, data in latest)
         merged: dict[str, Metric] = {}
-        for labels, data in list(self.caches.items()):
-            for family in msgspec.convert(data, CacheFigures).families():
+        for (kind, labels), data in list(self.of_schedulers.items()):
+            for family in msgspec.convert(data, _KINDS[kind]).families():
                 samples = family.samples
                 family.samples = []
                 merged.setdefault(family.name, family).samples.extend(
                     sample._replace(labels=dict(labels) | sample.labels) for sample in samples
                 )
         yield from merged.values()
-        if self.first_tokens:
-            yield self._first_tokens_family()
-
-    def _first_tokens_family(self) -> Metric:
-        name = "pdtransfer_first_tokens"
-        family = CounterMetricFamily(
-            name, "Requests that awaited KV, by who sampled first, and why."
-        )
-        for labels, outcomes in list(self.first_tokens.items()):
-            for outcome, count in outcomes.items():
-                family.add_sample(f"{name}_total", dict(labels, outcome=outcome), count)
-        return family
 
 
 _LATEST = _Latest()
@@ -109,10 +128,8 @@ class Exporter(KVConnectorPromMetrics):
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         for name, data in transfer_stats_data.items():
-            if name == _CACHE:
-                _LATEST.caches[self._labels[engine_idx]] = data
-            elif name == _FIRST_TOKENS:
-                _LATEST.first_tokens[self._labels[engine_idx]] = data
+            if name in _KINDS:
+                _LATEST.of_schedulers[name, self._labels[engine_idx]] = data
             else:
                 role, rank = name.split()
                 labels = (*self._labels[engine_idx], ("role", role), ("rank", rank))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import copy
 import logging
-from collections import Counter
 from typing import TYPE_CHECKING
 
 from pdtransfer.config import PDConfig
@@ -12,6 +12,7 @@ from pdtransfer.core.seals import Sealer
 from pdtransfer.engine.scheduler.courier import Courier
 from pdtransfer.engine.scheduler.identifier import Named
 from pdtransfer.integrations.vllm import seams
+from pdtransfer.integrations.vllm.metrics import FirstTokenFigures
 from pdtransfer.integrations.vllm.scheduler import sampling
 from pdtransfer.integrations.vllm.scheduler.token_giver import TokenGiver
 from pdtransfer.integrations.vllm.scheduler.token_taker import TokenTaker
@@ -42,16 +43,15 @@ class HandOver:
         self._sealer = Sealer(config.pd_secret)
         self._courier = Courier(config)
         self._first_rank: RankPorts | None = None
-        # These count the requests that awaited a transfer, by what became of their first token.
-        self._outcomes: Counter[str] = Counter()
-        self._said_requests = 0
+        self._figures = FirstTokenFigures()
+        self._said = FirstTokenFigures()
         self.giver = TokenGiver(vllm, self._sealer, self._courier)
         self.taker = TokenTaker(
             vllm,
             engine,
             self._sealer,
             self._courier,
-            outcomes=self._outcomes,
+            figures=self._figures,
             patience_s=_PATIENCE_S if steps_back else _PATIENCE_FOR_A_PREFILL_S,
         )
 
@@ -86,27 +86,26 @@ class HandOver:
         The request `is_first` among its transfer's samples, which brings `end` tokens or one more.
         """
         if not self.is_on:
-            self._outcomes["off"] += 1
+            self._figures.count("off")
         elif not is_first:
-            self._outcomes["other_sample"] += 1
+            self._figures.count("other_sample")
         elif obstacle := sampling.obstacle(request, self._vllm):
-            self._outcomes[obstacle] += 1
+            self._figures.count(obstacle)
         elif not end:
-            self._outcomes["no_transfer"] += 1
+            self._figures.count("no_transfer")
         elif self._first_rank and not awaited.sources:
             self.taker.collect(request, awaited.req_id, self._first_rank)
         elif token := params.first_token():
             self.taker.bring(request, awaited.req_id, token)
         else:
-            self._outcomes["not_offered"] += 1
+            self._figures.count("not_offered")
 
-    def news(self) -> dict[str, int] | None:
-        """Return the outcomes, if there are new ones."""
-        requests = self._outcomes.total()
-        if requests == self._said_requests:
+    def news(self) -> FirstTokenFigures | None:
+        """Return the figures, if they have changed."""
+        if self._figures == self._said:
             return None
-        self._said_requests = requests
-        return dict(self._outcomes)
+        self._said = copy.deepcopy(self._figures)
+        return self._said
 
     def close(self) -> None:
         self._courier.close()

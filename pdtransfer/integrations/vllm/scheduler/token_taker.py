@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections import Counter
 from collections.abc import Callable, Container
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -25,6 +24,7 @@ from pdtransfer.core.messages import FirstToken
 from pdtransfer.core.seals import Sealer
 from pdtransfer.engine.scheduler.courier import Courier
 from pdtransfer.integrations.vllm import seams
+from pdtransfer.integrations.vllm.metrics import FirstTokenFigures
 from pdtransfer.integrations.vllm.scheduler import sampling
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class TokenTaker:
         sealer: Sealer,
         courier: Courier,
         *,
-        outcomes: Counter[str],
+        figures: FirstTokenFigures,
         patience_s: float,
     ) -> None:
         """A request whose KV has landed waits `patience_s` for its token."""
@@ -76,7 +76,7 @@ class TokenTaker:
         self._engine = engine
         self._sealer = sealer
         self._courier = courier
-        self._outcomes = outcomes
+        self._figures = figures
         self._patience_s = patience_s
         # This lock keeps the courier's thread from emitting for a request that vLLM may compute.
         self._lock = threading.Lock()
@@ -84,7 +84,7 @@ class TokenTaker:
         self._awaited: dict[str, _Awaited] = {}
         self.with_blocks: dict[str, _Awaited] = {}
         # These requests have their token, and have not run yet.
-        self._appended: dict[str, int] = {}
+        self._appended: dict[str, Request] = {}
         # Every request that the engine has would fit in its blocks.
         self.has_room = False
 
@@ -140,20 +140,26 @@ class TokenTaker:
         if awaited.is_emitted:
             self._append(awaited)
         else:
-            self._outcomes[outcome] += 1
+            self._figures.count(outcome)
 
     def finished(self, name: str) -> bool:
         """Return whether the request has ended with no token but the prefiller's."""
         awaited = self._remove(name)
         if awaited and awaited.is_emitted:
-            self._outcomes[TAKEN] += 1
+            self._figures.count(TAKEN)
             return True
         return self._appended.pop(name, None) is not None
 
     def take_running(self, scheduled: Container[str]) -> dict[str, int]:
         """Return the tokens of the requests that are about to take their first step."""
-        names = [name for name in self._appended if name in scheduled]
-        return {name: self._appended.pop(name) for name in names}
+        tokens = {}
+        for name in [name for name in self._appended if name in scheduled]:
+            request = self._appended.pop(name)
+            tokens[name] = request.output_token_ids[0]
+            self._figures.recomputed_tokens += (
+                request.num_prompt_tokens - request.num_computed_tokens
+            )
+        return tokens
 
     def settle(self, reply_of: Callable[[Request, bool], ReplyParams | None]) -> list[str]:
         """Act between two steps. Return the requests that must go on without a token.
@@ -254,6 +260,6 @@ class TokenTaker:
 
     def _append(self, awaited: _Awaited) -> seams.End | None:
         assert awaited.token is not None
-        self._outcomes[TAKEN] += 1
-        self._appended[awaited.request.request_id] = awaited.token.token
+        self._figures.count(TAKEN)
+        self._appended[awaited.request.request_id] = awaited.request
         return self._engine.append(awaited.request, awaited.token.token)
