@@ -273,6 +273,8 @@ class Prefill:
         timeline.transferred = arrival.ended_at or monotonic()
 
     def _abandon(self) -> None:
+        if self._is_accepted and not self.task.done():
+            self._forwarded.timeline.outcome = "pending"  # No report has borne the headers out.
         self.task.cancel()
         self._drop()
 
