@@ -14,7 +14,7 @@ from pdtransfer.errors import PDError
 from pdtransfer.proxy.fleet import watchdog
 from pdtransfer.proxy.fleet.address import EngineUrl, facing_host
 from pdtransfer.proxy.fleet.canary import Canary, CanaryFailed, MayLackLogprobs, NothingArrived
-from pdtransfer.proxy.fleet.description import Description, Refused, describe
+from pdtransfer.proxy.fleet.description import NO_HAND_OVER, Description, Refused, describe
 from pdtransfer.proxy.fleet.engine import Engine, EngineFailed
 from pdtransfer.proxy.fleet.reports import Reports
 from pdtransfer.proxy.fleet.roster import wrong_role
@@ -90,6 +90,8 @@ class Doctor:
             self._awaited = "the canary"
             agreement = await self._try_pair(canary, link)
             say(f"canary: passed; {agreement}")
+            hands_over = self._prefiller.description.hands_over_to(self._decoder.description)
+            say(f"first token: {'handed over' if hands_over else NO_HAND_OVER}")
             self._awaited = None
             await self._measure(canary, say)
 

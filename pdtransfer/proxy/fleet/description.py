@@ -14,6 +14,11 @@ from pdtransfer.proxy.fleet.address import WILDCARDS, EngineUrl, Rank
 from pdtransfer.proxy.http.errors import excerpt
 from pdtransfer.proxy.http.headers import RANK
 
+NO_HAND_OVER = (
+    "no first token is handed over, so the decoder takes a step for it. Give both engines the same "
+    "vLLM version and sampling defaults, and leave pd_hand_over on"
+)
+
 _NEEDS_KEY = (401, 403)
 _MOST_DP_RANKS = 255
 

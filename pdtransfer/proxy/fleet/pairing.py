@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from pdtransfer.proxy.fleet.breaker import Breaker
 from pdtransfer.proxy.fleet.canary import BUSY_PAUSE_S, Canary, CanaryFailed, TooBusy
+from pdtransfer.proxy.fleet.description import NO_HAND_OVER
 from pdtransfer.proxy.fleet.engine import Engine
 from pdtransfer.proxy.fleet.roster import Roster
 from pdtransfer.proxy.http import descriptors
@@ -94,6 +95,8 @@ class Pairing:
         self._failed_canaries: Counter[Engine] = Counter()
         # So many of an engine's canaries have not passed, whether they failed or met load.
         self._setbacks: Counter[Engine] = Counter()
+        # The log has said of these pairs that they hand no first token over.
+        self._without_hand_over: set[Pair] = set()
 
     def allows(self, prefiller: Engine, decoder: Engine) -> bool:
         if not self._can_pair(prefiller, decoder):
@@ -140,6 +143,7 @@ class Pairing:
             family.members.discard(engine)
         self._setbacks.pop(engine, None)
         self._failed_canaries.pop(engine, None)
+        self._without_hand_over = {pair for pair in self._without_hand_over if engine not in pair}
         for pair in list(self._breakers):
             if engine in pair:
                 del self._breakers[pair]
@@ -257,12 +261,20 @@ class Pairing:
     def _canary_passed(self, pair: Pair, agreement: str) -> None:
         self._metrics.canaries.labels("passed").inc()
         logger.info("%s sends KV to %s: its canary passed; %s", *pair.names, agreement)
+        self._warn_of_no_hand_over(pair)
         if pair in self._breakers:
             self._breakers[pair].probe_passed()
         merged, kept = sorted(self._families_of(pair), key=lambda family: len(family.members))
         if merged is not kept:
             kept.members |= merged.members
             self._families.update(dict.fromkeys(merged.members, kept))
+
+    def _warn_of_no_hand_over(self, pair: Pair) -> None:
+        if pair in self._without_hand_over or not all(engine.runs_connector for engine in pair):
+            return
+        if not pair.prefiller.description.hands_over_to(pair.decoder.description):
+            self._without_hand_over.add(pair)
+            logger.warning("from %s to %s, %s", *pair.names, NO_HAND_OVER)
 
     def _canary_failed(self, pair: Pair, reason: str) -> None:
         self._metrics.canaries.labels("failed").inc()
