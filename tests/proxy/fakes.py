@@ -27,6 +27,7 @@ class FakeEngine:
         self.head = 0  # What it adds to its logprobs, but not to its KV. With None it refuses them.
         self.slips = 0  # It chooses another token than its weights do at one place in so many.
         self.max_model_len = None
+        self.sampling = None  # This is its digest of how it samples.
         self.fails_loads = False  # It computes the prompt, though the KV has arrived.
         self.status = StatusResponse()  # None is a worker that is stopped
         self.hangs = False  # even over a description
@@ -192,6 +193,8 @@ class FakeEngine:
             "ping_ports": [["0.0.0.0", port] for port in self.alloc_ports],
             "features": ["batch"],
         }
+        if self.sampling:
+            engine["sampling"] = self.sampling
         if self.dp_size:
             engine |= {"is_data_parallel": True, "receiver_init_port": [100 + rank]}
         params = {"kv_transfer_params": {"pd_engine": engine} if self.ours else None}
@@ -206,7 +209,10 @@ class FakeEngine:
     async def _prefill(self, body, spec):
         sampling = body.get("sampling_params", body)
         limit = sampling.get("max_output_tokens", sampling.get("max_tokens"))
-        if limit != 1 or body["stream"] or {"n", "min_tokens"} & set(sampling):
+        if limit != 1 or body["stream"] or "n" in sampling:
+            return refusal(400)
+        hands_over = body["kv_transfer_params"].get("pd_hand_over")
+        if "min_tokens" in sampling and not (hands_over and sampling["min_tokens"] == 1):
             return refusal(400)
         if "logprob_token_ids" in body and "logprobs" not in body:
             return refusal(400)
