@@ -4,6 +4,7 @@ import pytest
 
 from pdtransfer import UsageError, contract
 from pdtransfer.contract import EngineInfo, ReplyParams, RequestParams
+from pdtransfer.core.messages import MAX_LOGPROBS, FirstToken
 
 RANKS = [("10.0.0.2", 7300, 7400), ("10.0.0.2", 7301, 7401)]
 
@@ -43,6 +44,31 @@ def test_a_held_reply_is_a_decoders_request():
     assert params.do_remote_prefill and not params.asks_for_prefiller
     assert params.awaited() == ("r", (("10.0.0.1", 7200),))
     assert params.awaited(prompt=1) is None
+
+
+def test_the_largest_first_token_passes_through_json_unchanged():
+    count = MAX_LOGPROBS + 1
+    logprobs = [float("-inf"), *[-1 / 3] * MAX_LOGPROBS]
+    token = FirstToken(
+        token=1 << 20, logprob_tokens=[1 << 20] * count, logprobs=logprobs, seal=bytes(32)
+    )
+    reply = as_json(ReplyParams(pd_first_token=contract.token_text(token)))
+    assert RequestParams.read(reply).first_token() == token
+
+
+@pytest.mark.parametrize(
+    "text",
+    [None, 7, [7], "", "é", "AAA", "kZGR" * 2000, "A" * 100_000],
+    ids=lambda text: repr(text)[:9],
+)
+def test_a_malformed_first_token_is_no_token(text):
+    assert RequestParams.read({"pd_first_token": text}).first_token() is None
+
+
+def test_a_spec_cannot_say_that_its_engine_hands_over():
+    spec = contract.disagg_spec("r", RANKS, proxy=("p", 1), is_streamed=True)
+    params = RequestParams.read({"disagg_spec": {**spec, "hands_over": True}})
+    assert not params.target(total_tokens=9).hands_over
 
 
 def test_a_reply_keeps_its_zeros():
