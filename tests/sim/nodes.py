@@ -1,9 +1,10 @@
-"""Sender and receiver processes: the production machines and mover, with their invariants."""
+"""Senders, receivers and couriers: the production machines and mover, with their invariants."""
 
 from msgspec import structs
 
 from pdtransfer.core import messages as wire
 from pdtransfer.core.actions import Pack
+from pdtransfer.core.courier import CourierMachine
 from pdtransfer.core.receive.machine import ReceiverMachine
 from pdtransfer.core.send.machine import SenderMachine
 from pdtransfer.core.states import InboundState
@@ -12,6 +13,19 @@ from tests.sim.world import LIMITS, Node
 
 # With `auto`, a write of a few cells counts as a sample, and its link as slow.
 COMPRESSIONS = None, wire.Compression(wire.CODEC, True), wire.Compression(wire.CODEC, False, 8000)
+
+
+class CourierNode(Node):
+    def __init__(self, world):
+        super().__init__(world)
+        self.machine = CourierMachine(LIMITS)
+
+    def is_idle(self):
+        return not (self.machine.posts or self.machine.collections)
+
+    def on_Resolve(self, future, outcome):
+        assert future in self.futures, "a collection ended twice"
+        super().on_Resolve(future, outcome)
 
 
 class Rank(Node):
@@ -97,7 +111,8 @@ class ReceiverNode(Rank):
         busy = requests.by_id or self.machine.loads.waiting or self.ledger.quarantines
         tombstones = any(requests.tombstones())
         legs = any(session.legs for session in self.machine.sessions.by_boot.values())
-        return not (busy or tombstones or legs or requests.turnstile.turns or requests.claims.by_id)
+        waiting = requests.turnstile.turns or requests.claims.by_id
+        return not (busy or tombstones or legs or waiting or len(self.machine.mailbox))
 
     def on_Reply(self, caller, message):
         # Before the next `check`, a failed unpack may let go of a chunk and another evict it.

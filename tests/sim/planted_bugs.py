@@ -3,21 +3,28 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec import structs
+
 from pdtransfer.cache.client import route
 from pdtransfer.cache.client.saves import Saves
 from pdtransfer.cache.server.fetch import Fetch
 from pdtransfer.cache.server.machine import CacheMachine
 from pdtransfer.cache.tiers.drive_tier import DriveTier
 from pdtransfer.cache.tiers.remote import RemoteTier
+from pdtransfer.core.actions import Resolve
+from pdtransfer.core.courier import CourierMachine
 from pdtransfer.core.eviction import Ring
 from pdtransfer.core.ledger import Ledger
 from pdtransfer.core.receive.admission import Admission
 from pdtransfer.core.receive.commits import Commits
 from pdtransfer.core.receive.inbound import Inbound
 from pdtransfer.core.receive.loads import Loads
+from pdtransfer.core.receive.mailbox import Mailbox
 from pdtransfer.core.receive.turnstile import Turnstile
 from pdtransfer.core.receive.unpacks import Unpacks
-from pdtransfer.core.send.outbound import Leg
+from pdtransfer.core.seals import Sealer
+from pdtransfer.core.send.held import HeldRequests
+from pdtransfer.core.send.outbound import Leg, Outbound
 from pdtransfer.core.send.peers import Peers
 from pdtransfer.core.waiting import Pulse
 from pdtransfer.engine.scheduler.claims import Claims, Prefill
@@ -66,6 +73,50 @@ def beats_whatever_the_engine_does(pulse, steps, now, *, is_paused):
 
 def never_beats(pulse, steps, now, *, is_paused):
     pass
+
+
+def seals_with(change, seal_of=Sealer._seal_of):
+    """`change` edits what a seal covers: the token, the request's id and the request's digest."""
+    return lambda sealer, *covered: seal_of(sealer, *change(*covered))
+
+
+def ignores_the_secret(sealer, secret, init=Sealer.__init__):
+    init(sealer, None)
+
+
+def sends_once(kind, send=CourierMachine._send):
+    """`kind` names the courier's errands that are not repeated."""
+
+    def override(courier, place, errand, now):
+        is_repeat = errand.tries and getattr(courier, kind).get(place) is errand
+        send(courier, place, errand, now)
+        if is_repeat:
+            courier.out.pop()
+
+    return override
+
+
+def forgets_what_it_delivers(mailbox, caller, req_id, token, deliver=Mailbox._deliver):
+    deliver(mailbox, caller, req_id, token)
+    mailbox._tokens.pop(req_id)
+
+
+def keeps_the_errand_after_a_token(courier, place, outcome):
+    if errand := courier.collections.get(place):
+        courier.out.append(Resolve(errand.future, outcome))
+    if isinstance(outcome, Exception):
+        courier.collections.pop(place, None)
+
+
+def never_drops_a_chunk(request, layout, drop=Outbound.drop_last_token):
+    if request.total_tokens % layout.chunk_tokens != 1:
+        drop(request, layout)
+
+
+def shortens_a_state_too(held, request, pull, now, start=HeldRequests._start):
+    if request.spec.hands_over and pull.tokens < request.total_tokens and request.latest.is_last:
+        request.drop_last_token(held._layout)
+    start(held, request, pull, now)
 
 
 IN_THE_FLEET = {
@@ -170,6 +221,93 @@ IN_THE_FLEET = {
         method="_compressed_parts",
         override=takes_all_parts_for_compressed_if_any_is,
         symptom="wrong byte",
+    ),
+}
+
+IN_THE_HAND_OVER = {
+    "a seal leaves out the request's id": Bug(
+        owner=Sealer,
+        method="_seal_of",
+        override=seals_with(lambda token, req_id, digest: (token, "", digest)),
+        symptom="foreign token",
+    ),
+    "a seal leaves out the prompt": Bug(
+        owner=Sealer,
+        method="_seal_of",
+        override=seals_with(lambda token, req_id, digest: (token, req_id, b"")),
+        symptom="foreign token",
+    ),
+    "a seal leaves out the logprobs": Bug(
+        owner=Sealer,
+        method="_seal_of",
+        override=seals_with(lambda token, *rest: (structs.replace(token, logprobs=[]), *rest)),
+        symptom="foreign token",
+    ),
+    "a seal leaves out the engine": Bug(
+        owner=Sealer,
+        method="name_engine",
+        override=does_nothing,
+        symptom="foreign token",
+    ),
+    "a seal leaves out the secret": Bug(
+        owner=Sealer,
+        method="__init__",
+        override=ignores_the_secret,
+        symptom="foreign token",
+    ),
+    "a post is not repeated": Bug(
+        owner=CourierMachine,
+        method="_send",
+        override=sends_once("posts"),
+        symptom="token never came",
+    ),
+    "a collection is not repeated": Bug(
+        owner=CourierMachine,
+        method="_send",
+        override=sends_once("collections"),
+        symptom="token never came",
+    ),
+    "a token is forgotten once it is collected": Bug(
+        owner=Mailbox,
+        method="_deliver",
+        override=forgets_what_it_delivers,
+        symptom="token never came",
+    ),
+    "a mailbox keeps its tokens for ever": Bug(
+        owner=Mailbox,
+        method="tick",
+        override=does_nothing,
+        symptom="no rest",
+    ),
+    "a collection goes on after its token has come": Bug(
+        owner=CourierMachine,
+        method="_end_collection",
+        override=keeps_the_errand_after_a_token,
+        symptom="ended twice",
+    ),
+    "a collection cannot be stopped": Bug(
+        owner=CourierMachine,
+        method="stop_collecting",
+        override=does_nothing,
+        symptom="no rest|collection hangs",
+    ),
+    "a short pull gets the last token too": Bug(
+        owner=Outbound,
+        method="drop_last_token",
+        override=does_nothing,
+        symptom="with no fault",
+    ),
+    "a short pull gets a last token that has a chunk to itself": Bug(
+        owner=Outbound,
+        method="drop_last_token",
+        override=never_drops_a_chunk,
+        symptom="with no fault",
+    ),
+    "a short pull gets a state that has the last token in it": Bug(
+        owner=HeldRequests,
+        method="_start",
+        override=shortens_a_state_too,
+        symptom="wrong byte|state was not refused",
     ),
 }
 

@@ -7,15 +7,17 @@ from pdtransfer.core import messages as wire
 from pdtransfer.core.receive.inbound import Load
 from pdtransfer.core.send.outbound import Outbound, Step
 from pdtransfer.core.spec import TransferSpec
-from pdtransfer.errors import Cancelled, PDError
+from pdtransfer.errors import Cancelled, PDError, TokenRefused
 from pdtransfer.model.keys import KeySpace
 from pdtransfer.model.layout import KVGroup, Layout, Ranks
 from pdtransfer.model.sharding import layer_groups_done, notifier
 from tests.sim.fakes import CELL, CHUNK, STATE_CELL, Blocks, Event, Future
-from tests.sim.nodes import ReceiverNode, SenderNode
+from tests.sim.first_tokens import HandOver, lose_one_message
+from tests.sim.nodes import CourierNode, ReceiverNode, SenderNode
 from tests.sim.world import FAULTS_S, LIMITS, LONGEST_PAUSE_S, REST_S, World
 
 LAYERS = 2
+LONGEST_RESTART_S = 3
 SHAPES = [(1, 1), (1, 1), (1, 1), (2, 1), (2, 1), (2, 1), (4, 1), (1, 2), (1, 2), (2, 2)]
 
 
@@ -37,6 +39,7 @@ class Engine:
     def __init__(self, world, make, shape=None):
         tp, pp = shape or world.rng.choice([x for x in SHAPES if x[1] == 1 or not world.window])
         self.name = f"e{world.number()}"
+        self.courier = CourierNode(world)
         self.nodes = []
         self._makers = []
         for rank in range(tp * pp):
@@ -63,7 +66,7 @@ class Engine:
     def restart(self, world, rank):
         if self.nodes[rank].alive:
             self.nodes[rank].kill()
-            world.after(world.rng.random() * 3, self._revive, rank)
+            world.after(world.rng.random() * LONGEST_RESTART_S, self._revive, rank)
 
     def _revive(self, rank):
         self.nodes[rank] = self._makers[rank]()
@@ -89,7 +92,24 @@ class Request:
         self.start = rng.choice((0, 0, rng.randint(0, length)))
         # Only the decoder's deadline frees several ranks that fill up with unfinished requests.
         declared = rng.random() < 0.7 or (not world.faulty and len(decoder.nodes) > 1)
-        self.total = length if declared or world.window or world.has_state else 0
+        self.hands_over = self.flow != "staged" and rng.random() < 0.6
+        # The decoder takes no first token, so it pulls one token fewer than the prefiller has.
+        self.is_short = self.hands_over and self.flow == "held" and rng.random() < 0.6
+        # A stage with no state sends while another refuses. The decoder's pages then wait for a
+        # deadline, as they do when one sender rank dies, so that counts as a fault.
+        stages_differ = len({not node.layout.state_chunks for node in prefiller.nodes}) > 1
+        self.is_short &= world.faulty or not stages_differ
+        self.prefilled = self.tokens + [5] * self.is_short
+        if self.is_short:
+            self.start = min(self.start, length - 1)
+        # A recurrent state has the last token in it, so its sender must refuse a short pull.
+        self.must_be_refused = self.is_short and world.has_state and self.must_succeed
+        self.must_succeed &= not self.must_be_refused
+        declared |= bool(self.hands_over or world.window or world.has_state)
+        self.total = len(self.prefilled) if declared else 0
+        self.hand_over = None
+        if self.hands_over and self.flow == "streamed":
+            self.hand_over = HandOver(world, prefiller, decoder, self.req_id, self.tokens)
         self.senders = self.receivers = None
         self.reports = Counter()
         self.successes = 0
@@ -103,7 +123,7 @@ class Request:
         world = self.world
         rng = self.world.rng
         self.senders, self.receivers = list(self.prefiller.nodes), list(self.decoder.nodes)
-        count = len(self.tokens)
+        count = len(self.prefilled)
         is_held = self.flow == "held"
         ends = [*sorted(rng.sample(range(count), min(rng.randrange(3), count))), count]
         addresses = [] if is_held else [node.address for node in self.receivers]
@@ -114,6 +134,7 @@ class Request:
             receiver_alloc_port=1,
             flow=self.flow,
             engine_id=self.prefiller.name,
+            hands_over=self.hands_over,
         )
         proxy = None if is_held else ("proxy", self.port)
         for node in self.senders:
@@ -134,6 +155,8 @@ class Request:
             node.later(world.delay(), self._extend, node, calls, None)
         if self.flow != "staged":
             world.after(world.delay() + (0.2 if is_held else 0), self._load, True)
+        if self.hand_over:
+            world.after(world.delay(), self.hand_over.collect)
         if world.chance(0.25):
             world.after(rng.random() * rng.choice((0.03, 3)), self._cancel)
 
@@ -143,7 +166,7 @@ class Request:
         world = self.world
         (request, blocks) = self.parts[node]
         (end, groups) = calls[0]
-        is_whole = end == len(self.tokens)
+        is_whole = end == len(self.prefilled)
         is_last = len(calls) == 1
         event = Event()
         blocks_free = Future(node, lambda _: is_last and blocks.give_back())
@@ -158,7 +181,7 @@ class Request:
             event=event if groups else None,
             future=future,
         )
-        fresh = self.tokens[len(request.prompt) : end]
+        fresh = self.prefilled[len(request.prompt) : end]
         ids = node.layout.layer_ids
         node.machine.extend(request, step, fresh, [blocks] * 3, now)
         group_of = functools.partial(
@@ -168,9 +191,11 @@ class Request:
 
         def compute(weights=node.weights):
             blocks.compute(
-                node.layout, weights, self.tokens, end, done, groups == node.layer_groups
+                node.layout, weights, self.prefilled, end, done, groups == node.layer_groups
             )
             event.come()
+            if is_last and self.hand_over and node is self.senders[0]:
+                self.hand_over.post()
 
         # The engine's thread runs ahead of its device, which works in order.
         start = functools.partial(world.after, world.delay(0.5), compute)
@@ -236,7 +261,7 @@ class Request:
 
     def _begin_load(self, node, req_id, now):
         sources = [("host", each.port) for each in self.senders] if self.flow == "held" else []
-        tokens = [*self.tokens, *[7] * self.world.rng.randrange(2)]
+        tokens = self.tokens if self.is_short else self.tokens + [7] * self.world.rng.randrange(2)
         blocks = Blocks()
         event = Event()
         weights = node.weights
@@ -252,6 +277,10 @@ class Request:
             either = {weights, node.weights}
             assert any(right(x, tokens, self.start, outcome) for x in either), "a wrong byte"
             self.successes += outcome >= len(self.tokens)
+            if self.is_short and outcome == len(self.tokens):
+                self.world.seen["short pulls"] += 1
+                self.world.seen["short pulls at a chunk's edge"] += outcome % CHUNK == 0
+                self.world.seen["short pulls of a window"] += bool(self.world.window)
             if outcome < len(self.tokens):
                 self.cut_short.append((node, self.tokens[: outcome + 1]))
 
@@ -287,6 +316,18 @@ class Request:
         )
         is_served = self.successes + excused == world
         assert is_served or not self.must_succeed, "no progress with no fault"
+        if self.hand_over:
+            self.hand_over.finish()
+        if self.must_be_refused:
+            self._check_refusal()
+
+    def _check_refusal(self):
+        """Once one sender has refused, the decoder may call the request off at the others."""
+        errors = [request.error for request, _ in self.parts.values()]
+        is_refused = all(errors) and any(isinstance(x, TokenRefused) for x in errors)
+        assert is_refused, f"a state was not refused: {errors!r}"
+        assert not self.successes, "a refused state was loaded"
+        self.world.seen["refused states"] += 1
 
 
 class Fleet:
@@ -341,6 +382,31 @@ class Fleet:
         self._come_to_rest([])
         return pages
 
+    def with_one_mishap(self):
+        """Hand tokens over while one message is lost, their mailbox restarts, or others post."""
+        world = self.world
+        rng = self.rng
+        decoder = rng.choice(self.decoders)
+        mishap = rng.choice(("loss", "restart", "foreign tokens"))
+        posts_from_s = 0
+        if mishap == "loss":
+            lose_one_message(world, among_first=12)
+        elif mishap == "restart":
+            world.after(rng.random(), decoder.restart, world, 0)
+            world.seen["restarted mailboxes"] += 1
+            # A token that a mailbox has acknowledged goes down with it, so the posts come later.
+            posts_from_s = 1 + LONGEST_RESTART_S
+        hand_overs = [
+            HandOver(world, rng.choice(self.prefillers), decoder, f"q{world.number()}", [1])
+            for _ in range(4)
+        ]
+        for hand_over in hand_overs:
+            world.after(rng.random(), hand_over.collect)
+            world.after(posts_from_s + rng.random() * rng.choice((1, 3)), hand_over.post)
+            if mishap == "foreign tokens":
+                world.after(rng.random() / 2, hand_over.post_foreign)
+        self._come_to_rest(hand_overs)
+
     def _sender(self, layout):
         pages = self.rng.randint(1, 5)
         port = self.world.number()
@@ -367,7 +433,8 @@ class Fleet:
         engine = self.rng.choice(self.prefillers + self.decoders)
         rank = self.rng.randrange(len(engine.nodes))
         if self.rng.random() < 0.5:
-            engine.nodes[rank].paused_until = self.world.now + self.rng.random() * LONGEST_PAUSE_S
+            node = engine.courier if self.rng.random() < 0.1 else engine.nodes[rank]
+            node.paused_until = self.world.now + self.rng.random() * LONGEST_PAUSE_S
         else:
             engine.restart(self.world, rank)
 
@@ -382,6 +449,8 @@ class Fleet:
             stats = node.machine.stats()
             assert stats.available_pages == stats.total_pages, "a page never came back"
             assert not node.futures and node.is_idle(), "a hang"
+        for engine in self.prefillers + self.decoders:
+            assert not engine.courier.futures and engine.courier.is_idle(), "a collection hangs"
         for request in requests:
             request.finish()
 
@@ -395,4 +464,5 @@ def simulate_fleet(seed):
     seen["compressing senders"] = sum(each.stats().saved_bytes > 0 for each in senders)
     if fleet.rng.random() < 0.2:
         seen["quarantined pages"] = fleet.beside_a_dead_sender()
-    return seen
+    fleet.with_one_mishap()
+    return seen + fleet.world.seen

@@ -4,10 +4,10 @@ from collections import Counter
 import pytest
 
 from tests.sim import simulate, simulate_cache, simulate_fleet, simulate_load
-from tests.sim.planted_bugs import IN_THE_CACHE, IN_THE_FLEET, UNDER_LOAD
+from tests.sim.planted_bugs import IN_THE_CACHE, IN_THE_FLEET, IN_THE_HAND_OVER, UNDER_LOAD
 
 SEEDS = range(600)
-BUGS = IN_THE_FLEET | UNDER_LOAD | IN_THE_CACHE
+BUGS = IN_THE_FLEET | IN_THE_HAND_OVER | UNDER_LOAD | IN_THE_CACHE
 
 
 def test_the_invariants_hold():
@@ -18,6 +18,9 @@ def test_the_invariants_hold():
     assert min(seen["compressing senders"], seen["compressed entries"]) > 10
     assert min(seen["preempted prefills"], seen["queued fleets"]) > 10
     assert min(seen["blocks given back"], seen["waits of ten leases"]) > 1
+    assert min(seen["tokens taken"], seen["foreign tokens"], seen["refused states"]) > 10
+    assert min(seen["single losses"], seen["restarted mailboxes"]) > 10
+    assert min(seen["short pulls at a chunk's edge"], seen["short pulls of a window"]) > 10
 
 
 @pytest.mark.parametrize("name", BUGS)

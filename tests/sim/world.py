@@ -2,6 +2,7 @@
 
 import heapq
 import random
+from collections import Counter
 
 from pdtransfer.core import messages as wire
 from pdtransfer.core.limits import Limits
@@ -27,6 +28,10 @@ class World:
         # Flipped bits, and writes that outlast the quarantine. Only the checksum stops them.
         self.flips, self.late_writes = (rng.choice((0, 0, 0, 0.1)) for _ in range(2))
         self.has_damage = False
+        # The network loses a message that passes this test, even when it has no other fault.
+        self.is_singled_out = lambda message: False
+        # These counts show what was exercised.
+        self.seen = Counter()
         self.decode = wire.decode
         self.ended_pids = set()
         self.same_host = rng.random() < 0.5
@@ -49,7 +54,7 @@ class World:
     def carry(self, deliver, message):
         """Hand a message to `deliver`: late, twice or never."""
         data = wire.encode(message)
-        if self.chance(self.loss):
+        if self.chance(self.loss) or self.is_singled_out(message):
             return
         for _ in range(2 if self.chance(self.repeats) else 1):
             self.after(self.delay(), deliver, self.decode(data))
