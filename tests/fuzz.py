@@ -1,4 +1,4 @@
-"""Fuzzes decoding and both state machines: `pip install atheris; python -m tests.fuzz`.
+"""Fuzzes decoding and the state machines: `pip install atheris; python -m tests.fuzz`.
 
 Arguments go to libFuzzer, such as -max_total_time=300. Raw bytes rarely make a valid message, so
 an input is also read as a script of real messages with some of their fields replaced.
@@ -11,11 +11,13 @@ import msgspec
 
 with atheris.instrument_imports(include=["pdtransfer"]):
     from pdtransfer.core import messages as wire
-    from pdtransfer.core.actions import Pack, Packed, Reply, Send, Unpack, Write
+    from pdtransfer.core.actions import Pack, Packed, Reply, Resolve, Send, Unpack, Write
     from pdtransfer.core.base import SendFuture
+    from pdtransfer.core.courier import CourierMachine, Pigeonhole
     from pdtransfer.core.limits import Limits
     from pdtransfer.core.receive.inbound import Load
     from pdtransfer.core.receive.machine import ReceiverMachine
+    from pdtransfer.core.seals import Sealer
     from pdtransfer.core.send.machine import SenderMachine
     from pdtransfer.core.send.outbound import Outbound, Step
     from pdtransfer.core.spec import TransferSpec
@@ -54,6 +56,9 @@ WELCOME = wire.Welcome(
     version=wire.VERSION, boot="r", layout=LAYOUT, pages=4, address=0, device=-1, heartbeat_s=1.0
 )
 FAULT = wire.Fault("again", "", True)
+SEALER = Sealer("a secret")
+TOKEN = SEALER.seal(wire.FirstToken(token=7, logprob_tokens=[7], logprobs=[-0.5], rank=1), "q", b"")
+PLACE = Pigeonhole("h", 1, "q")
 MESSAGES = [
     wire.NixlInitRequest(b"", HELLO),
     wire.NixlInitRequest(b"", wire.Hello(wire.VERSION, "t", HALF)),
@@ -113,6 +118,9 @@ MESSAGES = [
     wire.Heartbeat(sender="s", receiver="r", beat=1, next_transfer=2, live=[1], failed={1: FAULT}),
     wire.CancelRequest("q"),
     wire.PullRequest(req_id="held", load=1, rank=0, world=1, address=ADDRESS),
+    wire.PullRequest(req_id="held", load=1, rank=0, world=1, address=ADDRESS, tokens=5),
+    wire.PostRequest(req_id="q", token=TOKEN),
+    wire.CollectRequest(req_id="q"),
     wire.NixlInitResponse("r", b"", WELCOME),
     wire.AllocResponse(
         already_sent_indexes=[1], remote_indexes=[0, 2], transfer=1, first=0, notify=True
@@ -120,6 +128,9 @@ MESSAGES = [
     wire.CommitResponse(1, 1, True),
     wire.TurnResponse(1, FAULT),
     wire.HeartbeatResponse("r", 1, {1: FAULT}),
+    wire.PostResponse(req_id="q"),
+    wire.CollectResponse(req_id="q", token=TOKEN),
+    wire.ErrorResponse(FAULT),
 ]
 VALUES = [0, 1, 2, 3, -1, 1 << 20, 1 << 62, True, False, None, "", "s", "t", "q", [], [0], {}, 0.5]
 
@@ -150,8 +161,14 @@ def script(raw):
 def one_input(raw):
     receiver = ReceiverMachine(WELCOME, b"", ADDRESS, LIMITS, is_gone=lambda process: False)
     sender = SenderMachine(HELLO, b"", LIMITS, pages=2, batch_chunks=2)
-    for spec in (TransferSpec("q", *ADDRESS), TransferSpec("held", flow="held")):
+    courier = CourierMachine(LIMITS)
+    courier.post(PLACE, TOKEN, 0)
+    courier.collect(PLACE, SendFuture(), 0)
+    held = TransferSpec("held", flow="held", hands_over=len(raw) % 4 < 2)
+    for spec in (TransferSpec("q", *ADDRESS), held):
         request = Outbound(spec, SPACE.prompt(), list(spec.addresses))
+        if spec.hands_over:
+            request.total_tokens = len(TOKENS)
         sender.extend(
             request,
             Step(
@@ -178,7 +195,7 @@ def one_input(raw):
         )
 
     def settle(now):
-        for machine in (receiver, sender):
+        for machine in (receiver, sender, courier):
             machine.tick(now)
             machine.advance(now)
         while receiver.out or sender.out:
@@ -208,10 +225,15 @@ def one_input(raw):
             sender.on_request(None, message, number / 4)
         elif type(message).__name__.endswith("Response"):
             sender.on_reply("h", 1, message, number / 4)
+        courier.on_reply("h", 1, message, number / 4)
         settle(number / 4)
     for now in (50, 100, 150, 200):
         settle(now)
     assert receiver.stats().available_pages == 4 and sender.stats().available_pages == 2
+    assert not len(receiver.mailbox) and not courier.posts
+    courier.stop_collecting(PLACE, 200)
+    (outcome,) = [action.outcome for action in courier.out if isinstance(action, Resolve)]
+    assert isinstance(outcome, PDError) or SEALER.is_sealed(outcome, "q", b"") == (outcome == TOKEN)
 
 
 if __name__ == "__main__":
