@@ -38,6 +38,8 @@ class Bug(NamedTuple):
     override: Callable
     # The simulation must fail with an error that matches this regular expression.
     symptom: str
+    # The search begins at this seed, which saves time for as long as that seed finds the bug.
+    first_seed: int = 0
 
 
 def returns(value):
@@ -137,6 +139,7 @@ IN_THE_FLEET = {
         method="_is_repeat",
         override=returns(False),
         symptom="wrong byte",
+        first_seed=80,
     ),
     "the sender confirms with a write under way": Bug(
         owner=Leg,
@@ -149,6 +152,7 @@ IN_THE_FLEET = {
         method="_forget_addresses",
         override=does_nothing,
         symptom="with no fault|no rest",
+        first_seed=9,
     ),
     "an evicted chunk keeps its key": Bug(
         owner=Ring,
@@ -197,6 +201,7 @@ IN_THE_FLEET = {
         method="forget_all",
         override=does_nothing,
         symptom="wrong byte",
+        first_seed=79,
     ),
     "a kernel does not wait for the engine": Bug(
         owner=Mover,
@@ -215,6 +220,7 @@ IN_THE_FLEET = {
         method="_damaged_chunks",
         override=returns([]),
         symptom="a wrong byte'",
+        first_seed=16,
     ),
     "a part that stayed raw is unpacked as compressed": Bug(
         owner=Commits,
@@ -242,6 +248,7 @@ IN_THE_HAND_OVER = {
         method="_seal_of",
         override=seals_with(lambda token, *rest: (structs.replace(token, logprobs=[]), *rest)),
         symptom="foreign token",
+        first_seed=18,
     ),
     "a seal leaves out the engine": Bug(
         owner=Sealer,
@@ -260,6 +267,7 @@ IN_THE_HAND_OVER = {
         method="_send",
         override=sends_once("posts"),
         symptom="token never came",
+        first_seed=13,
     ),
     "a collection is not repeated": Bug(
         owner=CourierMachine,
@@ -272,6 +280,7 @@ IN_THE_HAND_OVER = {
         method="_deliver",
         override=forgets_what_it_delivers,
         symptom="token never came",
+        first_seed=38,
     ),
     "a mailbox keeps its tokens for ever": Bug(
         owner=Mailbox,
@@ -308,6 +317,7 @@ IN_THE_HAND_OVER = {
         method="_start",
         override=shortens_a_state_too,
         symptom="wrong byte|state was not refused",
+        first_seed=18,
     ),
 }
 

@@ -30,7 +30,7 @@ def test_it_finds_a_planted_bug(monkeypatch, name):
     if name in UNDER_LOAD:
         scenario = simulate_load
     monkeypatch.setattr(bug.owner, bug.method, bug.override)
-    for seed in SEEDS:
+    for seed in [*SEEDS[bug.first_seed :], *SEEDS[: bug.first_seed]]:
         try:
             scenario(seed)
         except (AssertionError, KeyError) as error:
