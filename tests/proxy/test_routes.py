@@ -169,6 +169,7 @@ async def test_data_parallel_ranks_are_chosen_by_header(rig):
 
 async def test_a_refusal_by_the_prefiller_alone_is_logged_with_its_text(rig, caplog):
     prefiller, decoder = await rig.engines("sender", "receiver")
+    prefiller.sampling = decoder.sampling = "alike"  # Otherwise the log begins with a warning.
     await rig.proxy(prefiller, decoder)
     assert (await rig.ask(temperature=-1)).status == 400 and not caplog.text
 
