@@ -54,23 +54,22 @@ def steady(args: argparse.Namespace, rate: float) -> list[Request]:
 
 
 def _peers(args: argparse.Namespace, system: str) -> Iterator[Setup]:
-    sweep = [Load("sweep", steady(args, rate)) for rate in args.rates]
     burst = _burst(args)
     if system in ("pull", "push"):
         # The router counts a request only until its answer's headers, which an undivided engine
         # sends at once. Up to the capacity a limit can only lose requests.
-        overloads = [Load("sweep", steady(args, x)) for x in args.rates if x > args.capacity]
+        overloads = _sweep(args, [rate for rate in args.rates if rate > args.capacity])
         for limit in args.router_limits:
             flags = ["--max-concurrent-requests", str(limit), "--queue-size", "0"]
             flags += ["--rate-limit-tokens-per-second", "1"]  # It admits so many more each second.
             yield Setup(f"limit {limit}", flags, [*overloads, burst])
-    yield Setup("", [], [*sweep, burst])
+    yield Setup("", [], [*_sweep(args, args.rates), burst])
 
 
 def _ours(args: argparse.Namespace) -> Iterator[Setup]:
     target = ["--first-token-target", str(args.first_token_target), *args.proxy_flags]
     overload = steady(args, _OVERLOAD * args.capacity)
-    loads = [*(Load("sweep", steady(args, rate)) for rate in args.rates), _burst(args)]
+    loads = [*_sweep(args, args.rates), _burst(args)]
     yield Setup("", target, loads)
 
     shared = [load._replace(scenario="two-proxies") for load in loads]
@@ -85,6 +84,10 @@ def _ours(args: argparse.Namespace) -> Iterator[Setup]:
     yield Setup("", [*target, "--tenant-header", TENANT_HEADER], [Load("tenants", tenants)])
 
     yield Setup("no target", args.proxy_flags, [Load("no-target", overload)])
+
+
+def _sweep(args: argparse.Namespace, rates: list[float]) -> list[Load]:
+    return [Load("sweep", steady(args, rate)) for rate in rates]
 
 
 def _burst(args: argparse.Namespace) -> Load:

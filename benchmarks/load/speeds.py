@@ -20,11 +20,13 @@ _STEPS = 24
 def measure(args: argparse.Namespace, prefiller: Engine, decoder: Engine) -> Iterator[Row]:
     """Time each engine alone, and while the other works, since they may share a GPU."""
     context_tokens = mean_length(*args.prompt_tokens)
-    batch = [new_prompt(context_tokens) for _ in range(args.seats)]
+
+    def new_batch() -> list[list[int]]:
+        return [new_prompt(context_tokens) for _ in range(args.seats)]
 
     def prefill_s() -> float:
         """The prompts are new, and fill several steps."""
-        return _seconds(prefiller, [new_prompt(context_tokens) for _ in range(args.seats)], 1)
+        return _seconds(prefiller, new_batch(), 1)
 
     def step_ms(prompts: list[list[int]]) -> float:
         """The prompts are cached, and what their first token takes is left out."""
@@ -32,6 +34,7 @@ def measure(args: argparse.Namespace, prefiller: Engine, decoder: Engine) -> Ite
         first_s = _median(lambda: _seconds(decoder, prompts, 1))
         return round(1e3 * (steps_s - first_s) / _STEPS, 2)
 
+    batch = new_batch()
     prefill_s()
     _seconds(decoder, batch, 2)
     for other in ("idle", "busy"):
