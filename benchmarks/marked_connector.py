@@ -10,10 +10,11 @@ from concurrent.futures import Future
 from typing import Any
 
 import torch
+from vllm.v1.request import Request
 
 from benchmarks.marks import after, before, mark, saying
 from pdtransfer import Receiver
-from pdtransfer.cache.client.client import CacheClient
+from pdtransfer.cache.client.client import CacheClient, CacheTransfer
 from pdtransfer.cache.client.index import CacheIndex
 from pdtransfer.core.receive.machine import ReceiverMachine
 from pdtransfer.core.send.machine import SenderMachine
@@ -51,7 +52,8 @@ class _GpuClock:
 
 
 class PDTransferConnector(connector.PDTransferConnector):
-    _computes = False  # in the worker's present step
+    _request: Request | None = None  # The scheduler has one request at a time.
+    _step = ""  # This names the worker's present step, if that is to be noted.
 
     @functools.cached_property
     def _side(self) -> str:
@@ -61,17 +63,25 @@ class PDTransferConnector(connector.PDTransferConnector):
     def _gpu(self) -> _GpuClock | None:
         return _GpuClock() if connector.current_platform.is_cuda() else None
 
-    def on_new_request(self, request: Any) -> None:
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        def note(request: Request, _: None) -> None:
+            mark(f"{self._side}'s scheduler", f"has token {request.num_output_tokens}")
+
+        after(Request, "append_output_token_ids", note)
+        super().bind_kv_cache_manager(kv_cache_manager)
+
+    def on_new_request(self, request: Request) -> None:
         mark(f"{self._side}'s scheduler", "gets the request")
+        self._request = request
         super().on_new_request(request)
 
     def build_connector_meta(self, scheduler_output: Any) -> Any:
         orders = super().build_connector_meta(scheduler_output)
-        orders.computes = scheduler_output.total_num_scheduled_tokens > 0
+        orders.marked_step = _step_name(self._request, scheduler_output.total_num_scheduled_tokens)
         if orders.loads:
             mark(f"{self._side}'s scheduler", "orders the load")
-        if orders.computes:
-            mark(f"{self._side}'s scheduler", "has scheduled the last step")
+        if orders.marked_step:
+            mark(f"{self._side}'s scheduler", f"has scheduled {orders.marked_step}")
         return orders
 
     def update_connector_output(self, connector_output: Any) -> None:
@@ -79,19 +89,15 @@ class PDTransferConnector(connector.PDTransferConnector):
             mark(f"{self._side}'s scheduler", "hears of the load")
         super().update_connector_output(connector_output)
 
-    def request_finished_all_groups(self, request: Any, block_ids: Any) -> Any:
-        mark(f"{self._side}'s scheduler", "has the token")
-        return super().request_finished_all_groups(request, block_ids)
-
     def bind_connector_metadata(self, connector_metadata: Any) -> None:
-        self._computes = connector_metadata.computes
+        self._step = connector_metadata.marked_step
         if connector_metadata.loads:
             mark(f"{self._side}'s worker", "begins the load")
-        self._mark_step("begins the last step", "begins the last step")
+        self._mark_step("begins", "begins")
         super().bind_connector_metadata(connector_metadata)
 
     def wait_for_save(self) -> None:
-        self._mark_step("has launched it", "ends it")
+        self._mark_step("has launched", "ends")
         super().wait_for_save()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
@@ -101,10 +107,22 @@ class PDTransferConnector(connector.PDTransferConnector):
         return results
 
     def _mark_step(self, of_worker: str, of_gpu: str) -> None:
-        if self._computes:
-            mark(f"{self._side}'s worker", of_worker)
+        if self._step:
+            mark(f"{self._side}'s worker", f"{of_worker} {self._step}")
             if self._gpu:
-                self._gpu.mark(f"{self._side}'s GPU", of_gpu)
+                self._gpu.mark(f"{self._side}'s GPU", f"{of_gpu} {self._step}")
+
+
+def _step_name(request: Request | None, scheduled: int) -> str:
+    """A decoder that takes the prefiller's token has no step for the first token."""
+    if request is None or not scheduled:
+        return ""
+    left = request.num_prompt_tokens - request.num_computed_tokens
+    if left <= 0:
+        return "the second token's step"
+    if left <= scheduled:
+        return "the first token's step"
+    return "" if request.num_computed_tokens else "the prompt's first step"
 
 
 def _note_message(who: str, message: object) -> None:
@@ -130,5 +148,7 @@ before(Mover, "_unpack", _on_its_loop("begins to launch the last unpack"))
 after(Stream, "unpack", _on_its_loop("has launched the last unpack"))
 before(CacheIndex, "lookup", saying("engine's scheduler", "asks the cache"))
 after(CacheIndex, "lookup", _at_its_end("cache client", "has the answer"))
+before(CacheTransfer, "extend", saying("engine's worker", "orders the last save"))
+after(CacheTransfer, "extend", _at_its_end("cache client", "has saved all"))
 after(Receiver, "load", _at_its_end("receiver", "has verified all"))
 after(CacheClient, "load", _at_its_end("cache client", "has verified all"))

@@ -50,31 +50,46 @@ def draw(results: dict[str, Any], path: Path) -> None:
 
 
 def draw_first_tokens(rows: list[dict[str, Any]], path: Path) -> None:
-    """A panel for each table that was measured, with a bar for each contender and length."""
+    """A panel for each figure that was measured, with a bar for each contender and length."""
+    transfers = [x for x in rows if x["table"] == "idle" and x["flow"] in ("proxy", "pushed")]
+    hits = [x for x in rows if x["flow"] == "hit"]
     panels = [
-        ("Added to one engine's first token", "idle", ("proxy", "pushed"), "added_ms"),
-        ("A busy decoder: after the prefill", "loaded", ("streamed", "pushed"), "ms"),
-        ("The first token of a hit in RAM", "cache", ("hit",), "ms"),
+        ("Added to one engine's first token", transfers, "added_ms"),
+        ("Added to its second token", transfers, "second_added_ms"),
+        ("The first token of a hit in RAM", hits, "ms"),
     ]
-    panels = [panel for panel in panels if any(row["table"] == panel[1] for row in rows)]
+    panels = [panel for panel in panels if panel[1]]
     figure = _figure(4.8 * max(len(panels), 1), 4)
-    for number, (title, table, flows, column) in enumerate(panels, 1):
-        series: dict[str, dict[int, float]] = {}
-        for row in (x for x in rows if x["table"] == table and x["flow"] in flows):
-            name = row["name"] + ", scattered blocks" * (row.get("blocks") == "scattered")
-            series.setdefault(name, {})[row["tokens"]] = row[column]
-        axis, width = figure.add_subplot(1, len(panels), number), 0.8 / len(series)
-        for place, name in enumerate(sorted(series, key=lambda x: (not x.startswith("pdt"), x))):
-            places = [at - 0.4 + (place + 0.5) * width for at in range(len(series[name]))]
-            look = {"color": OURS if name.startswith("pdt") else PEER, "label": name}
-            look["alpha"] = 0.55 if "," in name else 1  # a variant
-            bars = axis.bar(places, series[name].values(), width, **look)
-            axis.bar_label(bars, fmt="%.0f", fontsize="small")
-        axis.set_xticks(range(len(series[name])), [f"{tokens:,}" for tokens in series[name]])
+    for number, (title, its_rows, column) in enumerate(panels, 1):
+        # The two tokens have one scale.
+        beside = figure.axes[0] if column == "second_added_ms" else None
+        axis = figure.add_subplot(1, len(panels), number, sharey=beside)
+        _draw_bars(axis, its_rows, column)
         axis.set(title=title, xlabel="tokens", ylabel="median ms; lower is better")
         axis.spines[["top", "right"]].set_visible(False)
-        axis.legend(frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(0, -0.2))
+        axis.legend(frameon=False, fontsize="small", loc="upper left")
     figure.savefig(path, dpi=110)
+
+
+def _draw_bars(axis: Any, rows: list[dict[str, Any]], column: str) -> None:
+    """Each bar has a whisker for its confidence interval."""
+    lengths = sorted({row["tokens"] for row in rows})
+    series: dict[str, list[dict[str, Any]]] = {}
+    for row in rows:
+        name = row["name"] + ", scattered blocks" * (row.get("blocks") == "scattered")
+        series.setdefault(name, []).append(row)
+    width = 0.8 / len(series)
+    for place, name in enumerate(sorted(series, key=lambda x: (not x.startswith("pdt"), x))):
+        places = [lengths.index(x["tokens"]) - 0.4 + (place + 0.5) * width for x in series[name]]
+        medians = [x[column] for x in series[name]]
+        whiskers = [
+            [abs(x[f"{column}_95"][end] - x[column]) for x in series[name]] for end in (0, 1)
+        ]
+        look = {"color": OURS if name.startswith("pdt") else PEER, "label": name}
+        look["alpha"] = 0.55 if "," in name else 1  # a variant
+        bars = axis.bar(places, medians, width, yerr=whiskers, error_kw={"lw": 0.8}, **look)
+        axis.bar_label(bars, fmt="%.1f", fontsize="small")
+    axis.set_xticks(range(len(lengths)), [f"{tokens:,}" for tokens in lengths])
 
 
 def draw_timelines(rows: list[dict[str, Any]], path: Path) -> None:

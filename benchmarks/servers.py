@@ -105,14 +105,14 @@ class Server:
     def wait_until_ready(self) -> None:
         self.wait(lambda: self._get("/health", timeout_s=5) is not None, "start")
 
+    def samples(self, metric: str) -> list[str]:
+        return [x for x in self._get("/metrics", WAIT_S).splitlines() if x.startswith(metric)]
+
     def metric(self, name: str, label: str = "") -> float:
-        lines = self._get("/metrics", WAIT_S).splitlines()
-        return sum(float(x.split()[-1]) for x in lines if x.startswith(name) and label in x)
+        return sum(float(x.split()[-1]) for x in self.samples(name) if label in x)
 
     def labels(self, metric: str) -> dict[str, str]:
-        lines = self._get("/metrics", WAIT_S).splitlines()
-        line = next(x for x in lines if x.startswith(metric))
-        return dict(re.findall(r'(\w+)="([^"]*)"', line))
+        return dict(re.findall(r'(\w+)="([^"]*)"', self.samples(metric)[0]))
 
     def _get(self, path: str, timeout_s: float) -> str:
         with urllib.request.urlopen(self.url + path, timeout=timeout_s) as response:

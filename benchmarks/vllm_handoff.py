@@ -26,8 +26,8 @@ from typing import Any
 
 from figures import Row, spread
 from servers import HOST
-from vllm_pairs import Served, at_once, held
-from vllm_rig import OURS, Engine, new_parser, new_prompt, run, streamed_params
+from vllm_pairs import at_once, held
+from vllm_rig import OURS, Engine, Served, new_parser, new_prompt, run, streamed_params
 
 WARM_UPS = 2
 NIXL, RAW = "NixlConnector", "raw"
@@ -59,7 +59,7 @@ def streamed(prefiller: Engine, decoder: Engine, prompt: list[int]) -> Served:
 def cached(prefiller: Engine, decoder: Engine, prompt: list[int]) -> Served:
     decoder.complete(prompt)
     prefilled = time.perf_counter()
-    return Served(decoder.first_token(prompt), prefilled)
+    return decoder.two_tokens(prompt)._replace(prefilled=prefilled)
 
 
 ROWS: list[tuple[str, str, Callable[[Engine, Engine, list[int]], Served]]] = [
@@ -114,8 +114,8 @@ def measure(args: argparse.Namespace, stack: contextlib.ExitStack) -> Iterator[R
             with running(pair), pair[1].loading(0 if flow is cached else count * tokens):
                 for _ in range(count):
                     # A prompt of k blocks and one token leaves each decoder one token to compute.
-                    first_token, prefilled = flow(*pair, make(tokens + 1))
-                    times.append((first_token - prefilled) * 1e3)
+                    served = flow(*pair, make(tokens + 1))
+                    times.append((served.first - served.prefilled) * 1e3)
             timed = times[WARM_UPS:]
             yield {"name": name, "tokens": tokens, **spread("ms", timed), "times_ms": timed}
 

@@ -1,18 +1,16 @@
-"""The first token of one engine: after a hit in RAM, and after a miss, beside no connector."""
+"""One engine with a cache in RAM: a miss beside no connector, and a hit beside vLLM's own cache."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import statistics
-import time
-from collections import defaultdict
-from collections.abc import Iterator
+import functools
+from collections.abc import Hashable, Iterator
 
-from figures import Row, spread
-from vllm_rig import OURS, REST_S, WARM_UPS, Engine, new_prompt, turns
+from figures import Row, estimate
+from turns import Timing, Turns, timed
+from vllm_rig import OURS, PLAIN, TRANSFERRED, Engine, new_prompt
 
-PLAIN, DECODER = "no connector", "pdtransfer, a decoder"
 CACHE, RAW, OFFLOADING = "pdtransfer", "pdtransfer, raw", "OffloadingConnector"
 
 
@@ -21,58 +19,76 @@ def our_cache(args: argparse.Namespace, **settings: object) -> dict[str, object]
     return {"kv_connector": OURS, "kv_role": "kv_both", "kv_connector_extra_config": settings}
 
 
-def measure(args: argparse.Namespace) -> Iterator[Row]:
-    transfers = {
-        PLAIN: None,
-        DECODER: {"kv_connector": OURS, "kv_role": "kv_consumer"},
-        CACHE: our_cache(args),
-    }
+def measure(args: argparse.Namespace, plain: Engine) -> Iterator[Row]:
+    transfers = {CACHE: our_cache(args)}
     if args.raw:
         transfers[RAW] = our_cache(args, pd_compression="off")
     if "offloading" in args.beside:
         theirs = {"kv_connector_extra_config": {"cpu_bytes_to_use": int(args.ram * 2**30)}}
         transfers[OFFLOADING] = {"kv_connector": OFFLOADING, "kv_role": "kv_both"} | theirs
     with contextlib.ExitStack() as stack:
-        engines = {}
+        caches = {}
         for name, transfer in transfers.items():
-            engines[name] = Engine(args, max(args.tokens), transfer, args.logs / f"{name}.log")
-            stack.callback(engines[name].close)
-        for engine in engines.values():
-            engine.wait_until_ready()
+            caches[name] = Engine(args, max(args.tokens), transfer, args.logs / f"{name}.log")
+            stack.callback(caches[name].close)
+        plain.wait_until_ready()
+        for engine in caches.values():
+            wait_until_it_hits(engine, min(args.tokens))
         for tokens in args.tokens:
-            yield from _rows(engines, tokens, turns(args, tokens))
+            yield from _rows(args, plain, caches, tokens)
 
 
-def _rows(engines: dict[str, Engine], tokens: int, count: int) -> Iterator[Row]:
-    """A prompt has one token more, so that a hit leaves one to compute."""
-    times = defaultdict(list)
+def wait_until_it_hits(engine: Engine, tokens: int) -> None:
+    """An engine answers before its cache is ready."""
 
-    def time_it(name: str, what: str, prompt: list[int]) -> None:
-        time.sleep(REST_S)
-        began = time.perf_counter()
-        times[what, name].append((engines[name].first_token(prompt) - began) * 1e3)
+    def hits() -> bool:
+        engine.complete(prompt := new_prompt(tokens + 1))
+        engine.forget_prefixes()
+        engine.complete(prompt)
+        return engine.metric(TRANSFERRED) >= _hit_tokens(engine, tokens)
 
-    for turn in range(count):
-        for name in list(engines)[:: -1 if turn % 2 else 1]:
-            prompt = new_prompt(tokens + 1)
-            time_it(name, "miss", prompt)
-            if name in (CACHE, RAW, OFFLOADING):
-                with hit(engines[name], tokens, turn):
-                    time_it(name, "hit", prompt)
-    plain = statistics.median(times["miss", PLAIN][WARM_UPS:])
-    for (what, name), each in sorted(times.items()):
-        kept = each[WARM_UPS:]
-        row = {"table": "cache", "name": name, "flow": what, "tokens": tokens, **spread("ms", kept)}
-        added = {"added_ms": round(row["ms"] - plain, 1)} if what == "miss" else {}
-        if name in (CACHE, RAW):
-            used = engines[name].metric("pdtransfer_cache_used_bytes")
-            row["bytes_a_chunk"] = round(used / engines[name].metric("pdtransfer_cache_chunks"))
-        yield row | added | {"times_ms": kept}
+    engine.wait_until_ready()
+    engine.wait(hits, "hit", limit_s=60)
 
 
-def hit(engine: Engine, tokens: int, turn: int) -> contextlib.AbstractContextManager[None]:
+def hit(engine: Engine, tokens: int) -> contextlib.AbstractContextManager[None]:
     """Around a prompt's second request, which must then come from the connector's cache."""
     engine.forget_prefixes()
-    # A warm-up may come before the cache is ready. A hybrid's hit ends with a block.
-    block_size = int(engine.cache_config["block_size"])
-    return engine.loading(0 if turn < WARM_UPS else tokens // block_size * block_size)
+    return engine.loading(_hit_tokens(engine, tokens))
+
+
+def _hit_tokens(engine: Engine, tokens: int) -> int:
+    """A hybrid's hit ends with a block."""
+    return tokens - tokens % int(engine.cache_config["block_size"])
+
+
+def _rows(
+    args: argparse.Namespace, plain: Engine, caches: dict[str, Engine], tokens: int
+) -> Iterator[Row]:
+    """A prompt has one token more, so that a hit leaves one to compute."""
+
+    def ask(name: str, engine: Engine) -> dict[Hashable, Timing]:
+        prompt = new_prompt(tokens + 1)
+        timings = {("miss", name): timed(engine.two_tokens, prompt)}
+        if engine is plain:
+            engine.forget_prefixes()  # The other engines' prefix caches are emptied too.
+        else:
+            with hit(engine, tokens):
+                timings["hit", name] = timed(engine.two_tokens, prompt)
+        return timings
+
+    baselines = {("miss", name): ("miss", PLAIN) for name in caches}
+    if OFFLOADING in caches:
+        baselines |= {("hit", name): ("hit", OFFLOADING) for name in caches if name != OFFLOADING}
+    turns = Turns(args, tokens, baselines)
+    turns.take([functools.partial(ask, *x) for x in [(PLAIN, plain), *caches.items()]])
+    for what, name in sorted(turns.timings):
+        row = {"table": "cache", "name": name, "flow": what, "tokens": tokens}
+        row |= turns.figures((what, name))
+        if what == "hit" and (what, name) in baselines:
+            pairs = zip(turns.timings[what, OFFLOADING], turns.timings[what, name], strict=True)
+            row |= estimate("times_as_soon", (x.first_ms / y.first_ms for x, y in pairs))
+        if what == "hit" and name != OFFLOADING:
+            used = caches[name].metric("pdtransfer_cache_used_bytes")
+            row["bytes_a_chunk"] = round(used / caches[name].metric("pdtransfer_cache_chunks"))
+        yield row

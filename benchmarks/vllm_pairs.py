@@ -11,26 +11,28 @@ import uuid
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
 from servers import HOST, free_port
-from vllm_rig import MARKED, OURS, TRANSFERRED, Api, Engine, Params, new_prompt, streamed_params
+from vllm_rig import (
+    MARKED,
+    OURS,
+    TRANSFERRED,
+    Api,
+    Engine,
+    Params,
+    Served,
+    new_prompt,
+    streamed_params,
+)
 
 PUSH = "NixlPushConnector"
-
-
-class Served(NamedTuple):
-    first_token: float  # when it came
-    prefilled: float | None = None  # when the prefiller's reply came, if it came here
-
-
 Flow = Callable[[list[int]], Served]
 
 
 def held(prefiller: Engine, decoder: Engine, prompt: list[int]) -> Served:
     reply = prefiller.complete(prompt, {"do_remote_decode": True})
     prefilled = time.perf_counter()
-    return Served(decoder.first_token(prompt, reply["kv_transfer_params"]), prefilled)
+    return decoder.two_tokens(prompt, reply["kv_transfer_params"])._replace(prefilled=prefilled)
 
 
 def at_once(
@@ -43,10 +45,10 @@ def at_once(
     waiting: Params,
 ) -> Served:
     """Ask both engines, the decoder from a thread of `pool`. `name` is the request's id."""
-    first = pool.submit(decoder.first_token, prompt, waiting, name)
+    served = pool.submit(decoder.two_tokens, prompt, waiting, name)
     prefiller.complete(prompt, sending, name)
     prefilled = time.perf_counter()
-    return Served(first.result(), prefilled)
+    return served.result()._replace(prefilled=prefilled)
 
 
 class Pair:
@@ -70,7 +72,8 @@ class Pair:
     def _start(self, args: argparse.Namespace, side: str) -> Engine:
         transfer = {"kv_connector": PUSH, "kv_role": f"kv_{side}", "engine_id": side + self._id}
         if self.name != PUSH:
-            settings = {"pd_secret": self._id, "pd_buffer_size": args.pool}
+            settings = {"pd_secret": self._id}
+            settings |= {"pd_buffer_size": args.pool} if args.pool else {}
             transfer |= {"kv_connector": OURS, "kv_connector_extra_config": settings}
         if self._is_marked:
             transfer |= MARKED
@@ -88,7 +91,7 @@ class Pair:
         self._ports, proxy = self.decoder.ports(), self._proxy()
         return {
             "streamed": self._streamed,
-            "proxy": lambda prompt: Served(proxy.first_token(prompt)),
+            "proxy": proxy.two_tokens,
             "held": functools.partial(held, self.prefiller, self.decoder),
         }
 
@@ -103,7 +106,7 @@ class Pair:
 
         def transfers() -> bool:
             before = self.decoder.metric(TRANSFERRED)
-            proxy.first_token(new_prompt(300))
+            proxy.two_tokens(new_prompt(300))
             return self.decoder.metric(TRANSFERRED) >= before + 299
 
         proxy.wait(transfers, "transfer")

@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import itertools
 import json
+import operator
 import random
 import shlex
 import signal
@@ -17,7 +18,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import requests
@@ -27,13 +28,31 @@ from servers import HOST, WAIT_S, Server, free_port
 Params = dict[str, Any]  # a request's kv_transfer_params
 Measure = Callable[[argparse.Namespace, contextlib.ExitStack], Iterable[Row]]
 OURS = "PDTransferConnector"
+PLAIN = "no connector"
 MARKED = {"kv_connector_module_path": "benchmarks.marked_connector"}  # to add to our config
 TRANSFERRED = "vllm:external_prefix_cache_hits_total"
+FIRST_TOKENS = "pdtransfer_first_tokens_total"
 WARM_UPS = 3
 REST_S = 0.02  # after each request, for its engines to go idle
 GPU_FLAGS = "--max-num-seqs 64 --gpu-memory-utilization 0.05 --kv-cache-memory-bytes 5368709120"
 CPU_FLAGS = "--enforce-eager --dtype float32 --kv-cache-memory-bytes 536870912"
+_COUNTER_LAG_S = 5
 _random = random.Random(0)
+
+
+class Served(NamedTuple):
+    """When a request's first two tokens came."""
+
+    first: float
+    second: float
+    prefilled: float | None = None  # when the prefiller's reply came, if it came here
+
+
+class Counts(NamedTuple):
+    """What a decoder has counted so far."""
+
+    loaded_tokens: float
+    taken_tokens: float  # It took so many first tokens from a prefiller.
 
 
 class Api(Server):
@@ -69,15 +88,25 @@ class Api(Server):
     def complete(self, prompt: list[int], params: Params | None = None, name: str = "") -> Any:
         return self.post(prompt, params, stream=False, name=name).json()
 
-    def first_token(self, prompt: list[int], params: Params | None = None, name: str = "") -> float:
-        """When it came."""
-        with self.post(prompt, params, stream=True, name=name) as response:
-            events = (line for line in response.iter_lines(None) if line.startswith(b"data:"))
-            first, at = next(events), time.perf_counter()
-            list(events)
-        if b'"choices"' not in first:
-            raise SystemExit(f"{self.log.stem} answered {first!r}")
-        return at
+    def two_tokens(self, prompt: list[int], params: Params | None = None, name: str = "") -> Served:
+        """Tokens that share an event or a read came at the same time."""
+        with self.post(prompt, params, stream=True, name=name, tokens=2) as response:
+            reads = [(time.perf_counter(), data) for data in response.iter_content(None)]
+        choices = [(at, x) for at, event in _events(reads) for x in event.get("choices", ())]
+        if not choices or choices[-1][1].get("finish_reason") != "length":
+            raise SystemExit(f"{self.log.stem} answered {b''.join(x for _, x in reads)!r}")
+        (first, _), (second, _) = choices[0], choices[-1]
+        return Served(first, second)
+
+
+def _events(reads: Iterable[tuple[float, bytes]]) -> Iterator[tuple[float, Any]]:
+    """Yield each event of a stream, with the time of the read that completed it."""
+    rest = b""
+    for at, data in reads:
+        *lines, rest = (rest + data).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data: {"):
+                yield at, json.loads(line.removeprefix(b"data: "))
 
 
 class Engine(Api):
@@ -140,12 +169,32 @@ class Engine(Api):
         if (moved := self.metric(TRANSFERRED) - before) < tokens:
             raise SystemExit(f"{self.log.stem}: {moved:.0f} of {tokens} tokens were loaded")
 
+    def counts(self) -> Counts:
+        self.complete([1])  # A counter may lag by a step.
+        return Counts(self.metric(TRANSFERRED), self.metric(FIRST_TOKENS, 'outcome="taken"'))
+
+    def prove_transfers(self, before: Counts, count: int, tokens: int) -> bool:
+        """The counters must show that `count` requests have each loaded so many `tokens` since.
+        Return whether the decoder takes first tokens. If so, it must have taken each one's."""
+        takes_tokens = bool(self.samples(FIRST_TOKENS))
+        taken = count if takes_tokens else 0
+        due = Counts(before.loaded_tokens + count * tokens, before.taken_tokens + taken)
+        deadline = time.monotonic() + _COUNTER_LAG_S
+        while any(map(operator.lt, now := self.counts(), due)):
+            if time.monotonic() > deadline:
+                outcomes = self.samples(FIRST_TOKENS)
+                raise SystemExit("\n".join([f"{self.log.stem} has {now}, not {due}", *outcomes]))
+        return takes_tokens
+
 
 def streamed_params(ports: Params) -> tuple[Params, Params]:
     """The prefiller's and the decoder's, for one new request in the streamed flow."""
     req_id = uuid.uuid4().hex
     spec = {"req_id": req_id, "flow": "streamed", **ports}
-    return {"disagg_spec": spec}, {"do_remote_prefill": True, "pd_req_id": req_id}
+    return {"disagg_spec": spec, "pd_hand_over": True}, {
+        "do_remote_prefill": True,
+        "pd_req_id": req_id,
+    }
 
 
 def new_prompt(tokens: int) -> list[int]:
@@ -174,8 +223,7 @@ def new_shape_parser(description: str | None) -> argparse.ArgumentParser:
 
 def new_gpu_parser(description: str | None) -> argparse.ArgumentParser:
     parser = new_shape_parser(description)
-    parser.add_argument("--repeats", type=int, default=40, help="fewer above 2,048 tokens")
-    parser.add_argument("--pool", default="1GiB", help="pd_buffer_size (default: %(default)s)")
+    parser.add_argument("--pool", help="pd_buffer_size, if not the default")
     parser.add_argument("--ram", type=float, default=12, help="of each cache, in GiB")
     return parser
 
@@ -194,11 +242,6 @@ def _prepare(args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
             raise SystemExit(f"--shape {args.shape} is not one of {', '.join(SHAPES)}")
         args.model = str(make_model(folder / args.shape, args.shape, has_weights=False))
         args.vllm_flags += " --load-format dummy"
-
-
-def turns(args: argparse.Namespace, tokens: int) -> int:
-    """How many requests of that length to send, with the warm-ups."""
-    return WARM_UPS + max(min(5, args.repeats), args.repeats * 2048 // max(tokens, 2048))
 
 
 def run_and_plot(

@@ -1,73 +1,63 @@
-"""The first token after a transfer: on idle engines, and on a decoder that is busy."""
+"""The first two tokens after a transfer: on idle engines, and on a decoder that is busy."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import multiprocessing
 import statistics
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import requests
-from figures import Row, spread
+from figures import Row
 from servers import WAIT_S
-from vllm_pairs import Flow, Pair, Served
-from vllm_rig import REST_S, WARM_UPS, Engine, new_prompt, turns
+from turns import Timing, Turns, figures_of, since, timed
+from vllm_pairs import Flow, Pair
+from vllm_rig import PLAIN, Engine, new_prompt
 
 Flows = Mapping[tuple[Pair, str], Flow]
 
 ALONE = "one engine"
-OWN_HIT = "own prefix cache"
 LOADED_TOKENS = 2048
 _ROUND = 10  # prompts that a prefiller's prefix cache holds at a time
 _RUNNING = "vllm:num_requests_running"
 _BETWEEN_TOKENS = "vllm:inter_token_latency_seconds"
 
 
-def idle(args: argparse.Namespace, flows: Flows) -> Iterator[Row]:
+def idle(args: argparse.Namespace, plain: Engine, flows: Flows) -> Iterator[Row]:
+    """The streamed flow is timed through the proxy alone, which is how a client meets it."""
+    flows = {(pair, name): flow for (pair, name), flow in flows.items() if name != "streamed"}
     pairs = list(dict.fromkeys(pair for pair, _ in flows))
-    for blocks in ("new", "scattered"):
+    for blocks in args.blocks:
         if blocks == "scattered":
-            engines = [engine for pair in pairs for engine in (pair.prefiller, pair.decoder)]
+            engines = [plain, *(x for pair in pairs for x in (pair.prefiller, pair.decoder))]
             with ThreadPoolExecutor(len(engines)) as pool:
                 list(pool.map(lambda engine: _scatter(engine, args), engines))
         for tokens in args.tokens:
-            for row in _idle_rows(flows, pairs, tokens, turns(args, tokens)):
+            for row in _idle_rows(args, plain, flows, tokens):
                 yield {"table": "idle", "blocks": blocks} | row
 
 
-def _idle_rows(flows: Flows, pairs: list[Pair], tokens: int, count: int) -> Iterator[Row]:
-    ours = pairs[0]
-    timed = {(ours, ALONE): lambda prompt: Served(ours.prefiller.first_token(prompt)), **flows}
-    times, after_reply, own_hits = defaultdict(list), defaultdict(list), []
-    with contextlib.ExitStack() as proofs:
-        for pair in pairs:
-            requests_each_turn = sum(each is pair for each, _ in flows)
-            proofs.enter_context(pair.decoder.loading(count * requests_each_turn * (tokens - 1)))
-        for turn in range(count):
-            for key, flow in list(timed.items())[:: 1 if turn % 2 else -1]:
-                prompt, began = new_prompt(tokens), time.perf_counter()
-                first_token, prefilled = flow(prompt)
-                times[key].append((first_token - began) * 1e3)
-                after_reply[key] += [(first_token - prefilled) * 1e3] if prefilled else []
-                time.sleep(REST_S)
-    prompt = new_prompt(tokens + 1)  # so that it leaves one token to compute, as a transfer does
-    for _ in range(count):
-        began = time.perf_counter()
-        own_hits.append((ours.decoder.first_token(prompt) - began) * 1e3)
-        time.sleep(REST_S)
-    alone, own_hit = (statistics.median(x[WARM_UPS:]) for x in (times[ours, ALONE], own_hits))
-    for pair, name in timed:
-        kept, replies = times[pair, name][WARM_UPS:], after_reply[pair, name][WARM_UPS:]
-        row = {"name": pair.name, "flow": name, "tokens": tokens, **spread("ms", kept)}
-        row["added_ms"] = round(statistics.median(kept) - alone, 1)
-        if name == "held":  # its decoder is asked only after the reply
-            row["beyond_own_hit_ms"] = round(statistics.median(replies) - own_hit, 1)
-        yield row | {"times_ms": kept}
-    yield {"name": ours.name, "flow": OWN_HIT, "tokens": tokens} | spread("ms", own_hits[WARM_UPS:])
+def _idle_rows(args: argparse.Namespace, plain: Engine, flows: Flows, tokens: int) -> Iterator[Row]:
+    def ask(key: Hashable, flow: Flow) -> dict[Hashable, Timing]:
+        return {key: timed(flow, new_prompt(tokens))}
+
+    flows_of = Counter(pair for pair, _ in flows)
+    before = {pair: pair.decoder.counts() for pair in flows_of}
+    turns = Turns(args, tokens, baselines=dict.fromkeys(flows, ALONE))
+    turns.take([functools.partial(ask, *x) for x in [(ALONE, plain.two_tokens), *flows.items()]])
+    takes_tokens = {
+        pair: pair.decoder.prove_transfers(before[pair], turns.count * count, tokens - 1)
+        for pair, count in flows_of.items()
+    }
+    yield {"name": PLAIN, "flow": ALONE, "tokens": tokens} | turns.figures(ALONE)
+    for pair, name in flows:
+        row = {"name": pair.name, "flow": name, "tokens": tokens} | turns.figures((pair, name))
+        yield row | {"handed_over": takes_tokens[pair]}
 
 
 def _scatter(engine: Engine, args: argparse.Namespace) -> None:
@@ -81,35 +71,35 @@ def _scatter(engine: Engine, args: argparse.Namespace) -> None:
 def loaded(args: argparse.Namespace, flows: Flows) -> Iterator[Row]:
     """The prefiller has each prompt in its prefix cache, which keeps its compute off the GPU."""
     tokens = min(LOADED_TOKENS, max(args.tokens))
-    timed = {key: flow for key, flow in flows.items() if key[1] != "proxy"}  # which hides the reply
+    # The proxy hides the prefiller's reply.
+    flows = {(pair, name): flow for (pair, name), flow in flows.items() if name != "proxy"}
     times, gaps, steps = defaultdict(list), defaultdict(list), defaultdict(list)
-    for _ in range(max(1, 3 * args.repeats // _ROUND)):
-        for (pair, name), flow in timed.items():
+    takes_tokens = {}
+    for _ in range(args.rounds):
+        for (pair, name), flow in flows.items():
             prompts = [new_prompt(tokens + 1) for _ in range(_ROUND)]
             for prompt in prompts:
                 pair.prefiller.complete(prompt)
+            before = pair.decoder.counts()
             with _streaming(pair.decoder, args.answers, max(args.tokens)):
                 with _between_tokens(pair.decoder, steps[pair, name]):
                     time.sleep(3 / args.rate)
-                with (
-                    pair.decoder.loading(_ROUND * tokens),
-                    _between_tokens(pair.decoder, gaps[pair, name]),
-                ):
+                with _between_tokens(pair.decoder, gaps[pair, name]):
                     times[pair, name] += _arrivals(flow, prompts, args.rate)
-    for (pair, name), kept in times.items():
+            takes_tokens[pair] = pair.decoder.prove_transfers(before, _ROUND, tokens)
+    for (pair, name), timings in times.items():
         row = {"table": "loaded", "name": pair.name, "flow": name, "tokens": tokens}
-        row |= spread("ms", kept) | {"step_ms": round(statistics.fmean(steps[pair, name]), 2)}
-        yield row | {
-            "others_token_ms": round(statistics.fmean(gaps[pair, name]), 2),
-            "times_ms": kept,
-        }
+        row |= figures_of(timings)
+        row["step_ms"] = round(statistics.fmean(steps[pair, name]), 2)
+        row["others_token_ms"] = round(statistics.fmean(gaps[pair, name]), 2)
+        yield row | {"handed_over": takes_tokens[pair]}
 
 
-def _arrivals(flow: Flow, prompts: list[list[int]], rate: float) -> Iterator[float]:
+def _arrivals(flow: Flow, prompts: list[list[int]], rate: float) -> Iterator[Timing]:
     began = time.perf_counter()
     for count, prompt in enumerate(prompts, 1):
-        first_token, prefilled = flow(prompt)
-        yield (first_token - prefilled) * 1e3
+        served = flow(prompt)
+        yield since(served.prefilled, served)
         time.sleep(max(0, began + count / rate - time.perf_counter()))
 
 

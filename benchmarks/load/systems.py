@@ -162,7 +162,7 @@ class System:
 
         def transfers() -> bool:
             before = decoder.metric(TRANSFERRED)
-            router.first_token(new_prompt(tokens))
+            router.two_tokens(new_prompt(tokens))
             return decoder.metric(TRANSFERRED) >= before + tokens - 1
 
         router.wait(transfers, "transfer", limit_s=30)
