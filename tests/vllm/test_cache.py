@@ -4,9 +4,11 @@ import threading
 from unittest import mock
 
 import pytest
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
 from pdtransfer import ConfigError, PDConfig
+from pdtransfer.cache.client.client import CacheTransfer
 from pdtransfer.engine.roles import gpu_bytes
 from pdtransfer.engine.scheduler import lookups
 from pdtransfer.integrations.vllm.scheduler.planner import Planner
@@ -26,6 +28,7 @@ from tests.vllm.rig import (
     decode,
     full,
     hold,
+    hybrid,
     run,
     settle,
     stalled,
@@ -36,6 +39,8 @@ from tests.vllm.rig import (
 WHOLE = 6 * CHUNK
 EMBEDDED = {"local_cpu": True, "max_local_cpu_size": "1MiB"}
 either_way = pytest.mark.parametrize("layerwise", [False, True], ids=["async", "layerwise"])
+# A lone request's save begins in the step after its first token.
+begun_or_not = pytest.mark.parametrize("tokens", [1, 2])
 
 
 def corrupt(site):
@@ -232,6 +237,52 @@ def test_a_server_that_is_away_gives_misses_and_is_found_again(engine, site):
     assert stats.disk.hit_chunks >= 6 and stats.ram.stored_chunks == 0
 
 
+@pytest.fixture
+def saves():
+    """Has a call for each save that reaches a cache's client."""
+    original = CacheTransfer.extend
+    with mock.patch.object(CacheTransfer, "extend", autospec=True, side_effect=original) as spy:
+        yield spy
+
+
+@pytest.mark.parametrize("max_tokens", [1, 5])
+def test_a_lone_request_is_saved_only_after_its_first_token(engine, site, saves, max_tokens):
+    one = engine(settings=site.settings(), max_num_batched_tokens=64)
+    request = one.add(TOKENS, max_tokens=max_tokens)
+    step_until(lambda: request.num_output_tokens, one)
+    assert not saves.called
+    one.step()
+    site.holds(6)
+    settle(one)
+    assert computed(one) == TAIL
+
+
+@pytest.mark.parametrize("event", ["abort", "pause", "company"])
+def test_a_save_waits_no_longer_than_its_request_runs_alone(engine, site, saves, event):
+    one = engine(
+        settings=site.settings(), max_num_batched_tokens=66, long_prefill_token_threshold=64
+    )
+    request = one.add(TOKENS)
+    step_until(lambda: request.num_computed_tokens, one)
+    assert not saves.called
+    if event == "abort":
+        one.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+    elif event == "pause":
+        one.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+    else:
+        one.add([1])
+    one.step()
+    assert saves.called and not request.num_output_tokens
+
+
+@pytest.mark.parametrize(("specs", "layerwise"), [(hybrid, False), (lambda: None, True)])
+def test_windows_and_layers_are_saved_as_they_are_computed(engine, site, saves, specs, layerwise):
+    one = engine(specs(), settings=site.settings(layerwise), max_num_batched_tokens=64)
+    request = one.add(TOKENS)
+    step_until(lambda: request.num_computed_tokens, one)
+    assert saves.called
+
+
 def test_blocks_stay_until_they_are_saved(engine, site):
     one = engine(settings=site.settings())
     with stalled(one):
@@ -243,11 +294,12 @@ def test_blocks_stay_until_they_are_saved(engine, site):
 
 
 @either_way
-def test_a_preemption_calls_off_the_save(engine, site, layerwise):
+@begun_or_not
+def test_a_preemption_calls_off_the_save(engine, site, layerwise, tokens):
     one = engine(settings=site.settings(layerwise))
     with stalled(one):
         request = one.add(TOKENS, max_tokens=5)
-        step_until(lambda: request.num_output_tokens, one)
+        step_until(lambda: request.num_output_tokens == tokens, one)
         assert one.scheduler.reset_prefix_cache(reset_running_requests=True)
         one.step()
     settle(one)
@@ -301,11 +353,12 @@ def test_a_reset_clears_this_models_chunks_alone(engine, site):
     assert [computed(one), computed(other), computed(one)] == [200, TAIL, TAIL]
 
 
-def test_kv_from_before_a_reset_is_not_saved_after_it(engine, site):
+@begun_or_not
+def test_kv_from_before_a_reset_is_not_saved_after_it(engine, site, tokens):
     one = engine(settings=site.settings())
     with stalled(one):
         request = one.add(TOKENS, max_tokens=80)
-        step_until(lambda: request.num_output_tokens, one)
+        step_until(lambda: request.num_output_tokens == tokens, one)
         assert one.scheduler.reset_connector_cache()
     settle(one)
     site.holds(0)

@@ -52,7 +52,11 @@ class CacheStore(Store):
         self.link = CacheLink(config)
         self.may_save = False
         self._chunk_tokens = config.chunk_size
-        self._block_tokens = groups_of(vllm, cache)[0].block_tokens
+        groups = groups_of(vllm, cache)
+        self._block_tokens = groups[0].block_tokens
+        # vLLM soon needs the blocks behind a window or a state again.
+        drops_old_blocks = any(group.window or group.is_state for group in groups)
+        self.saves_may_wait = not (drops_old_blocks or config.use_layerwise)
         self._by_layer = config.use_layerwise
         self._load_whole_if(_why_not_by_layer(vllm, cache))
         # By default vLLM runs only steps as short as a decode as whole CUDA graphs.
@@ -173,7 +177,7 @@ class CacheStore(Store):
     # ---- saving
 
     def next_save(self, request: Request, computed: int) -> NextSave | None:
-        """Each chunk leaves in the step that fills it."""
+        """Each chunk is ordered in the step that fills it."""
         end = computed - computed % self._chunk_tokens
         if not end or not self.may_save or self.link.is_stale:
             return None

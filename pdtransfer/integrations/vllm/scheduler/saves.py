@@ -101,10 +101,11 @@ class Saves:
     def step(self, output: SchedulerOutput, unverified: Container[str], orders: Orders) -> None:
         for name in output.preempted_req_ids or ():
             self._start_again(name, orders, stays_stopped=False)
-        orders.saves += self._postponed
-        self._postponed = []
+        waiting = self._waiting_for_first_token(output)
+        orders.saves += [order for order in self._postponed if order.number not in waiting]
+        self._postponed = [order for order in self._postponed if order.number in waiting]
         self._shares.end_step()
-        self._order_steps(output, unverified, orders)
+        self._order_steps(output, unverified, waiting, orders)
         # A request that begins at once needs no promise, so an idle engine makes none.
         for save in self._new:
             if save.queued_spec and not save.is_cancelled:
@@ -168,8 +169,24 @@ class Saves:
             if save.store is store and store.saves_each_step_alone:
                 save.is_stopped = save.request.num_computed_tokens > 0
 
+    def _waiting_for_first_token(self, output: SchedulerOutput) -> list[int]:
+        """List the saves that wait, by number. Their kernels would slow a prefill, and their
+        threads the engine's. Beside other requests they would only delay another's token."""
+        if len(output.num_scheduled_tokens) != 1:
+            return []
+        (name,) = output.num_scheduled_tokens
+        return [
+            save.number
+            for save in self._by_name.get(name, ())
+            if save.store.saves_may_wait and not save.request.num_output_tokens
+        ]
+
     def _order_steps(
-        self, output: SchedulerOutput, unverified: Container[str], orders: Orders
+        self,
+        output: SchedulerOutput,
+        unverified: Container[str],
+        waiting: Container[int],
+        orders: Orders,
     ) -> None:
         if not self._by_name:
             return
@@ -177,16 +194,17 @@ class Saves:
             for save in self._by_name.get(name, ()):
                 if self._states and save.is_whole and save.tokens and save.answers_due:
                     self._cancel(save, orders)  # This step would change the state under its pack.
-                for order in self._next_orders(save, scheduled, output, name in unverified):
-                    if order.is_computed:
-                        # If one rank's load fails, every rank computes from its bytes. So a step
-                        # that runs while it loads is saved once all ranks have verified theirs.
+                # If one rank's load fails, every rank computes from its bytes. So a step that runs
+                # while it loads is saved once all ranks have verified theirs.
+                waits = name in unverified or save.number in waiting
+                for order in self._next_orders(save, scheduled, output, waits):
+                    if waits:
                         self._postponed.append(order)
                     else:
                         orders.saves.append(order)
 
     def _next_orders(
-        self, save: _Save, scheduled: int, output: SchedulerOutput, is_unverified: bool
+        self, save: _Save, scheduled: int, output: SchedulerOutput, is_postponed: bool
     ) -> Iterator[SaveOrder]:
         request = save.request
         name = save.request.request_id
@@ -210,13 +228,13 @@ class Saves:
             return
         blocks = for_workers(self._groups, tables.get_block_ids(name), step.end)
         if not states:
-            yield self._order(save, step, blocks, is_computed=is_unverified, state_at=0)
+            yield self._order(save, step, blocks, is_computed=is_postponed, state_at=0)
         for state_at, state in states.items():
             with_state = list(blocks)
             for group, block in state.items():
                 with_state[group] = [block]
             yield self._order(
-                save, step, tuple(with_state), is_computed=is_unverified, state_at=state_at
+                save, step, tuple(with_state), is_computed=is_postponed, state_at=state_at
             )
 
     def _offered_states(

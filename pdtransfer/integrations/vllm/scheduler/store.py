@@ -41,6 +41,8 @@ class Store(ABC):
     # If so, a step's blocks are unpinned as soon as they are read, as for the cache. If not, all
     # are kept until the last step is read, since a decoder may ask for any of them late.
     saves_each_step_alone: bool
+    # If so, a request that runs alone is saved only after its first token.
+    saves_may_wait = False
 
     @abstractmethod
     def connect(self, named: Named) -> None:
