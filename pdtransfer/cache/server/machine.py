@@ -57,7 +57,7 @@ class CacheMachine(Machine):
         self._drive_tier = DriveTier(tiers)
         self.remote = RemoteTier(tiers, on_cleared=self._drop) if tiers.epochs.fleet else None
         self._room = Room(tiers=tiers, remote=self.remote)
-        self._search = Search(tiers=tiers, remote=self.remote, room=self._room)
+        self.search = Search(tiers=tiers, remote=self.remote, room=self._room)
         self._fetch = Fetch(
             tiers=tiers, drive_tier=self._drive_tier, remote=self.remote, room=self._room
         )
@@ -149,7 +149,7 @@ class CacheMachine(Machine):
         stats = CacheStats(
             ram=ram,
             disk=disk,
-            missed_chunks=self._search.missed,
+            missed_chunks=self.search.missed,
             unwritten_chunks=sum(len(drive.unwritten) for drive in tiers.drives),
             pinned_chunks=filling + len(pinned),
             filling_chunks=filling,
@@ -245,7 +245,7 @@ class CacheMachine(Machine):
         """Take a waiting claim as far as it can go now."""
         request = claim.request
         if isinstance(request, wire.CacheLookup) and not claim.is_searched:
-            if not self._search.pursue(claim, request, now):
+            if not self.search.pursue(claim, request, now):
                 return
             claim.is_searched = True
             claim.deadline = now + claims.ROOM_WAIT_S

@@ -60,6 +60,17 @@ class Search:
         self._keep(claim, heads=[names[: request.first] for names in by_shard])
         return True
 
+    def misses(self, shards: Sequence[bytes], key: bytes, chunks: int) -> bool:
+        """Tell whether a lookup of so many chunks, from this key on, is sure to find nothing.
+        If so it counts as made."""
+        family = self._catalog.family(shards[0])
+        if family is None or self._remote_for(family):
+            return False
+        if any(shard + key in self._tiers for shard in family.shards):
+            return False
+        self.missed += chunks * len(shards)
+        return True
+
     def _family_of(self, request: wire.CacheLookup) -> Family | None:
         """Return the model of a lookup's shards, if all are described and have the same."""
         families = {self._catalog.family(bytes.fromhex(shard)) for shard in request.shards}

@@ -110,6 +110,11 @@ class CacheServer:
             # This makes a deep copy.
             return msgspec.convert(msgspec.to_builtins(self.machine.stats()), wire.CacheStats)
 
+    def misses(self, shards: list[bytes], key: bytes, chunks: int) -> bool:
+        """Ask `Search.misses` from any thread of the server's process."""
+        with self.loop.machine_lock():
+            return self.machine.search.misses(shards, key, chunks)
+
     def close(self) -> None:
         self.loop.close()
 
