@@ -9,6 +9,8 @@ from vllm.v1.request import RequestStatus
 
 from pdtransfer import ConfigError, PDConfig
 from pdtransfer.cache.client.client import CacheTransfer
+from pdtransfer.cache.client.session import ClientMachine
+from pdtransfer.cache.format.messages import CacheLookup
 from pdtransfer.engine.roles import gpu_bytes
 from pdtransfer.engine.scheduler import lookups
 from pdtransfer.integrations.vllm.scheduler.planner import Planner
@@ -68,12 +70,37 @@ def test_a_lookup_costs_a_step_only_beside_other_requests(engine, site, monkeypa
     first = one.add(TOKENS, max_tokens=9)
     one.step()
     second = one.add(prompt(1, 200))
-    one.step()
+    with site.server.loop.machine_lock():  # so that the answer misses this step
+        one.step()
     assert [one.computed[x.request_id] for x in (first, second)] == [201, 0]
     settle(one)
     hit = one.add(TOKENS)
     one.step()
     assert hit.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+
+
+def test_a_miss_in_an_embedded_cache_needs_no_message_and_no_step(engine):
+    one = engine(settings=EMBEDDED)
+    first = one.add(TOKENS, max_tokens=9)
+    step_until(lambda: first.num_output_tokens, one)
+    with mock.patch.object(
+        ClientMachine, "new_request", autospec=True, side_effect=ClientMachine.new_request
+    ) as asked:
+        second = one.add(prompt(1, 200))
+        one.step()
+    assert one.computed[second.request_id] == 200
+    assert CacheLookup not in [call.args[1] for call in asked.call_args_list]
+    settle(one)
+    assert one.cache["server"]["missed_chunks"] == 2 * 6
+
+
+def test_an_embedded_cache_finds_what_an_engine_of_another_tp_has_left(engine, tmp_path):
+    settings = EMBEDDED | {"local_disk": str(tmp_path), "max_local_disk_size": "64MiB"}
+    earlier = engine(alike(full(heads=1)), tp=2, settings=settings)
+    computed(earlier)
+    earlier.close()
+    later = engine(settings=settings)
+    assert [computed(later, prompt(1, 200)), computed(later)] == [200, TAIL]
 
 
 def test_a_lookup_that_gets_no_answer_does_not_hold_the_engine(engine, site):

@@ -19,6 +19,9 @@ from pdtransfer.errors import PDError, UsageError
 from pdtransfer.model.keys import KEY_BYTES, KeyExtras, KeySpace, Tokens
 from pdtransfer.model.layout import Layout
 
+# This is a server's `misses`. It takes the shards' ids, a chunk's key and a number of chunks.
+Misses = Callable[[list[bytes], bytes, int], bool]
+
 
 class Hit(NamedTuple):
     """How many leading tokens can be had. They stay in RAM until `release`, or for one lease,
@@ -28,6 +31,10 @@ class Hit(NamedTuple):
     release: Callable[[], None]
     # The tokens were found under this name.
     model: str = ""
+
+
+def _miss(start: int) -> Hit:
+    return Hit(tokens=start, release=lambda: None)
 
 
 class _Shards(NamedTuple):
@@ -130,7 +137,16 @@ class _Search:
 class CacheIndex(Connection):
     """An index that has no layouts yet can only clear everything and read the server's figures."""
 
-    def __init__(self, config: PDConfig, address: str, layouts: Sequence[Layout] = ()) -> None:
+    def __init__(
+        self,
+        config: PDConfig,
+        address: str,
+        layouts: Sequence[Layout] = (),
+        *,
+        misses: Misses | None = None,
+    ) -> None:
+        """With the `misses` of a server in this process, most misses need no message or thread."""
+        self._misses = misses
         self.describe(layouts, layouts[0].model if layouts else "")
         super().__init__(config, address)
         self.loop.start(self.machine)
@@ -157,6 +173,10 @@ class CacheIndex(Connection):
         if not self._layouts:
             raise UsageError("a lookup needs the layouts of the engine's ranks")
         name = self._namespace(model or self._model)
+        if self._is_sure_miss(name, tokens, int(start), extras):
+            missed: Future[Hit] = Future()
+            missed.set_result(_miss(int(start)))
+            return missed
         return self.run(self._lookup(name, tokens, int(start), extras))
 
     def clear(self, models: Sequence[str] = ()) -> Future[None]:
@@ -177,6 +197,20 @@ class CacheIndex(Connection):
     def stats(self) -> Future[wire.CacheStats]:
         return self.run(self._stats())
 
+    def _is_sure_miss(
+        self, name: _Namespace, tokens: Tokens, start: int, extras: KeyExtras | None
+    ) -> bool:
+        """Full attention has no hit without its first chunk, so only that one's key is made."""
+        if self._misses is None or list(name.sections) != [FULL]:
+            return False
+        section = name.sections[FULL]
+        size = name.chunk_tokens
+        first = start // size
+        prompt = section.space.prompt(tokens[: (first + 1) * size], extras)
+        key = keys_of(prompt)[first * KEY_BYTES :]
+        shards = [shard.id for shard in section.shards]
+        return bool(key) and self._misses(shards, key, len(tokens) // size - first)
+
     def _lookup(
         self, name: _Namespace, tokens: Tokens, start: int, extras: KeyExtras | None
     ) -> Operation[Hit]:
@@ -187,7 +221,7 @@ class CacheIndex(Connection):
                 release = functools.partial(self.loop.call, search.release)
                 return Hit(tokens=found, release=release, model=name.model)
         search.release()
-        return Hit(tokens=start, release=lambda: None)
+        return _miss(start)
 
     def _clear(self, shards: list[Shard]) -> Operation[None]:
         ids = [shard.id.hex() for shard in shards]

@@ -57,14 +57,17 @@ class CacheLink:
 
     def __init__(self, config: PDConfig) -> None:
         self._open = contextlib.ExitStack()
+        misses = None
         if config.pd_cache_address:
             host, port = parse_address(config.pd_cache_address)
         else:
             server = self._open.enter_context(contextlib.closing(CacheServer.embedded(config)))
             host = server.host
             port = server.port
+            misses = server.misses
         self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        self._index = self._open.enter_context(contextlib.closing(CacheIndex(config, self.address)))
+        index = CacheIndex(config, self.address, misses=misses)
+        self._index = self._open.enter_context(contextlib.closing(index))
         # The engine saves under this name, once its ranks have greeted.
         self.model = ""
         self._earlier_models: Sequence[str] = ()

@@ -52,7 +52,7 @@ class Lookups:
             self.forget(request_id)
             lookup = _Lookup(hit=ask(), start=computed)
             self._lookups[request_id] = lookup
-            if not (may_wait and wait([lookup.hit], LOOKUP_WAIT_S).done):
+            if not wait([lookup.hit], LOOKUP_WAIT_S if may_wait else 0).done:
                 return None
         lookup.renew_at = min(lookup.renew_at, now + self._lease_s / 2)
         if lookup.hit.exception():
