@@ -169,7 +169,7 @@ def test_weights_that_change_by_other_means_get_no_old_kv(engine, site, how):
 
 
 def test_new_weights_on_one_rank_keep_every_rank_from_saving(engine, site):
-    one = halves(engine, settings=site.settings(), max_num_batched_tokens=CHUNK)
+    one = halves(engine, settings=site.settings(layerwise=True), max_num_batched_tokens=CHUNK)
     request = one.add(TOKENS)
     step_until(lambda: request.num_computed_tokens, one)
     site.holds(2)
@@ -177,6 +177,16 @@ def test_new_weights_on_one_rank_keep_every_rank_from_saving(engine, site):
     one.rpc("change", 0)
     settle(one)
     site.holds(2)
+
+
+def test_a_save_that_has_waited_takes_nothing_from_after_new_weights(engine, site):
+    one = halves(engine, settings=site.settings(), max_num_batched_tokens=CHUNK)
+    request = one.add(TOKENS)
+    step_until(lambda: request.num_computed_tokens, one)
+    one.ranks[1].worker.change(which=1)
+    one.rpc("change", 0)
+    settle(one)
+    assert site.server.stats().ram.stored_chunks <= 2  # Each rank may keep the first chunk.
 
 
 def test_a_call_that_changes_no_weight_costs_no_kv(engine, site):
