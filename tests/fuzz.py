@@ -164,7 +164,7 @@ def one_input(raw):
     courier = CourierMachine(LIMITS)
     courier.post(PLACE, TOKEN, 0)
     courier.collect(PLACE, SendFuture(), 0)
-    held = TransferSpec("held", flow="held", hands_over=len(raw) % 4 < 2)
+    held = TransferSpec("held", flow="held", total_tokens=len(TOKENS), hands_over=len(raw) % 4 < 2)
     for spec in (TransferSpec("q", *ADDRESS), held):
         request = Outbound(spec, SPACE.prompt(), list(spec.addresses))
         if spec.hands_over:

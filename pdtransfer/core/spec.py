@@ -12,6 +12,8 @@ from pdtransfer.errors import UsageError
 from pdtransfer.model.layout import MAX_RANKS
 
 FLOWS = ("staged", "streamed", "held")
+# No proxy may set these fields.
+_THE_ENGINES_OWN = ("hands_over", "has_state")
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,8 @@ class TransferSpec:
     on all of a sender's ranks, keeps apart two engines' requests that share a `req_id`.
 
     With `hands_over`, the prompt's last token is sent only because the engine hands its first token
-    over. A held request then leaves it out for a receiver that does not ask for all tokens.
+    over. A held request then leaves it out for a receiver that does not ask for all tokens. But
+    it fails if any of the sender's ranks `has_state`, since a recurrent state has that token in it.
     """
 
     req_id: str
@@ -37,6 +40,7 @@ class TransferSpec:
     report_failures: bool = False
     engine_id: str = ""
     hands_over: bool = False
+    has_state: bool = False
     addresses: tuple[Address, ...] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -48,6 +52,8 @@ class TransferSpec:
         total = self.total_tokens
         if total is not None and not (isinstance(total, int) and 0 <= total < 1 << 31):
             raise UsageError(f"total_tokens must be a number of tokens, not {total!r}")
+        if self.hands_over and not total:
+            raise UsageError("hands_over needs total_tokens")
         if self.proxy_host is not None or self.proxy_port is not None:
             check_id("proxy_host", self.proxy_host)
             object.__setattr__(self, "proxy_port", check_port("proxy_port", self.proxy_port))
@@ -59,7 +65,9 @@ class TransferSpec:
         """Read a proxy's `disagg_spec`. Fields that we do not know are passed over."""
         if not isinstance(spec, Mapping) or "req_id" not in spec:
             raise UsageError("a disagg_spec must be an object with a req_id")
-        known = [each.name for each in fields(cls) if each.init and each.name != "hands_over"]
+        known = [
+            each.name for each in fields(cls) if each.init and each.name not in _THE_ENGINES_OWN
+        ]
         return cls(**{name: spec[name] for name in known if name in spec})
 
     @property

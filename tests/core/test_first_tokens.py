@@ -200,7 +200,8 @@ def test_a_malformed_token_or_id_is_refused(lab):
 
 
 def hold(sender, tokens):
-    sent = send(sender, TransferSpec("r", flow="held", hands_over=True), tokens)
+    spec = TransferSpec("r", flow="held", total_tokens=len(tokens), hands_over=True)
+    sent = send(sender, spec, tokens)
     until(lambda: sender.stats().active_requests)
     return sent
 

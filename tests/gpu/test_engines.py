@@ -1,7 +1,9 @@
 """Real vLLM on one GPU. Each check compares the KV's bytes in two engines' own blocks."""
 
 import signal
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from statistics import fmean
 
 import pytest
 
@@ -9,8 +11,8 @@ from pdtransfer.proxy.fleet.agreement import distance_of, top_logprobs
 from tests.gpu.conftest import GpuServer
 from tests.gpu.models import VOCABULARY, WINDOW, make_model
 from tests.kit import prompt, until
-from tests.vllm import servers
-from tests.vllm.flows import FLOWS, held, streamed
+from tests.vllm import crowd, servers
+from tests.vllm.flows import FLOWS, held, hold, sent, streamed
 from tests.vllm.servers import assert_same, fresh_id
 
 pytestmark = pytest.mark.timeout(600)
@@ -32,12 +34,13 @@ def pair(kind, decoder=None):
 
 
 def check_transfer(flow, prefiller, decoder, ids, name="", **fields):
-    """The decoder took all tokens but the last, and got the prefiller's bytes for each."""
+    """The decoder took each token that was sent, and got the prefiller's bytes for it."""
     name += fresh_id()
     answer = flow(prefiller, decoder, ids, request_id=name, **fields)
-    sent, got = (engine.kv(name, len(ids) - 1) for engine in (prefiller, decoder))
-    assert got["taken"] == len(ids) - 1
-    assert got["layers"] == sent["layers"], f"other KV, for {len(ids)} tokens"
+    count = sent(flow, len(ids))
+    left, got = (engine.kv(name, count) for engine in (prefiller, decoder))
+    assert got["taken"] == count
+    assert got["layers"] == left["layers"], f"other KV, for {len(ids)} tokens"
     return answer
 
 
@@ -110,10 +113,50 @@ def test_a_decoder_goes_on_from_a_state_as_an_undivided_engine_does(engines):
 
 @LLAMA
 def test_the_logprobs_are_those_of_an_engine_that_takes_the_same_steps(engines):
-    """The prefiller then has all but the last token in its prefix cache."""
     ids = tokens(10 * 64 + 1)
     answer = check_transfer(held, *engines, ids)
-    assert_same(answer, engines[0].complete(ids), tolerance=0)
+    assert_same(answer, engines[0].alone(ids), tolerance=0)
+
+
+@pytest.mark.parametrize("kind", [*map(pair, ["llama", "window", "draft", "hybrid"])])
+def test_many_kinds_of_request_differ_no_more_than_two_undivided_runs_do(engines, kind, tmp_path):
+    """Rounding depends on the batch. So one run takes its requests at once, and one in turn."""
+    prefiller, decoder = engines
+    more = {"seed": {"seed": 3, "temperature": 1} | crowd.LONG}
+    prompts = (tokens(length) for length in range(500, 1000, 20))
+    with servers.proxy(*engines, tmp_path / "log") as proxy:
+        users = crowd.Crowd(*engines, servers.routing(proxy, decoder), prompts, **more)
+        runs = users.alone(prefiller), {x: decoder.alone(**y) for x, y in users.requests.items()}
+        taken, computed = decoder.first_tokens(), decoder.computed()
+        answers = users.served()
+        until(lambda: decoder.first_tokens() == taken + len(answers), "each token to be taken")
+        assert decoder.computed() == computed
+        answers = [*answers.items(), *users.served(with_faults=True).items()]
+    until(lambda: all(engine.is_clean() for engine in engines))
+
+    def distance(one, other):
+        return distance_of(top_logprobs(one), top_logprobs(other))
+
+    names = [name for name in users.requests if top_logprobs(runs[0][name])]
+    own = fmean(distance(runs[0][name], runs[1][name]) for name in names)
+    ours = fmean(
+        min(distance(run[name], answer) for run in runs)
+        for (_, name), answer in answers
+        if name in names
+    )
+    alike = Counter(
+        name
+        for (_, name), answer in answers
+        if crowd.exact_part(answer) in [crowd.exact_part(run[name]) for run in runs]
+    )
+    twins = sum(crowd.exact_part(runs[0][x]) == crowd.exact_part(runs[1][x]) for x in runs[0])
+    print(f"{ours=:.4f} {own=:.4f} {alike.total()} of {len(answers)}; {twins} of {len(runs[0])}")
+    assert ours <= max(own, 1e-4)  # Even float32 rounds by that much.
+    # A tie may part any one answer, but a setting that was lost would part all of a kind at once.
+    for name in users.requests:
+        starts = [run[name]["choices"][0]["token_ids"][:2] for run in runs]
+        ids = [answer["choices"][0]["token_ids"] for (_, x), answer in answers if x == name]
+        assert any(each[:2] in starts for each in ids), name
 
 
 @LLAMA
@@ -123,7 +166,7 @@ def test_one_corrupted_block_fails_both_checks(engines):
     ids = tokens(10 * 64 + 1)
     answer = held(*engines, ids, request_id=f"corrupt{fresh_id()}")
     with pytest.raises(AssertionError):
-        assert_same(answer, engines[0].complete(ids), tolerance=0)
+        assert_same(answer, engines[0].alone(ids), tolerance=0)
 
 
 @pytest.mark.engines("layerwise-prefiller", "llama-decoder")
@@ -238,7 +281,9 @@ def test_a_change_that_vllm_never_hears_of_parts_a_pair_until_both_have_it(engin
     (prefiller, decoder), name = engines, fresh_id()
     for amount in ("1", "-1"):
         decoder.rpc("shift_norm", amount)
-        held(*engines, tokens(1000), request_id=name + amount)
+        # A refused token would stop a recurrent model's hand-overs, so none is offered.
+        ids = tokens(1000)
+        decoder.complete(ids, hold(prefiller, ids, n=2, temperature=1), request_id=name + amount)
         assert decoder.kv(name + amount, 1000)["taken"] == 0
         prefiller.rpc("shift_norm", amount)
         check_transfer(held, *engines, tokens(1000))

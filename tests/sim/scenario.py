@@ -95,10 +95,6 @@ class Request:
         self.hands_over = self.flow != "staged" and rng.random() < 0.6
         # The decoder takes no first token, so it pulls one token fewer than the prefiller has.
         self.is_short = self.hands_over and self.flow == "held" and rng.random() < 0.6
-        # A stage with no state sends while another refuses. The decoder's pages then wait for a
-        # deadline, as they do when one sender rank dies, so that counts as a fault.
-        stages_differ = len({not node.layout.state_chunks for node in prefiller.nodes}) > 1
-        self.is_short &= world.faulty or not stages_differ
         self.prefilled = self.tokens + [5] * self.is_short
         if self.is_short:
             self.start = min(self.start, length - 1)
@@ -134,7 +130,9 @@ class Request:
             receiver_alloc_port=1,
             flow=self.flow,
             engine_id=self.prefiller.name,
+            total_tokens=self.total if self.hands_over else None,
             hands_over=self.hands_over,
+            has_state=self.world.has_state,
         )
         proxy = None if is_held else ("proxy", self.port)
         for node in self.senders:

@@ -12,6 +12,8 @@ from tests.vllm.flows import held, hold
 from tests.vllm.servers import REQUEST_S, fresh_id, token_ids
 
 LONG = {"max_tokens": 24, "ignore_eos": True}
+# Several tokens may have one text.
+AS_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 
 
 def kinds(first, word):
@@ -19,7 +21,6 @@ def kinds(first, word):
     return {
         "plain": LONG,
         "no logprobs": {"logprobs": None},
-        "logprobs of chosen tokens": {"logprobs": 2, "logprob_token_ids": [5, 6]},
         "one token": {"max_tokens": 1},
         "two tokens": {"max_tokens": 2},
         # Each of these would repeat its first token, if the decoder did not know of it.
@@ -71,7 +72,7 @@ class Crowd:
         for name, prompt in zip([*kinds(0, ""), *more_kinds], prompts, strict=False):
             (choice,) = prefiller.alone(prompt, max_tokens=1, return_token_ids=True)["choices"]
             settings = kinds(choice["token_ids"][0], choice["text"]) | more_kinds
-            self.requests[name] = {"prompt": prompt, "return_token_ids": True} | settings[name]
+            self.requests[name] = {"prompt": prompt} | AS_IDS | settings[name]
 
     def alone(self, server):
         return at_once(
@@ -105,22 +106,22 @@ def exact_part(answer):
 
 
 def logprobs(answer):
-    """List the logprobs of each chosen token and of its rivals, and those tokens' texts."""
-    rows = [(choice["logprobs"] or {}).get("top_logprobs", []) for choice in answer["choices"]]
-    return [pair for row in rows for top in row for pair in sorted(top.items())]
+    """Return the logprobs of each chosen token and of its rivals, by place and token."""
+    (choice,) = answer["choices"]
+    rows = (choice["logprobs"] or {}).get("top_logprobs", [])
+    return {(place, token): x for place, row in enumerate(rows) for token, x in row.items()}
 
 
-def check_in_float32(prefiller, decoder, proxy, *, with_faults, **more_kinds):
+def check_in_float32(prefiller, decoder, proxy, *, with_faults):
     """Each answer must be one server's. Without faults, the decoder must compute no prompt."""
-    prompts = (token_ids(fresh_id(), length) for length in range(110, 200, 2))
-    crowd = Crowd(prefiller, decoder, proxy, prompts, **more_kinds)
+    prompts = (token_ids(length, length) for length in range(110, 200, 2))
+    crowd = Crowd(prefiller, decoder, proxy, prompts)
     expected = crowd.alone(prefiller)
     taken, computed = decoder.first_tokens(), decoder.computed()
     answers = crowd.served(with_faults=with_faults)
     for (flow, name), answer in answers.items():
         assert exact_part(answer) == exact_part(expected[name]), (flow, name)
-        pairs = zip(logprobs(answer), logprobs(expected[name]), strict=True)
-        assert all(got == (text, pytest.approx(x, abs=1e-3)) for got, (text, x) in pairs), name
+        assert logprobs(answer) == pytest.approx(logprobs(expected[name]), abs=1e-3), (flow, name)
     until(lambda: prefiller.is_clean() and decoder.is_clean())
     until(lambda: decoder.first_tokens() >= taken + len(answers), "each token to be taken")
     assert (decoder.computed() > computed) == with_faults

@@ -16,7 +16,7 @@ from vllm.v1.request import RequestStatus
 
 from pdtransfer import contract
 from pdtransfer.integrations.vllm import compat, seams
-from pdtransfer.integrations.vllm.scheduler import hand_over
+from pdtransfer.integrations.vllm.scheduler import hand_over, token_giver
 from tests.kit import prompt, until
 from tests.vllm import versions
 from tests.vllm.flows import waiting_for
@@ -134,8 +134,9 @@ def test_a_held_request_costs_one_token_at_a_decoder_that_takes_none(make, cache
     assert not both.failures()
 
 
-def test_a_state_that_is_refused_once_is_stopped_short_from_then_on(make):
-    both = Pair(make("state"), make("state", settings={"pd_hand_over": False}))
+def test_a_state_that_is_refused_once_is_stopped_short_for_a_while(make, monkeypatch):
+    monkeypatch.setattr(token_giver, "_FIRST_PAUSE_S", 600)
+    both = Pair(make("state", pp=2), make("state", settings={"pd_hand_over": False}))
     assert both.serve("held") == ([OWN] * 3, len(TOKENS))
     assert both.serve("held", TOKENS[:150]) == ([OWN] * 3, 1)
 

@@ -16,6 +16,8 @@ pytestmark = [pytest.mark.timeout(600), pytest.mark.servers]
 
 WATCHED = "--worker-cls", "tests.vllm.worker.WatchedWorker"
 CHANNELS_FIRST = {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}
+# A held call with several samples hands no token over, so its prefill stops short.
+NO_TOKEN = {"n": 2, "temperature": 1}
 
 
 @pytest.fixture(scope="module")
@@ -64,8 +66,7 @@ def test_each_flow_between_unequal_ranks(sides, flow):
 def test_the_state_after_the_last_token_would_be_caught(pair):
     decoder, prefiller = pair
     ids = token_ids(0, 100)
-    # No token is handed over for a call with several samples, so the prefill stops short.
-    params = hold(prefiller, ids, n=2, temperature=1)
+    params = hold(prefiller, ids, **NO_TOKEN)
     expected = decoder.alone(ids, max_tokens=1)  # its worker keeps the state after all 100
     with decoder.loading(99):
         answer = decoder.complete(ids, params, request_id="overshoot", max_tokens=1)
@@ -118,7 +119,8 @@ def test_a_decoder_that_preempts_gives_the_same_answers(pair):
 
 def test_a_failed_transfer_is_computed(sides):
     (prefiller, decoder), ids = sides, token_ids(3, 400)
-    params = hold(prefiller, [*ids[:-2], 7, 7])  # all its chunks agree but the last
+    # All its chunks agree but the last. A token would be refused before any of them has moved.
+    params = hold(prefiller, [*ids[:-2], 7, 7], **NO_TOKEN)
     with decoder.loading(0):
         assert_same(decoder.complete(ids, params), decoder.alone(ids))
     until(lambda: decoder.metric("pdtransfer_failures_total", cause="mismatch"))

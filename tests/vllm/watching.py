@@ -71,6 +71,8 @@ class Watching:
         taken, length, sums = self._sums[name]
         end = int(tokens or length - 1)
         sums = {x: row[: len(row) - (length - end)] for x, row in sums.items()}
+        if end == length:  # A decoder that has all tokens needs one fewer at a window's start.
+            sums = {x: row[-(compat.window(LAYERS[x][2]) or end) :] for x, row in sums.items()}
         sums |= self._states[name][end] if STATES else {}
         return {"taken": taken, "layers": {x: hash(tuple(y.tolist())) for x, y in sums.items()}}
 

@@ -118,7 +118,7 @@ class HeldRequests:
 
     def _start(self, request: Outbound, pull: wire.PullRequest, now: float) -> None:
         if request.spec.hands_over and pull.tokens < request.total_tokens:
-            if self._layout.state_chunks or not request.latest.is_last:
+            if request.spec.has_state or self._layout.state_chunks or not request.latest.is_last:
                 self._requests.fail(request, TokenRefused(_STATE_IS_PAST), now)
                 return
             request.drop_last_token(self._layout)

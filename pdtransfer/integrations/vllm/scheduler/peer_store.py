@@ -250,7 +250,12 @@ class PeerStore(Store):
         giver = self._hand_over.giver
         may_give = self._hand_over.is_on and tokens > 0
         if may_give and giver.will_give(request, target.flow, ours.params, place):
-            target = replace(target, total_tokens=request.num_prompt_tokens, hands_over=True)
+            target = replace(
+                target,
+                total_tokens=request.num_prompt_tokens,
+                hands_over=True,
+                has_state=self._has_state,
+            )
             giver.owe(request, target)
             if self._has_state:
                 compat.end_after_prefill(request)  # Each further token would change the state.

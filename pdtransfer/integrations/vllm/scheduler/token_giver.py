@@ -20,8 +20,10 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.request import Request
 
-# After a refusal that cost a whole prefill, no held request is handed over for so long.
-_WARY_S = 600.0
+# After a refusal that cost a whole prefill, no held request is handed over for a while. That
+# doubles each time, since the decoders may differ for good.
+_FIRST_PAUSE_S = 10.0
+_LONGEST_PAUSE_S = 3600.0
 
 
 @dataclass(slots=True, kw_only=True)
@@ -40,7 +42,8 @@ class TokenGiver:
         self._courier = courier
         # The keys are the requests' ids.
         self.owed: dict[str, _Owed] = {}
-        self._wary_until = -inf
+        self._paused_until = -inf
+        self._next_pause_s = _FIRST_PAUSE_S
 
     def will_give(
         self, request: Request, flow: str, params: contract.RequestParams, place: CallPlace
@@ -48,7 +51,7 @@ class TokenGiver:
         """A held request's decoder is unknown, but can mostly do without the token at no cost."""
         if flow == "held":
             # A call's reply has the params of just one sample, which may not be the first.
-            is_wanted = not place.has_siblings and monotonic() >= self._wary_until
+            is_wanted = not place.has_siblings and monotonic() >= self._paused_until
         else:
             is_wanted = flow == "streamed" and params.pd_hand_over and not place.sample
         return is_wanted and not sampling.obstacle(request, self._vllm)
@@ -77,7 +80,10 @@ class TokenGiver:
         self.owed.pop(request_id, None)
 
     def was_refused(self) -> None:
-        self._wary_until = monotonic() + _WARY_S
+        now = monotonic()
+        if now >= self._paused_until:
+            self._paused_until = now + self._next_pause_s
+            self._next_pause_s = min(2 * self._next_pause_s, _LONGEST_PAUSE_S)
 
     def _add_to_reply(self, owed: _Owed, reply: dict[str, Any] | None) -> None:
         if owed.token and reply:
