@@ -28,7 +28,7 @@ def kinds(first, word):
         "presence": {"allowed_token_ids": [first, first + 1], "presence_penalty": 2} | LONG,
         "repetition": {"repetition_penalty": 1.8} | LONG,
         "stop token": {"stop_token_ids": [first]},
-        "min_tokens": {"stop_token_ids": [first], "min_tokens": 3},
+        "min_tokens": {"stop_token_ids": [first + 1], "min_tokens": 3},
         "stop string": {"stop": [word]},
         "bad word": {"bad_words": [word.strip()]},
         "grammar": {"structured_outputs": {"regex": "(t1|t2)(t3|t4)t5"}, "ignore_eos": False},
@@ -112,10 +112,10 @@ def logprobs(answer):
     return {(place, token): x for place, row in enumerate(rows) for token, x in row.items()}
 
 
-def check_in_float32(prefiller, decoder, proxy, *, with_faults):
+def check_in_float32(prefiller, decoder, proxy, *, with_faults, **more_kinds):
     """Each answer must be one server's. Without faults, the decoder must compute no prompt."""
     prompts = (token_ids(length, length) for length in range(110, 200, 2))
-    crowd = Crowd(prefiller, decoder, proxy, prompts)
+    crowd = Crowd(prefiller, decoder, proxy, prompts, **more_kinds)
     expected = crowd.alone(prefiller)
     taken, computed = decoder.first_tokens(), decoder.computed()
     answers = crowd.served(with_faults=with_faults)

@@ -175,7 +175,7 @@ def test_a_token_of_other_settings_is_not_taken(pair, flow):
     others = [
         {"temperature": 0.5},
         {"top_k": 3},
-        {"min_tokens": 2},
+        {"min_tokens": 2, "top_p": 0.9},
         {"logit_bias": {3: 1.0}},
         {"repetition_penalty": 1.2},
         {"allowed_token_ids": [OWN]},
@@ -185,6 +185,30 @@ def test_a_token_of_other_settings_is_not_taken(pair, flow):
         request = both.decoder.add(TOKENS, params, max_tokens=3, settings=settings)
         assert both.finish(request) == ([OWN] * 3, 1), settings
     assert both.decoder.first_tokens == {"differs": len(others)}
+
+
+@pytest.mark.parametrize(
+    ("min_tokens", "settings", "first"),
+    [
+        (0, {"top_p": 0.9}, FIRST),
+        (0, {"stop_token_ids": [FIRST]}, FIRST),
+        (2, {}, FIRST),
+        (2, {"top_p": 0.9}, OWN),
+        (2, {"top_k": 5}, OWN),
+        (2, {"stop_token_ids": [FIRST]}, OWN),
+    ],
+)
+def test_a_routers_min_tokens_is_not_the_clients(pair, min_tokens, settings, first):
+    both = pair()
+    prefill = both.prefiller.add(
+        TOKENS, {"do_remote_decode": True}, settings=settings | {"min_tokens": 1}
+    )
+    assert prefill.sampling_params.min_tokens == 0
+    run(prefill, both.prefiller)
+    params = both.prefiller.replies[prefill.request_id]
+    settings = settings | {"min_tokens": min_tokens}
+    request = both.decoder.add(TOKENS, params, max_tokens=3, settings=settings)
+    assert both.finish(request)[0][0] == first
 
 
 @pytest.mark.parametrize("flow", FLOWS)

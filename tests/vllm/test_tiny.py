@@ -124,8 +124,19 @@ def test_many_kinds_of_request_at_once_get_one_servers_answers(pair, tmp_path, w
     preemptions = decoder.metric("vllm:num_preemptions_total")
     with servers.proxy(prefiller, decoder, tmp_path / "log") as proxy:
         servers.routing(proxy, decoder)
-        crowd.check_in_float32(prefiller, decoder, proxy, with_faults=with_faults)
+        # These answers together outgrow the blocks of the decoder that has few.
+        long = {name: {"max_tokens": 200, "ignore_eos": True} for name in "ab" if with_faults}
+        crowd.check_in_float32(prefiller, decoder, proxy, with_faults=with_faults, **long)
     assert (decoder.metric("vllm:num_preemptions_total") > preemptions) == with_faults
+
+
+def test_min_tokens_keeps_a_first_token_from_ending_the_answer(pair, proxy):
+    ids = token_ids(11, 40)
+    first = pair[0].alone(ids, return_token_ids=True)["choices"][0]["token_ids"][0]
+    fields = {"stop_token_ids": [first], "min_tokens": 3}
+    expected = pair[0].alone(ids, **fields)
+    assert_same(proxy.complete(ids, cache_salt=fresh_id(), **fields), expected)
+    assert_same(held(*pair, ids, cache_salt=fresh_id(), **fields), expected)
 
 
 def test_windows_hit_from_ram_and_after_a_restart_from_the_ssd(pair, cache):

@@ -133,6 +133,7 @@ class Seams:
         _watch_pause_calls(EngineCore)
         _watch_pause_calls(EngineCoreProc)
         _find_reservations(Scheduler)
+        _shorten_rests(inspect.getmodule(EngineCoreProc))
 
     @property
     def can_unreserve(self) -> bool:
@@ -151,10 +152,10 @@ class Seams:
 
     def watch_steps(self, watcher: StepWatcher) -> None:
         """Call this only if `hand_over_misfit` has found nothing."""
-        from vllm.v1.engine import core
+        from vllm.v1.engine.core import EngineCoreProc
 
         self._watcher = watcher
-        _watch_steps(core)
+        _watch_steps(EngineCoreProc)
 
     @property
     def hands_over(self) -> bool:
@@ -351,14 +352,12 @@ def _add_logprobs(batch: Any, token: FirstToken) -> None:
 
 
 @functools.cache
-def _watch_steps(core_module: Any) -> None:
+def _watch_steps(core_class: Any) -> None:
     def will_step(core: Any) -> None:
         for seams in _seams_of(core.scheduler):
             seams._will_step(core)
 
-    hooks.wrap(core_module.EngineCoreProc, "_process_engine_step", before=will_step)
-    if getattr(core_module, "time", None) is time:
-        core_module.time = SimpleNamespace(**vars(time) | {"sleep": _BELL.sleep})
+    hooks.wrap(core_class, "_process_engine_step", before=will_step)
 
 
 def _watch_scheduler(scheduler: Any, watcher: StepWatcher) -> None:
@@ -379,6 +378,9 @@ def _watch_scheduler(scheduler: Any, watcher: StepWatcher) -> None:
     hooks.wrap(scheduler, "update_from_output", after=has_updated)
 
 
+# ---- the engine's rests
+
+
 class _Bell:
     """Cuts short the rests that an engine takes between steps that compute nothing."""
 
@@ -397,6 +399,14 @@ class _Bell:
 
 
 _BELL = _Bell()
+
+
+@functools.cache
+def _shorten_rests(core_module: Any) -> None:
+    if getattr(core_module, "time", None) is time:
+        core_module.time = SimpleNamespace(**vars(time) | {"sleep": _BELL.sleep})
+    else:
+        log.warning("this vLLM's engine cannot be woken, so it may hear of a load 1 ms late")
 
 
 def wake() -> None:

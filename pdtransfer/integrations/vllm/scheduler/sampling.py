@@ -64,12 +64,15 @@ def obstacle(request: Request, vllm: VllmConfig) -> str | None:
     return next((name for name in _NEEDS_THE_STEP if getattr(params, name, None) is not None), None)
 
 
-def request_digest(request: Request) -> bytes:
-    """Hash a prompt, and each setting that its first token is sampled under."""
+def request_digest(request: Request, *, may_stop: bool) -> bytes:
+    """Hash a prompt, and each setting that its first token is sampled under.
+
+    That token `may_stop` the request unless it is sampled under `min_tokens`.
+    """
     params = request.sampling_params
     names = [name for name in params.__struct_fields__ if name not in _ACTS_LATER]
     settings = {name: _ordered(getattr(params, name)) for name in names}
-    settings["min_tokens"] = params.min_tokens > 0
+    settings["min_tokens"] = not may_stop
     extra_args = (params.extra_args or {}).items()
     settings["extra_args"] = _ordered(
         {name: value for name, value in extra_args if not name.endswith("_transfer_params")}
@@ -77,6 +80,17 @@ def request_digest(request: Request) -> bytes:
     digest = sha256(ascii([extras_of(request), settings]).encode())
     digest.update(compat.token_ids(request, request.num_prompt_tokens))
     return digest.digest()
+
+
+def meets_min_tokens(token: int, request: Request, vllm: VllmConfig) -> bool:
+    """Tell whether a token that was sampled without `min_tokens` is a fair sample with it too.
+
+    Ruling the stop tokens out scales all others alike, unless a cut-off then moves.
+    """
+    params = request.sampling_params
+    has_cut_off = params.top_k > 0 or params.top_p < 1 or params.min_p > 0
+    shows_mask = params.num_logprobs is not None and "processed" in vllm.model_config.logprobs_mode
+    return not (token in params.all_stop_token_ids or has_cut_off or shows_mask)
 
 
 def may_end_at(token: int, request: Request, vllm: VllmConfig) -> bool:

@@ -57,10 +57,14 @@ class TokenGiver:
         return is_wanted and not sampling.obstacle(request, self._vllm)
 
     def owe(self, request: Request, spec: TransferSpec) -> None:
+        params = request.sampling_params
+        if spec.flow == "held" and params.min_tokens == 1:
+            # vllm-router gives each prefill `min_tokens`, though few of its clients ask for that.
+            params.min_tokens = 0
         self.owed[request.request_id] = _Owed(
             spec=spec,
-            digest=sampling.request_digest(request),
-            logprobs=request.sampling_params.num_logprobs,
+            digest=sampling.request_digest(request, may_stop=not params.min_tokens),
+            logprobs=params.num_logprobs,
         )
 
     def hear(self, output: Output) -> None:

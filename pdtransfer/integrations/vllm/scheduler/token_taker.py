@@ -92,14 +92,16 @@ class TokenTaker:
 
     def collect(self, request: Request, req_id: str, first_rank: RankPorts) -> None:
         """Await a streamed request's token."""
-        awaited = self._add(request, req_id)
+        awaited = self._add(request, req_id, may_stop=not request.sampling_params.min_tokens)
         awaited.place = self._courier.own_pigeonhole(first_rank, req_id)
         future = self._courier.collect(awaited.place)
         future.add_done_callback(functools.partial(self._has_come, awaited))
 
     def bring(self, request: Request, req_id: str, token: FirstToken) -> None:
-        """Take a held request's token."""
-        self._add(request, req_id).token = token
+        """Take a held request's token, which its prefiller has sampled without `min_tokens`."""
+        has_min_tokens = request.sampling_params.min_tokens > 0
+        may_stop = not has_min_tokens or sampling.meets_min_tokens(token.token, request, self._vllm)
+        self._add(request, req_id, may_stop=may_stop).token = token
 
     def has_token(self, name: str) -> bool:
         """Tell whether a request's token is here, and this engine could have sampled it."""
@@ -184,8 +186,9 @@ class TokenTaker:
 
     # ---- private
 
-    def _add(self, request: Request, req_id: str) -> _Awaited:
-        awaited = _Awaited(request=request, req_id=req_id, digest=sampling.request_digest(request))
+    def _add(self, request: Request, req_id: str, *, may_stop: bool) -> _Awaited:
+        digest = sampling.request_digest(request, may_stop=may_stop)
+        awaited = _Awaited(request=request, req_id=req_id, digest=digest)
         self._awaited[request.request_id] = awaited
         return awaited
 
