@@ -75,8 +75,13 @@ class System:
             engine.metric("vllm:prompt_tokens_by_source_total", "local_compute")
             for engine in self.engines
         ]
-        prompts = [x.metric("vllm:time_to_first_token_seconds_count") for x in self.engines]
-        twice = computed[1] - prompts[1] if self.is_divided else 0
+        twice = 0.0
+        if self.is_divided:
+            decoder = self.engines[1]
+            # A decoder computes a prompt's last token, unless it takes the prefiller's next one.
+            last_tokens = decoder.metric("vllm:time_to_first_token_seconds_count")
+            last_tokens -= decoder.metric("pdtransfer_first_tokens_total", "taken")
+            twice = computed[1] + decoder.metric("pdtransfer_recomputed_tokens_total") - last_tokens
         return Counters(
             prefilled_tokens=round(computed[0] if self.is_divided else sum(computed)),
             twice_tokens=round(twice),
