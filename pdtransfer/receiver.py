@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from numbers import Integral
 
 from pdtransfer.config import PDConfig
+from pdtransfer.core.messages import FirstToken
 from pdtransfer.core.receive.inbound import Begun, Claim, Load
 from pdtransfer.core.spec import check_id, check_port
 from pdtransfer.errors import UsageError
@@ -124,6 +125,15 @@ class Receiver(Receiving):
 
     def drop_claim(self, claim: Claim) -> None:
         self.loop.call(self.machine.drop_claim, claim)
+
+    def wait_for_token(self, req_id: str) -> Future[FirstToken]:
+        """Await the first token that a prefiller posts here, until `stop_waiting_for_token`."""
+        future: Future[FirstToken] = self.loop.track(Future())
+        self.loop.call(self.machine.mailbox.wait_for, req_id, future)
+        return future
+
+    def stop_waiting_for_token(self, req_id: str) -> None:
+        self.loop.call(self.machine.mailbox.stop_waiting, req_id)
 
     def __enter__(self) -> Receiver:
         return self

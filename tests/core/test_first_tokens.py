@@ -29,12 +29,12 @@ def courier():
         yield lambda **keys: stack.enter_context(contextlib.closing(Courier(config(**keys))))
 
 
-def place_of(collector, receiver, req_id="r"):
-    return collector.own_pigeonhole((HOST, receiver.init_port, receiver.alloc_port), req_id)
+def collection(collector, receiver, req_id="r"):
+    return collector.collect((HOST, receiver.init_port, receiver.alloc_port), req_id)
 
 
 def collect(collector, receiver, req_id="r"):
-    return collector.collect(place_of(collector, receiver, req_id))
+    return collection(collector, receiver, req_id).token
 
 
 def posts_under_way(poster):
@@ -78,6 +78,19 @@ def test_a_token_arrives_whichever_side_is_first(lab, courier, secret):
     assert collect(collector, receiver, "late").result(WAIT_S) == OTHER
 
 
+def test_a_scheduler_in_the_receivers_process_needs_no_message(lab, courier):
+    receiver, poster = lab.receiver(), courier()
+    early, stopped, closed = map(receiver.wait_for_token, ["early", "stopped", "closed"])
+    receiver.stop_waiting_for_token("stopped")
+    for req_id in ("early", "late"):
+        poster.post(spec_for(req_id, receiver), TOKEN)
+    until(lambda: not posts_under_way(poster))
+    assert early.result(WAIT_S) == receiver.wait_for_token("late").result(WAIT_S) == TOKEN
+    assert isinstance(stopped.exception(WAIT_S), Cancelled)
+    receiver.close()
+    assert isinstance(closed.exception(WAIT_S), Closed)
+
+
 def test_a_second_post_does_not_replace_the_first(lab, courier):
     receiver, both = lab.receiver(), courier()
     for token in (TOKEN, OTHER):
@@ -88,9 +101,9 @@ def test_a_second_post_does_not_replace_the_first(lab, courier):
 
 def test_a_collection_ends_when_it_is_stopped_or_its_courier_closes(lab, courier):
     receiver, collector = lab.receiver(), courier()
-    stopped, closed = collect(collector, receiver), collect(collector, receiver, "other")
-    collector.stop_collecting(place_of(collector, receiver))
-    assert isinstance(stopped.exception(WAIT_S), Cancelled)
+    stopped, closed = collection(collector, receiver), collect(collector, receiver, "other")
+    stopped.stop()
+    assert isinstance(stopped.token.exception(WAIT_S), Cancelled)
     assert not closed.done()
     collector.close()
     assert isinstance(closed.exception(WAIT_S), Closed)
@@ -103,11 +116,11 @@ def test_a_courier_without_the_secret_gets_nothing_in_or_out(lab, courier, their
     until(lambda: mail_at(receiver))
 
     stranger = courier(pd_secret=theirs, pd_lease_sec=0.4)
-    wanted = collect(stranger, receiver, "out")
+    wanted = collection(stranger, receiver, "out")
     stranger.post(spec_for("in", receiver), OTHER)
     until(lambda: not posts_under_way(stranger), "the end of the stranger's tries")
-    stranger.stop_collecting(place_of(stranger, receiver, "out"))
-    assert wanted.exception(WAIT_S) and mail_at(receiver) == 1
+    wanted.stop()
+    assert wanted.token.exception(WAIT_S) and mail_at(receiver) == 1
 
     ours.post(spec_for("in", receiver), TOKEN)
     assert collect(ours, receiver, "in").result(WAIT_S) == TOKEN

@@ -1,5 +1,6 @@
 """Real vLLM on one GPU. Each check compares the KV's bytes in two engines' own blocks."""
 
+import os
 import signal
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -135,7 +136,10 @@ def test_many_kinds_of_request_differ_no_more_than_two_undivided_runs_do(engines
     until(lambda: all(engine.is_clean() for engine in engines))
 
     def distance(one, other):
-        return distance_of(top_logprobs(one), top_logprobs(other))
+        """Compare up to the first token that differs, which need not be the likeliest."""
+        ids = [answer["choices"][0]["token_ids"] for answer in (one, other)]
+        places = len(os.path.commonprefix(ids)) + 1
+        return distance_of(top_logprobs(one)[:places], top_logprobs(other)[:places])
 
     names = [name for name in users.requests if top_logprobs(runs[0][name])]
     own = fmean(distance(runs[0][name], runs[1][name]) for name in names)
@@ -151,7 +155,7 @@ def test_many_kinds_of_request_differ_no_more_than_two_undivided_runs_do(engines
     )
     twins = sum(crowd.exact_part(runs[0][x]) == crowd.exact_part(runs[1][x]) for x in runs[0])
     print(f"{ours=:.4f} {own=:.4f} {alike.total()} of {len(answers)}; {twins} of {len(runs[0])}")
-    assert ours <= max(own, 1e-4)  # Even float32 rounds by that much.
+    assert ours <= max(own, 1e-4) < 1  # Even float32 rounds by that much.
     # A tie may part any one answer, but a setting that was lost would part all of a kind at once.
     for name in users.requests:
         starts = [run[name]["choices"][0]["token_ids"][:2] for run in runs]

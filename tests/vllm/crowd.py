@@ -24,14 +24,14 @@ def kinds(first, word):
         "one token": {"max_tokens": 1},
         "two tokens": {"max_tokens": 2},
         # Each of these would repeat its first token, if the decoder did not know of it.
-        "frequency": {"logit_bias": {first: 2}, "frequency_penalty": 2} | LONG,
+        "frequency": {"allowed_token_ids": [first, first + 2], "frequency_penalty": 2} | LONG,
         "presence": {"allowed_token_ids": [first, first + 1], "presence_penalty": 2} | LONG,
         "repetition": {"repetition_penalty": 1.8} | LONG,
         "stop token": {"stop_token_ids": [first]},
         "min_tokens": {"stop_token_ids": [first + 1], "min_tokens": 3},
         "stop string": {"stop": [word]},
         "bad word": {"bad_words": [word.strip()]},
-        "grammar": {"structured_outputs": {"regex": "(t1|t2)(t3|t4)t5"}, "ignore_eos": False},
+        "grammar": {"structured_outputs": {"regex": "(t1|t2)t3((t4|t5)t6)+"}},
         "echo": {"echo": True, "logprobs": None},
     }
 

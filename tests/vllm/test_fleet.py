@@ -82,4 +82,4 @@ def test_data_parallel_ranks_behind_one_url_use_the_streamed_flow(tiny_model, tm
             for _ in range(4):
                 ids = tokens()
                 assert_same(proxy.complete(ids), prefiller.alone(ids))
-            until(lambda: loaded() == [x + 2 * (LENGTH - 1) for x in before], "loads at each rank")
+            until(lambda: loaded() == [x + 2 * LENGTH for x in before], "loads at each rank")

@@ -15,6 +15,7 @@ from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
 
 from pdtransfer import contract
+from pdtransfer.engine.scheduler import courier as couriers
 from pdtransfer.integrations.vllm import compat, seams
 from pdtransfer.integrations.vllm.scheduler import hand_over, token_giver
 from tests.kit import prompt, until
@@ -67,6 +68,18 @@ class Pair:
 
     def failures(self):
         return live(self.prefiller, "sender").failures | live(self.decoder, "receiver").failures
+
+
+@pytest.fixture
+def apart(monkeypatch):
+    """The schedulers cannot reach into their ranks, as when those are other processes."""
+    monkeypatch.setattr(couriers, "RECEIVERS", {})
+
+
+@pytest.fixture(params=["together", "apart"])
+def either_way(request):
+    if request.param == "apart":
+        request.getfixturevalue("apart")
 
 
 @pytest.fixture
@@ -258,7 +271,7 @@ def test_a_token_that_is_lost_is_sampled_again(pair, impatient, cache, cost):
     assert both.decoder.first_tokens == {"late": 1}
 
 
-def test_a_token_that_comes_after_its_kv_is_waited_for_and_counts_once(pair):
+def test_a_token_that_comes_after_its_kv_is_waited_for_and_counts_once(pair, either_way):
     both = pair("state")
     with mock.patch.object(courier(both.prefiller), "post") as post:
         request = both.begin("streamed")
@@ -269,7 +282,7 @@ def test_a_token_that_comes_after_its_kv_is_waited_for_and_counts_once(pair):
     assert both.finish(request) == ([FIRST, OWN, OWN], 0)
 
 
-def test_a_token_goes_out_while_the_engine_is_inside_a_step(pair):
+def test_a_token_goes_out_while_the_engine_is_inside_a_step(pair, either_way):
     """The decoder has seen the request, and takes no step until its client has the token."""
     both = pair()
     request = both.begin("streamed")
@@ -367,9 +380,17 @@ def test_a_client_that_leaves_after_its_token_leaves_nothing_behind(pair, has_bl
     both.decoder.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
     settle(both.prefiller, both.decoder)
     assert not both.failures()
-    machine = courier(both.decoder)._machine
-    until(lambda: not machine.collections)
     assert not both.prefiller.scheduler.connector.planner.hand_over.giver.owed
+
+
+def test_a_client_that_leaves_before_its_token_leaves_nothing_behind(pair, either_way):
+    decoder = pair().decoder
+    request = decoder.add(TOKENS, waiting_for("r"))
+    receiver = decoder.ranks[0].connector.worker.peers.ends["receiver"]
+    until(lambda: len(receiver.machine.mailbox))
+    decoder.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+    settle(decoder)
+    until(lambda: not (len(receiver.machine.mailbox) or courier(decoder)._machine.collections))
 
 
 def test_a_prefiller_that_preempts_still_hands_over(pair):

@@ -1,6 +1,8 @@
 """The hand-over of first tokens, under each way in which a real server may take its steps."""
 
+import itertools
 import json
+import math
 from collections import Counter
 
 import pytest
@@ -16,8 +18,22 @@ NGRAMS = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2
 WAYS = {
     "asynchronous": (["--async-scheduling"], 1),
     "speculation": (["--speculative-config", json.dumps(NGRAMS | {"prompt_lookup_min": 1})], 1),
-    "pipeline": (["-pp", 2], 2),
+    # An eager server on a CPU skips the warm-up in which its later stages make their buffers.
+    "pipeline": (["-pp", 2, "--no-enforce-eager"], 2),
 }
+
+
+SIDES = [1000, 1001]
+HOT = 2
+THROWS = 300
+
+
+def chance(server, prompt, token):
+    """Return how likely one server is to sample a token of the two."""
+    asked = {"max_tokens": 1, "logprobs": 2, "logprob_token_ids": SIDES} | crowd.AS_IDS
+    (row,) = server.alone(prompt, **asked)["choices"][0]["logprobs"]["top_logprobs"]
+    weights = {side: math.exp(row[f"token_id:{side}"] / HOT) for side in SIDES}
+    return weights[token] / sum(weights.values())
 
 
 @pytest.fixture(scope="module")
@@ -43,16 +59,18 @@ def test_sampling_keeps_its_distribution_and_a_seed_its_answer(tiny_model, tmp_p
         Server(tiny_model, tmp_path / "d.log") as second,
     ):
         pair, prompt = (first.ready(), second.ready()), token_ids(0, 20)
-        # At this temperature the two tokens are about equally likely, after any prompt.
-        coin = {"allowed_token_ids": [1000, 1001], "temperature": 100, "max_tokens": 2}
+        coin = {"allowed_token_ids": SIDES, "temperature": HOT, "max_tokens": 2}
         answers = [
             held(*pair, prompt, cache_salt=fresh_id(), return_token_ids=True, **coin)
-            for _ in range(200)
+            for _ in range(THROWS)
         ]
         counts = Counter(tuple(answer["choices"][0]["token_ids"]) for answer in answers)
-        # Each count is 50, give or take 6. A repeated draw would make two of them 0.
-        assert len(counts) == 4 and all(20 < count < 80 for count in counts.values()), counts
-        until(lambda: second.first_tokens() == 200)
+        for one, two in itertools.product(SIDES, SIDES):
+            share = chance(first, prompt, one) * chance(first, [*prompt, one], two)
+            deviation = math.sqrt(THROWS * share * (1 - share))
+            # A repeated draw would make one of the four counts 0.
+            assert abs(counts[one, two] - THROWS * share) < 4.5 * deviation < THROWS * share, counts
+        until(lambda: second.first_tokens() == THROWS)
 
         seeded = {"seed": 3, "temperature": 1, "max_tokens": 12}
         for flow in (streamed, held):

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from pdtransfer.config import PDConfig
-from pdtransfer.contract import AwaitedTransfer
+from pdtransfer.contract import AwaitedTransfer, RankPorts
 from pdtransfer.core.actions import Tables
 from pdtransfer.core.base import SendFuture
 from pdtransfer.core.receive.inbound import Begun, Claim
@@ -34,6 +34,9 @@ from pdtransfer.sender import Sender
 from pdtransfer.stats import Stats
 
 log = logging.getLogger("pdtransfer.engine")
+
+# These are this process's receivers. An engine with one rank has its scheduler here too.
+RECEIVERS: dict[RankPorts, Receiver] = {}
 
 
 class PeerAccess(Access):
@@ -84,6 +87,8 @@ class PeerAccess(Access):
                 self.ends["receiver"] = receiver
                 receiver.leave_room_for_streams()
                 self.ports.receiver = (receiver.host, receiver.init_port, receiver.alloc_port)
+                RECEIVERS[self.ports.receiver] = receiver
+                stack.callback(RECEIVERS.pop, self.ports.receiver)
             self._open = stack.pop_all()
 
     def begin_step(self, orders: Orders) -> None:

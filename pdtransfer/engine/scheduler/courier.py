@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from pdtransfer.config import PDConfig
 from pdtransfer.contract import RankPorts
 from pdtransfer.core.courier import CourierMachine, Pigeonhole
 from pdtransfer.core.messages import FirstToken
 from pdtransfer.core.spec import TransferSpec
+from pdtransfer.engine.rank.peers import RECEIVERS
 from pdtransfer.runtime.loop import Loop, limits_of
 from pdtransfer.runtime.network.access import Dialling
+
+
+class Collection(NamedTuple):
+    # The Future's callbacks run on another thread.
+    token: Future[FirstToken]
+    stop: Callable[[], None]
 
 
 class Courier:
@@ -28,21 +38,19 @@ class Courier:
             place = Pigeonhole(host=address.host, port=address.alloc_port, req_id=spec.req_id)
             self._loop.call(self._machine.post, place, token)
 
-    def own_pigeonhole(self, first_rank: RankPorts, req_id: str) -> Pigeonhole:
-        """Return where a token for this engine arrives."""
+    def collect(self, first_rank: RankPorts, req_id: str) -> Collection:
+        """Await a token at this engine's own first rank."""
+        if receiver := RECEIVERS.get(first_rank):
+            stop = functools.partial(receiver.stop_waiting_for_token, req_id)
+            return Collection(token=receiver.wait_for_token(req_id), stop=stop)
         host, _, alloc_port = first_rank
         if self._config.pd_advertised_host:
             host = self._config.pd_peer_host  # The advertised one may lead here only from outside.
-        return Pigeonhole(host=host, port=alloc_port, req_id=req_id)
-
-    def collect(self, place: Pigeonhole) -> Future[FirstToken]:
-        """The Future's callbacks run on the courier's thread."""
+        place = Pigeonhole(host=host, port=alloc_port, req_id=req_id)
         future: Future[FirstToken] = self._loop.track(Future())
         self._loop.call(self._machine.collect, place, future)
-        return future
-
-    def stop_collecting(self, place: Pigeonhole) -> None:
-        self._loop.call(self._machine.stop_collecting, place)
+        stop = functools.partial(self._loop.call, self._machine.stop_collecting, place)
+        return Collection(token=future, stop=stop)
 
     def close(self) -> None:
         self._loop.close()

@@ -1,8 +1,8 @@
 """A decoder's side of the hand-over: the prefiller's token becomes a request's first.
 
 Taking a token has two halves. It is *emitted* to the client, and it is *appended* to vLLM's
-request. A busy engine's thread is inside a step nearly all the time, so the courier's thread emits
-a token as it comes, and the engine's appends it before the request runs. Only a token that may end
+request. A busy engine's thread is inside a step nearly all the time, so the thread that brings
+a token emits it, and the engine's appends it before the request runs. Only a token that may end
 its request must wait for the engine's thread, since vLLM's own code decides that.
 """
 
@@ -19,10 +19,9 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from pdtransfer.contract import RankPorts, ReplyParams
-from pdtransfer.core.courier import Pigeonhole
 from pdtransfer.core.messages import FirstToken
 from pdtransfer.core.seals import Sealer
-from pdtransfer.engine.scheduler.courier import Courier
+from pdtransfer.engine.scheduler.courier import Collection, Courier
 from pdtransfer.integrations.vllm import seams
 from pdtransfer.integrations.vllm.metrics import FirstTokenFigures
 from pdtransfer.integrations.vllm.scheduler import sampling
@@ -50,8 +49,8 @@ class _Awaited:
     request: Request
     req_id: str
     digest: bytes
-    # A held request has no pigeonhole, since its token comes with it.
-    place: Pigeonhole | None = None
+    # A held request has none, since its token comes with it.
+    collection: Collection | None = None
     token: FirstToken | None = None
     stage: _Stage = _Stage.QUEUED
     # The decoder's own prefix cache has so many of the prompt's tokens.
@@ -78,7 +77,7 @@ class TokenTaker:
         self._courier = courier
         self._figures = figures
         self._patience_s = patience_s
-        # This lock keeps the courier's thread from emitting for a request that vLLM may compute.
+        # This lock keeps another thread from emitting for a request that vLLM may compute.
         self._lock = threading.Lock()
         # The keys are the requests' ids.
         self._awaited: dict[str, _Awaited] = {}
@@ -93,9 +92,8 @@ class TokenTaker:
     def collect(self, request: Request, req_id: str, first_rank: RankPorts) -> None:
         """Await a streamed request's token."""
         awaited = self._add(request, req_id, may_stop=not request.sampling_params.min_tokens)
-        awaited.place = self._courier.own_pigeonhole(first_rank, req_id)
-        future = self._courier.collect(awaited.place)
-        future.add_done_callback(functools.partial(self._has_come, awaited))
+        awaited.collection = self._courier.collect(first_rank, req_id)
+        awaited.collection.token.add_done_callback(functools.partial(self._has_come, awaited))
 
     def bring(self, request: Request, req_id: str, token: FirstToken) -> None:
         """Take a held request's token, which its prefiller has sampled without `min_tokens`."""
@@ -199,8 +197,10 @@ class TokenTaker:
             awaited = self._awaited.pop(name)
             awaited.stage = _Stage.QUEUED
         self.with_blocks.pop(name, None)
-        if awaited.place and awaited.token is None:
-            self._courier.stop_collecting(awaited.place)
+        if awaited.collection and awaited.token is None:
+            awaited.collection.stop()
+        # The collection's callback leads back here, and that cycle would keep the request.
+        awaited.collection = None
         return awaited
 
     def _advance(self, name: str, stage: _Stage, own_tokens: int) -> None:
@@ -211,7 +211,7 @@ class TokenTaker:
                 self._emit_early(awaited)
 
     def _has_come(self, awaited: _Awaited, future: Future[FirstToken]) -> None:
-        """This runs on the courier's thread."""
+        """This runs on the thread that has brought the token."""
         if future.exception():
             return
         with self._lock:
@@ -253,7 +253,7 @@ class TokenTaker:
         self._remove(request.request_id)
         assert awaited.token is not None
         end = self._append(awaited)
-        # The courier's thread may have emitted it since our caller looked.
+        # Another thread may have emitted it since our caller looked.
         if not awaited.is_emitted:
             self._engine.emit(
                 request, awaited.token, own_tokens=awaited.own_tokens, end=end, reply=reply
