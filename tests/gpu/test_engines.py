@@ -1,9 +1,10 @@
 """Real vLLM on one GPU. Each check compares the KV's bytes in two engines' own blocks."""
 
-import os
+import operator
 import signal
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 from statistics import fmean
 
 import pytest
@@ -138,7 +139,7 @@ def test_many_kinds_of_request_differ_no_more_than_two_undivided_runs_do(engines
     def distance(one, other):
         """Compare up to the first token that differs, which need not be the likeliest."""
         ids = [answer["choices"][0]["token_ids"] for answer in (one, other)]
-        places = len(os.path.commonprefix(ids)) + 1
+        places = 1 + len(list(takewhile(bool, map(operator.eq, *ids))))
         return distance_of(top_logprobs(one)[:places], top_logprobs(other)[:places])
 
     names = [name for name in users.requests if top_logprobs(runs[0][name])]
