@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Runs tests/lmcache against each supported LMCache, side by side. Arguments go to pytest.
+# With ONLY_NEWEST=1 it leaves out the older ones.
 set -euo pipefail
 # This also goes to the checkout's root, and sets `versions`, `venv` and `python`.
 source "$(dirname "$0")/install.sh"
@@ -9,6 +10,9 @@ fi
 
 # Nothing was compiled at the install, so let what is imported be compiled only once.
 unset PYTHONDONTWRITEBYTECODE
+if [ -n "${ONLY_NEWEST:-}" ]; then
+  versions=("${versions[-1]}")
+fi
 runs=()
 for version in "${versions[@]}"; do
   PYTHONPATH="$PWD:$PWD/$venv/lmcache-$version" "$python" -m pytest -q -p no:cacheprovider \

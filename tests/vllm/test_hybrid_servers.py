@@ -12,7 +12,7 @@ from tests.vllm.hits import check_hits
 from tests.vllm.hybrids import make_hybrid
 from tests.vllm.servers import Server, assert_same, fresh_id, token_ids
 
-pytestmark = [pytest.mark.timeout(600), pytest.mark.servers]
+pytestmark = [pytest.mark.timeout(600), pytest.mark.servers, pytest.mark.long]
 
 WATCHED = "--worker-cls", "tests.vllm.worker.WatchedWorker"
 CHANNELS_FIRST = {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}
@@ -147,13 +147,11 @@ def test_many_kinds_of_request_at_once_get_one_servers_answers(pair, tmp_path, w
         crowd.check_in_float32(prefiller, decoder, proxy, with_faults=with_faults)
 
 
-@pytest.mark.long
 def test_states_hit_from_ram_and_after_a_restart_from_the_ssd(granite, cache, tmp_path):
     with Server(granite, tmp_path / "log", *WATCHED, pd_cache_address=cache.address) as engine:
         check_hits(engine.ready(), cache, block_size(engine))
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(("name", "dtype"), [("qwen", "bfloat16"), ("lfm2", "float32")])
 def test_other_kinds_of_state_arrive_byte_for_byte(name, dtype, smol_model, tmp_path):
     model, flags = make_hybrid(name, tmp_path / name, smol_model), (*WATCHED, "--dtype", dtype)

@@ -18,6 +18,8 @@ pytestmark = [pytest.mark.timeout(600), pytest.mark.servers]
 
 STORY = "The baker lit her ovens before dawn, and the street slowly woke up. " * 13 + "Then she"
 LEASE_S = 15
+# Each case takes seconds on a CPU, so the others are long tests.
+QUICK_CASES = "stream with usage", "end on the first token", "logprobs", "n", "chat logprobs"
 
 
 def secret(word):
@@ -105,6 +107,7 @@ def test_a_decode_request_with_another_prompt_gets_its_own_answer(pair):
     until(lambda: prefiller.is_clean() and decoder.is_clean())
 
 
+@pytest.mark.long
 def test_a_decode_request_that_is_late_gets_its_own_answer(pair):
     prefiller, decoder = pair
     expired = prefiller.metric("pdtransfer_failures_total", cause="timeout")
@@ -158,7 +161,13 @@ def check_through_the_proxy(pair, proxy, answer, tokens=250, outcome="taken"):
     return expected
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, id=case.name, marks=() if case.name in QUICK_CASES else pytest.mark.long)
+        for case in CASES
+    ],
+)
 def test_the_openai_client_cannot_tell_the_proxy_from_one_server(pair, proxy, case):
     def answer(server, salt):
         with client_of(server) as client:
@@ -174,7 +183,7 @@ def test_the_openai_client_cannot_tell_the_proxy_from_one_server(pair, proxy, ca
     assert not case.transfers or "status" not in expected, f"{SMOL} does not support this case"
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", [pytest.param(False, marks=pytest.mark.long), True])
 def test_responses_are_disaggregated_and_can_be_followed_up(pair, proxy, stream):
     def answer(server, salt):
         with client_of(server) as client:
@@ -205,6 +214,7 @@ def test_the_anthropic_client_cannot_tell_the_proxy_from_one_server(pair, proxy,
     check_through_the_proxy(pair, proxy, answer)
 
 
+@pytest.mark.long
 def test_each_conversation_of_a_batch_is_disaggregated(pair, proxy):
     def answer(server, salt):
         other = [{"role": "user", "content": STORY}]
