@@ -37,8 +37,11 @@ test-vllm: test-vllm-servers test-vllm-newest
 # Each of these has one pair of real servers, which its tests share.
 test-vllm-servers: test-vllm-tiny test-vllm-smol
 
-test-vllm-tiny test-vllm-smol: test-vllm-%:
-	bash tests/vllm/run.sh -q -m 'not long' tests/vllm/test_$*.py $(ARGS)
+test-vllm-tiny:
+	bash tests/vllm/run.sh -q -m 'servers and not long' --ignore tests/vllm/test_smol.py $(ARGS)
+
+test-vllm-smol:
+	bash tests/vllm/run.sh -q -m 'not long' tests/vllm/test_smol.py $(ARGS)
 
 # The tests that take long or need servers of their own, and then the older versions of vLLM.
 test-vllm-long:
