@@ -136,6 +136,11 @@ def test_the_decoder_computes_no_token_of_the_prompt(make, cache, caching):
     assert not both.failures()
 
 
+@pytest.mark.parametrize("flow", FLOWS)
+def test_a_token_passes_between_pipelines(pair, flow):
+    assert pair("window", pp=2).serve(flow) == ([FIRST, OWN, OWN], 0)
+
+
 @pytest.mark.parametrize("cache", ["full", "window"])
 def test_a_held_request_costs_one_token_at_a_decoder_that_takes_none(make, cache):
     """Such a decoder asks as an earlier release does. The rig checks the window's oldest block."""

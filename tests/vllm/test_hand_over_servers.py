@@ -16,16 +16,12 @@ pytestmark = [pytest.mark.timeout(900), pytest.mark.servers, pytest.mark.long]
 
 NGRAMS = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
 WAYS = {
-    "asynchronous": (["--async-scheduling"], 1),
-    "speculation": (["--speculative-config", json.dumps(NGRAMS | {"prompt_lookup_min": 1})], 1),
-    # An eager server on a CPU skips the warm-up in which its later stages make their buffers.
-    "pipeline": (["-pp", 2, "--no-enforce-eager"], 2),
+    "asynchronous": ["--async-scheduling"],
+    "speculation": ["--speculative-config", json.dumps(NGRAMS | {"prompt_lookup_min": 1})],
 }
-
-
 SIDES = [1000, 1001]
 HOT = 2
-THROWS = 300
+THROWS = 500
 
 
 def chance(server, prompt, token):
@@ -44,8 +40,7 @@ def prefiller(tiny_model, tmp_path_factory):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_many_kinds_of_request_get_one_servers_answers(prefiller, tiny_model, tmp_path, way):
-    flags, ranks = WAYS[way]
-    with Server(tiny_model, tmp_path / "log", *flags, ranks=ranks) as other:
+    with Server(tiny_model, tmp_path / "log", *WAYS[way]) as other:
         for pair in [(prefiller.ready(), other.ready()), (other, prefiller)]:
             with servers.proxy(*pair, tmp_path / "proxy.log") as proxy:
                 servers.routing(proxy, pair[1])
