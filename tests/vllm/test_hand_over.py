@@ -312,6 +312,24 @@ def test_a_full_decoder_keeps_a_token_until_it_has_room(make):
     assert both.finish(request) == ([FIRST, OWN, OWN], 0)
 
 
+@pytest.mark.parametrize("flow", FLOWS)
+def test_of_two_requests_for_one_seat_the_second_keeps_its_token_until_its_turn(make, flow):
+    both = Pair(make(), make(max_num_seqs=1))
+    prompts = TOKENS[:50], TOKENS[50:100]
+    params = [both.prefill(flow, tokens) for tokens in prompts]
+    requests = [
+        both.decoder.add(*each, max_tokens=20) for each in zip(prompts, params, strict=True)
+    ]
+
+    def one_has_ended():
+        has_ended = any(request.is_finished() for request in requests)
+        assert has_ended or not all(map(both.answer, requests))
+        return has_ended
+
+    step_until(one_has_ended, both.prefiller, both.decoder)
+    assert [both.finish(request) for request in requests] == [([FIRST, *[OWN] * 19], 0)] * 2
+
+
 @pytest.mark.parametrize("cache", KINDS_OF_CACHE)
 @pytest.mark.parametrize("has_blocks", [False, True])
 def test_a_load_that_fails_after_its_token_is_computed(pair, cache, has_blocks):

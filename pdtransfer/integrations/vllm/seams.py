@@ -167,6 +167,10 @@ class Seams:
         return self.is_paused and not self.pause_drains
 
     @property
+    def running_requests(self) -> int:
+        return len(self._core.scheduler.running)
+
+    @property
     def has_one_connector(self) -> bool:
         return self.hands_over and hasattr(self._core.scheduler.connector, "planner")
 
@@ -330,6 +334,8 @@ def _misfits(vllm: Any) -> Iterator[str]:
         yield "a step's outputs travel in a new way"
     if not _mentions(Scheduler.schedule, "_handle_blocked_waiting_request"):
         yield "a request cannot be held back"
+    if not _mentions(Scheduler.schedule, "running"):
+        yield "the running requests cannot be counted"
 
 
 def _mentions(function: Any, name: str) -> bool:

@@ -84,6 +84,9 @@ class TokenTaker:
         self.with_blocks: dict[str, _Awaited] = {}
         # These requests have their token, and have not run yet.
         self._appended: dict[str, Request] = {}
+        # These requests' tokens have gone out, and have not been appended yet.
+        self._emitted: set[str] = set()
+        self._landed_without_seat = 0
         # Every request that the engine has would fit in its blocks.
         self.has_room = False
 
@@ -126,7 +129,8 @@ class TokenTaker:
     def has_landed(self, name: str) -> None:
         if awaited := self._awaited.get(name):
             awaited.gives_up_at = monotonic() + self._patience_s
-            self._advance(name, _Stage.LANDED, awaited.own_tokens)
+            with self._lock:
+                awaited.stage = _Stage.LANDED
 
     def has_lost_blocks(self, name: str) -> None:
         self.with_blocks.pop(name, None)
@@ -168,18 +172,21 @@ class TokenTaker:
         request would end with now, or None if it must not end yet.
         """
         tokenless = []
+        without_seat = 0
         for name, awaited in list(self.with_blocks.items()):
             has_landed = awaited.stage is _Stage.LANDED
             if awaited.is_emitted:
                 if has_landed:
                     self.close(name, TAKEN)
             elif self._is_sound(awaited):
-                reply = reply_of(awaited.request, has_landed)
-                if reply is not None and not self._engine.is_frozen:
+                if self._engine.is_frozen or not self._has_seat(awaited):
+                    without_seat += has_landed
+                elif (reply := reply_of(awaited.request, has_landed)) is not None:
                     self._take(awaited, reply)
             elif has_landed and (awaited.token or monotonic() >= awaited.gives_up_at):
                 self.close(name, "differs" if awaited.token else "late")
                 tokenless.append(name)
+        self._landed_without_seat = without_seat
         return tokenless
 
     # ---- private
@@ -196,6 +203,7 @@ class TokenTaker:
         with self._lock:
             awaited = self._awaited.pop(name)
             awaited.stage = _Stage.QUEUED
+            self._emitted.discard(name)
         self.with_blocks.pop(name, None)
         if awaited.collection and awaited.token is None:
             awaited.collection.stop()
@@ -217,7 +225,7 @@ class TokenTaker:
         with self._lock:
             awaited.token = future.result()
             self._emit_early(awaited)
-        if not awaited.is_emitted or awaited.stage is _Stage.LANDED:
+        if not awaited.is_emitted:
             seams.wake()
 
     def _is_sound(self, awaited: _Awaited) -> bool:
@@ -233,18 +241,30 @@ class TokenTaker:
         ids = [token.token, *token.logprob_tokens]
         return all(0 <= each < vocabulary for each in ids) and 0 <= token.rank <= vocabulary
 
+    def _has_seat(self, awaited: _Awaited) -> bool:
+        """Without a seat an answer would stall after its first token, unseen by a proxy's queue.
+
+        A request that could run now need not leave its seat to those that are still loading.
+        """
+        ahead = len(self._appended)
+        if awaited.stage is not _Stage.LANDED:
+            ahead += len(self._emitted) + self._landed_without_seat
+        return self._engine.running_requests + ahead < self._vllm.scheduler_config.max_num_seqs
+
     def _emit_early(self, awaited: _Awaited) -> None:
         """Emit a token that vLLM's request can be given later. The caller holds the lock."""
         if awaited.is_emitted or awaited.token is None or self._engine.is_paused:
             return
-        if awaited.stage is _Stage.QUEUED or (
-            awaited.stage is _Stage.IN_SIGHT and not self.has_room
-        ):
+        # The engine's thread gives the seats to the requests that have landed, in their order.
+        if awaited.stage in (_Stage.QUEUED, _Stage.LANDED) or not self._has_seat(awaited):
+            return
+        if awaited.stage is _Stage.IN_SIGHT and not self.has_room:
             return
         if sampling.may_end_at(awaited.token.token, awaited.request, self._vllm):
             return
         if self._is_sound(awaited):
             awaited.is_emitted = True
+            self._emitted.add(awaited.request.request_id)
             self._engine.emit(awaited.request, awaited.token, own_tokens=awaited.own_tokens)
 
     def _take(self, awaited: _Awaited, reply: ReplyParams) -> None:
