@@ -3,13 +3,17 @@
 import pytest
 
 from pdtransfer.cache.format import messages as wire
+from pdtransfer.cache.format.entry import HEADER_BYTES
+from pdtransfer.cache.format.shards import Shard
 from pdtransfer.cache.server.claims import ROOM_WAIT_S
 from pdtransfer.cache.server.machine import CacheMachine
 from pdtransfer.cache.tiers.drives import File, ReadFile
+from pdtransfer.cache.tiers.store import RemoteCall
 from pdtransfer.cache.tiers.tiers import Tiers
 from pdtransfer.core.actions import Reply
+from pdtransfer.runtime.engine_kv import EngineKV
 from pdtransfer.runtime.loop import limits_of
-from tests.kit import config
+from tests.kit import Cache, config
 
 SIZE, SHARDS = wire.ALIGNMENT, ["a" * 32, "b" * 32]
 KEYS = [bytes([number]) + bytes(15) for number in range(3)]  # trailing zeros are part of a key
@@ -82,3 +86,31 @@ def test_a_lookup_waits_a_while_for_pages_that_abandoned_reads_still_fill(disk_a
     machine.advance(ROOM_WAIT_S)
     replies = [action.message for action in machine.out if isinstance(action, Reply)]
     assert [reply.count for reply in replies] == [3 * disk_answers]
+
+
+def test_a_chunk_that_is_evicted_while_the_store_is_asked_is_found_there():
+    shard = Shard.of(EngineKV(config(), Cache().kv, "model", None, None).layout)
+    names = [shard.id + key for key in KEYS]
+    tiers = Tiers(8 * shard.page_bytes, [], 0, fleet="fleet")
+    machine = CacheMachine("boot", tiers, limits_of(config()), 0, lambda process: False)
+    chunk = tiers.reserve(names[0], shard.page_bytes)
+    tiers.end_filling(chunk, b"from RAM")
+    tiers.ram.unpin(chunk)
+    lookup = wire.CacheLookup(
+        "c", 1, [shard.id.hex()], b"".join(KEYS), described=[shard.description]
+    )
+    machine.on_request(None, lookup, 0)
+    machine.advance(0)
+    for call in machine.out:  # It grows meanwhile.
+        if not isinstance(call, RemoteCall):
+            continue
+        if call.method == "sizes":
+            if tiers.ram.chunks.get(names[0]) is chunk:
+                tiers.drop(names[0])
+            call.done([HEADER_BYTES + shard.page_bytes] * len(call.arguments[0]), 0)
+        elif call.method == "get":
+            call.done([b"from the store"] * len(call.arguments[0]), 0)
+        else:
+            call.done(call.arguments, 0)
+        machine.advance(0)
+    assert [reply.message.count for reply in machine.out if isinstance(reply, Reply)] == [3]

@@ -36,9 +36,10 @@ class Claim:
 
     # ---- a lookup's fields
 
-    # The remote store has been asked, and has these chunks. They are None until it has answered.
-    has_asked: bool = False
-    in_remote: set[Name] | None = None
+    # The remote store has been asked about these chunks, and has some of them.
+    asked: set[Name] = field(default_factory=set)
+    in_remote: set[Name] = field(default_factory=set)
+    is_asking: bool = False
     is_searched: bool = False
     # The search has found these. They are in the order of chunks, and then of shards.
     wanted: list[Name] = field(default_factory=list)

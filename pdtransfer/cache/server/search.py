@@ -36,7 +36,7 @@ class Search:
         if remote and family:
             if not remote.is_fresh(family, claim.arrived):
                 return False
-            if claim.has_asked and claim.in_remote is None:
+            if claim.is_asking:
                 return False
         by_shard = [names_of(shard, request.keys) for shard in request.shards]
         rows = list(zip(*by_shard, strict=True))[request.first :]
@@ -46,7 +46,8 @@ class Search:
             lacking = self._survey(claim, rows, request.first, may_build=family is not None)
         else:
             lacking = self._find_prefix(claim, rows, may_build=family is not None)
-        if remote and family and lacking and not claim.has_asked:
+        # A chunk that was here may have been evicted while the store was asked about others.
+        if remote and family and self._unasked(claim, family, lacking[:1]):
             self._ask(remote, claim, family, lacking, now)
             return False
         if request.survey:
@@ -119,14 +120,20 @@ class Search:
     ) -> None:
         """Ask the remote store about these chunks, in every shard of their model."""
         most_rows = _MOST_ASKED // len(family.shards) + 1
-        keys = [row[0][SHARD_BYTES:] for row in rows[:most_rows]]
-        names = [shard + key for key in keys for shard in family.shards]
+        names = self._unasked(claim, family, rows[:most_rows])
 
         def found(in_remote: set[Name]) -> None:
-            claim.in_remote = in_remote
+            claim.in_remote |= in_remote
+            claim.is_asking = False
 
-        claim.has_asked = True
-        remote.find([name for name in names if name not in self._tiers], found, now)
+        claim.asked.update(names)
+        claim.is_asking = True
+        remote.find(names, found, now)
+
+    def _unasked(self, claim: Claim, family: Family, rows: Sequence[Row]) -> list[Name]:
+        """List what only the remote store could have of these chunks, and has not been asked."""
+        names = [shard + row[0][SHARD_BYTES:] for row in rows for shard in family.shards]
+        return [name for name in names if name not in self._tiers and name not in claim.asked]
 
     def _keep(self, claim: Claim, heads: list[list[Name]]) -> None:
         """Pin what the lookup has found, before a read can evict it, and note all that it uses."""
@@ -140,7 +147,7 @@ class Search:
     def _recipes(self, claim: Claim, row: Row, may_build: bool) -> dict[Name, Recipe] | None:
         """Return a recipe for each name that must be built, or None if one cannot be had."""
         is_here = self._tiers.__contains__
-        is_there = (claim.in_remote or set()).__contains__
+        is_there = claim.in_remote.__contains__
         recipes = {}
         for name in row:
             if is_here(name):
