@@ -437,6 +437,24 @@ def test_a_paused_decoder_emits_nothing(pair):
     assert both.finish(request) == ([FIRST, OWN, OWN], 0)
 
 
+def test_a_draining_pause_ends_though_a_failed_load_has_the_one_seat(make):
+    decoder = make(max_num_seqs=1)
+    one, other = Pair(make(), decoder), Pair(make(), decoder)
+    failing, landing = one.begin("streamed"), other.begin("streamed", TOKENS[1:])
+    for both, request in ((one, failing), (other, landing)):
+        decoder.step()
+        both.prefiller.step()
+        take_blocks(request, decoder)
+    receiver = decoder.ranks[0].connector.worker.peers.ends["receiver"]
+    receiver.release(failing.kv_transfer_params["pd_req_id"])
+    step_until(lambda: one.answer(failing), one.prefiller)
+    decoder.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+    step_until(lambda: failing.num_output_tokens, decoder)
+    step_until(lambda: other.answer(landing), other.prefiller, decoder)
+    decoder.scheduler.set_pause_state(PauseState.UNPAUSED)
+    assert one.finish(failing)[0] == other.finish(landing)[0] == [FIRST, OWN, OWN]
+
+
 def test_each_seam_fits_this_vllm(make):
     assert seams.hand_over_misfit(make().scheduler.vllm_config) is None
 

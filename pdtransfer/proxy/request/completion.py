@@ -51,11 +51,11 @@ class Completion:
         api = self.api
         fields = self.body.fields
         changes: dict[str, Any] = {api.max_tokens_field: 1}
-        if params.pd_hand_over and setting(self._nested_sampling or fields, "min_tokens"):
-            changes["min_tokens"] = 1
         dropped = api.dropped_fields
         if params.pd_hand_over:
             dropped -= apis.FIRST_TOKEN_FIELDS
+            if setting(self._nested_sampling or fields, "min_tokens"):
+                changes["min_tokens"] = 1
         if api.sampling_field:
             sampling = _without(self._nested_sampling or {}, dropped)
             changes = {api.sampling_field: join(sampling, **changes)}
