@@ -99,6 +99,7 @@ class Pair:
         port, log = free_port(), self._logs / f"{self.name}-proxy.log"
         program = "benchmarks.marks" if self._is_marked else "pdtransfer"
         command = [sys.executable, "-m", program, "proxy", "--port", str(port)]
+        command += ["--min-prefill-tokens", "0"]  # A short prompt might skip the transfer.
         command += ["--prefiller", self.prefiller.url, "--decoder", self.decoder.url]
         proxy = Api(command, HOST, port, log, {"PDTRANSFER_PD_SECRET": self._id}, self._cwd)
         self._stack.callback(proxy.close)

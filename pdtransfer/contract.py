@@ -24,6 +24,7 @@ FIELD = "kv_transfer_params"
 HEEDS_BATCH = "batch"  # The engine numbers the conversations of a chat batch.
 RESPONSES_BY_RANK = "responses_by_rank"  # Its /v1/responses heeds the rank header.
 STOPS_SHORT = "stops_short"  # A prefill that it sends leaves out the last token.
+RELAYS_HINTS = "hints"  # Its `ping_ports` answer a HintsRequest.
 
 # A first token with the most logprobs takes under half of this.
 _MOST_TOKEN_CHARS = 8192
@@ -103,6 +104,8 @@ class RequestParams(msgspec.Struct, kw_only=True, frozen=True, omit_defaults=Tru
     pd_request_id: str | None = None
     # The engine counts the request under this name of its proxy, when it says how much room it has.
     pd_origin: str | None = None
+    # vLLM itself reads these, in place of a chat's messages.
+    prompt_token_ids: Sequence[int] | None = None
     # Stock LMCache adds this tag to its keys, which hold no salt and no adapter.
     lmcache_tenant: str | None = msgspec.field(default=None, name="lmcache.tag.tenant")
 
@@ -196,6 +199,8 @@ class EngineInfo(msgspec.Struct, kw_only=True, omit_defaults=True):
     features: list[str] = []
     # This text changes with each restart and each change of weights.
     boot: str = ""
+    # This is a digest of the engine's weights, and of the settings that decide its KV.
+    version: str | None = None
     # Several data-parallel ranks share the engine's URL.
     is_data_parallel: bool | None = None
     has_secret: bool | None = None

@@ -38,10 +38,14 @@ def proxy(
     ] = False,
     routing: Annotated[str, Option(help=_ROUTING_HELP)] = ProxyOptions.routing,
     min_prefill_tokens: Annotated[
-        int, Option(min=0, help="A shorter prompt goes straight to a decoder.")
-    ] = ProxyOptions.min_prefill_tokens,
+        int | None,
+        Option(min=0, help="Only a shorter prompt skips the prefiller. By default, times decide."),
+    ] = None,
     first_token_target: Annotated[
         float | None, Option(help="Seconds. A request that would wait longer gets 429 instead.")
+    ] = None,
+    token_target: Annotated[
+        float | None, Option(help="Mean seconds for each later token, for metrics and scaling.")
     ] = None,
     priority_header: Annotated[
         str | None, Option(metavar="NAME", help="Holds a number, and the lowest goes first.")
@@ -99,6 +103,7 @@ def proxy(
         routing=routing,
         min_prefill_tokens=min_prefill_tokens,
         first_token_target=first_token_target,
+        token_target=token_target,
         priority_header=priority_header,
         tenant_header=tenant_header,
         max_requests=max_requests,

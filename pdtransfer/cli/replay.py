@@ -13,6 +13,7 @@ from typer import Option
 from pdtransfer.errors import UsageError
 
 if TYPE_CHECKING:
+    from pdtransfer.proxy.replay.autoscale import Scaling
     from pdtransfer.proxy.replay.hits import Hits
     from pdtransfer.proxy.replay.sizing import Sizing
 
@@ -50,9 +51,19 @@ def replay(
     workers: Annotated[
         int | None, Option(min=1, max=4096, help="Only count the hits of so many prefillers.")
     ] = None,
+    autoscale: Annotated[
+        bool, Option("--autoscale", help="Let the fleet follow the proxy's figures for scaling.")
+    ] = False,
+    start_time: Annotated[
+        float, Option(min=0, max=86_400, help="With --autoscale, seconds for an engine to start.")
+    ] = 60.0,
+    proxies: Annotated[
+        int, Option(min=1, max=64, help="With --workers or --autoscale, the proxy's replicas.")
+    ] = 1,
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Run a trace through the proxy's queue, to size a fleet."""
+    from pdtransfer.proxy.replay.autoscale import autoscale as run_autoscaler
     from pdtransfer.proxy.replay.engine import Speeds
     from pdtransfer.proxy.replay.hits import count_hits
     from pdtransfer.proxy.replay.run import Targets
@@ -60,10 +71,10 @@ def replay(
     from pdtransfer.proxy.replay.trace import read_trace
 
     if workers is not None:
-        if first_token_target or token_target or prefillers or decoders:
+        if first_token_target or token_target or prefillers or decoders or autoscale:
             raise UsageError("--workers only counts hits; to size a fleet, leave it out")
         requests = read_trace(trace)
-        hits = count_hits(requests, workers, cache_blocks)
+        hits = count_hits(requests, workers, cache_blocks, proxies)
         heading = f"{len(requests):,} requests, {workers:,} workers of {cache_blocks:,} blocks\n"
         typer.echo(json.dumps(dataclasses.asdict(hits)) if as_json else heading + _hits_text(hits))
         return
@@ -84,6 +95,21 @@ def replay(
         cache_blocks=cache_blocks,
     )
     split = Split(prefillers, decoders) if prefillers and decoders else None
+    if autoscale:
+        scaling = run_autoscaler(
+            read_trace(trace),
+            speeds,
+            targets,
+            first=split or Split(prefillers=1, decoders=1),
+            start_s=start_time,
+            proxies=proxies,
+        )
+        typer.echo(json.dumps(dataclasses.asdict(scaling)) if as_json else _scaling_text(scaling))
+        return
+    if proxies > 1:
+        raise UsageError(
+            "a fleet is sized behind one proxy; --proxies needs --workers or --autoscale"
+        )
     sizing = Sizer(read_trace(trace), speeds, targets).size(split)
     typer.echo(json.dumps(dataclasses.asdict(sizing)) if as_json else _sizing_text(sizing))
 
@@ -101,6 +127,16 @@ def _hits_text(hits: Hits) -> str:
         f"  hits, unlimited cache    {hits.ideal_hit_rate:6.1%}\n"
         f"  busiest worker / mean    {hits.max_load_ratio:6.2f}"
     )
+
+
+def _scaling_text(scaling: Scaling) -> str:
+    lines = [f"{'second':>8}{'offered':>10}{'prefillers':>12}{'decoders':>10}"]
+    for change in scaling.changes:
+        lines.append(
+            f"{change.at:8.0f}{change.offered:10.2f}{change.prefillers:12}{change.decoders:10}"
+        )
+    lines.append(f"{scaling.within_targets:.1%} of the requests meet both targets.")
+    return "\n".join(lines)
 
 
 def _sizing_text(sizing: Sizing) -> str:

@@ -3,7 +3,7 @@
 - A receiver's init port takes NixlInitRequest, and its alloc port all that follows a handshake.
 - The alloc port also takes PostRequest and CollectRequest, from engines' schedulers.
 - A sender's query port takes PullRequest, RenewRequest and CancelRequest.
-- Each of those takes StatusRequest. A proxy's PULL socket takes ProxyNotif and ProxyFailure.
+- Each of those takes StatusRequest and HintsRequest. A proxy takes ProxyNotif and ProxyFailure.
 
 Each request has one reply, so a plain REQ socket can be the client. Our clients send again each
 second what has gone unanswered, and a repeat gets the same answer. A refusal is the usual reply
@@ -397,6 +397,8 @@ class Room(Struct, frozen=True, kw_only=True):
     # So many are free once each unfinished prompt has its blocks. It is below 0 if they do not fit.
     free_tokens: Annotated[int, Meta(ge=-(1 << 62), le=1 << 62)]
     is_paused: bool = False
+    # The KV of a request that has ended serves later prompts, until its room is needed.
+    caches_prefixes: bool = False
     # These are by `pd_origin`. A request with none, or with one origin too many, is under "".
     tallies: Annotated[dict[Id, Tally], Meta(max_length=MAX_ORIGINS)] = {}
 
@@ -413,6 +415,20 @@ class StatusResponse(Message):
     @property
     def is_paused(self) -> bool:
         return self.room is not None and self.room.is_paused
+
+
+class HintsRequest(Message):
+    """A proxy says which prompts it has given this engine, and asks for other proxies' `since`."""
+
+    origin: Id
+    hints: Annotated[list[Annotated[bytes, Meta(max_length=1 << 17)]], Meta(max_length=MAX_QUEUED)]
+    since: Count
+
+
+class HintsResponse(Message):
+    hints: list[bytes]
+    since: Count
+    until: Count
 
 
 class ErrorResponse(Message):
@@ -462,6 +478,8 @@ _decoder = msgspec.msgpack.Decoder(
     | CollectResponse
     | StatusRequest
     | StatusResponse
+    | HintsRequest
+    | HintsResponse
     | ErrorResponse
     | ProxyNotif
     | ProxyFailure

@@ -9,26 +9,24 @@ from collections.abc import Callable, Mapping
 from time import monotonic
 
 from pdtransfer.diagnose.counters import Counters, read_counters
+from pdtransfer.diagnose.engines import meet, summary
 from pdtransfer.diagnose.speed import SLOW_BYTES_PER_S, SLOW_WARNING
 from pdtransfer.errors import PDError
 from pdtransfer.proxy.fleet import watchdog
 from pdtransfer.proxy.fleet.address import EngineUrl, facing_host
 from pdtransfer.proxy.fleet.canary import Canary, CanaryFailed, MayLackLogprobs, NothingArrived
-from pdtransfer.proxy.fleet.description import NO_HAND_OVER, Description, Refused, describe
-from pdtransfer.proxy.fleet.engine import Engine, EngineFailed
+from pdtransfer.proxy.fleet.description import NO_HAND_OVER, Description, describe
+from pdtransfer.proxy.fleet.engine import Engine
 from pdtransfer.proxy.fleet.reports import Reports
-from pdtransfer.proxy.fleet.roster import wrong_role
 from pdtransfer.proxy.http.client import open_session
 from pdtransfer.proxy.options import ProxyOptions
 from pdtransfer.runtime.network.proxy_link import ProxyLink
 from pdtransfer.runtime.network.sockets import resolve
 
 DEADLINE_S = 13.0
-ANSWER_S = 7.0
 TOKENS_S = 60.0  # So much more is allowed for a canary that compares tokens.
 NOT_COMPRESSED = "compression: none. To force it, set pd_compression: on, and off on neither side"
 
-_HEALTH_S = 3.0
 _POLL_S = 0.1
 _SPEED_TOKENS = 1024
 _SPARE_TOKENS = 8  # The prompt leaves so much of the model's context free.
@@ -98,42 +96,17 @@ class Doctor:
     # ---- Each engine by itself
 
     async def _meet_both(self, say: Callable[[str], None]) -> None:
-        findings = await asyncio.gather(*map(self._meet, self._sides))
+        findings = await asyncio.gather(
+            *(meet(self._session, engine, side) for side, engine in self._sides.items())
+        )
         for side, engine in self._sides.items():
             if engine.runs_connector:
-                say(f"{side} {engine.name}: {_summary(engine.description)}")
+                say(f"{side} {engine.name}: {summary(engine.description)}")
         problems = [problem for problem in findings if problem]
         if problems:
             raise Diagnosis("\n".join(problems))
         if mismatch := self._mismatch():
             raise Diagnosis(mismatch)
-
-    async def _meet(self, side: str) -> str | None:
-        """Ask one engine who it is. Return what is wrong with it, if anything is."""
-        engine = self._sides[side]
-        who = f"the {side} {engine.name}"
-        try:
-            status = await engine.call(self._health_status(engine), _HEALTH_S)
-        except EngineFailed as failure:
-            return f"{who} does not answer: {failure}. Check the URL, and that vLLM is up."
-        if status != 200:
-            return f"{who} answers /health with {status}. See its log, and restart it."
-        try:
-            engine.description = await engine.call(self._describe(engine), ANSWER_S)
-            if engine.description.is_data_parallel:
-                engine.dp_rank = 0
-                engine.description = await engine.call(self._describe(engine), ANSWER_S)
-        except EngineFailed as failure:
-            return (
-                f"{who} passes /health, but computes nothing ({failure}): a worker is stopped, or "
-                "the engine is asleep or overloaded. If it is not busy, restart it."
-            )
-        except Refused as refusal:
-            fix = "Set OPENAI_API_KEY." if refusal.needs_key else "See its log."
-            return f"{who} refuses a one-token completion: {refusal}. {fix}"
-        if not engine.runs_connector:
-            return f"{who} does not run PDTransferConnector. Name it in --kv-transfer-config."
-        return wrong_role(engine, side)
 
     def _mismatch(self) -> str | None:
         """Return what the two engines and this command disagree on, if anything."""
@@ -149,10 +122,6 @@ class Doctor:
             return "the engines have no secret. Leave out --secret-file, here and to the proxy."
         return None
 
-    async def _health_status(self, engine: Engine) -> int:
-        async with self._session.get(f"{engine.url}/health") as response:
-            return response.status
-
     async def _describe(self, engine: Engine) -> Description:
         headers = engine.own_headers
         return await describe(self._session, engine.address, headers, with_link_bytes=True)
@@ -164,10 +133,12 @@ class Doctor:
         before = await read_counters(self._session, self._prefiller.url)
         try:
             try:
-                return await canary.compare_logprobs(self._prefiller, self._decoder)
+                agreement = await canary.compare_logprobs(self._prefiller, self._decoder)
             except MayLackLogprobs:
                 self._allowed_s += TOKENS_S
-                return await canary.compare_tokens(self._prefiller, self._decoder)
+                agreement = await canary.compare_tokens(self._prefiller, self._decoder)
+            await canary.compare_chats(self._prefiller, self._decoder)
+            return agreement
         except NothingArrived:
             raise Diagnosis(await self._where_it_stopped(link, before)) from None
         except CanaryFailed as failure:
@@ -240,16 +211,6 @@ async def _report_host(prefiller: EngineUrl) -> str:
     ours = await facing_host(prefiller)
     theirs = await asyncio.to_thread(resolve, prefiller.host, "--prefiller")
     return "127.0.0.1" if ours == str(theirs) else ours
-
-
-def _summary(description: Description) -> str:
-    summary = f"serves {description.model}, role {description.role}"
-    ranks = len(description.ping_ports or description.ranks)
-    if ranks == 1:
-        summary += ", 1 rank"
-    elif ranks > 1:
-        summary += f", {ranks} ranks"
-    return summary
 
 
 def _transport(

@@ -12,6 +12,7 @@ Each folder imports only those below it:
 
 - `request/` serves one client request.
 - `admission/` runs the queue, with a clock and sockets.
+- `models/` finds a request's model and version, and keeps the engines' adapters loaded.
 - `fleet/` knows the engines: which there are, how they fare, and which may pair.
 - `replay/` runs a trace through the queue, to size a fleet.
 - `queue/` says when a request starts and where, or that it is refused.

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 from aiohttp import web
 
 from pdtransfer.errors import UsageError
-from pdtransfer.proxy.http import apis, json_fields, uploads
+from pdtransfer.proxy.http import apis, forms, json_fields, uploads
 from pdtransfer.proxy.http.bodies import Body
 from pdtransfer.proxy.http.budget import Budget, Hold, NoRoom
 from pdtransfer.proxy.http.errors import error_response
-from pdtransfer.proxy.request.broadcast import broadcast
+from pdtransfer.proxy.request.broadcast import broadcast, list_models, listers_of_all_models
 from pdtransfer.proxy.request.completion import Completion, read
 from pdtransfer.proxy.request.context import Context
 from pdtransfer.proxy.request.exchange import Exchange
@@ -67,6 +67,8 @@ class Handler:
             if forwarded.answer_hold.size and not response.prepared:
                 await _send(request, response)
             status = response.status
+            if status == 200:
+                status = forwarded.timeline.failed_with or status
             return response
         except ClientLeft:
             return web.Response(status=_CLIENT_LEFT)
@@ -108,14 +110,19 @@ class Handler:
         if body and request.content_type != "application/json":
             forwarded.headers["Content-Type"] = "application/json"
 
+        model = _model_of(request, body, data)
         if completion is not None:
-            return await Exchange(context, forwarded, completion=completion).run()
+            return await Exchange(context, forwarded, completion=completion, model=model).run()
+        if request.method == "GET" and request.path == apis.MODELS:
+            decoders = listers_of_all_models(context)
+            if len(decoders) > 1:
+                return await list_models(forwarded, decoders)
         if request.method == "POST" and request.path in apis.ADMIN_POSTS:
-            return await broadcast(context, forwarded, body.encode() if body else None)
+            return await broadcast(context, forwarded, body)
         if request.method == "GET" and request.path == apis.REALTIME:
             return await relay_socket(context, forwarded)
         relayed_body = body.encode() if body else data
-        return await Exchange(context, forwarded, relayed_body=relayed_body).run()
+        return await Exchange(context, forwarded, relayed_body=relayed_body, model=model).run()
 
     async def _receive(self, request: web.Request, hold: Hold) -> bytes:
         self._uploading += 1
@@ -148,6 +155,8 @@ class Handler:
 
         def record(_: object = None) -> None:
             self._record(timeline, route, status, ended)
+            if timeline.pool:
+                self._judge(timeline, forwarded.standing.name, status)
             if self._tracing:
                 self._tracing.end(span, timeline, status, ended)
 
@@ -168,6 +177,36 @@ class Handler:
                     metrics.seconds_by_stage(name).observe(end - start)
         if access_log.isEnabledFor(logging.INFO):
             access_log.info("%s %d %s", route, status, timeline.summary(stages, ended))
+
+    def _judge(self, timeline: Timeline, tenant: str, status: int) -> None:
+        """Count what the client of a request to generate has got."""
+        options = self._context.options
+        series = self._context.metrics.of_model(timeline.pool)
+        if timeline.is_stream and timeline.answered:
+            series.first_token.observe(timeline.answered - timeline.arrived)
+            if (token_s := timeline.token_s) is not None:
+                series.token.observe(token_s)
+                series.longest_gap.observe(timeline.longest_gap_s)
+        if status == 200:
+            is_met = timeline.meets(options.first_token_target, options.token_target)
+            result = "within_target" if is_met else "late"
+        elif status == 429:
+            result = "refused"
+        elif status >= 500:
+            result = "failed"
+        else:  # The request was a bad one, or its client has left.
+            return
+        self._context.metrics.count_answer(timeline.pool, tenant, result, is_proven=status == 200)
+
+
+def _model_of(request: web.Request, body: Body | None, data: bytes | None) -> object:
+    """Return the `model` of a body or of a form. A request that names none has None."""
+    if body:
+        return json_fields.setting(body.fields, "model")
+    if data and request.path in apis.UPLOADS:
+        names = forms.values_of("model", request.headers.get("Content-Type", ""), data)
+        return names[-1].decode(errors="replace") if names else None
+    return None
 
 
 def _route_of(request: web.Request) -> str:

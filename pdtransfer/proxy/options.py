@@ -30,8 +30,10 @@ class ProxyOptions:
     # Clients that bring no key get `api_key`, as they do from LMCache's proxy.
     lend_api_key: bool = False
     routing: str = "cache-aware"
-    min_prefill_tokens: int = 0
+    # With None, the queue judges each request by the engines' times.
+    min_prefill_tokens: int | None = None
     first_token_target: float | None = None
+    token_target: float | None = None
     priority_header: str | None = None
     tenant_header: str | None = None
     max_requests: int = 2048

@@ -7,15 +7,18 @@ import contextlib
 import logging
 import resource
 import signal
+from collections import Counter
 from time import monotonic
 from typing import TYPE_CHECKING
 
+import msgspec
 import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from pdtransfer.errors import ConfigError
+from pdtransfer.proxy import survey
 from pdtransfer.proxy.admission.dispatcher import Dispatcher
 from pdtransfer.proxy.admission.tenants import Tenants
 from pdtransfer.proxy.fleet.discovery import Discovery
@@ -27,6 +30,7 @@ from pdtransfer.proxy.http.client import open_session
 from pdtransfer.proxy.http.connections import Connections
 from pdtransfer.proxy.http.errors import error_response
 from pdtransfer.proxy.metrics import EngineState, Metrics
+from pdtransfer.proxy.models.adapters import Adapters
 from pdtransfer.proxy.options import ProxyOptions
 from pdtransfer.proxy.request import flows
 from pdtransfer.proxy.request.context import Context
@@ -135,10 +139,14 @@ class Proxy:
         self._stack.callback(dispatcher.close)
         tenants = Tenants(options, session)
         self._stack.callback(tenants.close)
-        fleet.on_changed += [dispatcher.on_changed, tenants.on_changed]
+        adapters = Adapters(fleet, session, options.prefill_timeout)
+        self._stack.callback(adapters.close)
+        fleet.on_changed += [dispatcher.on_changed, tenants.on_changed, adapters.on_changed]
+        fleet.on_adapters.append(adapters.review)
         return Context(
             dispatcher=dispatcher,
             tenants=tenants,
+            adapters=adapters,
             options=options,
             session=session,
             link=link,
@@ -192,8 +200,11 @@ class Proxy:
         app.add_routes([web.get(path, admin) for path in apis.ADMIN_GETS])
         return app
 
-    async def _health(self, _: web.Request) -> web.Response:
+    async def _health(self, request: web.Request) -> web.Response:
         health = self.context.fleet.health()
+        if "engines" in request.query:
+            rows = survey.rows(self.context.fleet, self.context.dispatcher.is_paused)
+            health["engines"] = msgspec.to_builtins(rows)
         is_serving = health["decoders"] and not self._handler.is_draining
         return web.json_response(health, status=200 if is_serving else 503)
 
@@ -206,7 +217,12 @@ class Proxy:
             for engine in fleet.roster.engines.values()
         ]
         open_pairs = [pair.names for pair in fleet.pairing.open_breakers()]
-        self.context.metrics.set_depths(self.context.dispatcher.queue.line.depths())
+        depths: Counter[int] = Counter()
+        for model, pool in self.context.dispatcher.queue.pools.items():
+            depths.update(pool.line.depths())
+            if model:
+                self.context.metrics.set_needed(model, **pool.demand.needed(monotonic())._asdict())
+        self.context.metrics.set_depths(depths)
         body = self.context.metrics.render(self._handler.in_flight, engines, open_pairs)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 

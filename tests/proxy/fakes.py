@@ -12,7 +12,15 @@ import zmq
 import zmq.asyncio
 from aiohttp import web
 
-from pdtransfer.core.messages import ProxyNotif, StatusRequest, StatusResponse, decode, encode
+from pdtransfer.core.hints import HintBoard
+from pdtransfer.core.messages import (
+    HintsRequest,
+    ProxyNotif,
+    StatusRequest,
+    StatusResponse,
+    decode,
+    encode,
+)
 from pdtransfer.proxy.http import apis
 from pdtransfer.proxy.options import ProxyOptions
 from pdtransfer.proxy.server import Proxy
@@ -21,12 +29,16 @@ from pdtransfer.proxy.server import Proxy
 class FakeEngine:
     """Its answer is a digest of the request, so any edit by the proxy changes the answer."""
 
+    owner = "fake"
+
     def __init__(self, rig, role, ranks=1, ours=True, api_key=None, weights=1):
         """Its `weights` decide its answers to a canary."""
         self.weights, self.canaries, self.seen = weights, [], []
         self.head = 0  # What it adds to its logprobs, but not to its KV. With None it refuses them.
         self.slips = 0  # It chooses another token than its weights do at one place in so many.
         self.max_model_len = None
+        self.model, self.version, self.adapters = "m", None, set()
+        self.is_paused = None  # It has no route that says so.
         self.sampling = None  # This is its digest of how it samples.
         self.fails_loads = False  # It computes the prompt, though the KV has arrived.
         self.status = StatusResponse()  # None is a worker that is stopped
@@ -46,6 +58,8 @@ class FakeEngine:
         socket = self.rig.zmq.socket(zmq.ROUTER)
         port = socket.bind_to_random_port("tcp://127.0.0.1")
 
+        board = HintBoard()
+
         async def read():
             while True:
                 *envelope, data = await socket.recv_multipart()
@@ -54,6 +68,9 @@ class FakeEngine:
                         await socket.send_multipart([*envelope, encode(self.status)])
                     self.pings += 1
                     self.rig.changed()
+                    continue
+                if isinstance(message, HintsRequest):
+                    await socket.send_multipart([*envelope, encode(board.answer(message))])
                     continue
                 self.cancels.append(message.req_id)
                 self.rig.arrived(self.cancels[-1]).set()
@@ -66,6 +83,7 @@ class FakeEngine:
         app = web.Application(client_max_size=1 << 27)
         app.router.add_get("/health", self._health)
         app.router.add_get("/v1/models", self._models)
+        app.add_routes([web.get(path, self._pause) for path in ("/is_paused", "/is_sleeping")])
         app.add_routes([web.post(path, self._complete) for path in apis.GENERATING])
         app.router.add_route("*", "/{path:.*}", self._anything)
         options = {
@@ -103,8 +121,14 @@ class FakeEngine:
     async def _models(self, request):
         if not self._lets_in(request):
             return refusal(401)
-        card = {"id": "m", "max_model_len": self.max_model_len}
-        return web.json_response({"object": "list", "data": [card]})
+        cards = [{"id": self.model, "max_model_len": self.max_model_len, "owned_by": self.owner}]
+        cards += [{"id": name, "parent": self.model} for name in sorted(self.adapters)]
+        return web.json_response({"object": "list", "data": cards})
+
+    async def _pause(self, request):
+        if self.is_paused is None:
+            return refusal(404)
+        return web.json_response({request.path[1:]: self.is_paused})
 
     def _lets_in(self, request):
         return not self.api_key or request.headers.get("Authorization") == f"Bearer {self.api_key}"
@@ -113,6 +137,10 @@ class FakeEngine:
         self.seen.append((request.method, request.raw_path, await request.read()))
         if self.fault and (answer := await self.fault(request)) is not None:
             return answer
+        if request.path.endswith("load_lora_adapter") and b"lora_name" in self.seen[-1][2]:
+            adapter = (await request.json())["lora_name"]
+            (self.adapters.discard if "unload" in request.path else self.adapters.add)(adapter)
+            self.rig.changed()
         name = request.path.removeprefix("/v1/responses/").split("/")[0]
         if name.startswith("resp_") and name not in self.stored:
             return refusal(404)
@@ -140,8 +168,10 @@ class FakeEngine:
         try:
             if self.fault and (answer := await self.fault(request)) is not None:
                 return answer
-            if body.get("temperature", 0) < 0 or body.get("model", "m") != "m":
-                return refusal(400 if body.get("model", "m") == "m" else 404)
+            if body.get("model", self.model) not in [self.model, *self.adapters]:
+                return refusal(404)
+            if body.get("temperature", 0) < 0:
+                return refusal(400)
             if "disagg_spec" in params:
                 return await self._prefill(body, params["disagg_spec"])
             if "pd_req_id" in params:
@@ -191,8 +221,10 @@ class FakeEngine:
             "receiver_init_port": list(range(1, len(self.alloc_ports) + 1)),
             "receiver_alloc_port": self.alloc_ports,
             "ping_ports": [["0.0.0.0", port] for port in self.alloc_ports],
-            "features": ["batch"],
+            "features": ["batch", "hints"],
         }
+        if self.version:
+            engine["version"] = self.version
         if self.sampling:
             engine["sampling"] = self.sampling
         if self.dp_size:

@@ -16,6 +16,7 @@ from pdtransfer.proxy.replay.engine import Engine, Speeds
 from pdtransfer.proxy.replay.run import Fleet, Run, Targets
 from pdtransfer.proxy.replay.trace import TraceRequest
 from pdtransfer.proxy.routing.policies import CacheAware
+from pdtransfer.proxy.routing.prompts import Outline
 
 
 class Among(NamedTuple):
@@ -46,8 +47,9 @@ def new_queue(target_s=None, **rooms):
     return queue
 
 
-def submit(queue, tokens=100, now=0.0, needs=None, **fields):
-    ticket = Ticket(needs=needs or Among(), arrived=now, tokens=tokens, **fields)
+def submit(queue, tokens=100, now=0.0, needs=None, blocks=(), **fields):
+    fields.setdefault("prompt", Outline(tokens=tokens, blocks=list(blocks)))
+    ticket = Ticket(needs=needs or Among(), arrived=now, **fields)
     queue.submit(ticket, now)
     queue.take_decided()
     return ticket
@@ -288,7 +290,11 @@ def test_any_order_of_events_leaves_nothing_behind(seed):
         if event < 3:
             needs = Among(rng.choice(["", "p", "pq"]), rng.choice(["", "d", "de", "e"]))
             fields = {"priority": rng.randrange(3), "tenant": rng.randrange(4)}
-            tickets.append(Ticket(needs=needs, arrived=now, tokens=rng.randrange(2000), **fields))
+            tickets.append(
+                Ticket(
+                    needs=needs, arrived=now, prompt=Outline(tokens=rng.randrange(2000)), **fields
+                )
+            )
             queue.submit(tickets[-1], now)
         elif event == 3:
             rng.choice([queue.prefilled, queue.first_token])(some, now)
@@ -303,7 +309,7 @@ def test_any_order_of_events_leaves_nothing_behind(seed):
         else:
             queue.make_way(priority=rng.randrange(3), tenant=rng.randrange(4))
         decisions.update(queue.advance(now))
-        assert len(queue.line) == sum(ticket.state is State.WAITING for ticket in tickets)
+        assert queue.waiting == sum(ticket.state is State.WAITING for ticket in tickets)
     while not queue.is_idle:
         running = [ticket for ticket in tickets if ticket.state is State.STARTED]
         for ticket in running:

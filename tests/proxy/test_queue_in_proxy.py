@@ -23,8 +23,9 @@ class Blocked:
         self.rig = rig
         self.prefiller, self.decoder = await rig.engines("sender", "receiver", api_key=api_key)
         self.decoder.status = status()
+        options.setdefault("min_prefill_tokens", 0)
         await rig.proxy(self.prefiller, self.decoder, api_key=api_key, **options)
-        self.line = rig.context.dispatcher.queue.line
+        self.line = rig.context.dispatcher.queue.pools["m"].line
         await rig.eventually(self._is_heard)
         self._released = asyncio.Event()
         self.decoder.after_first_event = self._released.wait
@@ -163,7 +164,7 @@ async def test_full_engines_open_no_breaker(rig, refusal):
 async def test_a_transfer_may_wait_for_as_long_as_its_decoder_is_busy(rig, monkeypatch):
     prefiller, decoder = await rig.engines("sender", "receiver")
     decoder.status = status(seats=9)
-    await rig.proxy(prefiller, decoder, transfer_timeout=0.01)
+    await rig.proxy(prefiller, decoder, transfer_timeout=0.01, min_prefill_tokens=0)
     prefiller.report = lambda *_: None
     decoder.fault = forever
     rooms = rig.context.dispatcher.rooms

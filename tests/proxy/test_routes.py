@@ -195,7 +195,7 @@ def test_a_body_takes_memory_in_proportion_to_its_size(path, item, size):
     try:
         _, parsed = completion.read(path, data)
         params = contract.RequestParams(pd_req_id="r")
-        sent = parsed.for_prefiller(params), parsed.body.encode(params)
+        sent = parsed.for_prefiller(params), parsed.for_decoder(params, with_token_ids=True)
         kept, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

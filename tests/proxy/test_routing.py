@@ -13,6 +13,7 @@ from pdtransfer.proxy.replay.hits import count_hits
 from pdtransfer.proxy.replay.trace import TraceRequest, read_trace
 from pdtransfer.proxy.request.completion import Completion
 from pdtransfer.proxy.routing import policies
+from pdtransfer.proxy.routing.prefixes import PrefixCache
 
 
 def conversations(system_blocks, turn_blocks, returning, requests=2000):
@@ -48,7 +49,7 @@ def test_a_stuck_worker_loses_even_its_own_prefix():
 
 
 def test_the_index_is_bounded_and_keeps_heads():
-    cache = policies.PrefixCache(4)
+    cache = PrefixCache(4)
     cache.add(range(10))
     cache.add("a")
     assert (len(cache), cache.match(range(10))) == (4, 3)
@@ -57,7 +58,9 @@ def test_the_index_is_bounded_and_keeps_heads():
 def test_blocks_follow_the_conversation_the_model_and_the_salt():
     def blocks(*texts, **fields):
         messages = [{"role": "user", "content": text} for text in texts]
-        return Completion(Body(json.dumps({"messages": messages} | fields).encode()), CHAT).blocks
+        return Completion(
+            Body(json.dumps({"messages": messages} | fields).encode()), CHAT
+        ).outline.blocks
 
     first = blocks("a" * 2000)
     assert blocks("a" * 2000, "more")[:3] == first[:3]

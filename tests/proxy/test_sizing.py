@@ -74,3 +74,27 @@ def test_bad_flags_are_explained(replay, changes, message):
     result = replay(2500, 100, **changes)
     assert result.exit_code != 0
     assert message in result.output + str(result.exception)
+
+
+@pytest.mark.parametrize("proxies", [1, 3])
+def test_a_fleet_follows_a_load_that_triples_and_falls_without_oscillating(tmp_path, proxies):
+    rng, now, lines = random.Random(0), 0.0, []
+    while now < 2100:
+        now += rng.expovariate(6 if 600 < now < 1200 else 2)
+        lengths = {
+            "input_length": rng.randrange(4000, 36_000),
+            "output_length": rng.randrange(50, 500),
+        }
+        lines.append(json.dumps({"timestamp": now * 1e3, "hash_ids": [len(lines)], **lengths}))
+    (path := tmp_path / "trace.jsonl").write_text("\n".join(lines))
+    flags = "--first-token-target 4 --token-target 0.03 --prefill-rate 30000 --step-time 0.007"
+    flags += f" --full-step-time 0.02 --seats 8 --autoscale --proxies {proxies} --json"
+    flags += " --prefillers 3 --decoders 2"
+    scaling = json.loads(CliRunner().invoke(app, ["replay", str(path), *flags.split()]).stdout)
+    for side, first in (("prefillers", 3), ("decoders", 2)):
+        sizes = [first] + [change[side] for change in scaling["changes"]]
+        peak = sizes.index(max(sizes))
+        assert sizes[: peak + 1] == sorted(sizes[: peak + 1]), scaling
+        assert sizes[peak:] == sorted(sizes[peak:], reverse=True), scaling
+        assert max(sizes) >= 2 * first and sizes[-1] <= first + 1, scaling
+    assert scaling["within_targets"] > 0.9

@@ -13,6 +13,7 @@ from pdtransfer.core.spec import TransferSpec
 from pdtransfer.proxy.queue.machine import Queue
 from pdtransfer.proxy.queue.ticket import State, Ticket
 from pdtransfer.proxy.routing.policies import CacheAware
+from pdtransfer.proxy.routing.prompts import Outline
 from tests.sim.engines import ORIGIN, Job, Scheduler
 from tests.sim.fakes import CHUNK
 from tests.sim.nodes import ReceiverNode, SenderNode
@@ -123,7 +124,9 @@ class QueueingRouter:
         self._is_polling = False
 
     def route(self, call):
-        ticket = Ticket(needs=self._needs, arrived=self._world.now, tokens=len(call.tokens))
+        ticket = Ticket(
+            needs=self._needs, arrived=self._world.now, prompt=Outline(tokens=len(call.tokens))
+        )
         self._calls[ticket] = call
         call.on_prefilled = functools.partial(self._tell, self._queue.prefilled, ticket)
         call.on_end = functools.partial(self._tell, self._queue.end, ticket)

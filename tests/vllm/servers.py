@@ -255,7 +255,9 @@ def reconnected(engine, chunk=CHUNK):
 
 
 def proxy(prefiller, decoder, log, *flags):
-    return proxy_of(log, "--prefiller", prefiller.url, "--decoder", decoder.url, *flags)
+    """It has even the shortest prompt transferred."""
+    pair = "--prefiller", prefiller.url, "--decoder", decoder.url
+    return proxy_of(log, *pair, "--min-prefill-tokens", 0, *flags)
 
 
 def proxy_of(log, *flags):
@@ -265,9 +267,12 @@ def proxy_of(log, *flags):
 
 
 def doctor(prefiller, decoder):
+    return doctor_of("--prefiller", prefiller.url, "--decoder", decoder.url)
+
+
+def doctor_of(*flags):
     """Its exit status, and all that it says."""
-    command = [sys.executable, "-m", "pdtransfer", "doctor"]
-    command += ["--prefiller", prefiller.url, "--decoder", decoder.url]
+    command = [sys.executable, "-m", "pdtransfer", "doctor", *flags]
     done = subprocess.run(command, capture_output=True, text=True, timeout=REQUEST_S)
     return done.returncode, done.stdout + done.stderr
 
@@ -297,3 +302,9 @@ def assert_same(answer, expected, tolerance=1e-4):
         assert got["logprobs"]["token_logprobs"] == pytest.approx(
             want["logprobs"]["token_logprobs"], abs=tolerance
         )
+
+
+def states(proxy):
+    """Return the state of each engine, as its proxy sees it."""
+    health = requests.get(f"{proxy.url}/health?engines", timeout=REQUEST_S).json()
+    return [engine["state"] for engine in health["engines"]]

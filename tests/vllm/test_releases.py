@@ -7,11 +7,10 @@ import tempfile
 from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import save_file
 
 from tests.kit import until
 from tests.vllm import servers
+from tests.vllm.files import make_adapter
 from tests.vllm.flows import held, streamed
 from tests.vllm.servers import CHUNK, Server, assert_same, cache_server, fresh_id, token_ids
 
@@ -39,16 +38,6 @@ def built(commit):
 
 def tokens():
     return token_ids(fresh_id(), LENGTH)
-
-
-def make_adapter(folder):
-    folder.mkdir()
-    config = '{"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}'
-    (folder / "adapter_config.json").write_text(config)
-    name = "base_model.model.model.layers.1.self_attn.v_proj.lora_{}.weight"
-    halves = {name.format("A"): torch.randn(8, 128), name.format("B"): torch.randn(128, 8)}
-    save_file(halves, folder / "adapter_model.safetensors")
-    return folder
 
 
 @pytest.mark.parametrize("commit", ["0b8625e", "42ef89d"])

@@ -57,11 +57,15 @@ def make_llava(folder, tokenizer_folder):
     return {"PYTHONPATH": str(folder.parent)}
 
 
-def show(server, colour, params=None, uuid=None):
-    """Return the logprobs of the answer, and its kv_transfer_params."""
+def png_of(colour):
     png = io.BytesIO()
     Image.new("RGB", (_SIDE, _SIDE), colour).save(png, "PNG")
-    url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+    return png.getvalue()
+
+
+def show(server, colour, params=None, uuid=None, url=None):
+    """Return the logprobs of the answer, and its kv_transfer_params."""
+    url = url or f"data:image/png;base64,{base64.b64encode(png_of(colour)).decode()}"
     image = {"type": "image_url", "image_url": {"url": url}} | ({"uuid": uuid} if uuid else {})
     messages = [{"role": "user", "content": [image, {"type": "text", "text": "Which colour?"}]}]
     body = {"model": "m", "messages": messages, "temperature": 0, "logprobs": True}

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pdtransfer.core import messages as wire
 from pdtransfer.core.actions import Caller, Reply, Resolve
 from pdtransfer.core.base import Machine, as_failure
+from pdtransfer.core.hints import HintBoard
 from pdtransfer.core.limits import Limits
 from pdtransfer.core.messages import STALE, Fault
 from pdtransfer.core.receive.allocs import Allocs
@@ -43,6 +44,7 @@ class ReceiverMachine(Machine):
         self.tick_s = limits.tick_s
         # Whoever pings gets this news of the engine.
         self.status = wire.StatusResponse()
+        self._board = HintBoard()
         self._limits = limits
         self.requests = Requests(
             layout=layout, pages=welcome.pages, limits=limits, out=self.out, reuse=reuse
@@ -198,6 +200,8 @@ class ReceiverMachine(Machine):
             return wire.CancelResponse(found=self._cancel(message.req_id, now, by_proxy=True))
         if isinstance(message, wire.StatusRequest):
             return self.status
+        if isinstance(message, wire.HintsRequest):
+            return self._board.answer(message)
         if not isinstance(message, PDError):
             message = ProtocolError(f"a receiver takes no {type(message).__name__}")
         self.requests.note_failure("", message)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pdtransfer.core import messages as wire
 from pdtransfer.core.actions import Caller, Reply, Tables
 from pdtransfer.core.base import Machine, as_failure
+from pdtransfer.core.hints import HintBoard
 from pdtransfer.core.limits import Limits
 from pdtransfer.core.send.batching import Batcher
 from pdtransfer.core.send.held import HeldRequests
@@ -45,6 +46,7 @@ class SenderMachine(Machine):
         self.tick_s = limits.tick_s
         # Whoever pings gets this news of the engine.
         self.status = wire.StatusResponse()
+        self._board = HintBoard()
         self._layer_groups = hello.bands
         self._limits = limits
         self._stats = Stats(total_pages=pages)
@@ -158,6 +160,8 @@ class SenderMachine(Machine):
     def on_request(self, caller: Caller, message: wire.Message | PDError, now: float) -> None:
         if isinstance(message, wire.StatusRequest):
             self.out.append(Reply(caller, self.status))
+        elif isinstance(message, wire.HintsRequest):
+            self.out.append(Reply(caller, self._board.answer(message)))
         else:
             self.out.append(Reply(caller, self._held.answer(message, self.status.room, now)))
 

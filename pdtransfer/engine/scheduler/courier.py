@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
+
+import msgspec
+from prometheus_client.core import CounterMetricFamily, Metric
 
 from pdtransfer.config import PDConfig
 from pdtransfer.contract import RankPorts
@@ -21,6 +24,32 @@ class Collection(NamedTuple):
     # The Future's callbacks run on another thread.
     token: Future[FirstToken]
     stop: Callable[[], None]
+
+
+class FirstTokenFigures(msgspec.Struct):
+    """What became of the first tokens of the requests that awaited a transfer."""
+
+    outcomes: dict[str, int] = {}
+    # vLLM counts a prompt at its first token, so it takes these for transferred.
+    recomputed_tokens: int = 0
+
+    def count(self, outcome: str) -> None:
+        self.outcomes[outcome] = self.outcomes.get(outcome, 0) + 1
+
+    def families(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily(
+            "pdtransfer_first_tokens",
+            "Requests that took their prefiller's token, or why they did not.",
+            labels=["outcome"],
+        )
+        for outcome, count in self.outcomes.items():
+            requests.add_metric([outcome], count)
+        yield requests
+        yield CounterMetricFamily(
+            "pdtransfer_recomputed_tokens",
+            "Tokens of prompts that were computed after their prefiller's token had gone out.",
+            value=self.recomputed_tokens,
+        )
 
 
 class Courier:

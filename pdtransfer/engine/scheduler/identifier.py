@@ -18,6 +18,7 @@ from typing import NamedTuple
 from pdtransfer.engine.identity.names import cache_name, shown
 from pdtransfer.engine.identity.records import DUMMY, TARGET, Naming, Weights
 from pdtransfer.engine.orders import Greeting
+from pdtransfer.model.fingerprint import DRAFT
 
 # An idle engine lets calls to its workers die down, since an update may make one for each tensor.
 QUIET_S = 0.05
@@ -29,6 +30,12 @@ class Named(NamedTuple):
     ranks: list[Greeting]
     naming: Naming
     cache_name: str
+
+    @property
+    def target_facts(self) -> list[tuple[str, str]]:
+        """Return the fingerprint without a draft model, which has no part in what is answered."""
+        fingerprint = self.ranks[0].identity.facts | self.naming.facts
+        return sorted(fact for fact in fingerprint.items() if not fact[0].startswith(DRAFT))
 
 
 class Identifier:

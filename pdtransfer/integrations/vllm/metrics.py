@@ -8,41 +8,16 @@ from typing import Any
 
 import msgspec
 from prometheus_client import REGISTRY
-from prometheus_client.core import CounterMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from pdtransfer.engine.scheduler.cache_link import CacheFigures
+from pdtransfer.engine.scheduler.courier import FirstTokenFigures
 from pdtransfer.integrations.vllm.compat import KVConnectorPromMetrics, KVConnectorStats
 from pdtransfer.metrics import families
 from pdtransfer.stats import Stats
 
 Labels = tuple[tuple[str, str], ...]
-
-
-class FirstTokenFigures(msgspec.Struct):
-    """What became of the first tokens of the requests that awaited a transfer."""
-
-    outcomes: dict[str, int] = {}
-    # vLLM counts a prompt at its first token, so it takes these for transferred.
-    recomputed_tokens: int = 0
-
-    def count(self, outcome: str) -> None:
-        self.outcomes[outcome] = self.outcomes.get(outcome, 0) + 1
-
-    def families(self) -> Iterator[Metric]:
-        requests = CounterMetricFamily(
-            "pdtransfer_first_tokens",
-            "Requests that took their prefiller's token, or why they did not.",
-            labels=["outcome"],
-        )
-        for outcome, count in self.outcomes.items():
-            requests.add_metric([outcome], count)
-        yield requests
-        yield CounterMetricFamily(
-            "pdtransfer_recomputed_tokens",
-            "Tokens of prompts that were computed after their prefiller's token had gone out.",
-            value=self.recomputed_tokens,
-        )
 
 
 _CACHE = "cache"

@@ -7,6 +7,7 @@ import os
 from collections.abc import Collection
 from time import monotonic
 
+from pdtransfer.proxy.admission.hints import Hints
 from pdtransfer.proxy.admission.rooms import TICK_S, Rooms
 from pdtransfer.proxy.admission.tenants import Standing
 from pdtransfer.proxy.fleet.engine import Engine
@@ -26,9 +27,13 @@ class Dispatcher:
     def __init__(self, options: ProxyOptions, roster: Roster, link: ProxyLink) -> None:
         self._origin = os.urandom(6).hex()
         self.queue: Queue[Engine] = Queue(
-            POLICIES[options.routing], origin=self._origin, target_s=options.first_token_target
+            POLICIES[options.routing],
+            origin=self._origin,
+            target_s=options.first_token_target,
+            token_target_s=options.token_target,
         )
-        self.rooms = Rooms(roster, link, on_room=self.queue.hear)
+        self._hints = Hints(self.queue, self._origin)
+        self.rooms = Rooms(roster, link, self._hints, on_room=self.queue.hear)
         self._turns: dict[Ticket[Engine], asyncio.Future[None]] = {}
         self._loop = asyncio.get_running_loop()
         self._is_idle = True
@@ -40,6 +45,10 @@ class Dispatcher:
     def origin_at(self, engine: Engine) -> str | None:
         """Return the name under which an engine should count our requests, if it counts any."""
         return self._origin if self.rooms.is_reporting(engine) else None
+
+    def is_paused(self, engine: Engine) -> bool:
+        station = self.queue.stations.get(engine)
+        return engine.is_paused or bool(station and station.is_paused)
 
     async def wait_for_turn(self, ticket: Ticket[Engine], timeout: float) -> None:
         """Return when the ticket's state has changed, or time is up. The caller must `end` it."""
@@ -65,7 +74,7 @@ class Dispatcher:
     def first_token(self, ticket: Ticket[Engine]) -> None:
         self.queue.first_token(ticket, monotonic())
         # The token goes to its client first.
-        if self.queue.line:
+        if self.queue.waiting:
             self._loop.call_soon(self._advance)
 
     def end(self, ticket: Ticket[Engine], output_tokens: int = 0) -> None:
@@ -87,15 +96,15 @@ class Dispatcher:
         self.rooms.renew(engine)
 
     def _tick(self) -> None:
-        self._is_idle = self.queue.is_idle
+        self._is_idle = self.queue.is_idle and not self._hints.has_others
         self._timer = self._loop.call_later(_IDLE_TICK_S if self._is_idle else TICK_S, self._tick)
         self._advance()
-        if self.rooms.ask(self._is_urgent) and self.queue.line:
+        if self.rooms.ask(self._is_urgent) and self.queue.waiting:
             self._loop.call_later(_ANSWERS_S, self._advance)
 
     def _is_urgent(self, engine: Engine) -> bool:
         """Tell whether the queue needs the engine's news often."""
-        if self.queue.line:
+        if self.queue.waiting or self._hints.has_others or self._hints.has_unsent(engine):
             return True
         station = self.queue.stations.get(engine)
         if self._is_idle or station is None:
@@ -103,10 +112,14 @@ class Dispatcher:
         return station.is_shared or station.backlog > 0
 
     def _advance(self) -> None:
-        if self.queue.line:
+        if self.queue.waiting:
             self._wake(self.queue.advance(monotonic()))
 
     def _wake(self, tickets: list[Ticket[Engine]]) -> None:
         for ticket in tickets:
+            if ticket.decoder:
+                self._hints.tell(ticket.decoder, ticket.prompt.blocks, as_decoder=True)
+            if ticket.prefiller:
+                self._hints.tell(ticket.prefiller, ticket.prompt.blocks, as_decoder=False)
             if turn := self._turns.get(ticket):
                 turn.set_result(None)

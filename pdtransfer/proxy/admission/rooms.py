@@ -1,4 +1,4 @@
-"""Asks each engine how much room it has. Its first worker answers, even in a long step."""
+"""Asks each engine how much room it has, and for its hints. Its first worker answers at once."""
 
 from __future__ import annotations
 
@@ -11,7 +11,16 @@ from time import monotonic
 
 from msgspec import structs
 
-from pdtransfer.core.messages import Room, StatusResponse
+from pdtransfer.core.messages import (
+    ErrorResponse,
+    HintsResponse,
+    Message,
+    Room,
+    StatusRequest,
+    StatusResponse,
+)
+from pdtransfer.errors import NotAllowed
+from pdtransfer.proxy.admission.hints import Hints
 from pdtransfer.proxy.fleet.engine import Engine
 from pdtransfer.proxy.fleet.roster import Roster
 from pdtransfer.runtime.network.proxy_link import ProxyLink
@@ -36,19 +45,27 @@ class _Watch:
 
 class Rooms:
     def __init__(
-        self, roster: Roster, link: ProxyLink, *, on_room: Callable[[Engine, Room | None], None]
+        self,
+        roster: Roster,
+        link: ProxyLink,
+        hints: Hints,
+        *,
+        on_room: Callable[[Engine, Room | None], None],
     ) -> None:
         self._roster = roster
         self._link = link
+        self._hints = hints
         self._on_room = on_room
         self._watches: dict[Engine, _Watch] = {}
 
     def renew(self, engine: Engine) -> None:
         """Begin anew with an engine that has changed, or end with one that has left."""
         self._watches.pop(engine, None)
+        self._hints.end(engine)
         is_listed = engine in self._roster.engines.values()
         if is_listed and engine.is_healthy and engine.description.ping_ports:
             self._watches[engine] = _Watch()
+            self._hints.begin(engine)
             self._on_room(engine, _FIRST_GUESS)
             self._ask(engine, monotonic())
 
@@ -81,9 +98,20 @@ class Rooms:
         watch.asked_at = now
         watch.unanswered_since = min(watch.unanswered_since, now)
         host, port = engine.description.ping_ports[0]
-        self._link.poll(host, port, functools.partial(self._hear, engine))
+        hear = functools.partial(self._hear, engine)
+        self._link.poll(host, port, StatusRequest(), hear)
+        if request := self._hints.request_for(engine):
+            self._link.poll(host, port, request, hear)
 
-    def _hear(self, engine: Engine, status: StatusResponse) -> None:
+    def _hear(self, engine: Engine, reply: Message) -> None:
+        if isinstance(reply, StatusResponse):
+            self._hear_status(engine, reply)
+        elif isinstance(reply, HintsResponse):
+            self._hints.hear(engine, reply)
+        elif isinstance(reply, ErrorResponse) and reply.error.code == NotAllowed.code:
+            self._hints.end(engine)  # An engine tells another user's proxy nothing of its prompts.
+
+    def _hear_status(self, engine: Engine, status: StatusResponse) -> None:
         watch = self._watches.get(engine)
         if watch is None:
             return

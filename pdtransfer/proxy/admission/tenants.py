@@ -18,6 +18,7 @@ from pdtransfer.proxy.fleet.engine import Engine
 from pdtransfer.proxy.options import ProxyOptions
 
 _MOST_KEYS = 1 << 16
+_NAME_CHARS = 64
 _PRIORITY = re.compile(r"[+-]?[0-9]{1,2}")
 _GUARDED_PATHS = "/v1/"  # vLLM asks for no key on some of its other routes.
 _ASK_TIMEOUT_S = 10.0
@@ -27,6 +28,8 @@ class Standing(NamedTuple):
     priority: int = 0
     # All requests that have no known tenant share one.
     tenant: bytes | None = None
+    # Metrics show a tenant by this name. One that is known only by its API key has none.
+    name: str = ""
 
 
 class Tenants:
@@ -43,7 +46,13 @@ class Tenants:
             task.cancel()
 
     def standing(self, headers: Mapping[str, str]) -> Standing:
-        return Standing(priority=self._priority(headers), tenant=self._tenant(headers))
+        header = self._options.tenant_header
+        name = headers.get(header, "").strip() if header else ""
+        return Standing(
+            priority=self._priority(headers),
+            tenant=b"named " + _digest(name) if name else self._key_tenant(headers),
+            name=name[:_NAME_CHARS].encode(errors="replace").decode(),
+        )
 
     def accepted(self, headers: Mapping[str, str], path: str, decoder: Engine) -> None:
         """Note that a decoder has served a request, which proves its key if it checks keys."""
@@ -72,10 +81,7 @@ class Tenants:
             raise UsageError(f"the header {name} must be a whole number from -99 to 99")
         return int(text)
 
-    def _tenant(self, headers: Mapping[str, str]) -> bytes | None:
-        name = self._options.tenant_header
-        if name and (tenant := headers.get(name, "").strip()):
-            return b"named " + _digest(tenant)
+    def _key_tenant(self, headers: Mapping[str, str]) -> bytes | None:
         key = _key(headers)
         if key is None or key not in self._keys:
             return None

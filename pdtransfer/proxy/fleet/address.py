@@ -15,6 +15,7 @@ from pdtransfer.config import PDConfig, values
 from pdtransfer.errors import ConfigError
 
 WILDCARDS = ("0.0.0.0", "::", "")
+_MOST_WEIGHT = 1_000_000
 
 
 class Rank(NamedTuple):
@@ -35,6 +36,8 @@ class EngineUrl:
     dns: bool = False
     # The URL's query may state an init and an alloc port for each rank.
     ports: tuple[tuple[int, int], ...] = ()
+    # It may also give a decoder's version of its model a share of that model's requests.
+    weight: float | None = None
 
     @classmethod
     def parse(cls, text: str) -> EngineUrl:
@@ -44,13 +47,16 @@ class EngineUrl:
             if scheme not in ("http", "https") or not url.hostname or url.username:
                 raise ValueError("write http://host:port or dns+http://name:port")
             default_port = 443 if scheme == "https" else 80
+            query = dict(parse_qsl(url.query, keep_blank_values=True))
+            weight = _weight(query.pop("weight", None))
             return cls(
                 scheme=scheme,
                 host=values.host(url.hostname),
                 port=url.port or default_port,
                 path=url.path.rstrip("/").removesuffix("/v1"),
                 dns=scheme != url.scheme,
-                ports=_ports(dict(parse_qsl(url.query, keep_blank_values=True))),
+                ports=_ports(query),
+                weight=weight,
             )
         except ValueError as error:
             without_password = text.rpartition("@")[2]
@@ -83,6 +89,15 @@ async def facing_host(address: EngineUrl) -> str:
     return await asyncio.to_thread(look_up)
 
 
+def _weight(text: str | None) -> float | None:
+    if text is None:
+        return None
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) <= _MOST_WEIGHT:
+            return float(text)
+    raise ValueError(f"write a weight from 0 to {_MOST_WEIGHT}, such as weight=10")
+
+
 def _ports(query: dict[str, str]) -> tuple[tuple[int, int], ...]:
     if not query:
         return ()
@@ -94,7 +109,7 @@ def _ports(query: dict[str, str]) -> tuple[tuple[int, int], ...]:
         init = values.ports(query["init_port"])
         alloc = values.ports(query["alloc_port"])
     else:
-        raise ValueError("after ?, write init_port=7300&alloc_port=7400, or config=FILE")
+        raise ValueError("after ?, write init_port=7300&alloc_port=7400, config=FILE or weight=10")
     if not init or len(init) != len(alloc) or 0 in init + alloc:
         raise ValueError("give one fixed init port and one fixed alloc port for each rank")
     return tuple(zip(init, alloc, strict=True))

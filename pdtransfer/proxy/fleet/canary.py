@@ -46,6 +46,12 @@ _PROMPT = (
     "by the keeper and her old dog. Summary: the ferry's cargo, the trawler's name and its catch "
     "were"
 )
+_CHAT = [
+    {"role": "system", "content": "Harbour log."},
+    {"role": "user", "content": "Fog?"},
+    {"role": "assistant", "content": "Yes."},
+    {"role": "user", "content": "Where?"},
+]
 
 
 class CanaryFailed(Exception):
@@ -58,6 +64,10 @@ class TooBusy(CanaryFailed):
 
 class NothingArrived(CanaryFailed):
     """The prefiller has answered, but no report of its KV has come."""
+
+
+class MayBeUnfit(CanaryFailed):
+    """An engine has refused a chat as a bad request."""
 
 
 class MayLackLogprobs(CanaryFailed):
@@ -83,9 +93,32 @@ class Canary:
     async def try_pair(self, prefiller: Engine, decoder: Engine) -> str:
         """Return how well the answers agree. Unless they were compared, raise CanaryFailed."""
         try:
-            return await self.compare_logprobs(prefiller, decoder)
+            agreement = await self.compare_logprobs(prefiller, decoder)
         except MayLackLogprobs:
-            return await self.compare_tokens(prefiller, decoder)
+            agreement = await self.compare_tokens(prefiller, decoder)
+        await self.compare_chats(prefiller, decoder)
+        return agreement
+
+    async def compare_chats(self, prefiller: Engine, decoder: Engine) -> None:
+        """Raise CanaryFailed unless both engines make the same prompt of a conversation."""
+        if not decoder.description.is_vllm:
+            return
+        for messages in (_CHAT, _CHAT[1:]):  # Some templates take no system message.
+            body = {"messages": messages, "max_tokens": 1, "return_token_ids": True}
+            try:
+                theirs = await self._alone(decoder, decoder, body)
+            except MayBeUnfit:  # The model may have no template, or too short a context.
+                continue
+            if prefiller.runs_connector:
+                ours = await self._alone(prefiller, decoder, body)
+            else:  # LMCache's prefiller takes no request that it does not send on.
+                ours, _ = await self.send(prefiller, decoder, body)
+            if _prompt_of(ours) != _prompt_of(theirs):
+                raise CanaryFailed(
+                    "the engines make different prompts of one chat. Give both the same "
+                    "--chat-template, tokenizer and template arguments, and the same date."
+                )
+            return
 
     async def compare_logprobs(self, prefiller: Engine, decoder: Engine) -> str:
         prompt, tokens = _fitted(prefiller, decoder, _LOGPROB_TOKENS)
@@ -249,6 +282,8 @@ class Canary:
                 raise TooBusy(message) from None
             if refusal.status == 400 and "logprobs" in body:
                 raise MayLackLogprobs(message) from None
+            if refusal.status in (400, 404) and "messages" in body:
+                raise MayBeUnfit(message) from None
             raise CanaryFailed(message) from None
 
     def _judge(self, distance: float, finding: str) -> None:
@@ -304,6 +339,10 @@ def _text_of(reply: Any) -> str:
         case {"choices": [{"text": str(text)}]}:
             return text
     raise CanaryFailed("nothing was compared: an answer has no text. See the engines' logs")
+
+
+def _prompt_of(reply: Any) -> object:
+    return reply.get("prompt_token_ids") if isinstance(reply, dict) else None
 
 
 def _salted(body: dict[str, Any]) -> dict[str, Any]:

@@ -15,21 +15,34 @@ class Chooser:
         self._pairing = pairing
         self.allows = pairing.allows
 
-    def usable_prefillers(self, needed_feature: str | None) -> list[Engine]:
+    def usable_prefillers(self, model: str | None, needed_feature: str | None) -> list[Engine]:
         return [
             prefiller
             for prefiller in self._roster.prefillers
-            if prefiller.is_ready and prefiller.description.offers(needed_feature)
+            if prefiller.is_ready
+            and not prefiller.is_paused
+            and prefiller.may_serve(model)
+            and prefiller.description.offers(needed_feature)
         ]
 
     def usable_decoders(
-        self, tried: Collection[Engine] = (), among: Collection[Engine] = ()
+        self,
+        model: str | None = None,
+        *,
+        version: str | None = None,
+        tried: Collection[Engine] = (),
+        among: Collection[Engine] = (),
     ) -> list[Engine]:
         """Return those that have not been tried. `among` narrows the choice, unless it is empty."""
-        candidates = among or self._roster.decoders
-        up = [decoder for decoder in candidates if decoder.is_up and decoder not in tried]
-        # If all have been failing they are used anyway, since nothing else could serve.
-        usable = [decoder for decoder in up if decoder.is_ready] or up
+        up = [
+            decoder
+            for decoder in among or self._roster.decoders
+            if decoder.is_up and decoder not in tried and decoder.may_serve(model)
+        ]
+        if version is not None:
+            up = [decoder for decoder in up if decoder.description.version == version]
+        # If all have been failing or are paused, they are used anyway: nothing else could serve.
+        usable = [decoder for decoder in up if decoder.is_ready and not decoder.is_paused] or up
         if not self._pairing.running:
             return usable
         # A decoder whose first canary is under way is used only if there is no other.

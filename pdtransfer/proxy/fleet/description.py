@@ -13,6 +13,7 @@ from pdtransfer import contract
 from pdtransfer.proxy.fleet.address import WILDCARDS, EngineUrl, Rank
 from pdtransfer.proxy.http.errors import excerpt
 from pdtransfer.proxy.http.headers import RANK
+from pdtransfer.proxy.http.json_fields import Node
 
 NO_HAND_OVER = (
     "no first token is handed over, so the decoder takes a step for it. Give both engines the same "
@@ -40,6 +41,12 @@ class Description:
     """
 
     model: str | None = None
+    # The model has these names, of which `model` is the first.
+    names: frozenset[str] = frozenset()
+    # The engine had these adapters when it was asked. `Engine.adapters` is kept up to date.
+    adapters: frozenset[str] = field(default=frozenset(), compare=False)
+    # The server is vLLM's own, and so takes the fields that vLLM adds to a request.
+    is_vllm: bool = False
     # The model's context has so many tokens, or 0 if that is unknown.
     max_tokens: int = field(default=0, compare=False)
     # Only an engine that runs our connector has a role, or any field after it.
@@ -49,6 +56,7 @@ class Description:
     ping_ports: tuple[contract.HostPort, ...] = ()
     features: frozenset[str] = frozenset()
     boot: str = ""
+    version: str | None = None
     is_data_parallel: bool = False
     has_secret: bool | None = None
     sampling: str | None = None
@@ -56,6 +64,12 @@ class Description:
 
     def offers(self, needed_feature: str | None) -> bool:
         return needed_feature is None or needed_feature in self.features
+
+    def is_same_kind(self, other: Description) -> bool:
+        """Tell whether two engines serve one version of one model, as far as they say."""
+        if self.names and other.names and self.names.isdisjoint(other.names):
+            return False
+        return self.version is None or other.version in (None, self.version)
 
     def hands_over_to(self, decoder: Description) -> bool:
         """Tell whether a decoder would take this prefiller's first tokens."""
@@ -67,6 +81,9 @@ class _Card(msgspec.Struct):
 
     id: str
     max_model_len: int | None = None
+    owned_by: str | None = None
+    # An adapter names its model here.
+    parent: str | None = None
 
 
 async def read_card(
@@ -79,10 +96,29 @@ async def read_card(
     if response.status in _NEEDS_KEY:
         raise Refused(response.status, reply)
     try:
-        card = msgspec.convert(msgspec.json.decode(reply)["data"][0], _Card)
+        cards = msgspec.convert(msgspec.json.decode(reply)["data"], list[_Card])
+        first = cards[0]
     except (msgspec.MsgspecError, ValueError, LookupError, TypeError):
         return Description()
-    return Description(model=card.id, max_tokens=card.max_model_len or 0)
+    return Description(
+        model=first.id,
+        names=frozenset(card.id for card in cards if not card.parent),
+        adapters=frozenset(card.id for card in cards if card.parent),
+        is_vllm=first.owned_by == "vllm",
+        max_tokens=first.max_model_len or 0,
+    )
+
+
+async def is_paused(
+    session: aiohttp.ClientSession, address: EngineUrl, headers: Mapping[str, str]
+) -> bool | None:
+    """Tell whether an engine is paused or asleep. Return None if it has no routes that say so."""
+    states = []
+    for name in ("is_paused", "is_sleeping"):
+        url = f"{address.url}/{name}"
+        async with session.get(url, headers=headers, allow_redirects=False) as response:
+            states.append(Node(await response.read())[name].value)
+    return None if states == [None, None] else True in states
 
 
 async def describe(
@@ -119,6 +155,7 @@ async def describe(
         ping_ports=tuple((reachable(host), port) for host, port in info.ping_ports),
         features=frozenset(info.features),
         boot=info.boot,
+        version=info.version,
         is_data_parallel=bool(info.is_data_parallel),
         has_secret=info.has_secret,
         sampling=info.sampling,
@@ -141,10 +178,20 @@ async def count_dp_ranks(
 
 
 async def complete(
-    session: aiohttp.ClientSession, address: EngineUrl, headers: Mapping[str, str], body: object
+    session: aiohttp.ClientSession,
+    address: EngineUrl,
+    headers: Mapping[str, str],
+    body: Mapping[str, object],
+) -> Any:
+    """Ask for a completion or a chat's answer, whichever the body is for."""
+    path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    return await post(session, address.url + path, headers, body)
+
+
+async def post(
+    session: aiohttp.ClientSession, url: str, headers: Mapping[str, str], body: object
 ) -> Any:
     """Make a request of our own, and return the decoded reply."""
-    url = f"{address.url}/v1/completions"
     async with session.post(url, json=body, headers=headers, allow_redirects=False) as response:
         reply = await response.read()
     if response.status != 200:

@@ -51,6 +51,7 @@ class Engine:
         self.url = address.url
         self.dp_rank = dp_rank
         self.description = Description()
+        self.adapters: frozenset[str] = frozenset()
         self.breaker = Breaker()
         # The proxy's own requests to the engine have this Authorization header.
         self.authorization = f"Bearer {api_key}" if api_key else None
@@ -67,12 +68,17 @@ class Engine:
         self.is_locked = False
         # The engine passes /health, but computes nothing.
         self.is_frozen = False
+        # The engine's routes say that it is paused or asleep. Our connector's room says so instead.
+        self.is_paused = False
 
         # So many requests will be sent to the engine once their KV is there.
         self.awaited_transfers = 0
         # The engine last showed at this time that it computes.
         self.answered_at = 0.0
         self._calls: dict[asyncio.Future[Any], _Call] = {}
+
+    def __str__(self) -> str:
+        return self.name
 
     @property
     def name(self) -> str:
@@ -117,6 +123,17 @@ class Engine:
         """Tell whether a call is under way, or will be once its request's KV has arrived."""
         return bool(self._calls or self.awaited_transfers)
 
+    @property
+    def models(self) -> frozenset[str]:
+        return self.description.names | self.adapters
+
+    def lists(self, model: str) -> bool:
+        return model in self.description.names or model in self.adapters
+
+    def may_serve(self, model: str | None) -> bool:
+        """An engine that has listed no model may have any. None stands for any model."""
+        return model is None or self.lists(model) or not self.description.names
+
     def count_failure(self, reason: str, *, at_once: bool = False) -> None:
         """Count a failure at the breaker. /health shows `reason`, so it must quote no request."""
         if self.breaker.failed(reason, monotonic(), at_once=at_once):
@@ -146,6 +163,13 @@ class Engine:
         finally:
             del self._calls[task]
             discard(task)
+
+    async def call_unwatched(self, work: Awaitable[T], timeout: float) -> T:
+        """An engine that loads or sleeps takes no steps, yet is not frozen.
+
+        So such a call is made through a stand-in, which no watchdog sees.
+        """
+        return await Engine(self.address).call(work, timeout)
 
     def abort(self, cause: str, detail: str, *, everything: bool) -> None:
         """Make the calls that have no connection fail, or with `everything` all calls.

@@ -70,6 +70,8 @@ class Fleet:
         self.chooser = Chooser(self.roster, self.pairing)
         # These hear of each engine that has left, gone down or restarted.
         self.on_changed: list[Callable[[Engine], None]] = []
+        # These hear of each reading of an engine's adapters.
+        self.on_adapters: list[Callable[[Engine], None]] = []
         self._monitors: dict[Engine, Monitor] = {}
         # These watch the engines that have left the list, until their last call has ended.
         self._leaving: dict[Engine, Monitor] = {}
@@ -194,6 +196,15 @@ class Fleet:
             monitor.doubt()
             monitor.check()
 
+    async def read_adapters(self, engines: Iterable[Engine]) -> None:
+        monitors = [self._monitors[engine] for engine in engines if engine in self._monitors]
+        await asyncio.gather(*(monitor.read_adapters() for monitor in monitors))
+
+    async def is_stopping(self, engine: Engine) -> bool:
+        """Tell an engine that has aborted a request as it stops from one that was told to."""
+        monitor = self._monitors.get(engine) or self._leaving.get(engine)
+        return monitor is None or await monitor.is_stopping()
+
     def complain(self, engine: Engine, status_or_cause: int | str) -> Complaint:
         """Note that a client's request has failed at the engine, and have that probed."""
         complaint = Complaint(engine, f"requests fail there ({status_or_cause})")
@@ -215,6 +226,10 @@ class Fleet:
 
     def _problems(self) -> list[str]:
         problems = list(self._misplaced)
+        served = {name for each in self.roster.decoders if each.is_up for name in each.models}
+        listed = {name for each in self.roster.decoders for name in each.models}
+        if served:  # Otherwise the status says it all.
+            problems += [f"no decoder of {name} is up" for name in sorted(listed - served)]
         for engine in self.roster.engines.values():
             if engine.breaker.is_open:
                 problems.append(f"{engine.name}: {engine.breaker.reason}")
@@ -273,6 +288,7 @@ class Fleet:
             link=self._link,
             on_asked=self._on_asked,
             on_changed=self._forget,
+            on_adapters=self._tell_adapters,
             on_data_parallel=self._add_dp_ranks,
         )
         return engine
@@ -304,6 +320,10 @@ class Fleet:
         for listener in self.on_changed:
             listener(engine)
         self.pairing.forget(engine)
+
+    def _tell_adapters(self, engine: Engine) -> None:
+        for listener in self.on_adapters:
+            listener(engine)
 
     def _review_soon(self) -> None:
         if self._due_review is None:

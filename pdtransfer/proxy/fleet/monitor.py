@@ -16,12 +16,13 @@ from pdtransfer.proxy.fleet.description import (
     Refused,
     count_dp_ranks,
     describe,
+    is_paused,
     read_card,
 )
 from pdtransfer.proxy.fleet.engine import Complaint, Engine, EngineFailed
 from pdtransfer.proxy.fleet.patience import Patience, is_only_busy
 from pdtransfer.proxy.fleet.roster import Roster
-from pdtransfer.proxy.fleet.watchdog import Watchdog
+from pdtransfer.proxy.fleet.watchdog import Watchdog, ping
 from pdtransfer.proxy.http import descriptors
 from pdtransfer.proxy.options import ProxyOptions
 from pdtransfer.runtime.network.proxy_link import ProxyLink
@@ -31,6 +32,8 @@ logger = logging.getLogger(__name__)
 CHECK_TIMEOUT_S = 5.0
 _SILENT_CHECKS = 3  # A busy engine misses one now and then.
 DESCRIBE_S = 60.0  # It may be the engine's first request.
+_ALIVE_S = 1.0
+_UNANSWERED = (aiohttp.ClientError, OSError, asyncio.TimeoutError)
 
 
 class Monitor:
@@ -46,12 +49,14 @@ class Monitor:
         link: ProxyLink,
         on_asked: Callable[[Engine], None],
         on_changed: Callable[[Engine], None],
+        on_adapters: Callable[[Engine], None],
         on_data_parallel: Callable[[Engine, int], Awaitable[None]],
     ) -> None:
         """Start to check the engine.
 
         `on_asked` follows each time that the engine was asked who it is, whatever came of it.
         `on_changed` says that it went down or restarted, so that what was learned of it is void.
+        `on_adapters` follows each reading of its adapters that is surely of the same run.
         `on_data_parallel` says that its server has so many ranks.
         """
         self._engine = engine
@@ -60,6 +65,8 @@ class Monitor:
         self._session = session
         self._on_asked = on_asked
         self._on_changed = on_changed
+        self._on_adapters = on_adapters
+        self._link = link
         self._on_data_parallel = on_data_parallel
         self._patience = Patience(session, link)
         self._watchdog = Watchdog(
@@ -74,6 +81,10 @@ class Monitor:
         self._is_stale = True
         # The engine might run LMCache, so only its /v1/models was read.
         self._has_only_card = False
+        # The engine may have routes that tell of a pause.
+        self._tells_pauses = True
+        # One reading of the adapters runs at a time, so that no older one overwrites a newer.
+        self._reading = asyncio.Lock()
         # So many health checks in a row have timed out.
         self._silences = 0
         self._last_logged = ""
@@ -152,6 +163,31 @@ class Monitor:
         if self._asking is not None:
             await asyncio.wait([self._asking])
 
+    async def read_adapters(self) -> None:
+        """Read /v1/models again. A lost adapter or a new name may be the sign of a restart."""
+        engine = self._engine
+        with contextlib.suppress(Refused, *_UNANSWERED):
+            async with self._reading:
+                reading = read_card(self._session, engine.address, engine.own_headers)
+                card = await asyncio.wait_for(reading, CHECK_TIMEOUT_S)
+            if not card.names:
+                return
+            if card.names != engine.description.names or engine.adapters - card.adapters:
+                self.doubt()
+            engine.adapters = card.adapters
+            if not (self._is_stale or self._has_left):
+                self._on_adapters(engine)
+
+    async def is_stopping(self) -> bool:
+        """Tell why an engine has aborted a request. One that stops passes /health for a while."""
+        try:
+            await self._engine.call(self._describe(), _ALIVE_S)
+        except Refused as refusal:
+            return refusal.status == 500
+        except EngineFailed as failure:
+            return failure.cause != "timeout" or not all(await ping(self._engine, self._link))
+        return False
+
     # ---- Whether the engine is up
 
     async def _check_forever(self) -> None:
@@ -179,7 +215,20 @@ class Monitor:
             host = self._options.proxy_host
             engine.facing_host = await facing_host(engine.address) if host in WILDCARDS else host
         engine.is_healthy = True
+        if engine.is_introduced and not engine.is_locked:
+            await self.read_adapters()
+            await self._read_pause()
         self.ask_if_due()
+
+    async def _read_pause(self) -> None:
+        engine = self._engine
+        if engine.runs_connector or not self._tells_pauses:
+            return
+        with contextlib.suppress(*_UNANSWERED):
+            reading = is_paused(self._session, engine.address, engine.own_headers)
+            state = await asyncio.wait_for(reading, CHECK_TIMEOUT_S)
+            engine.is_paused = bool(state)
+            self._tells_pauses = state is not None
 
     async def _health_problem(self) -> str | None:
         """Return why /health fails, or None if it passes. A timeout is raised."""
@@ -266,6 +315,7 @@ class Monitor:
         self._is_stale = False
         if description != engine.description or not engine.is_introduced:
             self._adopt(description)
+        self._on_adapters(engine)
 
     async def _describe(self, authorization: str | None = None) -> Description:
         engine = self._engine
@@ -289,6 +339,9 @@ class Monitor:
         """Take the description of an engine that is new, or has restarted."""
         engine = self._engine
         engine.description = description
+        engine.adapters = description.adapters
+        engine.is_paused = False
+        self._tells_pauses = True
         self._on_changed(engine)
         if self._watching is not None:
             self._watching.cancel()

@@ -97,6 +97,8 @@ class Pairing:
         self._setbacks: Counter[Engine] = Counter()
         # The log has said of these pairs that they hand no first token over.
         self._without_hand_over: set[Pair] = set()
+        # No engine of the other side is of the same kind as one of these.
+        self._orphans: set[Engine] = set()
 
     def allows(self, prefiller: Engine, decoder: Engine) -> bool:
         if not self._can_pair(prefiller, decoder):
@@ -156,6 +158,10 @@ class Pairing:
         """Start the canaries that are due, in time that is linear in the engines."""
         prefillers = self._free(self._roster.prefillers)
         decoders = self._free(decoder for decoder in self._roster.decoders if decoder.ranks)
+        self._orphans = orphans_of(self._roster.prefillers, self._roster.decoders)
+        for pair, breaker in list(self._breakers.items()):
+            if breaker.is_open and not self._is_worth_trying(pair):
+                del self._breakers[pair]
         self._join_families(prefillers, decoders)
         now = monotonic()
         for pair, breaker in self._breakers.items():
@@ -208,17 +214,22 @@ class Pairing:
         self, prefillers: Iterable[Engine], decoders: Iterable[Engine]
     ) -> list[Engine]:
         """Leave out the prefillers that would search all decoders in vain."""
-        kinds: dict[tuple[bool, bool], list[Engine]] = {}
+        kinds: dict[object, list[Engine]] = {}
         for decoder in decoders:
-            kinds.setdefault((decoder.runs_connector, self._is_hopeless(decoder)), []).append(
-                decoder
-            )
+            kind = (decoder.runs_connector, self._is_hopeless(decoder), _kind(decoder))
+            kinds.setdefault(kind, []).append(decoder)
         # Two stand for each kind, since one of them may be the prefiller itself.
-        samples = [decoder for kind in kinds.values() for decoder in kind[:2]]
+        samples = [decoder for alike in kinds.values() for decoder in alike[:2]]
         return [x for x in prefillers if any(self._may_pass(Pair(x, y)) for y in samples)]
 
     def _may_pass(self, pair: Pair) -> bool:
-        return self._can_pair(*pair) and not all(map(self._is_hopeless, pair))
+        is_possible = self._can_pair(*pair) and self._is_worth_trying(pair)
+        return is_possible and not all(map(self._is_hopeless, pair))
+
+    def _is_worth_trying(self, pair: Pair) -> bool:
+        """Two that have no partner were probably meant to pair, and a canary says what differs."""
+        is_same_kind = pair.prefiller.description.is_same_kind(pair.decoder.description)
+        return is_same_kind or self._orphans.issuperset(pair)
 
     def _partner(self, prefiller: Engine, decoders: list[Engine]) -> Engine | None:
         for decoder in decoders:
@@ -302,6 +313,21 @@ class Pairing:
 
     def _families_of(self, pair: Pair) -> tuple[_Family, _Family]:
         return self._family(pair.prefiller), self._family(pair.decoder)
+
+
+def _kind(engine: Engine) -> object:
+    return engine.description.names, engine.description.version
+
+
+def orphans_of(prefillers: list[Engine], decoders: list[Engine]) -> set[Engine]:
+    """Return the engines for which the other side has none of the same kind."""
+    orphans = set()
+    for side, other_side in ((prefillers, decoders), (decoders, prefillers)):
+        kinds = {_kind(each): each.description for each in other_side if each.description.names}
+        for engine in side:
+            if not any(map(engine.description.is_same_kind, kinds.values())):
+                orphans.add(engine)
+    return orphans
 
 
 def _is_overdue(began: float) -> bool:

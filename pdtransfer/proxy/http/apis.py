@@ -111,6 +111,7 @@ GENERATING = {
     "/inference/v1/generate": TOKENS,
 }
 INVOCATIONS = "/invocations"  # SageMaker has one route, whose body says which API it is.
+MODELS = "/v1/models"
 REALTIME = "/v1/realtime"  # This route is a WebSocket.
 
 # These go to one decoder as they are.

@@ -5,8 +5,11 @@ They could aim a prefiller at any address, or read another request's KV.
 
 from __future__ import annotations
 
+import copy
 import json
 from typing import Any
+
+import msgspec
 
 from pdtransfer import contract
 from pdtransfer.errors import UsageError
@@ -28,10 +31,14 @@ class Body:
         self._unedited = None if was_edited else data
         self._is_large = len(data) >= LARGE_BYTES
 
-    def encode(self, params: contract.RequestParams | None = None) -> bytes | Pieces:
-        """Return the body, with the proxy's params if there are any."""
-        if params is not None:
-            return self.encode_as(self.fields, **{contract.FIELD: params})
+    def changed(self, changes: dict[str, Any]) -> Body:
+        """Return a body in which these fields have other values."""
+        body = copy.copy(self)
+        body.fields = self.fields | {name: msgspec.json.encode(x) for name, x in changes.items()}
+        body._unedited = None
+        return body
+
+    def encode(self) -> bytes | Pieces:
         return self._unedited or self.encode_as(self.fields)
 
     def encode_as(self, fields: Fields, **changes: Any) -> bytes | Pieces:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from pdtransfer.proxy.http.json_fields import Node
 
@@ -15,6 +16,14 @@ _ERROR_TYPES = ("error", "response.failed")
 # could hide it.
 _MAY_BE_OPENING = re.compile(rb"assistant|response\.|message.start|\\u")
 _MAY_HOLD_ERROR = re.compile(rb"error|failed|\\u")
+ABORTED = b'"finish_reason":"abort"'
+
+
+class Failure(NamedTuple):
+    # The event's line starts at this offset.
+    start: int
+    # vLLM aborts its requests when it stops, but also when it is told to.
+    is_abort: bool
 
 
 def payloads(events: bytes) -> Iterator[Node]:
@@ -29,12 +38,22 @@ def is_server_error(events: bytes) -> bool:
         return False
     for event in payloads(events):
         if _is_error(event):
-            code = event["error"]["code"].value
-            is_the_clients_fault = isinstance(code, int) and code < 500
-            return not is_the_clients_fault
+            return not _is_the_clients_fault(event)
         if not _is_opening(event):
             return False
     return False
+
+
+def find_failure(events: bytes) -> Failure | None:
+    """Find an event with which the engine breaks an answer off. This runs once for each token."""
+    if b'"error"' not in events and ABORTED not in events and b'.failed"' not in events:
+        return None
+    for line in _DATA.finditer(events):
+        event = Node(events, *line.span(1))
+        is_abort = ABORTED in line[1]
+        if is_abort or (_is_error(event) and not _is_the_clients_fault(event)):
+            return Failure(start=line.start(), is_abort=is_abort)
+    return None
 
 
 def only_open(events: bytes) -> bool:
@@ -44,6 +63,11 @@ def only_open(events: bytes) -> bool:
 
 def _is_error(event: Node) -> bool:
     return bool(event["error"]) or event["type"].value in _ERROR_TYPES
+
+
+def _is_the_clients_fault(error: Node) -> bool:
+    code = error["error"]["code"].value
+    return isinstance(code, int) and code < 500
 
 
 def _is_opening(event: Node) -> bool:

@@ -61,6 +61,8 @@ class _Lane:
             self._tickets[account] = OrderedDict()
             heapq.heappush(self._turns, _Turn(account.served, order, account))
         self._tickets[account][ticket] = None
+        if ticket.is_retry:  # It has waited its turn once, and may be in mid-answer.
+            self._tickets[account].move_to_end(ticket, last=False)
         self.count += 1
 
     def remove(self, ticket: AnyTicket, account: _Account) -> None:
@@ -173,6 +175,9 @@ class Line:
 
     def has_lower_priority_than(self, ticket: AnyTicket) -> bool:
         return ticket.priority < max(self._levels)
+
+    def has_higher_priority_than(self, ticket: AnyTicket) -> bool:
+        return ticket.priority > min(self._levels)
 
     def may_be_outranked(self, ticket: AnyTicket) -> bool:
         return self._best_priority < ticket.priority

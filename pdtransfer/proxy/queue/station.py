@@ -6,15 +6,25 @@ sent it, and how far it has come. An engine that makes none always has room.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from pdtransfer.core.messages import Room, Tally
+from pdtransfer.proxy.routing.policies import INDEX_BLOCKS
+from pdtransfer.proxy.routing.prefixes import PrefixCache
+from pdtransfer.proxy.routing.prompts import BLOCK_TOKENS, Outline
 
 # A request waits for no more than this share of a decoder to be free, and for the rest in the
 # engine. Otherwise one that is huge, or too long to be served at all, would empty the whole fleet.
 _LARGEST_SHARE = 0.125
+# A decoder is counted on to have kept the prompts that fill this share of its KV cache. The rest
+# is for what the queue does not see, such as other proxies' answers.
+_SURE_SHARE = 0.5
+# Prompts that skip the prefiller may take this share of a busy decoder's time, over so long.
+_SHORTCUT_SHARE = 0.1
+_SHORTCUT_WINDOW_S = 2.0
 
 
 @dataclass(kw_only=True, slots=True)
@@ -54,6 +64,10 @@ class Station:
         # The requests of other proxies and clients add up to this, and come from so many origins.
         self._others = Tally()
         self._rivals = 0
+        # A wrong guess here would have a decoder compute a whole history, unlike a policy's.
+        self._surely_kept = PrefixCache(0)
+        # The shortcuts so far have used their share of the decoder's time up to this moment.
+        self._shortcuts_paid_at = -math.inf
 
     @property
     def requests(self) -> int:
@@ -99,6 +113,30 @@ class Station:
             return True
         return self._has_seats(room, stay, outlook) and self._has_blocks(room, stay, outlook)
 
+    def new_tokens(self, prompt: Outline) -> int:
+        """Estimate how many of a prompt's tokens a decoder would have to compute."""
+        blocks = self._surely_kept.match(prompt.blocks)
+        if blocks and blocks == prompt.last_answer.start:  # This decoder has written the answer.
+            blocks = prompt.last_answer.stop
+        return prompt.tokens_after(blocks)
+
+    def has_time_for_shortcut(self, now: float) -> bool:
+        return not self.requests or self._shortcuts_paid_at < now + _SHORTCUT_WINDOW_S
+
+    def take_shortcut(self, seconds: float, now: float) -> None:
+        """Note that a prompt holds the decoder's answers up. Each proxy has an equal share."""
+        if self.requests:
+            its_turn_s = seconds * (1 + self._rivals) / _SHORTCUT_SHARE
+            self._shortcuts_paid_at = max(self._shortcuts_paid_at, now) + its_turn_s
+
+    def keep(self, blocks: Sequence[Hashable]) -> None:
+        """Note that a decoder is given these blocks, by any proxy."""
+        if self._surely_kept.capacity:
+            self._surely_kept.add(blocks)
+
+    def keep_answer(self, tokens: int) -> None:
+        self.keep([object() for _ in range(min(tokens // BLOCK_TOKENS, INDEX_BLOCKS))])
+
     def add(self, request: Hashable, stay: Stay) -> None:
         self._stays[request] = stay
         self._seats += stay.seats
@@ -126,6 +164,12 @@ class Station:
     def hear(self, room: Room | None, origin: str) -> None:
         """Take the engine's report, in which our own requests stand under `origin`."""
         self.room = room
+        # A pause may end in a reset of the prefix cache.
+        if room and room.caches_prefixes and not room.is_paused:
+            blocks = _SURE_SHARE * room.kv_tokens / BLOCK_TOKENS
+            self._surely_kept.capacity = min(blocks, INDEX_BLOCKS)
+        else:
+            self._surely_kept = PrefixCache(0)
         tallies = room.tallies if room else {}
         ours = tallies.get(origin, Tally())
         others = [tally for name, tally in tallies.items() if name != origin and tally.requests]

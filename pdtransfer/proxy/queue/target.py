@@ -45,12 +45,16 @@ class Target:
     # ---- What it says
 
     @property
+    def seconds_per_token(self) -> float:
+        """Return what one more token of a prompt costs, or 0 if that is not known yet."""
+        return self._first_token.seconds_per_token
+
+    @property
     def lookahead(self) -> float:
         """Return how many tokens of prompts may wait inside an engine, for each step."""
-        seconds_per_token = self._first_token.seconds_per_token
-        if not seconds_per_token:
+        if not self.seconds_per_token:
             return math.inf
-        return _LOOKAHEAD_OF_TARGET * self._seconds / seconds_per_token
+        return _LOOKAHEAD_OF_TARGET * self._seconds / self.seconds_per_token
 
     def binds(self, ticket: AnyTicket) -> bool:
         return self._seconds < math.inf and not ticket.is_retry

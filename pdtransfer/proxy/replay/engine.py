@@ -5,15 +5,13 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, replace
 
 from pdtransfer.core.messages import Room, Tally
 from pdtransfer.errors import UsageError
 from pdtransfer.proxy.replay.trace import TraceRequest
-from pdtransfer.proxy.routing.policies import PrefixCache
-
-ORIGIN = "replay"
+from pdtransfer.proxy.routing.prefixes import PrefixCache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +60,8 @@ class Job:
     """One request at one engine."""
 
     request: TraceRequest
+    # The proxy of this name has sent it.
+    origin: str
     output_tokens: int
     # A decoder that was sent the KV computes only the prompt's last token.
     is_loaded: bool = False
@@ -79,8 +79,8 @@ class Engine:
         self._orders = itertools.count()
         self._steps = 0
         # These sums are over the jobs that are expected, waiting or running.
-        self._jobs = 0
-        self._backlog = 0
+        self._jobs: Counter[str] = Counter()
+        self._backlog: Counter[str] = Counter()
         self._prompt_tokens = 0
         self._taken_tokens = 0
         self.computed_blocks = 0
@@ -90,7 +90,7 @@ class Engine:
         self._began = 0.0
         self._step_s = 0.0
         # They compute so many tokens of prompts, and complete the prompts of these jobs.
-        self._backlog_in_step = 0
+        self._backlog_in_step: Counter[str] = Counter()
         self._completing: list[Job] = []
 
     @property
@@ -104,13 +104,16 @@ class Engine:
             step_tokens=speeds.step_tokens,
             kv_tokens=speeds.kv_tokens,
             free_tokens=speeds.kv_tokens - self._prompt_tokens,
-            tallies={ORIGIN: Tally(requests=self._jobs, backlog=self._backlog)},
+            tallies={
+                origin: Tally(requests=jobs, backlog=self._backlog[origin])
+                for origin, jobs in self._jobs.items()
+            },
         )
 
     def expect(self, job: Job) -> None:
         job.prompt_left = 1 if job.is_loaded else job.request.prompt_tokens
-        self._jobs += 1
-        self._backlog += job.prompt_left
+        self._jobs[job.origin] += 1
+        self._backlog[job.origin] += job.prompt_left
         self._prompt_tokens += job.request.prompt_tokens
 
     def add(self, job: Job, now: float) -> None:
@@ -130,6 +133,7 @@ class Engine:
             tokens = min(job.prompt_left, budget - prompt_tokens)
             job.prompt_left -= tokens
             prompt_tokens += tokens
+            self._backlog_in_step[job.origin] += tokens
             if not job.prompt_left:
                 self._completing.append(self._prefilling.popleft())
         if prompt_tokens:
@@ -138,13 +142,14 @@ class Engine:
             self._planned_steps = self._decoding[0][0] - self._steps
         self._began = now
         self._step_s = self._speeds.seconds(prompt_tokens=prompt_tokens, decoding=decoding)
-        self._backlog_in_step = prompt_tokens
 
     def end_steps(self) -> tuple[list[Job], list[Job]]:
         """Return the jobs that have got their first token, and those that have got their last."""
         self._steps += self._planned_steps
         self._planned_steps = 0
-        self._backlog -= self._backlog_in_step
+        while self._backlog_in_step:
+            origin, tokens = self._backlog_in_step.popitem()
+            self._backlog[origin] -= tokens
         begun = self._completing
         self._completing = []
         for job in begun:
@@ -153,7 +158,7 @@ class Engine:
         ended = []
         while self._decoding and self._decoding[0][0] <= self._steps:
             _, _, job = heapq.heappop(self._decoding)
-            self._jobs -= 1
+            self._jobs[job.origin] -= 1
             self._prompt_tokens -= job.request.prompt_tokens
             self._taken_tokens -= job.request.prompt_tokens + job.output_tokens
             ended.append(job)
@@ -182,4 +187,4 @@ class Engine:
         # Even a full hit computes its last token.
         cached = (job.prompt_left - 1) * cached_blocks // max(1, len(blocks))
         job.prompt_left -= cached
-        self._backlog -= cached
+        self._backlog[job.origin] -= cached

@@ -24,10 +24,12 @@ class Hits:
     max_load_ratio: float
 
 
-def count_hits(trace: Sequence[TraceRequest], workers: int, cache_blocks: int) -> Hits:
+def count_hits(
+    trace: Sequence[TraceRequest], workers: int, cache_blocks: int, proxies: int = 1
+) -> Hits:
     blocks = sum(len(request.hash_ids) for request in trace)
-    cache_aware = _computed_blocks(trace, CacheAware, workers, cache_blocks)
-    round_robin = _computed_blocks(trace, RoundRobin, workers, cache_blocks)
+    cache_aware = _computed_blocks(trace, CacheAware, workers, cache_blocks, proxies)
+    round_robin = _computed_blocks(trace, RoundRobin, workers, cache_blocks, proxies)
     distinct = len({block for request in trace for block in request.hash_ids})
     return Hits(
         hit_rate=1 - sum(cache_aware) / blocks,
@@ -38,7 +40,11 @@ def count_hits(trace: Sequence[TraceRequest], workers: int, cache_blocks: int) -
 
 
 def _computed_blocks(
-    trace: Sequence[TraceRequest], policy: type[Policy[Any]], workers: int, cache_blocks: int
+    trace: Sequence[TraceRequest],
+    policy: type[Policy[Any]],
+    workers: int,
+    cache_blocks: int,
+    proxies: int,
 ) -> list[int]:
     """Return how many blocks each prefiller computes."""
     times = arrivals(trace)
@@ -55,7 +61,7 @@ def _computed_blocks(
     )
     prefillers = [Engine(speeds) for _ in range(workers)]
     decoder = Engine(replace(speeds, prefill_rate=math.inf))
-    run = Run(Fleet(prefillers, [decoder]), target_s=None, policy=policy)
+    run = Run(Fleet(prefillers, [decoder]), target_s=None, policy=policy, proxies=proxies)
     for request, at in zip(trace, times, strict=True):
         run.submit(request, at)
     run.finish()

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pdtransfer.proxy.queue.machine import Queue
+from pdtransfer.proxy.queue.scaling import Needed
 from pdtransfer.proxy.queue.ticket import State, Ticket
-from pdtransfer.proxy.replay.engine import ORIGIN, Engine, Job
+from pdtransfer.proxy.replay.engine import Engine, Job
 from pdtransfer.proxy.replay.trace import TraceRequest
 from pdtransfer.proxy.routing.policies import CacheAware, Policy
+from pdtransfer.proxy.routing.prompts import Outline
+
+# A hint waits for one poll to leave its proxy, and for another to reach the next.
+_HINT_S = 0.2
 
 
 class Targets(NamedTuple):
@@ -44,6 +50,8 @@ class Outcome:
     """What became of one request. One that was refused has no tokens."""
 
     request: TraceRequest
+    # The proxy of this name has the request.
+    origin: str
     ticket: Ticket[Engine]
     first_token_at: float | None = None
     last_token_at: float | None = None
@@ -58,12 +66,32 @@ class Outcome:
         )
 
 
+class _Hint(NamedTuple):
+    due: float
+    origin: str
+    engine: Engine
+    blocks: Sequence[Hashable]
+    as_decoder: bool
+
+
 class Run:
     def __init__(
-        self, fleet: Fleet, *, target_s: float | None, policy: type[Policy[Any]] = CacheAware
+        self,
+        fleet: Fleet,
+        *,
+        target_s: float | None,
+        token_target_s: float | None = None,
+        policy: type[Policy[Any]] = CacheAware,
+        proxies: int = 1,
     ) -> None:
+        """The requests are dealt to so many `proxies` in turn."""
         self._fleet = fleet
-        self._queue: Queue[Engine] = Queue(policy, origin=ORIGIN, target_s=target_s)
+        self._queues: dict[str, Queue[Engine]] = {
+            origin: Queue(policy, origin=origin, target_s=target_s, token_target_s=token_target_s)
+            for origin in map(str, range(proxies))
+        }
+        self._origins = itertools.cycle(self._queues)
+        self._hints: deque[_Hint] = deque()
         self._now = 0.0
         # This heap has the end of each engine's steps. An entry is void if that end has moved.
         self._ends: list[tuple[float, int, Engine]] = []
@@ -73,36 +101,65 @@ class Run:
         # Each prefiller's job leads to this job at a decoder.
         self._next_jobs: dict[Job, Job] = {}
         for engine in (*fleet.prefill_engines, *fleet.decode_engines):
-            self._queue.hear(engine, engine.room())
+            self.report(engine)
+
+    def report(self, engine: Engine) -> None:
+        """Tell the proxies of an engine's room, and start what can start then."""
+        room = engine.room()
+        for queue in self._queues.values():
+            queue.hear(engine, room)
+            self._start(queue.advance(self._now))
+
+    def needed(self) -> list[Needed]:
+        """Return each proxy's figures for scaling."""
+        return [queue.pools[""].demand.needed(self._now) for queue in self._queues.values()]
 
     def submit(
         self, request: TraceRequest, at: float, *, priority: int = 0, tenant: str | None = None
     ) -> None:
         """Let time pass until a request arrives. They must come in order."""
-        self._run_until(at)
-        self._now = at
+        self.run_until(at)
         ticket: Ticket[Engine] = Ticket(
             needs=self._fleet,
             arrived=at,
             priority=priority,
             tenant=tenant,
-            tokens=request.prompt_tokens,
-            blocks=request.hash_ids,
+            prompt=Outline(tokens=request.prompt_tokens, blocks=list(request.hash_ids)),
         )
-        self._by_ticket[ticket] = Outcome(request=request, ticket=ticket)
-        self._queue.submit(ticket, at)
-        self._start(self._queue.take_decided())
+        origin = next(self._origins)
+        self._by_ticket[ticket] = Outcome(request=request, origin=origin, ticket=ticket)
+        self._queues[origin].submit(ticket, at)
+        self._start(self._queues[origin].take_decided())
 
     def finish(self) -> list[Outcome]:
-        self._run_until(float("inf"))
+        self.run_until(float("inf"))
         return list(self._by_ticket.values())
 
-    def _run_until(self, time: float) -> None:
+    def run_until(self, time: float) -> None:
         while self._ends and self._ends[0][0] <= time:
             end, _, engine = heapq.heappop(self._ends)
             if end == engine.busy_until:
-                self._now = end
+                self._advance_to(end)
                 self._end_steps(engine)
+        self._advance_to(time)
+
+    def _advance_to(self, time: float) -> None:
+        self._now = time
+        while self._hints and self._hints[0].due <= time:
+            hint = self._hints.popleft()
+            for origin, queue in self._queues.items():
+                if origin != hint.origin:
+                    queue.hear_hint(hint.engine, hint.blocks, as_decoder=hint.as_decoder)
+
+    def _tell(self, outcome: Outcome, engine: Engine, *, as_decoder: bool) -> None:
+        hint = _Hint(
+            due=self._now + _HINT_S,
+            origin=outcome.origin,
+            engine=engine,
+            blocks=outcome.request.hash_ids,
+            as_decoder=as_decoder,
+        )
+        self._hints.append(hint)
 
     def _start(self, tickets: list[Ticket[Engine]]) -> None:
         for ticket in tickets:
@@ -111,14 +168,21 @@ class Run:
             outcome = self._by_ticket[ticket]
             request = outcome.request
             is_loaded = ticket.prefiller is not None
-            job = Job(request=request, output_tokens=request.output_tokens, is_loaded=is_loaded)
+            job = Job(
+                request=request,
+                origin=outcome.origin,
+                output_tokens=request.output_tokens,
+                is_loaded=is_loaded,
+            )
             self._by_job[job] = outcome
+            self._tell(outcome, ticket.decoder, as_decoder=True)
             ticket.decoder.expect(job)
             if ticket.prefiller is None:
                 self._add(ticket.decoder, job)
                 continue
-            prefill = Job(request=request, output_tokens=1)
+            prefill = Job(request=request, origin=outcome.origin, output_tokens=1)
             self._next_jobs[prefill] = job
+            self._tell(outcome, ticket.prefiller, as_decoder=False)
             ticket.prefiller.expect(prefill)
             self._add(ticket.prefiller, prefill)
 
@@ -143,17 +207,16 @@ class Run:
         for job in ended:
             if outcome := self._by_job.pop(job, None):
                 outcome.last_token_at = self._now
-                self._queue.end(outcome.ticket, self._now, job.output_tokens)
-        self._queue.hear(engine, engine.room())
-        self._start(self._queue.advance(self._now))
+                self._queues[job.origin].end(outcome.ticket, self._now, job.output_tokens)
+        self.report(engine)
 
     def _on_first_token(self, job: Job) -> None:
         if next_job := self._next_jobs.pop(job, None):
             ticket = self._by_job[next_job].ticket
             assert ticket.decoder is not None
-            self._queue.prefilled(ticket, self._now)
+            self._queues[job.origin].prefilled(ticket, self._now)
             self._add(ticket.decoder, next_job)
         else:
             outcome = self._by_job[job]
             outcome.first_token_at = self._now
-            self._queue.first_token(outcome.ticket, self._now)
+            self._queues[job.origin].first_token(outcome.ticket, self._now)

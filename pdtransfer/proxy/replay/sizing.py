@@ -66,8 +66,7 @@ class Sizing:
 class Sizer:
     def __init__(self, trace: Sequence[TraceRequest], speeds: Speeds, targets: Targets) -> None:
         self._trace = trace
-        _check(trace, speeds, targets)
-        self._speeds = speeds.within(_STEP_OF_TARGET * targets.token)
+        self._speeds = checked_speeds(trace, speeds, targets)
         self._targets = targets
         self._times = arrivals(trace)
         self._in_reach = sum(map(self._is_in_reach, trace))
@@ -146,7 +145,8 @@ class Sizer:
         return _Good(requests=len(good), per_second=len(good) / seconds)
 
 
-def _check(trace: Sequence[TraceRequest], speeds: Speeds, targets: Targets) -> None:
+def checked_speeds(trace: Sequence[TraceRequest], speeds: Speeds, targets: Targets) -> Speeds:
+    """Check what was given, and return the engine with only the seats that meet the target."""
     if not arrivals(trace)[-1]:
         raise UsageError("to size a fleet, the trace's requests need a rising `timestamp`, in ms")
     if not any(request.output_length for request in trace):
@@ -155,3 +155,4 @@ def _check(trace: Sequence[TraceRequest], speeds: Speeds, targets: Targets) -> N
         raise UsageError("write --first-token-target and --token-target in seconds, above 0")
     if targets.token < speeds.step_time:
         raise UsageError("--token-target is under --step-time, so no answer could meet it")
+    return speeds.within(_STEP_OF_TARGET * targets.token)

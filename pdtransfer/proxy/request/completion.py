@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import re
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from msgspec import structs
@@ -13,6 +17,10 @@ from pdtransfer.proxy.http.json_fields import Fields, Pieces, join, setting, spl
 from pdtransfer.proxy.routing import prompts
 
 _MOST_SAMPLES = 16_384  # vLLM refuses a request for more.
+_MEDIA_PART = re.compile(
+    rb'"(?:type"\s*:\s*"(?:input_)?(?:image|audio|video|file|document|prompt_embeds)'
+    rb'|(?:image|audio|video)_(?:url|embeds|pil)"|input_audio")'
+)
 
 
 class Completion:
@@ -33,7 +41,13 @@ class Completion:
             each_prompt = [memoryview(prompt_field)]
             rendered = [[fields[name] for name in api.prompt_fields if name in fields]]
         scope = repr([setting(fields, "model"), setting(fields, "cache_salt")]).encode()
-        self.estimated_tokens, self.blocks = prompts.outline(scope, rendered)
+        self.outline = prompts.outline(scope, rendered)
+        # Nothing says how many tokens an image or a clip takes.
+        self.has_media = "features" in fields or (
+            api is not apis.COMPLETIONS and bool(_MEDIA_PART.search(prompt_field))
+        )
+        # A chat that goes on from another decoder has these in place of its messages.
+        self._token_ids: Sequence[int] | None = None
         self.prompts = len(each_prompt)
         samples = setting(self._nested_sampling or fields, "n")
         self.samples = samples if type(samples) is int and 0 < samples <= _MOST_SAMPLES else 1
@@ -45,6 +59,25 @@ class Completion:
         # A prompt that makes no sense is for a decoder to refuse.
         has_prompts = bool(each_prompt) and all(map(_could_be_a_prompt, each_prompt))
         self.needs_local_prefill = not has_prompts or self._decoder_must_compute()
+
+    def going_on(self, token_ids: Sequence[int], changes: dict[str, Any]) -> Completion:
+        """Return this request, with other settings and with these tokens as its prompt."""
+        sequel = copy.copy(self)
+        sequel.outline = replace(self.outline, tokens=len(token_ids))
+        if self.api is apis.CHAT:
+            sequel._token_ids = token_ids
+        else:
+            changes = changes | {"prompt": token_ids}
+        sequel.body = self.body.changed(changes)
+        return sequel
+
+    def for_decoder(
+        self, params: contract.RequestParams | None, *, with_token_ids: bool
+    ) -> bytes | Pieces:
+        changes: dict[str, Any] = {"return_token_ids": True} if with_token_ids else {}
+        if params or self._token_ids:
+            changes[contract.FIELD] = self._with_prompt(params or contract.RequestParams())
+        return self.body.encode_as(self.body.fields, **changes) if changes else self.body.encode()
 
     def for_prefiller(self, params: contract.RequestParams) -> bytes | Pieces:
         """Return the client's body, cut to one token that is not streamed."""
@@ -64,8 +97,11 @@ class Completion:
         if api is apis.MESSAGES and "thinking" in fields:
             # Without this flag vLLM refuses a thinking budget that is above max_tokens.
             params = structs.replace(params, do_remote_decode=True)
-        changes[contract.FIELD] = params
+        changes[contract.FIELD] = self._with_prompt(params)
         return self.body.encode_as(_without(fields, dropped), **changes)
+
+    def _with_prompt(self, params: contract.RequestParams) -> contract.RequestParams:
+        return structs.replace(params, prompt_token_ids=self._token_ids)
 
     def _decoder_must_compute(self) -> bool:
         """Tell whether a decoder would compute the prompt even if it were sent the KV."""

@@ -12,6 +12,7 @@ from pdtransfer.proxy.admission.tenants import Tenants
 from pdtransfer.proxy.fleet.fleet import Fleet
 from pdtransfer.proxy.fleet.reports import Reports
 from pdtransfer.proxy.metrics import Metrics
+from pdtransfer.proxy.models.adapters import Adapters
 from pdtransfer.proxy.options import ProxyOptions
 from pdtransfer.proxy.request.stored import StoredResponses
 from pdtransfer.runtime.network.proxy_link import ProxyLink
@@ -31,5 +32,6 @@ class Context:
     stored: StoredResponses
     dispatcher: Dispatcher
     tenants: Tenants
+    adapters: Adapters
     # These prefills are under way. One may outlast its request.
     prefills: set[asyncio.Task[None]] = field(default_factory=set)

@@ -13,6 +13,7 @@ from pdtransfer.proxy.http import apis, descriptors
 from pdtransfer.proxy.http.errors import Refusal, error_response
 from pdtransfer.proxy.http.headers import RANK
 from pdtransfer.proxy.http.json_fields import Node, Pieces
+from pdtransfer.proxy.models.targets import Model, draw_version, find_model
 from pdtransfer.proxy.queue.ticket import State, Ticket
 from pdtransfer.proxy.request.completion import Completion
 from pdtransfer.proxy.request.context import ATTEMPTS, Context
@@ -21,8 +22,12 @@ from pdtransfer.proxy.request.forwarded import Forwarded
 from pdtransfer.proxy.request.needs import Needs, Transfer
 from pdtransfer.proxy.request.prefill import Prefill
 from pdtransfer.proxy.request.relay import Relay
+from pdtransfer.proxy.request.resume.resumer import Resumer
+from pdtransfer.proxy.request.resume.transcript import Inexact, obstacle
 
 logger = logging.getLogger(__name__)
+
+_NOT_VLLM = "its decoder shows no token ids"
 
 
 class Exchange:
@@ -35,14 +40,27 @@ class Exchange:
         *,
         completion: Completion | None = None,
         relayed_body: bytes | Pieces | None = None,
+        model: object = None,
     ) -> None:
-        """A request that is no `completion` goes to a decoder as it is, with `relayed_body`."""
+        """A request that is no `completion` goes to a decoder as it is, with `relayed_body`.
+
+        `model` is what the request has in that field.
+        """
         self._context = context
         self._forwarded = forwarded
+        # Once an answer goes on from another decoder, this is the request for its rest.
         self._completion = completion
         self._relayed_body = relayed_body
+        self._asked_model = model
         names_events = completion is not None and completion.api.names_events
-        self._relay = Relay(forwarded, names_events=names_events)
+        self._relay = Relay(
+            forwarded, names_events=names_events, is_stopping=context.fleet.is_stopping
+        )
+        self._model: Model
+        # The decoder should have this version of the model. It must, once the answer has begun.
+        self._version: str | None = None
+        # The stream cannot go on from another decoder, for this reason.
+        self._obstacle: str | None = None
         # These belong to the attempt under way, which may have no prefill.
         self._needs: Needs
         self._ticket: Ticket[Engine]
@@ -51,24 +69,35 @@ class Exchange:
         self._complaints: list[Complaint] = []
 
     async def run(self) -> web.StreamResponse:
-        relay = self._relay
         if authorization := self._forwarded.headers.get("Authorization"):
             await self._context.fleet.unlock(authorization)
-        among = await self._bound_to()
+        self._find_model()
+        try:
+            return await self._try_decoders(await self._bound_to())
+        except Inexact as reason:
+            return await self._cannot_go_on(str(reason))
+        finally:
+            if self._relay.resumer and self._relay.has_begun:
+                self._forwarded.timeline.output_tokens = len(self._relay.resumer.transcript)
+
+    async def _try_decoders(self, among: list[Engine]) -> web.StreamResponse:
+        relay = self._relay
         # The first kind of decoder has answered with an error, and the second not at all.
         refused: list[Engine] = []
         broken: list[Engine] = []
         answer: web.StreamResponse | None = None
         for _ in range(ATTEMPTS):
             ticket = await self._new_ticket(among, refused, broken)
+            output_tokens = 0
             try:
                 await self._wait_for_turn(ticket)
-                if ticket.state is State.UNSERVED:
+                if ticket.state is State.UNSERVED or (relay.has_begun and not ticket.decoder):
                     break
                 if ticket.decoder is None:
                     return self._not_started(ticket)
                 decoder = ticket.decoder
                 answer = await self._attempt(decoder)
+                output_tokens = relay.output_tokens
             except EngineFailed as failure:
                 last_word = await self._on_broken(decoder, failure)
                 if last_word is not None:
@@ -76,17 +105,30 @@ class Exchange:
                 broken.append(decoder)
                 continue
             finally:
-                self._context.dispatcher.end(ticket, relay.output_tokens)
-            if relay.refusal is None:
+                self._context.dispatcher.end(ticket, output_tokens)
+            if relay.refusal is None and (answer.prepared or not relay.has_begun):
                 decoder.breaker.succeeded()
                 return answer
-            self._on_refused(decoder, relay.refusal)
+            if relay.refusal is not None:
+                self._on_refused(decoder, relay.refusal)
             refused.append(decoder)
+        if relay.has_begun:
+            return await self._cannot_go_on("no other decoder took it")
         if answer is not None:
             return answer
         if broken:
             return await relay.fail(502, "the engine failed, and no other could take over; retry")
         return await relay.fail(503, "no decoder is ready; retry shortly")
+
+    def _find_model(self) -> None:
+        fleet = self._context.fleet
+        self._model = find_model(self._asked_model, fleet.roster.decoders)
+        if self._completion is None:
+            return
+        self._forwarded.timeline.pool = self._model.pool
+        if any(decoder.address.weight is not None for decoder in fleet.roster.decoders):
+            usable = fleet.chooser.usable_decoders(self._model.name)
+            self._version = draw_version(usable, self._completion.outline.opening)
 
     # ---- The queue
 
@@ -108,30 +150,36 @@ class Exchange:
         self, among: list[Engine], refused: list[Engine], broken: list[Engine]
     ) -> Ticket[Engine]:
         fleet = self._context.fleet
-        tried = refused + broken
-        if broken and not fleet.chooser.usable_decoders(tried, among):
-            # Perhaps only the connection broke, as when an idle one is closed under us.
-            await fleet.settle([engine for engine in broken if not engine.is_frozen])
-            tried = refused
-        self._needs = Needs(
+        needs = Needs(
             chooser=fleet.chooser,
-            transfer=self._transfer(),
-            tried=frozenset(tried),
+            model=self._model.name,
+            version=self._version,
+            has_begun=self._relay.has_begun,
+            tried=frozenset(refused + broken),
             among=tuple(among),
         )
+        if broken and not needs.decoders():
+            # Perhaps only the connection broke, as when an idle one is closed under us.
+            await fleet.settle([engine for engine in broken if not engine.is_frozen])
+            needs = needs._replace(tried=frozenset(refused))
+        if self._relay.has_begun and self._relay.resumer:
+            self._completion = await self._relay.resumer.go_on(needs.decoders())
+        self._needs = needs._replace(transfer=self._transfer())
         ticket = Ticket(
             needs=self._needs,
             arrived=self._forwarded.timeline.arrived,
             priority=self._forwarded.standing.priority,
             tenant=self._forwarded.standing.tenant,
+            pool=self._model.pool,
             prompts=0,
             is_retry=bool(refused or broken),
         )
         if completion := self._completion:
-            ticket.tokens = max(1, completion.estimated_tokens)
-            ticket.blocks = completion.blocks
+            is_left_to_us = self._context.options.min_prefill_tokens is None
+            ticket.prompt = completion.outline
             ticket.prompts = max(1, completion.prompts)
             ticket.samples = completion.samples
+            ticket.may_take_shortcut = is_left_to_us and not completion.has_media
         self._ticket = ticket
         return ticket
 
@@ -140,7 +188,7 @@ class Exchange:
         completion = self._completion
         if completion is None or completion.needs_local_prefill:
             return None
-        if completion.estimated_tokens < self._context.options.min_prefill_tokens:
+        if completion.outline.tokens < (self._context.options.min_prefill_tokens or 0):
             return None
         return Transfer(
             needed_feature=completion.api.needed_feature,
@@ -176,7 +224,13 @@ class Exchange:
     # ---- One attempt
 
     async def _attempt(self, decoder: Engine) -> web.StreamResponse:
-        self._forwarded.timeline.begin_attempt(decoder.name)
+        timeline = self._forwarded.timeline
+        if self._relay.has_begun:
+            timeline.decoder = decoder.name
+            await self._relay.end_event()
+        else:
+            timeline.begin_attempt(decoder.name)
+            self._follow_stream(decoder)
         self._forwarded.prefilling = None
         self._prefill = None
         try:
@@ -188,6 +242,16 @@ class Exchange:
         finally:
             if self._prefill is not None:
                 self._prefill.end()
+
+    def _follow_stream(self, decoder: Engine) -> None:
+        """Have the relay keep a stream's tokens, if it could go on from another decoder."""
+        completion = self._completion
+        self._relay.resumer = None
+        if completion is None or not completion.is_stream:
+            return
+        self._obstacle = obstacle(completion) if decoder.description.is_vllm else _NOT_VLLM
+        if self._obstacle is None:
+            self._relay.resumer = Resumer(completion, self._context.session)
 
     async def _disaggregate(self, completion: Completion, decoder: Engine) -> bytes | Pieces:
         """Start a prefill if one is called for. Return the decoder's body, once it may be sent."""
@@ -210,12 +274,11 @@ class Exchange:
             request_id=request_id,
             origin=self._origin_at(decoder),
         )
-        return completion.body.encode(params)
+        return completion.for_decoder(params, with_token_ids=self._relay.resumer is not None)
 
     def _start_prefill(self, completion: Completion, decoder: Engine, flow: Flow) -> Prefill | None:
         if self._ticket.prefiller is None:
-            is_wanted = self._needs.wants_transfer_to(decoder)
-            self._count_no_prefill("unavailable" if is_wanted else "skipped")
+            self._count_no_prefill(self._why_no_prefill(decoder))
             return None
         return Prefill(
             context=self._context,
@@ -232,13 +295,23 @@ class Exchange:
             return None
         return self._context.dispatcher.origin_at(engine)
 
+    def _why_no_prefill(self, decoder: Engine) -> str:
+        if self._ticket.shortcut:
+            return self._ticket.shortcut.value
+        return "unavailable" if self._needs.wants_transfer_to(decoder) else "skipped"
+
     def _count_no_prefill(self, outcome: str) -> None:
         self._forwarded.timeline.outcome = outcome
         self._context.metrics.prefills_by_outcome(outcome).inc()
 
     async def _decode(self, decoder: Engine, body: bytes | Pieces | None) -> web.StreamResponse:
         async with self._forwarded.to(decoder, body) as upstream:
-            return await self._relay.run(upstream, decoder, self._prefill, self._on_accepted)
+            answer = await self._relay.run(upstream, decoder, self._prefill, self._on_accepted)
+        if answer.status == 404 and self._model.name in decoder.adapters:
+            await self._context.fleet.read_adapters([decoder])
+            if not decoder.may_serve(self._model.name):  # It has restarted unseen.
+                self._relay.refusal = Refusal(404, "it has lost the adapter")
+        return answer
 
     def _seconds_left(self) -> float:
         spent = monotonic() - self._forwarded.timeline.arrived
@@ -249,6 +322,10 @@ class Exchange:
     def _on_accepted(self, start: Node, decoder: Engine) -> None:
         """Blame the engines that failed the request, now that a decoder has accepted it."""
         forwarded = self._forwarded
+        self._version = decoder.description.version
+        if self._relay.has_begun:
+            forwarded.timeline.resumes += 1
+            self._context.metrics.resumes.labels("resumed").inc()
         if forwarded.timeline.is_stream:
             self._context.dispatcher.first_token(self._ticket)
         self._context.tenants.accepted(forwarded.headers, forwarded.request.path, decoder)
@@ -261,7 +338,7 @@ class Exchange:
 
     def _on_refused(self, decoder: Engine, refusal: Refusal) -> None:
         self._count_failure(decoder, "status", f"it answers {refusal.status}: {refusal.text}")
-        if not refusal.is_only_full:
+        if refusal.status >= 500 and not refusal.is_only_full:
             self._complaints.append(self._context.fleet.complain(decoder, refusal.status))
 
     async def _on_broken(self, decoder: Engine, failure: EngineFailed) -> web.StreamResponse | None:
@@ -276,11 +353,20 @@ class Exchange:
             return await self._relay.fail(504, f"the request took over {limit:g} seconds")
         fleet.suspect(decoder)
         complaint = fleet.complain(decoder, failure.cause)
-        if self._relay.has_begun:
-            complaint.uphold()  # The decoder had accepted the request.
-            return await self._relay.fail(502, "the engine failed in mid-answer; retry")
-        self._complaints.append(complaint)
-        return None
+        if not self._relay.has_begun:
+            self._complaints.append(complaint)
+            return None
+        complaint.uphold()  # The decoder had accepted the request.
+        if self._relay.resumer is None:
+            return await self._cannot_go_on(self._obstacle or "it generates nothing")
+        ending = self._relay.resumer.ending()
+        return None if ending is None else await self._relay.finish(ending)
+
+    async def _cannot_go_on(self, reason: str) -> web.StreamResponse:
+        self._context.metrics.resumes.labels("failed").inc()
+        message = f"the engine failed in mid-answer, which cannot go on, since {reason}"
+        logger.warning("request %s: %s", self._forwarded.timeline.safe_id, message)
+        return await self._relay.fail(502, f"{message}; retry")
 
     def _count_failure(self, decoder: Engine, cause: str, detail: str) -> None:
         self._context.metrics.count_failure(decoder.name, "decode", cause)

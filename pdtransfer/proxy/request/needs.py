@@ -28,6 +28,11 @@ class Transfer(NamedTuple):
 
 class Needs(NamedTuple):
     chooser: Chooser
+    # The engines must serve this model or adapter, unless it is None.
+    model: str | None = None
+    # The decoder has this version of it. Another will do if none has, unless an answer has begun.
+    version: str | None = None
+    has_begun: bool = False
     # With no transfer, the decoder computes the prompt.
     transfer: Transfer | None = None
     # These decoders have failed the request.
@@ -36,12 +41,17 @@ class Needs(NamedTuple):
     among: tuple[Engine, ...] = ()
 
     def decoders(self) -> list[Engine]:
-        return self.chooser.usable_decoders(self.tried, self.among)
+        usable = self.chooser.usable_decoders(
+            self.model, version=self.version, tried=self.tried, among=self.among
+        )
+        if usable or self.version is None or self.has_begun:
+            return usable
+        return self._replace(version=None).decoders()
 
     def prefillers(self) -> list[Engine]:
         if self.transfer is None:
             return []
-        return self.chooser.usable_prefillers(self.transfer.needed_feature)
+        return self.chooser.usable_prefillers(self.model, self.transfer.needed_feature)
 
     def may_pair(self, prefiller: Engine, decoder: Engine) -> bool:
         return self.wants_transfer_to(decoder) and self.chooser.allows(prefiller, decoder)

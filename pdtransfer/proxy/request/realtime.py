@@ -10,6 +10,7 @@ from aiohttp import web
 
 from pdtransfer.proxy.fleet.engine import Engine, EngineFailed
 from pdtransfer.proxy.http.errors import error_response
+from pdtransfer.proxy.models.targets import find_model
 from pdtransfer.proxy.queue.ticket import Ticket
 from pdtransfer.proxy.request.context import Context
 from pdtransfer.proxy.request.forwarded import Forwarded
@@ -19,7 +20,9 @@ _Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 
 async def relay_socket(context: Context, forwarded: Forwarded) -> web.StreamResponse:
-    ticket = Ticket(needs=Needs(context.fleet.chooser), arrived=monotonic(), prompts=0)
+    asked = forwarded.request.query.get("model")
+    model = find_model(asked, context.fleet.roster.decoders)
+    ticket = Ticket(needs=Needs(context.fleet.chooser, model.name), arrived=monotonic(), prompts=0)
     await context.dispatcher.wait_for_turn(ticket, timeout=0)
     if ticket.decoder is None:
         return error_response(503, "no decoder is ready; retry shortly")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass, field
 from time import monotonic
@@ -19,6 +20,16 @@ class Timeline:
     # A request that generates has "refused" or "pending" here, or an outcome of `prefills_total`.
     outcome: str = "relayed"
     is_stream: bool = False
+    # The request generates with this model, or with an adapter of it.
+    pool: str = ""
+    # Its stream has ended in an error event, which stands for this status.
+    failed_with: int | None = None
+    # Its answer has gone on from so many further decoders.
+    resumes: int = 0
+    output_tokens: int = 0
+    # A stream's latest event came at this time, and its longest pause took so long.
+    last_event: float | None = None
+    longest_gap_s: float = 0.0
 
     # The request reached the proxy.
     arrived: float = field(default_factory=monotonic)
@@ -48,6 +59,31 @@ class Timeline:
         self.prefilled = None
         self.transferred = None
         self.answered = None
+        self.failed_with = None
+
+    def streamed(self, tokens: int, now: float) -> None:
+        """Note that events have come. This runs once for each token."""
+        self.output_tokens += tokens
+        gap_s = now - (self.last_event or now)
+        if gap_s > self.longest_gap_s:
+            self.longest_gap_s = gap_s
+        self.last_event = now
+
+    @property
+    def token_s(self) -> float | None:
+        """Return a stream's mean time for each token after the first."""
+        if self.last_event is None or self.answered is None or self.output_tokens < 2:
+            return None
+        return (self.last_event - self.answered) / (self.output_tokens - 1)
+
+    def meets(self, first_token_s: float | None, token_s: float | None) -> bool:
+        """Judge an answer by the targets that are set. A whole one shows only their sum."""
+        waited_s = (self.answered or math.inf) - self.arrived
+        if self.is_stream:
+            is_fluent = (self.token_s or 0.0) <= (token_s or math.inf)
+            return waited_s <= (first_token_s or math.inf) and is_fluent
+        later_s = (token_s or math.inf) * (self.output_tokens - 1) if self.output_tokens > 1 else 0
+        return waited_s <= (first_token_s or math.inf) + later_s
 
     def stages(self) -> list[Stage]:
         """Return the stages so far. They follow each other, up to the first byte."""
@@ -83,6 +119,7 @@ class Timeline:
             f"prefiller={self.prefiller or '-'}",
             f"decoder={self.decoder or '-'}",
             f"outcome={self.outcome}",
+            *[f"resumes={self.resumes}"] * bool(self.resumes),
             f"wait_ms={self.waited_s * 1e3:.1f}",
             *[f"{name}_ms={(end - start) * 1e3:.1f}" for name, start, end in stages],
             f"total_ms={(ended - self.arrived) * 1e3:.1f}",

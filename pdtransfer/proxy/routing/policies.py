@@ -7,12 +7,13 @@ blocks, and every constant is a ratio, so the policy does not depend on the traf
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
-Worker = TypeVar("Worker", bound=Hashable)
+from pdtransfer.proxy.routing.homes import Homes, Worker
+from pdtransfer.proxy.routing.prefixes import PrefixCache
+from pdtransfer.proxy.routing.prompts import Outline
 
 # Each worker's index holds so many blocks. That is 8 million tokens, in under 10 MB.
 INDEX_BLOCKS = 1 << 16
@@ -24,8 +25,6 @@ _MEMORY_PROMPTS = 64  # A worker's past counts for about this many prompts' wort
 # the fleet, so the top is tight. The bottom makes it worth teaching an idle worker a long prefix.
 _LEAST_FAIR_SHARE = 0.75
 _MOST_FAIR_SHARE = 1.1
-# A decoder may run this multiple of the least busy one's requests, and still get a prompt.
-_DECODER_SLACK = 1.25
 
 
 @dataclass
@@ -44,10 +43,7 @@ class Assignment(Generic[Worker]):
 
 
 class Policy(ABC, Generic[Worker]):
-    """A way to choose among workers. The proxy builds one for each side, with no arguments.
-
-    A decoder's assignment is finished at once. Its load comes through `shortlist_decoders`.
-    """
+    """A way to choose among workers. The proxy builds one for each side, with no arguments."""
 
     @abstractmethod
     def assign(self, workers: Sequence[Worker], blocks: Sequence[Hashable]) -> Assignment[Worker]:
@@ -57,9 +53,19 @@ class Policy(ABC, Generic[Worker]):
         """Count the leading blocks that the worker probably has, and so need not compute."""
         return 0
 
-    def shortlist_decoders(self, running: Mapping[Worker, int]) -> list[Worker]:
-        """Return the decoders that `assign` may choose among, given each one's running requests."""
-        return list(running)
+    def assign_decoder(
+        self, running: Mapping[Worker, int], prompt: Outline, *, hears_others: bool
+    ) -> Worker:
+        """Give a prompt to one of the decoders, each of which is `running` so many requests.
+
+        The policy `hears_others` if these decoders pass on what other proxies give them.
+        """
+        assignment = self.assign(list(running), prompt.blocks)
+        assignment.finish()
+        return assignment.worker
+
+    def hear(self, worker: Worker, blocks: Sequence[Hashable]) -> None:
+        """Another proxy has given a prompt to the worker."""
 
     def forget(self, worker: Worker) -> None:
         """Drop what is known of a worker that has left or restarted, since its cache is gone."""
@@ -74,33 +80,6 @@ class RoundRobin(Policy[Worker]):
     def assign(self, workers: Sequence[Worker], blocks: Sequence[Hashable]) -> Assignment[Worker]:
         self._turn += 1
         return Assignment(workers[self._turn % len(workers)])
-
-
-class PrefixCache:
-    """An LRU set of block ids."""
-
-    def __init__(self, capacity: float) -> None:
-        self._capacity = capacity
-        self._blocks: OrderedDict[Hashable, None] = OrderedDict()
-
-    def __len__(self) -> int:
-        return len(self._blocks)
-
-    def match(self, blocks: Sequence[Hashable]) -> int:
-        """Count the leading blocks that are present."""
-        held = self._blocks
-        for count, block in enumerate(blocks):
-            if block not in held:
-                return count
-        return len(blocks)
-
-    def add(self, blocks: Sequence[Hashable]) -> None:
-        held = self._blocks
-        for block in reversed(blocks):  # As in engines, a tail is evicted before its head.
-            held[block] = None
-            held.move_to_end(block)
-        while len(held) > self._capacity:
-            held.popitem(last=False)
 
 
 @dataclass
@@ -123,6 +102,7 @@ class CacheAware(Policy[Worker]):
         # The mean length of a prompt is taken over so many recent ones.
         self._prompts = 0
         self._mean_blocks = 0.0
+        self._homes: Homes[Worker] = Homes()
 
     def assign(self, workers: Sequence[Worker], blocks: Sequence[Hashable]) -> Assignment[Worker]:
         beliefs = [self._belief(worker) for worker in workers]
@@ -130,10 +110,8 @@ class CacheAware(Policy[Worker]):
         work = [max(1, len(blocks) - belief.index.match(blocks)) for belief in beliefs]
         best = self._cheapest(beliefs, work) if len(workers) > 1 else 0
         belief = beliefs[best]
-        self._age(len(blocks), work[best])
-        belief.index.add(blocks)
+        self._add(belief, blocks, work=work[best])
         belief.queued += work[best]
-        belief.recent += work[best]
 
         def leave_queue() -> None:
             belief.queued -= work[best]
@@ -144,13 +122,27 @@ class CacheAware(Policy[Worker]):
         belief = self._beliefs.get(worker)
         return belief.index.match(blocks) if belief else 0
 
-    def shortlist_decoders(self, running: Mapping[Worker, int]) -> list[Worker]:
-        """Keep the least busy, since a decoder's load is its batch, whether cached or not."""
-        most = _DECODER_SLACK * min(running.values())
-        return [worker for worker, requests in running.items() if requests <= most]
+    def assign_decoder(
+        self, running: Mapping[Worker, int], prompt: Outline, *, hears_others: bool
+    ) -> Worker:
+        """A decoder's load is its batch, whether the prompts in that were cached or not."""
+        cached = {worker: self.cached_blocks(worker, prompt.blocks) for worker in running}
+        decoder = self._homes.choose(running, cached, prompt, hears_others=hears_others)
+        self._belief(decoder).index.add(prompt.blocks)
+        return decoder
+
+    def hear(self, worker: Worker, blocks: Sequence[Hashable]) -> None:
+        belief = self._belief(worker)
+        self._add(belief, blocks, work=max(1, len(blocks) - belief.index.match(blocks)))
 
     def forget(self, worker: Worker) -> None:
         self._beliefs.pop(worker, None)
+        self._homes.forget(worker)
+
+    def _add(self, belief: _Belief, blocks: Sequence[Hashable], *, work: int) -> None:
+        self._age(len(blocks), work)
+        belief.index.add(blocks)
+        belief.recent += work
 
     def _cheapest(self, beliefs: list[_Belief], work: list[int]) -> int:
         """Return the index of the worker that costs least. Ties go to the shortest queue."""

@@ -21,8 +21,6 @@ from pdtransfer.core.messages import (
     Message,
     ProxyFailure,
     ProxyNotif,
-    StatusRequest,
-    StatusResponse,
     decode,
     encode,
 )
@@ -32,7 +30,7 @@ from pdtransfer.runtime.network.sockets import DEALER, PULL, Sockets
 log = logging.getLogger(__name__)
 
 OnReport = Callable[[ProxyNotif | ProxyFailure], None]
-OnStatus = Callable[[StatusResponse], None]
+OnReply = Callable[[Message], None]
 
 _READ_AT_ONCE = 256
 _HANG_UP_S = 10.0  # A socket for cancels and polls stays open so long after the last one.
@@ -45,7 +43,7 @@ class _Line:
 
     socket: zmq.asyncio.Socket
     reading: asyncio.Task[None] = field(init=False)
-    on_status: OnStatus | None = None
+    on_reply: OnReply | None = None
     hang_up: asyncio.TimerHandle | None = None
 
     def __post_init__(self) -> None:
@@ -56,8 +54,8 @@ class _Line:
             frames = await self.socket.recv_multipart()
             with contextlib.suppress(PDError):
                 reply = decode(frames[-1])
-                if isinstance(reply, StatusResponse) and self.on_status:
-                    self.on_status(reply)
+                if self.on_reply:
+                    self.on_reply(reply)
 
     def close(self, linger_ms: int) -> None:
         if self.hang_up is not None:
@@ -91,11 +89,11 @@ class ProxyLink:
         except PDError as error:
             log.warning("request %s: cannot cancel: %s", req_id, error)
 
-    def poll(self, host: str, port: int, on_status: OnStatus) -> None:
-        """Ask one rank for its status. If it cannot be reached, `on_status` is not called."""
+    def poll(self, host: str, port: int, request: Message, on_reply: OnReply) -> None:
+        """Send one rank a request. `on_reply` gets each of that rank's replies from now on."""
         with contextlib.suppress(PDError):
-            if line := self._send((host, port), StatusRequest()):
-                line.on_status = on_status
+            if line := self._send((host, port), request):
+                line.on_reply = on_reply
 
     async def ask(self, host: str, port: int, message: Message, timeout_s: float) -> Message | None:
         """Return the reply of one of an engine's ports, or None if none comes in time."""

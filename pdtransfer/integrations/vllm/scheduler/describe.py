@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Sequence
+from hashlib import sha256
 from typing import TYPE_CHECKING
 
 from pdtransfer import contract
 from pdtransfer.config import PDConfig
 from pdtransfer.contract import EngineInfo
 from pdtransfer.engine.orders import Greeting
+from pdtransfer.engine.scheduler.identifier import Named
 from pdtransfer.integrations.vllm import compat
 from pdtransfer.integrations.vllm.settings import is_data_parallel
 from pdtransfer.runtime.network import interfaces
@@ -23,7 +25,8 @@ class Describer:
         self._config = config
         self._boot = uuid.uuid4().hex
         self._renewals = 0
-        self._features = [contract.HEEDS_BATCH]
+        self._version: str | None = None
+        self._features = [contract.HEEDS_BATCH, contract.RELAYS_HINTS]
         if compat.RESPONSES_BY_RANK:
             self._features.append(contract.RESPONSES_BY_RANK)
         if has_state:
@@ -31,9 +34,10 @@ class Describer:
         has_own_url = vllm.parallel_config.data_parallel_external_lb
         self._shares_url = is_data_parallel(vllm) and not has_own_url
 
-    def renew(self) -> None:
+    def renew(self, named: Named) -> None:
         """The engine computes other KV now, so a proxy must try its pairs again."""
         self._renewals += 1
+        self._version = sha256(repr(named.target_facts).encode()).hexdigest()[:16]
 
     def describe(
         self, ranks: Sequence[Greeting], *, sampling: str | None, with_links: bool
@@ -45,6 +49,7 @@ class Describer:
         engine = EngineInfo(
             role=role,
             boot=f"{self._boot}.{self._renewals}",
+            version=self._version,
             features=self._features,
             is_data_parallel=self._shares_url,
             has_secret=bool(self._config.pd_secret),

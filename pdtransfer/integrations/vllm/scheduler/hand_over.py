@@ -9,14 +9,12 @@ from typing import TYPE_CHECKING
 from pdtransfer.config import PDConfig
 from pdtransfer.contract import AwaitedTransfer, RankPorts, RequestParams
 from pdtransfer.core.seals import Sealer
-from pdtransfer.engine.scheduler.courier import Courier
+from pdtransfer.engine.scheduler.courier import Courier, FirstTokenFigures
 from pdtransfer.engine.scheduler.identifier import Named
 from pdtransfer.integrations.vllm import seams
-from pdtransfer.integrations.vllm.metrics import FirstTokenFigures
 from pdtransfer.integrations.vllm.scheduler import sampling
 from pdtransfer.integrations.vllm.scheduler.token_giver import TokenGiver
 from pdtransfer.integrations.vllm.scheduler.token_taker import TokenTaker
-from pdtransfer.model.fingerprint import DRAFT
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -65,12 +63,8 @@ class HandOver:
         return self._sampling if self.is_on else None
 
     def connect(self, named: Named) -> None:
-        first = named.ranks[0]
-        self._first_rank = first.ports.receiver
-        fingerprint = first.identity.facts | named.naming.facts
-        # A draft model has no part in a first token, and a prefiller may have one alone.
-        facts = sorted(fact for fact in fingerprint.items() if not fact[0].startswith(DRAFT))
-        self._sealer.name_engine([self._sampling, facts])
+        self._first_rank = named.ranks[0].ports.receiver
+        self._sealer.name_engine([self._sampling, named.target_facts])
 
     def expect(
         self,

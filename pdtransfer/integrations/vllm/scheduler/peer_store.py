@@ -118,7 +118,7 @@ class PeerStore(Store):
     def connect(self, named: Named) -> None:
         self._ranks = named.ranks
         self.claims.ranks = len(named.ranks)
-        self._describer.renew()
+        self._describer.renew(named)
         self.forget_lookups()
         if self.staged_flag:
             self.staged_flag.stop_sharing()

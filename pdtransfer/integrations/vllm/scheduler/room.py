@@ -23,6 +23,9 @@ class RoomGauge:
         self._seats = vllm.scheduler_config.max_num_seqs
         self._step_tokens = vllm.scheduler_config.max_num_batched_tokens
         self._kv_tokens = compat.kv_tokens(vllm, kv)
+        # A recurrent state is kept at so few places that much of a history may be computed again.
+        has_state = any(map(compat.is_state, kv.kv_cache_groups))
+        self._caches_prefixes = bool(vllm.cache_config.enable_prefix_caching) and not has_state
         self._pool = pool
         self._demand = Demand()
 
@@ -64,5 +67,6 @@ class RoomGauge:
             kv_tokens=self._kv_tokens,
             free_tokens=free_tokens - self._demand.unplaced,
             is_paused=is_paused,
+            caches_prefixes=self._caches_prefixes,
             tallies=self._demand.tallies(),
         )

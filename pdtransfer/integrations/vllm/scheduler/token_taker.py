@@ -21,9 +21,8 @@ from typing import TYPE_CHECKING
 from pdtransfer.contract import RankPorts, ReplyParams
 from pdtransfer.core.messages import FirstToken
 from pdtransfer.core.seals import Sealer
-from pdtransfer.engine.scheduler.courier import Collection, Courier
+from pdtransfer.engine.scheduler.courier import Collection, Courier, FirstTokenFigures
 from pdtransfer.integrations.vllm import seams
-from pdtransfer.integrations.vllm.metrics import FirstTokenFigures
 from pdtransfer.integrations.vllm.scheduler import sampling
 
 if TYPE_CHECKING:
