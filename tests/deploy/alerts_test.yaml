@@ -15,7 +15,7 @@ tests:
         eval_time: 20m
         exp_alerts:
           - exp_labels: {job: bad, severity: critical}
-            exp_annotations: {summary: "Over 5% of requests get a 5xx. A 503 means that no decoder is ready."}
+            exp_annotations: {summary: "Over 5% of requests get a 5xx, or end in an error event. A 503 means that no decoder is ready."}
 
   - name: one request in ten is refused, against one in a hundred
     interval: 1m
@@ -32,6 +32,35 @@ tests:
           - exp_labels: {job: bad, severity: warning}
             exp_annotations: {summary: "Over 5% of requests get a 429. Add engines, or raise the limit that the refusals name."}
 
+  - name: one stream breaks, against many that go on
+    interval: 1m
+    input_series:
+      - {series: 'pdtransfer_proxy_resumes_total{job="bad", result="failed"}', values: 0x15 1x25}
+      - {series: 'pdtransfer_proxy_resumes_total{job="good", result="failed"}', values: 0x40}
+      - {series: 'pdtransfer_proxy_resumes_total{job="good", result="resumed"}', values: 0+9x40}
+    alert_rule_test:
+      - {alertname: PDTransferAnswersBroken, eval_time: 35m, exp_alerts: []}
+      - alertname: PDTransferAnswersBroken
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: bad, severity: warning}
+            exp_annotations: {summary: "Streams have lost their decoder, and could not go on. The proxy's log says why."}
+
+  - name: a small model misses its targets beside a large one that meets them
+    interval: 1m
+    input_series:
+      - {series: 'pdtransfer_proxy_answers_total{job="bad", model="a", result="within_target"}', values: 0+90x40}
+      - {series: 'pdtransfer_proxy_answers_total{job="bad", model="a", result="late"}', values: 0+4x40}
+      - {series: 'pdtransfer_proxy_answers_total{job="bad", model="a", result="refused"}', values: 0+4x40}
+      - {series: 'pdtransfer_proxy_answers_total{job="bad", model="b", result="within_target"}', values: 0+900x40}
+      - {series: 'pdtransfer_proxy_answers_total{job="bad", model="b", result="late"}', values: 0+9x40}
+    alert_rule_test:
+      - alertname: PDTransferTargetsMissed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: bad, model: a, severity: warning}
+            exp_annotations: {summary: "Over 5% of the requests for a are late, refused or fail."}
+
   - name: skipped prefills neither hide failures nor count as them
     interval: 1m
     input_series:
@@ -39,6 +68,8 @@ tests:
       - {series: 'pdtransfer_proxy_prefills_total{job="bad", outcome="failed"}', values: 0+8x40}
       - {series: 'pdtransfer_proxy_prefills_total{job="bad", outcome="unavailable"}', values: 0+8x40}
       - {series: 'pdtransfer_proxy_prefills_total{job="bad", outcome="skipped"}', values: 0+900x40}
+      - {series: 'pdtransfer_proxy_prefills_total{job="bad", outcome="short"}', values: 0+900x40}
+      - {series: 'pdtransfer_proxy_prefills_total{job="bad", outcome="cached"}', values: 0+900x40}
       - {series: 'pdtransfer_proxy_prefills_total{job="good", outcome="streamed"}', values: 0+80x40}
       - {series: 'pdtransfer_proxy_prefills_total{job="good", outcome="failed"}', values: 0+1x40}
       - {series: 'pdtransfer_proxy_prefills_total{job="good", outcome="skipped"}', values: 0+900x40}

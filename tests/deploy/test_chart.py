@@ -25,6 +25,7 @@ from tests.deploy.support import (
 from tests.kit import free_port, until
 
 SIDES = ["prefiller", "decoder"]
+SCALED = {"autoscaling.enabled": True, "monitoring.podMonitor": True}
 
 
 def flag(arguments, name):
@@ -177,6 +178,29 @@ def test_a_side_adds_to_the_common_values():
     assert kinds == {"Deployment", "Service", "PodDisruptionBudget", "NetworkPolicy"}
 
 
+def test_an_autoscaler_owns_each_sides_size_and_its_engines_still_drain():
+    own = {"decoder": {"replicas": 3, "maxReplicas": 20}}
+    by_hpa = render(SCALED | own)
+    by_keda = render(
+        SCALED
+        | own
+        | {"autoscaling": {"enabled": True, "kind": "keda", "prometheus": "http://p:9090"}}
+    )
+    for side, bounds in (("prefiller", (2, 8)), ("decoder", (3, 20))):
+        name = f"llm-{side}"
+        assert "replicas" not in by_hpa["Deployment", name]["spec"]
+        assert container(by_hpa, side) == container(render({}), side)
+        hpa = by_hpa["HorizontalPodAutoscaler", name]["spec"]
+        keda = by_keda["ScaledObject", name]["spec"]
+        assert hpa["scaleTargetRef"]["name"] == keda["scaleTargetRef"]["name"] == name
+        assert (hpa["minReplicas"], hpa["maxReplicas"]) == bounds
+        assert (keda["minReplicaCount"], keda["maxReplicaCount"]) == bounds
+        assert hpa["behavior"] == keda["advanced"]["horizontalPodAutoscalerConfig"]["behavior"]
+        selector = hpa["metrics"][0]["external"]["metric"]["selector"]["matchLabels"]
+        assert selector == {"job": "llm", "side": side}
+        assert f'job="llm", side="{side}"' in keda["triggers"][0]["metadata"]["query"]
+
+
 def test_every_pod_gets_the_secret(objects):
     made = render(EVERYTHING | {"secret.existingSecret": "", "secret.value": "hunter2"})
     assert base64.b64decode(made["Secret", "llm-secret"]["data"]["secret"]) == b"hunter2"
@@ -207,6 +231,10 @@ def test_every_pod_gets_the_secret(objects):
         ({"engine.settings.pd_secret": "x"}, "leave out pd_secret"),
         ({"engine.rollingUpdate.maxSurge": 0}, "cannot both be 0"),
         ({"proxy.args": ["--drain-timeout", "5"]}, "set proxy.drain.timeoutSeconds"),
+        ({"autoscaling.enabled": True}, "autoscaling needs monitoring.podMonitor"),
+        (SCALED | {"autoscaling.kind": "keda"}, "set autoscaling.prometheus"),
+        (SCALED | {"decoder.replicas": 9}, "from 1 to maxReplicas"),
+        (SCALED | {"prefiller.replicas": 0}, "from 1 to maxReplicas"),
         ({"monitoring.prometheusRule": True}, "needs monitoring.podMonitor"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

@@ -10,10 +10,12 @@ import yaml
 from pdtransfer import metrics
 from pdtransfer.cache.format.messages import CacheStats, TierStats
 from pdtransfer.engine.scheduler.cache_link import CacheFigures
+from pdtransfer.engine.scheduler.courier import FirstTokenFigures
 from pdtransfer.proxy.metrics import Metrics
 from tests.deploy.support import CHART, ROOT, succeed
 
 FILES = CHART / "files"
+AUTOSCALING = "../templates/autoscaling.yaml"
 RULE_TESTS = Path(__file__).with_name("alerts_test.yaml")
 RULES = [
     rule
@@ -34,10 +36,11 @@ def exported():
     server = CacheStats(TierStats(), TierStats(), remote=TierStats())
     cache = CacheFigures(loaded_tokens=0, failed_loads=0, server=server)
     families = [*metrics.families([]), *cache.families(), *Metrics().registry.collect()]
+    families += FirstTokenFigures().families()
     return {x.name + suffix for x in families for suffix in SUFFIXES[x.type]}
 
 
-@pytest.mark.parametrize("file", ["alerts.yaml", "dashboard.json", "drain.py"])
+@pytest.mark.parametrize("file", ["alerts.yaml", "dashboard.json", "drain.py", AUTOSCALING])
 def test_our_metrics_exist(file, exported):
     names = named("pdtransfer_", file)
     assert names and not names - exported

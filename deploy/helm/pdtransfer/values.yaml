@@ -12,7 +12,8 @@ secret:
 # their lists are appended, and their other values win.
 engine:
   image: "" # Built from deploy/docker/engine.Dockerfile. Required.
-  replicas: 2
+  replicas: 2 # With autoscaling, the fewest.
+  maxReplicas: 8 # With autoscaling, the most.
   tensorParallelSize: 1 # Also the number of GPUs, unless resources.limits has nvidia.com/gpu.
   args: [] # More flags for `vllm serve`.
   settings: {} # pdtransfer's, such as pd_buffer_size: 2GiB.
@@ -82,6 +83,14 @@ cache:
   tolerations: []
   affinity: {}
   podAnnotations: {}
+
+# Each side follows the proxies' pdtransfer_proxy_engines_needed. It needs monitoring.podMonitor.
+autoscaling:
+  enabled: false
+  # `hpa` needs an adapter that serves that series as an external metric. `keda` needs KEDA.
+  kind: hpa
+  prometheus: "" # For KEDA, such as http://prometheus-operated.monitoring:9090.
+  scaleDownSeconds: 300 # A side shrinks only to the most that it has needed for so long.
 
 # One each for the proxy, the prefillers and the decoders.
 podDisruptionBudget:

@@ -9,7 +9,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: Over 5% of requests get a 5xx. A 503 means that no decoder is ready.
+          summary: Over 5% of requests get a 5xx, or end in an error event. A 503 means that no decoder is ready.
 
       - alert: PDTransferRequestsRefused
         expr: |
@@ -20,10 +20,26 @@ groups:
         annotations:
           summary: Over 5% of requests get a 429. Add engines, or raise the limit that the refusals name.
 
+      - alert: PDTransferAnswersBroken
+        expr: |
+          sum by (namespace, job) (increase(pdtransfer_proxy_resumes_total{job=~".+", result="failed"}[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Streams have lost their decoder, and could not go on. The proxy's log says why.
+
+      - alert: PDTransferTargetsMissed
+        expr: |
+          sum by (namespace, job, model) (rate(pdtransfer_proxy_answers_total{job=~".+", result!="within_target"}[5m]))
+            / sum by (namespace, job, model) (rate(pdtransfer_proxy_answers_total{job=~".+"}[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 5% of the requests for {{ $labels.model }} are late, refused or fail."
+
       - alert: PDTransferDecodersComputePrompts
         expr: |
           sum by (namespace, job) (rate(pdtransfer_proxy_prefills_total{job=~".+", outcome=~"failed|unavailable"}[5m]))
-            / sum by (namespace, job) (rate(pdtransfer_proxy_prefills_total{job=~".+", outcome!="skipped"}[5m])) > 0.1
+            / sum by (namespace, job) (rate(pdtransfer_proxy_prefills_total{job=~".+", outcome!~"skipped|short|cached"}[5m])) > 0.1
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -44,7 +44,9 @@ metadata:
   labels:
     {{- include "pdtransfer.labels" $id | nindent 4 }}
 spec:
+  {{- if not $.Values.autoscaling.enabled }}
   replicas: {{ int $side.replicas }}
+  {{- end }}
   minReadySeconds: {{ int $side.minReadySeconds }}
   progressDeadlineSeconds: {{ add $side.startupSeconds $side.minReadySeconds 600 }}
   strategy:
