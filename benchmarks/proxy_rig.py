@@ -6,7 +6,6 @@ import asyncio
 import collections
 import contextlib
 import itertools
-import json
 import multiprocessing
 import os
 import socket
@@ -27,7 +26,13 @@ from servers import HOST, free_port
 from pdtransfer.core.messages import ProxyNotif, Room, StatusResponse, encode
 
 CHOICE = {"index": 0, "text": " word", "finish_reason": None}
-EVENT = f"data: {json.dumps({'id': 'cmpl-' + '0' * 32, 'choices': [CHOICE]})}\n\n".encode()
+# This is an event as vLLM writes it, and then with the id that our proxy asks for.
+EVENT = (
+    b'data: {"id":"cmpl-%b","object":"text_completion","created":1798761600,"model":"m","choices":'
+    b'[{"index":0,"text":" word","logprobs":null,"finish_reason":null,"stop_reason":null,'
+    b'"prompt_token_ids":null,"token_ids":null}]}\n\n' % (b"0" * 32)
+)
+EVENT_WITH_ID = EVENT.replace(b'"token_ids":null', b'"token_ids":[12345]')
 CANARY_REPLY = {
     "choices": [CHOICE | {"logprobs": {"top_logprobs": [{" word": 0.0}]}}],
     "kv_transfer_params": {"pd_loaded_tokens": 1},
@@ -67,6 +72,7 @@ class Engines:
     async def serve(self) -> None:
         app = web.Application()
         app.router.add_post("/v1/completions", self.complete)
+        app.router.add_post("/v1/chat/completions", self._chat)
         app.router.add_get("/{any:.*}", self._models)
         runner = web.AppRunner(app, access_log=None)
         await runner.setup()
@@ -75,7 +81,10 @@ class Engines:
         await asyncio.Event().wait()
 
     async def _models(self, _: web.Request) -> web.Response:
-        return web.json_response({"data": [{"id": "m"}]})
+        return web.json_response({"data": [{"id": "m", "owned_by": "vllm"}]})
+
+    async def _chat(self, _: web.Request) -> web.Response:
+        return web.json_response({"error": {"message": "there is no chat template"}}, status=400)
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
         body = await request.json()
@@ -99,9 +108,14 @@ class Engines:
 
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
-        await response.write(EVENT)
+        event = first = EVENT
+        if body.get("return_token_ids"):
+            event = EVENT_WITH_ID
+            prompt = b'"prompt_token_ids":[%b1]' % (b"12345," * (len(body["prompt"]) // 4))
+            first = event.replace(b'"prompt_token_ids":null', prompt)
+        await response.write(first)
         if crowd := body.get("user"):
-            await self._join(response, body["max_tokens"] - 1, *map(int, crowd.split()))
+            await self._join(response, event, body["max_tokens"] - 1, *map(int, crowd.split()))
         await response.write_eof(b"data: [DONE]\n\n")
         return response
 
@@ -113,7 +127,9 @@ class Engines:
         self._proxies[port].send(encode(ProxyNotif(spec["req_id"])))
         self._prefilled[spec["req_id"]].set()
 
-    async def _join(self, response: web.StreamResponse, steps: int, size: int, rate: int) -> None:
+    async def _join(
+        self, response: web.StreamResponse, event: bytes, steps: int, size: int, rate: int
+    ) -> None:
         """Wait until all streams are open, and then step them as a batch, one write an event."""
         done = asyncio.Event()
         self._crowd.append((response, done))
@@ -125,7 +141,7 @@ class Engines:
         start = time.perf_counter()
         for step in range(steps):
             for stream, _ in crowd:
-                await stream.write(EVENT)
+                await stream.write(event)
             await asyncio.sleep(start + (step + 1) * size / rate - time.perf_counter())
         for _, finished in crowd:
             finished.set()

@@ -112,6 +112,10 @@ class Process:
         assert response.ok, response.text
         return response.json()
 
+    def call(self, route, **fields):
+        response = requests.post(f"{self.url}/{route}", json=fields, timeout=REQUEST_S)
+        assert response.ok, response.text
+
     def metric(self, name, **labels):
         return sum(x.value for x in self._samples(name) if labels.items() <= x.labels.items())
 
@@ -185,10 +189,6 @@ class Server(Process):
         response = requests.post(f"{self.url}/collective_rpc", json=body, timeout=REQUEST_S)
         assert response.ok, response.text
         return response.json()["results"][0] if response.content else None
-
-    def call(self, route, **fields):
-        response = requests.post(f"{self.url}/{route}", json=fields, timeout=REQUEST_S)
-        assert response.ok, response.text
 
     @contextlib.contextmanager
     def stopped(self, title="Worker"):

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from time import monotonic
 
 import aiohttp
@@ -174,6 +175,8 @@ class Monitor:
                 return
             if card.names != engine.description.names or engine.adapters - card.adapters:
                 self.doubt()
+            if not engine.description.names:  # Its first answer may wait in a long queue.
+                engine.description = replace(engine.description, model=card.model, names=card.names)
             engine.adapters = card.adapters
             if not (self._is_stale or self._has_left):
                 self._on_adapters(engine)

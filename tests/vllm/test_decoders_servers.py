@@ -1,8 +1,11 @@
-"""Real decoders are lost in mid-answer, and their clients get what one undisturbed server says."""
+"""Two real decoders share conversations, and one takes over the answers of the other."""
 
 import contextlib
+import itertools
 import os
 import signal
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -104,3 +107,29 @@ def test_streams_survive_each_kind_of_end_but_a_grammar_does_not(tiny_model, tmp
             engines[1].kill()
             engines[1].start()
             engines[1].ready()
+
+
+def test_conversations_stay_on_their_decoder_through_three_proxies(tiny_model, tmp_path):
+    def converse(number):
+        messages, decoders = [], []
+        for turn in range(6):
+            messages.append({"role": "user", "content": f"Talk {number}, turn {turn}. " * 4})
+            proxy = proxies[(number + turn) % len(proxies)]
+            stream = Stream(proxy, {"messages": list(messages), "max_tokens": 30, "min_tokens": 30})
+            messages.append({"role": "assistant", "content": stream.answer()["text"][:100]})
+            decoders.append(stream.headers["Server-Timing"].split('"')[1].split()[-1])
+        return decoders
+
+    with fleet(tiny_model, tmp_path) as (prefiller, *decoders), contextlib.ExitStack() as stack:
+        flags = [f"--prefiller={prefiller.url}", *(f"--decoder={each.url}" for each in decoders)]
+        proxies = [
+            servers.routing(stack.enter_context(servers.proxy_of(tmp_path / name, *flags)))
+            for name in "abc"
+        ]
+        with ThreadPoolExecutor(STREAMS) as pool:
+            talks = list(pool.map(converse, range(STREAMS)))
+    stays = [one == other for talk in talks for one, other in itertools.pairwise(talk)]
+    turns = Counter(itertools.chain(*talks))
+    print("stay:", sum(stays) / len(stays), turns)
+    assert sum(stays) >= 0.9 * len(stays)
+    assert max(turns.values()) <= 1.25 * turns.total() / len(decoders)
