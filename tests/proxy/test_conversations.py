@@ -231,5 +231,8 @@ async def test_the_outcome_says_why_a_prefiller_was_skipped(rig, least, content,
     prefiller, decoder = await rig.engines("sender", "receiver")
     decoder.status = status()
     await rig.proxy(prefiller, decoder, min_prefill_tokens=least)
+    await rig.eventually(
+        lambda: rig.context.dispatcher.origin_at(rig.context.fleet.roster.decoders[0])
+    )
     await rig.call("POST", "/v1/chat/completions", json={"messages": chat(content)})
     assert f'prefills_total{{outcome="{outcome}"}} 1.0' in await rig.metrics()

@@ -74,7 +74,7 @@ async def test_a_decoder_that_fails_after_it_left_gives_up_its_requests(
     fleet = rig.context.fleet
     leaving.fault = forever
     asking = asyncio.ensure_future(rig.ask())
-    await rig.until(lambda: leaving.requests and leaving.pings)
+    await rig.eventually(lambda: leaving.requests and leaving.url in rig.watched)
     write_list(path, staying)
     await rig.eventually(lambda: fleet.roster.decoders[0].url == staying.url)
     await rig.eventually(lambda: fleet.roster.decoders[0].is_up)

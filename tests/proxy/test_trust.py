@@ -140,7 +140,7 @@ async def test_a_broken_decoder_is_taken_out_before_another_has_answered(rig):
 async def test_a_frozen_prefiller_costs_one_wait_and_comes_back(rig, quick, caplog, stopped):
     prefiller, decoder = await rig.engines("sender", "receiver")
     await rig.proxy(prefiller, decoder)
-    await rig.until(lambda: prefiller.pings)
+    await rig.eventually(lambda: prefiller.url in rig.watched)
     prefiller.fault = forever
     prefiller.hangs, prefiller.status = True, None if stopped == "worker" else StatusResponse()
     await use_each_pair(rig, 3)
@@ -168,7 +168,7 @@ async def test_a_slow_prefiller_is_left_to_finish(rig, quick):
 async def test_a_decoder_whose_worker_is_stopped_gives_up_its_requests(rig, quick):
     frozen, spare = await rig.engines("receiver", "receiver")
     await rig.proxy(frozen, spare, routing="round-robin")
-    await rig.until(lambda: frozen.pings)
+    await rig.eventually(lambda: frozen.url in rig.watched)
     frozen.fault, frozen.hangs, frozen.status = forever, True, None
     await use_each_pair(rig, 4)
     assert (len(frozen.requests), len(spare.requests)) == (1, 4)

@@ -33,7 +33,7 @@ class Dispatcher:
             token_target_s=options.token_target,
         )
         self._hints = Hints(self.queue, self._origin)
-        self.rooms = Rooms(roster, link, self._hints, on_room=self.queue.hear)
+        self.rooms = Rooms(roster, link, self._hints, self.queue)
         self._turns: dict[Ticket[Engine], asyncio.Future[None]] = {}
         self._loop = asyncio.get_running_loop()
         self._is_idle = True

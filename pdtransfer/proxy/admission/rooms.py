@@ -23,6 +23,7 @@ from pdtransfer.errors import NotAllowed
 from pdtransfer.proxy.admission.hints import Hints
 from pdtransfer.proxy.fleet.engine import Engine
 from pdtransfer.proxy.fleet.roster import Roster
+from pdtransfer.proxy.queue.machine import Queue
 from pdtransfer.runtime.network.proxy_link import ProxyLink
 
 TICK_S = 0.1
@@ -44,18 +45,11 @@ class _Watch:
 
 
 class Rooms:
-    def __init__(
-        self,
-        roster: Roster,
-        link: ProxyLink,
-        hints: Hints,
-        *,
-        on_room: Callable[[Engine, Room | None], None],
-    ) -> None:
+    def __init__(self, roster: Roster, link: ProxyLink, hints: Hints, queue: Queue[Engine]) -> None:
         self._roster = roster
         self._link = link
         self._hints = hints
-        self._on_room = on_room
+        self._queue = queue
         self._watches: dict[Engine, _Watch] = {}
 
     def renew(self, engine: Engine) -> None:
@@ -66,7 +60,7 @@ class Rooms:
         if is_listed and engine.is_healthy and engine.description.ping_ports:
             self._watches[engine] = _Watch()
             self._hints.begin(engine)
-            self._on_room(engine, _FIRST_GUESS)
+            self._queue.hear(engine, _FIRST_GUESS, is_guess=True)
             self._ask(engine, monotonic())
 
     def is_reporting(self, engine: Engine) -> bool:
@@ -94,7 +88,7 @@ class Rooms:
     def _ask(self, engine: Engine, now: float) -> None:
         watch = self._watches[engine]
         if now - watch.unanswered_since > _SILENCE_S:
-            self._on_room(engine, _limits_alone(watch.status))
+            self._queue.hear(engine, _limits_alone(watch.status))
         watch.asked_at = now
         watch.unanswered_since = min(watch.unanswered_since, now)
         host, port = engine.description.ping_ports[0]
@@ -122,7 +116,7 @@ class Rooms:
                 watch.busy_at = monotonic()
         watch.status = status
         watch.unanswered_since = math.inf
-        self._on_room(engine, status.room)
+        self._queue.hear(engine, status.room)
 
 
 def _limits_alone(status: StatusResponse | None) -> Room | None:

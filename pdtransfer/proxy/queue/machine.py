@@ -115,8 +115,10 @@ class Queue(Generic[Worker]):
         ticket.state = State.ENDED
         ticket.drop_blocks()
 
-    def hear(self, worker: Worker, room: Room | None) -> None:
-        self.stations[worker].hear(room, self._origin)
+    def hear(self, worker: Worker, room: Room | None, *, is_guess: bool = False) -> None:
+        station = self.stations[worker]
+        station.hear(room, self._origin)
+        station.has_reported = room is not None and not is_guess
 
     def hear_hint(self, worker: Worker, blocks: Sequence[Hashable], *, as_decoder: bool) -> None:
         """Another proxy has given a prompt to an engine."""
@@ -202,7 +204,7 @@ class Queue(Generic[Worker]):
 
         def has_shortcut(decoder: Worker) -> bool:
             station = self.stations[decoder]
-            if not (most_local and station.room and station.has_time_for_shortcut(now)):
+            if not (most_local and station.has_reported and station.has_time_for_shortcut(now)):
                 return False
             return station.backlog + station.new_tokens(ticket.prompt) <= most_local
 
@@ -315,7 +317,7 @@ class Queue(Generic[Worker]):
     def _choose_decoder(self, decoders: Sequence[Worker], ticket: Ticket[Worker]) -> Worker:
         running = {decoder: self.stations[decoder].requests for decoder in decoders}
         # An engine that reports its room passes hints on too.
-        hears_others = self.stations[decoders[0]].room is not None
+        hears_others = self.stations[decoders[0]].has_reported
         return self._decode_policy.assign_decoder(running, ticket.prompt, hears_others=hears_others)
 
     def _worthwhile(

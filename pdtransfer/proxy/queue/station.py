@@ -50,6 +50,8 @@ class Outlook(NamedTuple):
 class Station:
     def __init__(self) -> None:
         self.room: Room | None = None
+        # The room is the engine's own word, and no guess.
+        self.has_reported = False
         # These are our own requests there, the oldest first, and their sums.
         self._stays: dict[Hashable, Stay] = {}
         self._seats = 0
