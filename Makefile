@@ -10,6 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test lint test-gpu test-vllm test-vllm-servers test-vllm-long test-vllm-cpu
 .PHONY: test-vllm-tiny test-vllm-smol test-lmcache-newest
 .PHONY: test-vllm-newest vllm-venv lmcache-venv test-lmcache test-mooncake test-deploy soak simulate
+.PHONY: test-rdma test-cluster
 
 demo: $(VENV)/installed
 	$(BIN)/pdtransfer demo
@@ -76,6 +77,16 @@ test-mooncake: $(VENV)/installed
 test-deploy: $(VENV)/installed
 	bash tests/deploy/tools.sh $(TOOLS)
 	PATH="$$PATH:$(abspath $(TOOLS))/bin" $(BIN)/pytest -q -rs tests/deploy $(ARGS)
+
+test-cluster: $(VENV)/installed
+	bash tests/deploy/tools.sh $(TOOLS)
+	test -d $(TOOLS)/kubernetes || micromamba create -q -y -p $(abspath $(TOOLS))/kubernetes \
+	  --override-channels -c conda-forge kubernetes-server etcd
+	PATH="$$PATH:$(abspath $(TOOLS))/bin:$(abspath $(TOOLS))/kubernetes/bin" \
+	  $(BIN)/pytest -q tests/deploy/cluster.py $(ARGS)
+
+test-rdma: $(VENV)/installed
+	bash tests/rdma/guest.sh $(TOOLS)/guest $(BIN)/python -m pytest -v --color=no tests/rdma/in_guest.py $(ARGS)
 
 soak: $(VENV)/installed
 	$(BIN)/python -m tests.soak

@@ -48,6 +48,7 @@ def families(sources: Iterable[tuple[Mapping[str, str], Stats]]) -> Iterator[Met
     pages = GaugeMetricFamily("pdtransfer_pages", "The pool's pages.", labels=by_state)
     requests = GaugeMetricFamily("pdtransfer_requests", "Requests under way.", labels=by_state)
     failures = CounterMetricFamily("pdtransfer_failures", "Failures.", labels=[*names, "cause"])
+    peers = GaugeMetricFamily("pdtransfer_peers", "Receivers.", labels=[*names, "transport"])
     latency = HistogramMetricFamily(
         "pdtransfer_stage_seconds", "Time spent in each stage.", labels=[*names, "stage"]
     )
@@ -65,10 +66,12 @@ def families(sources: Iterable[tuple[Mapping[str, str], Stats]]) -> Iterator[Met
             requests.add_metric([*values, state], getattr(stats, f"{state}_requests"))
         for cause, count in stats.failures.items():
             failures.add_metric([*values, cause], count)
+        for transport, count in stats.peers.items():
+            peers.add_metric([*values, transport], count)
         for stage, seen in stats.latency.items():
             buckets = list(zip(edges, accumulate(seen.counts), strict=True))
             latency.add_metric([*values, stage], buckets, seen.total_s)
-    yield from (*counters.values(), up, ratio, pages, requests, failures, latency)
+    yield from (*counters.values(), up, ratio, pages, requests, failures, peers, latency)
 
 
 class _Live(Collector):

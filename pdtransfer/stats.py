@@ -44,6 +44,8 @@ class Stats:
     latency: dict[str, Latency] = field(default_factory=dict)
     is_running: bool = True  # This turns False at a close, or after an internal error.
     saved_bytes: int = 0  # Compression has kept these bytes off the link, and so out of sent_bytes.
+    # A sender writes to so many peers by each of `rdma`, `tcp` and `local`.
+    peers: dict[str, int] = field(default_factory=dict)
 
     def observe(self, stage: str, seconds: float) -> None:
         latency = self.latency.get(stage) or self.latency.setdefault(stage, Latency())

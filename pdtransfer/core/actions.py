@@ -128,6 +128,8 @@ class Connect(NamedTuple):
     peer: str
     metadata: bytes
     done: Done
+    # The log calls the peer so.
+    label: str = "the cache server"
 
 
 class Map(NamedTuple):

@@ -222,4 +222,9 @@ def _transport(
     carried = {name: count - before.get(name, count) for name, count in after.items()}
     least_share = nbytes / max(4, len(carried))
     used = [name for name, count in carried.items() if count >= least_share]
-    return ", ".join(used) or "shared memory or CUDA IPC, since no network interface carried it"
+    # A card's packets may be counted by its network interface too.
+    over_rdma = [name for name in used if name.startswith("RDMA")]
+    return (
+        ", ".join(over_rdma or used)
+        or "shared memory or CUDA IPC, since no network interface carried it"
+    )

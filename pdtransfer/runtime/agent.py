@@ -8,14 +8,16 @@ import functools
 import os
 import threading
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from importlib import import_module
 from typing import Any
 
+from pdtransfer.core.base import log
 from pdtransfer.core.messages import HOST
 from pdtransfer.errors import ConfigError, TransferFailed
-from pdtransfer.runtime.network import interfaces
+from pdtransfer.runtime.network import interfaces, rdma
 from pdtransfer.runtime.network.sockets import resolve
+from pdtransfer.runtime.network.transports import Transports
 
 # With no delay, which is all that NIXL's Python wrapper offers, an idle agent spins a whole core.
 # Under UCX the thread still wakes for each event, so a long delay costs no latency. LIBFABRIC's
@@ -60,12 +62,20 @@ class Agent:
         host: str = "127.0.0.1",
     ) -> None:
         """UCX's TCP transport listens on loopback and on the interface that has `host`."""
-        defaults = _ucx_defaults(host)
+        defaults = _ucx_defaults(host, device)
+        wants_card = "UCX" in backends and _wants_card(host)
+        if wants_card and rdma.has_usable_card():
+            rdma.check_pinning(nbytes if device == HOST else 0)
+            rdma.use_hosts_drivers()
+            if _is_turned_on({"tcp"}):
+                # UCX would otherwise send a part of each write over TCP, beside the card.
+                defaults["UCX_TCP_MAX_BW"] = "10MBs"
         nixl = _nixl()
         self._nixl = nixl
         # Each start has a new name, because a peer refuses new metadata under a name it knows.
         self.name = name or uuid.uuid4().hex
         self.open_handles = 0
+        self.transports = Transports()
         self._device = device
         # Each peer that has been connected is still usable, or not.
         self._remotes: dict[str, bool] = {}
@@ -97,8 +107,11 @@ class Agent:
                 "Check UCX_TLS, UCX_NET_DEVICES, pd_buffer_device and `ulimit -l`."
             ) from error
         self.metadata: bytes = self._agent.getLocalMD()
+        if wants_card and (reason := rdma.why_unused()):
+            log.warning("%s", reason)
 
-    def connect(self, name: str, metadata: bytes) -> None:
+    def connect(self, name: str, metadata: bytes, label: str = "a peer") -> None:
+        """The log calls the peer by its `label`."""
         if self._remotes.get(name):
             return
         self.disconnect(name)
@@ -109,8 +122,10 @@ class Agent:
         if loaded not in (name, name.encode()):
             raise TransferFailed("the peer's NIXL metadata is someone else's")
         self._remotes[name] = True
+        self.transports.has_connected(name, label)
 
     def disconnect(self, name: str) -> None:
+        self.transports.forget(name)
         if self._remotes.pop(name, None) is not None:
             # NIXL drops a dead peer by itself, and then raises here.
             with contextlib.suppress(Exception):
@@ -126,6 +141,8 @@ class Agent:
         their_index = max(device, 0)
         local = [(ours, nbytes, our_index) for ours, _, nbytes in ranges]
         remote = [(theirs, nbytes, their_index) for _, theirs, nbytes in ranges]
+        total = sum(nbytes for _, _, nbytes in ranges)
+        self.transports.will_write(name, total, is_alone=not self.open_handles)
         handle = None
         try:
             handle = self._agent.createXferReq(
@@ -179,9 +196,12 @@ class Agent:
         if status != self._nixl.NIXL_SUCCESS:
             raise self._failed(name, handle, status)
         self._release(handle)
+        if not self.open_handles:
+            self.transports.has_ended(name, is_whole=True)
         return True
 
     def _failed(self, name: str, handle: int | None, cause: object) -> TransferFailed:
+        self.transports.has_ended(name, is_whole=False)
         if handle is not None:
             self._release(handle)
         # UCX keeps the sockets of a healthy connection that is dropped, so one that was not even
@@ -199,7 +219,7 @@ class Agent:
         return self._nixl.DRAM_SEG if device == HOST else self._nixl.VRAM_SEG
 
 
-def _is_turned_on(names: set[str]) -> bool:
+def _is_turned_on(names: Set[str]) -> bool:
     """Whether UCX_TLS allows the transport with these names. After a ^, it lists what is off."""
     setting = os.environ.get("UCX_TLS", "all")
     listed = set(setting.lstrip("^").split(","))
@@ -207,12 +227,21 @@ def _is_turned_on(names: set[str]) -> bool:
     return not is_listed if setting.startswith("^") else is_listed
 
 
-def _ucx_defaults(host: str) -> dict[str, str]:
+def _wants_card(host: str) -> bool:
+    """Peers on one host need no card, unless UCX_TLS leaves UCX nothing else to connect by."""
+    is_local = resolve(host, "pd_peer_host").is_loopback
+    return _is_turned_on(rdma.TRANSPORTS) and not (is_local and _is_turned_on({"tcp"}))
+
+
+def _ucx_defaults(host: str, device: int) -> dict[str, str]:
     defaults = {}
     # UCX warns of a setting for a transport that is turned off.
     if _is_turned_on({"sm", "shm", "cma"}):
         # A copy would otherwise be cut into calls of 512 KiB.
         defaults["UCX_CMA_SEG_SIZE"] = "16m"
+    if device != HOST and _is_turned_on({"cuda", "cuda_ipc"}):
+        # UCX would keep a dead peer's pool mapped, and so its GPU memory taken.
+        defaults["UCX_CUDA_IPC_CACHE"] = "n"
     if _is_turned_on({"tcp"}):
         # A firewall would otherwise block us inside connect().
         defaults["UCX_TCP_CONN_NB"] = "y"

@@ -71,6 +71,8 @@ class Endpoint(Generic[RoleMachine]):
     def stats(self) -> Stats:
         with self.loop.machine_lock():
             stats = copy.deepcopy(self.machine.stats())
+        if self.mover.has_link:
+            stats.peers = self.mover.link.transports.counts()
         stats.is_running = not self.loop.is_stopped
         return stats
 

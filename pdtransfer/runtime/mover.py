@@ -305,7 +305,7 @@ class Mover:
 
     def _connect(self, action: Connect) -> None:
         try:
-            self.link.connect(action.peer, action.metadata)
+            self.link.connect(action.peer, action.metadata, action.label)
             self._ended.append((action.done, None))
         except Exception as error:
             self._ended.append((action.done, as_failure(error)))

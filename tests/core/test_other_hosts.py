@@ -173,7 +173,7 @@ def test_ucx_is_told_only_which_interfaces_to_leave_out(hosts, monkeypatch):
     for name in ("UCX_NET_DEVICES", "UCX_TLS"):
         monkeypatch.delenv(name, raising=False)
     with hosts[NEAR].visit():
-        told = agent._ucx_defaults(HOST)
+        told = agent._ucx_defaults(HOST, wire.HOST)
     assert told["UCX_NET_DEVICES"].startswith("^")
     assert {"side", hosts[NEAR].device} <= set(told["UCX_NET_DEVICES"][1:].split(","))
     assert "UCX_TLS" not in told
@@ -188,3 +188,12 @@ def test_a_sender_with_the_default_host_still_writes_to_another(start, ours, the
     spec = TransferSpec("r", FAR, receiver.init_port, receiver.alloc_port)
     start("sender", **ours)("send", spec, PARTS)
     assert receiver("load", PARTS) == WHOLE
+
+
+@pytest.mark.parametrize(("transports", "found"), [("tcp", "tcp"), ("sm,tcp", "local")])
+def test_a_sender_counts_its_peers_by_transport(remote, transports, found):
+    environment = {"UCX_TLS": TCP_ONLY["UCX_TLS"].replace("tcp", transports)}
+    sender, receiver = (remote(role, environment=environment) for role in ("sender", "receiver"))
+    assert sender.stats().peers == {}
+    sender("send", spec_for("r", receiver), [(1, 8 * CHUNK)])
+    assert sender.stats().peers == {found: 1}

@@ -228,7 +228,7 @@ class Link:
         self.copying = {}
         self._results = {}
 
-    def connect(self, name, metadata):
+    def connect(self, name, metadata, label):
         if self._world.chance(self._world.errors / 8):
             raise TransferFailed("no connection")
 

@@ -30,11 +30,12 @@ from pdtransfer.config.store_address import StoreAddress
 from pdtransfer.core.base import as_failure, log
 from pdtransfer.core.ledger import Chunk
 from pdtransfer.core.messages import HOST
-from pdtransfer.errors import ConfigError, NotAllowed
+from pdtransfer.errors import ConfigError, NotAllowed, PDError
 from pdtransfer.memory.scan import decompress_host, scan_host
 from pdtransfer.runtime.agent import Agent
 from pdtransfer.runtime.huge_pages import HugePages
 from pdtransfer.runtime.loop import Loop, limits_of
+from pdtransfer.runtime.network import rdma
 from pdtransfer.runtime.network.access import is_private
 from pdtransfer.runtime.network.sockets import advertised, is_loopback
 from pdtransfer.runtime.process import is_gone
@@ -55,6 +56,7 @@ class CacheServer:
         *,
         host: str = "127.0.0.1",
         port: int = 0,
+        is_embedded: bool = False,
     ) -> None:
         if bool(disk) != bool(disk_bytes):
             raise ConfigError(
@@ -96,6 +98,8 @@ class CacheServer:
                 performers[RemoteCall] = self._start_store(remote, seal)
             # Files are deleted only now, when nothing else can refuse the start.
             self._delete_files(disk_bytes)
+            if not is_embedded and not is_loopback(host) and rdma.has_usable_card():
+                self._register_early()
             self.loop.start(self.machine, performers=performers)
 
     @classmethod
@@ -103,7 +107,14 @@ class CacheServer:
         """Start the cache that LMCache's keys describe, on a free port."""
         disk_bytes = int(config.max_local_disk_size * _GIB) if config.local_disk else 0
         ram_bytes = int(config.max_local_cpu_size * _GIB)
-        return cls(config, ram_bytes, config.local_disk, disk_bytes, host=config.pd_peer_host)
+        return cls(
+            config,
+            ram_bytes,
+            config.local_disk,
+            disk_bytes,
+            host=config.pd_peer_host,
+            is_embedded=True,
+        )
 
     def stats(self) -> wire.CacheStats:
         with self.loop.machine_lock():
@@ -126,6 +137,13 @@ class CacheServer:
         except Exception as error:
             result = as_failure(error)
         self.loop.call(action.done, result)
+
+    def _register_early(self) -> None:
+        """A card pins every page of the RAM, and the server would answer nobody meanwhile."""
+        try:
+            self._open_agent()
+        except PDError as error:
+            log.warning("cache: only engines on this host can use it: %s", error)
 
     def _open_agent(self) -> Agent:
         if is_loopback(self._host) and is_private(self._config):

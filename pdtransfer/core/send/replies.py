@@ -95,6 +95,7 @@ class Replies:
                 peer=peer.welcome.boot,
                 metadata=response.remote_meta_bytes,
                 done=functools.partial(self._connected, peer),
+                label=str(peer.address),
             )
             self._out.append(connect)
         for leg in waiting:

@@ -9,6 +9,8 @@ import os
 import socket
 from pathlib import Path
 
+from pdtransfer.runtime.network import rdma
+
 IPAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 # A sockaddr of each family has its address at this offset, and with this size.
@@ -64,9 +66,4 @@ def sent_bytes() -> dict[str, int]:
         for line in Path("/proc/self/net/dev").read_text().splitlines()[2:]:
             name, _, figures = line.partition(":")
             counts[f"TCP over {name.strip()}"] = int(figures.split()[8])
-        for path in Path("/sys/class/infiniband").glob("*/ports/*/counters/port_xmit_data"):
-            device = path.parts[4]
-            port = path.parts[6]
-            # The counter is in words of four bytes.
-            counts[f"RDMA over {device}:{port}"] = 4 * int(path.read_text())
-    return counts
+    return counts | {f"RDMA over {port}": nbytes for port, nbytes in rdma.sent_bytes().items()}

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import ipaddress
+import os
 import socket
 from typing import Any
 
@@ -14,7 +16,7 @@ from zmq.utils import z85
 from pdtransfer.config import PDConfig
 from pdtransfer.core.messages import MAX_MESSAGE_BYTES
 from pdtransfer.errors import ConfigError, PDError, PeerLost, UsageError
-from pdtransfer.runtime.network import forks
+from pdtransfer.runtime.network import forks, interfaces
 from pdtransfer.runtime.network.access import is_private, open_port_refusal
 from pdtransfer.runtime.network.guard import Guard, Origin
 
@@ -248,8 +250,14 @@ def advertised(bound: str, configured: str | None) -> str:
         return configured
     if bound.strip("[]") not in ("0.0.0.0", "::"):
         return bound
-    name = socket.gethostname()
-    try:
-        return socket.gethostbyname(name)
-    except OSError:
-        return name
+    # Debian and Ubuntu give the host's own name an address on loopback.
+    for name in filter(None, (os.environ.get("VLLM_HOST_IP"), socket.gethostname())):
+        with contextlib.suppress(ConfigError):
+            if not (address := resolve(name, "the host's name")).is_loopback:
+                return str(address)
+    own = [
+        each for addresses in interfaces.addresses().values() for each in sorted(addresses, key=str)
+    ]
+    version = 6 if ":" in bound else 4
+    outer = (x for x in own if x.version == version and not (x.is_loopback or x.is_link_local))
+    return str(next(outer, "127.0.0.1"))
