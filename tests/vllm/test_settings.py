@@ -99,3 +99,17 @@ def test_an_engine_plays_only_its_own_side(engine):
     said = prefiller.replies[request.request_id]["pd_engine"]
     assert said["role"] == "sender" and "receiver_host" not in said
     assert decoder.spec("r")["role"] == "receiver"
+
+
+def test_an_engine_that_ray_starts_gets_our_variables_but_not_this_hosts_address(monkeypatch):
+    from vllm.ray.ray_env import get_env_vars_to_copy
+
+    from pdtransfer.integrations.vllm import register
+
+    monkeypatch.setenv("VLLM_RAY_EXTRA_ENV_VARS_TO_COPY", "THEIRS")
+    monkeypatch.setenv("PDTRANSFER_PD_SECRET_FILE", "/secret")
+    monkeypatch.setenv("PDTRANSFER_PD_PEER_HOST", "10.0.0.1")
+    register()
+    copied = get_env_vars_to_copy()
+    assert {"THEIRS", "PDTRANSFER_PD_SECRET_FILE"} <= copied
+    assert "PDTRANSFER_PD_PEER_HOST" not in copied

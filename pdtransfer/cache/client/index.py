@@ -197,6 +197,17 @@ class CacheIndex(Connection):
     def stats(self) -> Future[wire.CacheStats]:
         return self.run(self._stats())
 
+    def keys_of(self, tokens: Tokens, extras: KeyExtras | None) -> list[bytes]:
+        """Return the key of each whole chunk, in the layers that have full attention."""
+        keys = keys_of(self._namespace(self._model).sections[FULL].space.prompt(tokens, extras))
+        return [keys[start : start + KEY_BYTES] for start in range(0, len(keys), KEY_BYTES)]
+
+    def tiers_of(self, keys: Sequence[bytes]) -> Future[bytes]:
+        """Find a byte of `Tier` flags for each of those keys. An earlier server gives none."""
+        return self.run(
+            self._tiers_of(list(self._namespace(self._model).sections[FULL].shards), keys)
+        )
+
     def _is_sure_miss(
         self, name: _Namespace, tokens: Tokens, start: int, extras: KeyExtras | None
     ) -> bool:
@@ -237,3 +248,9 @@ class CacheIndex(Connection):
         reply = yield self.machine.new_request(wire.CacheStatsRequest)
         stats: wire.CacheStats = reply.stats
         return stats
+
+    def _tiers_of(self, shards: list[Shard], keys: Sequence[bytes]) -> Operation[bytes]:
+        reply: wire.CacheResponse = yield self.machine.new_request(
+            wire.CacheStatsRequest, shards=[shard.id.hex() for shard in shards], keys=b"".join(keys)
+        )
+        return reply.tiers

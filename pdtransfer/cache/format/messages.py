@@ -5,6 +5,7 @@ A slot, in its field names, is a page of the server's RAM.
 
 from __future__ import annotations
 
+from enum import IntFlag
 from typing import Annotated, cast
 
 import msgspec
@@ -108,8 +109,15 @@ class CacheClear(Request):
     described: Described = field(default_factory=list)
 
 
+class Tier(IntFlag):
+    RAM = 1
+    DISK = 2
+
+
 class CacheStatsRequest(Request):
-    pass
+    # The reply's `tiers` has a byte for each of these chunks: the tiers that have it in all shards.
+    shards: Shards = field(default_factory=list)
+    keys: Keys = b""
 
 
 class CacheModelsRequest(Request):
@@ -157,6 +165,7 @@ class CacheResponse(Versioned):
     # Each slot has its size here, unless all have the shard's own.
     sizes: list[int] = field(default_factory=list)
     models: dict[str, int] = field(default_factory=dict)
+    tiers: bytes = b""
 
 
 class _Heading(Struct):

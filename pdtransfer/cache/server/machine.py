@@ -86,7 +86,8 @@ class CacheMachine(Machine):
         elif isinstance(message, wire.CachePing):
             self._reply(caller, message)
         elif isinstance(message, wire.CacheStatsRequest):
-            self._reply(caller, message, stats=self.stats())
+            tiers = self.search.tiers_of(message.shards, message.keys)
+            self._reply(caller, message, stats=self.stats(), tiers=tiers)
         elif isinstance(message, wire.CacheModelsRequest):
             self._reply(caller, message, models=self.tiers.chunks_by_model())
         elif isinstance(message, wire.CacheClear):

@@ -72,6 +72,14 @@ class Search:
         self.missed += chunks * len(shards)
         return True
 
+    def tiers_of(self, shards: Sequence[str], keys: bytes) -> bytes:
+        """Say where these chunks are. That counts as no use of them."""
+        in_ram = self._tiers.ram.chunks.__contains__
+        on_disk = self._tiers.has_readable_file
+        rows = zip(*(names_of(shard, keys) for shard in shards), strict=True)
+        ram, disk = int(wire.Tier.RAM), int(wire.Tier.DISK)
+        return bytes(ram * all(map(in_ram, row)) + disk * all(map(on_disk, row)) for row in rows)
+
     def _family_of(self, request: wire.CacheLookup) -> Family | None:
         """Return the model of a lookup's shards, if all are described and have the same."""
         families = {self._catalog.family(bytes.fromhex(shard)) for shard in request.shards}

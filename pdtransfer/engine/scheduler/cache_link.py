@@ -21,6 +21,7 @@ from pdtransfer.cache.server.server import CacheServer
 from pdtransfer.config import PDConfig
 from pdtransfer.engine.orders import StoredAs
 from pdtransfer.errors import ConfigError, PDError
+from pdtransfer.model.keys import KeyExtras
 from pdtransfer.model.layout import Layout
 
 log = logging.getLogger("pdtransfer.engine")
@@ -102,6 +103,12 @@ class CacheLink:
 
     def stored_models(self) -> Future[dict[str, int]]:
         return _asked(self._index.stored_models)
+
+    def keys_of(self, tokens: Sequence[int], extras: KeyExtras | None) -> list[bytes]:
+        return self._index.keys_of(tokens, extras) if self.model else []
+
+    def tiers_of(self, keys: Sequence[bytes]) -> Future[bytes]:
+        return _asked(lambda: self._index.tiers_of(keys))
 
     def count_load(self, tokens: int, *, is_whole: bool) -> None:
         self._has_news = True

@@ -8,7 +8,7 @@ from importlib import import_module
 
 from pdtransfer.config import keys
 from pdtransfer.errors import ConfigError
-from pdtransfer.integrations.vllm import hooks
+from pdtransfer.integrations.vllm import hooks, hosts
 
 
 def register() -> None:
@@ -20,5 +20,7 @@ def register() -> None:
     # In a vLLM that does not fit, only an engine that uses the connector should fail, and it does.
     with contextlib.suppress(ImportError, ConfigError):
         hooks.install()
+    hosts.join_dynamo()
+    hosts.pass_settings_to_ray()
     if keys.parse("enable_pd", os.environ.get("PDTRANSFER_LMCACHE"), "$PDTRANSFER_LMCACHE"):
         import_module("pdtransfer.integrations.lmcache").register()

@@ -118,6 +118,10 @@ class PDTransferConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> tuple[bool, dict[str, Any] | None]:
         return False, self.planner.finished(request, (block_ids,))
 
+    def take_events(self) -> list[Any]:
+        announcer = self.planner.cache and self.planner.cache.announcer
+        return announcer.take_events() if announcer else []
+
     def has_pending_push_work(self) -> bool:
         return self.planner.is_busy
 

@@ -33,6 +33,7 @@ _SEAMS = "pd_seams"  # It is an attribute of the scheduler's KV cache manager.
 # vLLM keeps a loading request's reservation in the first. From 0.36 on it may be in the second.
 _INFLIGHT = "_inflight_prefills"
 _PARKED = "_parked_reserved_blocks"
+_EVENTS = "kv_event_queue"  # The block pool keeps its unpublished events there.
 
 # The hand-over uses these names of vLLM's. A method has the parameters that it begins with.
 _HAND_OVER_USES = {
@@ -382,6 +383,28 @@ def _watch_scheduler(scheduler: Any, watcher: StepWatcher) -> None:
 
     scheduler._handle_blocked_waiting_request = unless_held_back
     hooks.wrap(scheduler, "update_from_output", after=has_updated)
+
+
+# ---- KV events
+
+
+def can_describe_blocks(manager: Any) -> bool:
+    pool = manager.block_pool
+    parameters = "request num_cached_blocks block_size kv_cache_group_id"
+    return _fits(type(pool), "emit_cached_block_events", parameters) and hasattr(pool, _EVENTS)
+
+
+def event_of(manager: Any, request: Any, blocks: int, block_tokens: int, group: int) -> Any:
+    """Return vLLM's own BlockStored for a request's first blocks, which it must not publish."""
+    pool = manager.block_pool
+    pending = getattr(pool, _EVENTS)
+    setattr(pool, _EVENTS, [])
+    try:
+        pool.emit_cached_block_events(request, blocks, block_tokens, group)
+        (event,) = manager.take_events()
+    finally:
+        setattr(pool, _EVENTS, pending)
+    return event
 
 
 # ---- the engine's rests

@@ -16,11 +16,13 @@ from pdtransfer.engine.scheduler.lookups import Lookups
 from pdtransfer.integrations.vllm.compat import CacheHitSource, must_compute, token_ids
 from pdtransfer.integrations.vllm.groups import groups_of
 from pdtransfer.integrations.vllm.identity import migration
+from pdtransfer.integrations.vllm.kv_events import announcer_for
 from pdtransfer.integrations.vllm.scheduler.prompts import extras_of, is_identified, prompt_of
 from pdtransfer.integrations.vllm.scheduler.store import LoadEnd, NextSave, Store
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
     from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.request import Request
 
@@ -43,6 +45,7 @@ class CacheStore(Store):
         vllm: VllmConfig,
         cache: KVCacheConfig,
         config: PDConfig,
+        manager: KVCacheManager,
         has_one_request: Callable[[], bool],
     ) -> None:
         self._has_one_request = has_one_request
@@ -53,6 +56,7 @@ class CacheStore(Store):
         self.may_save = False
         self._chunk_tokens = config.chunk_size
         groups = groups_of(vllm, cache)
+        self.announcer = announcer_for(manager, self.link, groups)
         self._block_tokens = groups[0].block_tokens
         # vLLM soon needs the blocks behind a window or a state again.
         drops_old_blocks = any(group.window or group.is_state for group in groups)
@@ -75,6 +79,8 @@ class CacheStore(Store):
         if self._migration:
             self._migration.connect(named.cache_name, named.ranks)
             earlier_names = self._migration.names
+        if self.announcer and named.cache_name != self.link.model:
+            self.announcer.whereabouts.drop_all()
         self.link.connect(layouts, named.cache_name, earlier_names)
         self._chunk_tokens = layouts[0].chunk_tokens  # The workers have fitted it to their blocks.
         self._lookups.forget_all()
@@ -88,6 +94,23 @@ class CacheStore(Store):
         self._lookups.forget(request.request_id)
         self._loaded_at.pop(request.request_id, None)
         self._renamed.pop(request.request_id, None)
+        if self.announcer and is_identified(request):
+            self.announcer.follow(request, extras_of(request), self._chunk_tokens)
+
+    @property
+    def is_busy(self) -> bool:
+        """Tell whether an idle engine must take steps for its figures and its events to go out."""
+        return self.link.is_busy or bool(self.announcer and self.announcer.whereabouts.is_busy)
+
+    def step(self, *, is_saving: bool) -> None:
+        self.link.step(is_saving)
+        if self.announcer and is_saving:
+            self.announcer.whereabouts.doubt()
+
+    def has_reset_prefix_cache(self) -> None:
+        """vLLM tells routers that all blocks are gone, whichever tier has them."""
+        if self.announcer:
+            self.announcer.whereabouts.begin_anew()
 
     def clear(self, is_saving: bool) -> bool:
         """Return whether the chunks are gone."""

@@ -64,7 +64,9 @@ class Planner:
         self.hand_over = HandOver(vllm, config, self._seams, steps_back=not drops_old_blocks)
         self._has_old_runner = compat.has_old_runner(vllm)
         self.peers = PeerStore(vllm, config, manager, self.hand_over)
-        self.cache = CacheStore(vllm, kv, config, self._has_one) if uses_cache(config) else None
+        self.cache = None
+        if uses_cache(config):
+            self.cache = CacheStore(vllm, kv, config, manager, self._has_one)
         # Of two equal offers the first is taken.
         self._stores: dict[str, Store] = {self.peers.name: self.peers}
         self._orders = Orders()
@@ -116,7 +118,7 @@ class Planner:
             return True
         if self._room != self._gauge.room(is_paused=seams.is_paused):
             return True
-        if self.cache and (self._saves.is_busy(self.cache) or self.cache.link.is_busy):
+        if self.cache and (self._saves.is_busy(self.cache) or self.cache.is_busy):
             return True
         if seams.is_paused and not seams.pause_clears:
             return False  # The transfers go on in their own threads, and keep their blocks.
@@ -202,7 +204,7 @@ class Planner:
         self.peers.step(orders)
         self._saves.step(output, self._unverified, orders)
         if self.cache:
-            self.cache.link.step(self._saves.is_busy(self.cache))
+            self.cache.step(is_saving=self._saves.is_busy(self.cache))
         self.pins.step(output)
         self._admits_none = False
         self._is_awaited = False
@@ -284,6 +286,8 @@ class Planner:
         self._orders.reset = True
         self._admits_none = True
         self.peers.forget_lookups()
+        if self.cache:
+            self.cache.has_reset_prefix_cache()
         self._identifier.doubt()
 
     def has_called_workers(self) -> None:
