@@ -27,3 +27,6 @@ RUN --mount=type=bind,from=build,source=/wheels,target=/wheels \
     && (python3 -c "import mooncake" || python3 -m pip install --no-cache-dir "$(echo /wheels/*.whl)[mooncake]") \
     && rm /tmp/torch.txt \
     && python3 -c "from pdtransfer.memory.native import host_library; host_library()"
+# The Mooncake in vLLM's image links the GPU's driver, which a cache server's node may lack.
+RUN python3 -m pip install --no-cache-dir --no-deps --target /opt/mooncake "mooncake-transfer-engine-non-cuda>=0.3.13" \
+    && PYTHONPATH=/opt/mooncake python3 -c "import mooncake.store"

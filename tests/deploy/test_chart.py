@@ -201,6 +201,16 @@ def test_an_autoscaler_owns_each_sides_size_and_its_engines_still_drain():
         assert f'job="llm", side="{side}"' in keda["triggers"][0]["metadata"]["query"]
 
 
+def test_only_a_pod_with_an_rdma_device_may_pin_memory():
+    rdma = {"resources": {"limits": {"rdma/hca_shared_devices_a": 1}}}
+    own = {"securityContext": {"runAsUser": 1000}}
+    objects = render(
+        EVERYTHING | {"decoder": rdma | own, "prefiller.resources.limits.memory": "1Gi"}
+    )
+    contexts = [container(objects, x)["securityContext"] for x in ("prefiller", "cache", "decoder")]
+    assert contexts == [{}, {}, {"capabilities": {"add": ["IPC_LOCK"]}, "runAsUser": 1000}]
+
+
 def test_every_pod_gets_the_secret(objects):
     made = render(EVERYTHING | {"secret.existingSecret": "", "secret.value": "hunter2"})
     assert base64.b64decode(made["Secret", "llm-secret"]["data"]["secret"]) == b"hunter2"

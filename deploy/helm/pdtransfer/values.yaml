@@ -19,6 +19,7 @@ engine:
   settings: {} # pdtransfer's, such as pd_buffer_size: 2GiB.
   env: []
   resources: {}
+  securityContext: {} # The container's. With an RDMA device in resources.limits, it adds IPC_LOCK.
   volumes: []
   volumeMounts: []
   nodeSelector: {}
@@ -79,6 +80,7 @@ cache:
     requests:
       cpu: "2"
       memory: 18Gi
+  securityContext: {} # As for an engine.
   nodeSelector: {}
   tolerations: []
   affinity: {}

@@ -45,6 +45,20 @@ spec:
   affinity: {{ toJson $own.affinity }}
 {{- end }}
 
+{{/*
+A container's security context, from its values. RDMA pins memory, so one that is given a device
+other than a GPU also gets IPC_LOCK, which the baseline Pod Security level forbids.
+*/}}
+{{- define "pdtransfer.securityContext" -}}
+{{- $context := dict }}
+{{- range $resource, $_ := .resources.limits }}
+{{- if and (contains "/" $resource) (not (regexMatch "/(gpu|mig-)" $resource)) }}
+{{- $context = dict "capabilities" (dict "add" (list "IPC_LOCK")) }}
+{{- end }}
+{{- end }}
+{{- mergeOverwrite $context (deepCopy (.securityContext | default dict)) | toJson }}
+{{- end }}
+
 {{- define "pdtransfer.secretVolume" -}}
 - name: secret
   secret:

@@ -55,6 +55,11 @@ spec:
           env:
             - name: PDTRANSFER_PD_SECRET_FILE
               value: /etc/pdtransfer/secret
+            {{- if $cache.remote }}
+            # The image has a Mooncake there that needs no GPU driver.
+            - name: PYTHONPATH
+              value: /opt/mooncake
+            {{- end }}
             {{- range $cache.env }}
             - {{ toJson . }}
             {{- end }}
@@ -73,9 +78,7 @@ spec:
             httpGet: {path: /metrics, port: http}
             timeoutSeconds: 5
           resources: {{ toJson $cache.resources }}
-          securityContext:
-            capabilities:
-              add: [IPC_LOCK] # RDMA pins the RAM tier.
+          securityContext: {{ include "pdtransfer.securityContext" $cache }}
           volumeMounts:
             {{- include "pdtransfer.secretMount" $ | nindent 12 }}
             {{- if $cache.disk.size }}

@@ -108,9 +108,7 @@ spec:
                   - --settle={{ int $side.drain.settleSeconds }}
                   - --timeout={{ int $side.drain.timeoutSeconds }}
           resources: {{ mergeOverwrite $gpus $side.resources | toJson }}
-          securityContext:
-            capabilities:
-              add: [IPC_LOCK] # RDMA pins the pool.
+          securityContext: {{ include "pdtransfer.securityContext" $side }}
           volumeMounts:
             {{- include "pdtransfer.secretMount" $ | nindent 12 }}
             - name: shm
