@@ -87,7 +87,7 @@ async def test_an_adapter_comes_back_after_a_restart_until_it_is_unloaded(rig):
     await rig.until(lambda: all(engine.adapters for engine in b))
     await rig.check_health()
     assert not any(engine.adapters for engine in a)
-    assert "streamed" in (await rig.ask(model="tuned")).headers["Server-Timing"]
+    assert f"{b[0].url} to {b[1].url}" in (await rig.ask(model="tuned")).headers["Server-Timing"]
 
     assert (await rig.call("POST", UNLOAD, json={"lora_name": "tuned"})).status == 200
     await restart(rig, b[1])
