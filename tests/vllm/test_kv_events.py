@@ -88,7 +88,8 @@ def test_it_agrees_after_evictions_a_reset_a_restart_and_a_clear(follow, site):
     site.holds(25 * CHUNKS)
     site.restart()
     until(lambda: index.chunks() == in_cache(site) == [0, 25 * CHUNKS])
-    assert computed(index.engine) < CHUNK
+    # A load fails if the rank has not yet heard of the restart.
+    until(lambda: index.engine.scheduler.reset_prefix_cache() and computed(index.engine) < CHUNK)
     assert index.chunks() == in_cache(site) == [CHUNKS, 25 * CHUNKS]
     assert index.engine.scheduler.reset_prefix_cache(reset_connector=True)
     assert index.chunks() == in_cache(site) == [0, 0]
