@@ -27,10 +27,10 @@ def status(steps=0, **changes):
     return StatusResponse(steps=steps, has_work=True, room=Room(**room))
 
 
-def keep_stepping(rig, engine):
+def keep_stepping(rig, engine, **changes):
     async def step():
         for steps in itertools.count():
-            engine.status = status(steps)
+            engine.status = status(steps, **changes)
             await asyncio.sleep(0.002)
 
     rig.stack.callback(asyncio.ensure_future(step()).cancel)
@@ -126,7 +126,8 @@ async def test_kv_that_a_full_decoder_keeps_waiting_fails_no_canary(rig, monkeyp
     monkeypatch.setattr(canary, "ARRIVAL_S", 0.02)
     monkeypatch.setattr(canary, "ANSWER_S", 2 * STALL_S)
     prefiller, decoder = await rig.engines("sender", "receiver")
-    decoder.status = status(free_tokens=0)
+    keep_stepping(rig, prefiller)
+    keep_stepping(rig, decoder, free_tokens=0)
     failure = {"code": code, "message": "", "retryable": True}
     prefiller.report = lambda req_id, rank: code and ProxyFailure(req_id, rank, **failure)
     await rig.proxy(prefiller, decoder)

@@ -183,7 +183,8 @@ def test_the_openai_client_cannot_tell_the_proxy_from_one_server(pair, proxy, ca
     assert not case.transfers or "status" not in expected, f"{SMOL} does not support this case"
 
 
-@pytest.mark.parametrize("stream", [pytest.param(False, marks=pytest.mark.long), True])
+@pytest.mark.long
+@pytest.mark.parametrize("stream", [False, True])
 def test_responses_are_disaggregated_and_can_be_followed_up(pair, proxy, stream):
     def answer(server, salt):
         with client_of(server) as client:

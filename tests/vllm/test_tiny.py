@@ -101,6 +101,7 @@ def test_a_prompt_that_the_decoder_has_whole_leaves_nothing_behind(pair, flow):
     until(lambda: prefiller.is_clean() and decoder.is_clean())
 
 
+@pytest.mark.long
 def test_a_decoder_that_preempts_gives_the_same_answers(pair):
     decoder, prefiller = pair
     prompts = [token_ids(10 + i, 100) for i in range(6)]
@@ -117,7 +118,13 @@ def test_a_decoder_that_preempts_gives_the_same_answers(pair):
     until(lambda: prefiller.is_clean() and decoder.is_clean())
 
 
-@pytest.mark.parametrize("with_faults", [False, True], ids=["to TP 2", "with faults"])
+@pytest.mark.parametrize(
+    "with_faults",
+    [
+        pytest.param(False, id="to TP 2", marks=pytest.mark.long),
+        pytest.param(True, id="with faults"),
+    ],
+)
 def test_many_kinds_of_request_at_once_get_one_servers_answers(pair, tmp_path, with_faults):
     """The faults are lost KV, clients that leave, and a decoder that has too few blocks."""
     prefiller, decoder = pair[::-1] if with_faults else pair
