@@ -49,7 +49,9 @@ class Demo:
         except asyncio.CancelledError:
             return 130
         finally:
-            await asyncio.gather(*(child.stop() for child in children))
+            # The proxy goes first, or it would warn that its engines are down.
+            for child in reversed(children):
+                await child.stop()
 
     async def _run(self, children: list[Child]) -> int:
         self.say(f"Starting a prefiller and a decoder with {self.model} on {self.device} ...")
