@@ -137,6 +137,9 @@ def measure_load(
     for name, earlier, later in zip(Counters._fields, before, after, strict=True):
         # NIXL loads a prompt's last token too, so its `twice_tokens` falls by one for each.
         row[name] = max(0, later - earlier)
+    skipped = [answer.request.prompt for answer in answers if answer.has_skipped_prefiller]
+    row["skipped_prefiller"] = len(skipped)
+    row["twice_tokens"] = max(0, row["twice_tokens"] - sum(len(each) - 1 for each in skipped))
     return row
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import random
+import re
 from collections.abc import Sequence
 from time import perf_counter
 from typing import NamedTuple
@@ -41,6 +42,8 @@ class Answer:
     first_token_s: float | None = None
     second_token_s: float | None = None
     ended_s: float = 0.0
+    # Our proxy sent the request straight to its decoder.
+    has_skipped_prefiller: bool = False
 
     @property
     def per_token_s(self) -> float | None:
@@ -112,6 +115,8 @@ async def _ask(
     try:
         async with http.post(f"{url}/v1/completions", data=body, headers=headers) as response:
             if response.status == 200:
+                timing = response.headers.get("Server-Timing", "")
+                answer.has_skipped_prefiller = bool(re.search("desc=(short|cached)", timing))
                 await _read_tokens(response, answer, due)
             else:
                 answer.status = response.status
