@@ -60,6 +60,7 @@ class HandOver:
         self.token = sampled(req_id, self.digest)
         self.must_arrive = not world.faulty
         self.has_arrived = False
+        self._has_given_up = False
 
     def post(self):
         self.poster.handle(self.poster.machine.post, self.place, self.token)
@@ -78,13 +79,18 @@ class HandOver:
         if world.chance(0.4):
             world.after(world.delay(), self.post_foreign)
         patience_s = world.delay() if world.chance(0.1) else PATIENCE_S
-        node.later(patience_s, node.machine.stop_collecting, self.place)
+        node.later(patience_s, self._give_up)
 
     def finish(self):
         assert self.has_arrived or not self.must_arrive, "a token never came"
 
     def _collect(self, now):
-        self.collector.machine.collect(self.place, Future(self.collector, self._collected), now)
+        if not self._has_given_up:
+            self.collector.machine.collect(self.place, Future(self.collector, self._collected), now)
+
+    def _give_up(self, now):
+        self._has_given_up = True
+        self.collector.machine.stop_collecting(self.place, now)
 
     def _collected(self, outcome):
         if isinstance(outcome, Cancelled):

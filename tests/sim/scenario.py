@@ -280,7 +280,9 @@ class Request:
                 self.world.seen["short pulls at a chunk's edge"] += outcome % CHUNK == 0
                 self.world.seen["short pulls of a window"] += bool(self.world.window)
             if outcome < len(self.tokens):
-                self.cut_short.append((node, self.tokens[: outcome + 1]))
+                # A window or a state needs all of its chunks, so any one may have been lacking.
+                lacking = outcome if node.layout.has_prefixes else self.start
+                self.cut_short.append((node, self.tokens[: lacking + 1]))
 
         future = Future(node, loaded)
         load = Load(
@@ -353,6 +355,9 @@ class Fleet:
             world.after(rng.random() * (within_s + 0.03), self._change_weights)
         world.after(2 * FAULTS_S, setattr, world, "faulty", False)
         self._come_to_rest(requests)
+        # An idle node's pause is a fault too, so it must end before the faultless phases begin.
+        nodes = self._nodes() + [engine.courier for engine in self.prefillers + self.decoders]
+        world.now = max(world.now, *(node.paused_until for node in nodes))
         return sum(request.successes for request in requests)
 
     def in_a_burst(self):
