@@ -286,7 +286,7 @@ class Heartbeat(Message):
     failed: dict[Count, Fault] = {}
     # Since the last beat, the sender's engine has taken a step or has been paused.
     is_advancing: bool = False
-    # The engine has these streamed requests in its queue.
+    # The engine has these streamed requests in its queue, or has computed less than a chunk.
     promised: Queued = []
 
 

@@ -340,6 +340,12 @@ UNDER_LOAD = {
         override=does_nothing,
         symptom="computed twice",
     ),
+    "a promise ends before the first page is asked for": Bug(
+        owner=Peers,
+        method="_promised_to",
+        override=lambda peers, peer: list(peers.promised.get(peer.address, ())),
+        symptom="computed twice",
+    ),
     "our own thread passes for progress": Bug(
         owner=Pulse,
         method="take",

@@ -252,6 +252,19 @@ class BusyFleet:
         decoder.pause(False)
         self._come_to_rest()
 
+    def with_a_prefiller_paused_before_a_chunk(self):
+        """The prefill has begun, but has nothing yet to ask pages for."""
+        prefiller = self.prefillers[0]
+        prefiller.step_tokens = CHUNK - 1
+        call = Call(self.world, "streamed", length=2 * CHUNK)
+        call.start(prefiller, self.decoders[0])
+        self.world.run(REST_S, until=lambda: call.prefill.parts)
+        prefiller.pause(True)
+        self.world.run(3 * LIMITS.progress_s)
+        prefiller.pause(False)
+        self._come_to_rest()
+        call.check(must_load=True)
+
     def with_a_forgetful_router(self):
         held, streamed = Call(self.world, "held", length=2), Call(self.world, "streamed")
         held.start(self.prefillers[0], None)
@@ -309,7 +322,11 @@ def simulate_load(seed):
     if not fleet.is_dedicated:
         fleet.behind_staged_requests()
     else:
-        trials = [fleet.with_a_frozen_decoder, fleet.with_a_forgetful_router]
+        trials = [
+            fleet.with_a_frozen_decoder,
+            fleet.with_a_prefiller_paused_before_a_chunk,
+            fleet.with_a_forgetful_router,
+        ]
         if len(fleet.decoders) == 2:
             trials = [fleet.beside_a_paused_decoder]
         fleet.rng.choice(trials)()

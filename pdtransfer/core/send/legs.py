@@ -134,7 +134,7 @@ class Legs:
 
     def abort(self, leg: Leg, error: PDError, now: float) -> None:
         """Close the leg of a failed request, and tell its receiver and the proxy."""
-        if not (leg.closed or leg.asking or leg.answers):
+        if leg.is_unannounced():
             self._announce(leg, now)
         self.close(leg, Fault.of(error))
         if not isinstance(error, Preempted):  # The next attempt makes the report.

@@ -210,6 +210,10 @@ class Leg:
         """Whether the proxy has yet to hear from this leg. It must hear exactly once."""
         return self.notifies and not self.reported
 
+    def is_unannounced(self) -> bool:
+        """Whether the receiver has yet to hear of this leg, which asks only for whole chunks."""
+        return not (self.closed or self.asking or self.answers)
+
     def is_writing(self) -> bool:
         """Whether a write of this leg may still land in the receiver's pages."""
         return any(batch.state is BatchState.WRITING for batch in self.batches.values())

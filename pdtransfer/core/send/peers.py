@@ -205,11 +205,21 @@ class Peers:
             live=list(peer.live),
             failed={transfer: fault for transfer, (fault, _) in peer.failed.items()},
             is_advancing=self.pulse.at > peer.beat_at,
-            promised=list(itertools.islice(self.promised.get(peer.address, ()), wire.MAX_QUEUED)),
+            promised=self._promised_to(peer),
         )
         self.send(peer, heartbeat)
         self._next_beat += 1
         peer.beat_at = now
+
+    def _promised_to(self, peer: Peer) -> list[str]:
+        """A request that has begun stays promised until it asks for its first page."""
+        begun = [
+            leg.request.spec.req_id
+            for leg in peer.live.values()
+            if leg.request.streamed and leg.is_unannounced()
+        ]
+        queued = self.promised.get(peer.address, ())
+        return list(itertools.islice(itertools.chain(begun, queued), wire.MAX_QUEUED))
 
     def acknowledge(self, peer: Peer, beat: int) -> None:
         if beat >= peer.owed_beat:
