@@ -1,4 +1,5 @@
-"""A real LMCacheEngine, as a worker process runs it. Only its GPU connector is ours."""
+"""A real LMCacheEngine, as a worker process runs it. Its GPU connector is a fake, unless the
+test asks for blocks."""
 
 import gc
 import os
@@ -93,6 +94,21 @@ class Engine:
         self._adapters = {}
         self._identity = Identity(self._adapters.get, reuse=True)
         self._identity.attach(self.engine)
+
+    def use_blocks(self, memory):
+        """Have the copier serve vLLM's tensors, which are [layer, block, head, token, content]."""
+        from pdtransfer.integrations.lmcache.copier import Copier
+
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        self._blocks = torch.from_numpy(memory.values).to(device).permute(memory.axes)
+        self.engine.gpu_connector = Copier(list(self._blocks), self.engine.metadata)
+        self.engine.gpu_connector.load_stream = self.connector.load_stream
+
+    def blocks(self):
+        return self._blocks.cpu().numpy()
+
+    def with_slots(self, method, slots, *arguments, **options):
+        return getattr(self, method)(*arguments, slot_mapping=torch.tensor(slots), **options)
 
     def take_weights(self, name, is_known=True):
         self._identity.renew({"weights": name}, is_known=is_known)

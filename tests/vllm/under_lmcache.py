@@ -37,16 +37,8 @@ from tests.vllm.servers import fresh_id
 
 ROOT = "lmcache.inprocess" if util.find_spec("lmcache.inprocess") else "lmcache"
 CONNECTOR = "lmcache.integration.vllm.lmcache_connector_v1"
+OURS = "pdtransfer.integrations.lmcache.under_vllm"
 TOKENS = prompt(0, 100)
-
-
-class NoCopies:
-    """It stands in for LMCache's copies to and from a GPU."""
-
-    def __init__(self, *arguments, **options):
-        pass
-
-    batched_from_gpu = batched_to_gpu = __init__
 
 
 class TextRequest(Request):
@@ -84,7 +76,10 @@ class Engine:
         self.worker.load_model()
         connector_class = import_module(CONNECTOR).LMCacheConnectorV1Dynamic
         self._connector = connector_class(vllm, KVConnectorRole.WORKER, cache)
-        self._connector.register_kv_caches({x: torch.zeros(1) for x in rig.NAMES})
+        metadata = self._connector._lmcache_engine.lmcache_engine.metadata
+        layers, _, _, heads, width = metadata.kv_shape
+        blocks = torch.zeros(layers, 64, heads, 32, 2 * width, dtype=metadata.kv_dtype)
+        self._connector.register_kv_caches({str(i): x for i, x in enumerate(blocks)})
         self.worker.compile_or_warm_up_model()
         self._scheduler = versions.scheduler(vllm, planned, StructuredOutputManager(vllm), 32, 32)
         self.core = EngineCore.__new__(EngineCore)
@@ -164,7 +159,8 @@ if __name__ == "__main__":
     load_general_plugins()
     kv_cache_utils.init_none_hash(sha256)
     with (
-        mock.patch(f"{ROOT}.v1.gpu_connector.CreateGPUConnector", NoCopies),
+        mock.patch(f"{ROOT}.v1.gpu_connector.CreateGPUConnector"),
+        mock.patch(f"{OURS}.plain_layers", lambda layers: list(layers.values())),
         mock.patch(f"{ROOT}.integration.vllm.vllm_v1_adapter.get_pp_group"),
         mock.patch("vllm.distributed.parallel_state.get_tp_group", lambda: group),
         tempfile.TemporaryDirectory() as folder,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -53,9 +52,7 @@ class PDBackend(compat.Backend):
         except PDError as error:
             if not compat.is_under_vllm(metadata):
                 raise
-            # LMCache swallows any Exception, and after a SystemExit its threads keep the process.
-            log.critical("pdtransfer cannot be LMCache's PD backend: %s", error)
-            os._exit(1)
+            compat.stop_engine(error)
 
     def _start(
         self, config: Any, metadata: Any, dst_device: str | None, local: Any, *, as_plugin: bool

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from importlib import import_module, util
-from typing import Any
+from typing import Any, NoReturn
 
-from pdtransfer.errors import ConfigError
+from pdtransfer.core.base import log
+from pdtransfer.errors import ConfigError, PDError
 
 _FIX = "pdtransfer works with LMCache 0.4.5 and 0.5.7: install one of them"
 
@@ -67,6 +69,12 @@ def vllms_config() -> Any:
 
 def is_under_vllm(metadata: Any) -> bool:
     return bool(metadata.engine_id)  # No other engine's adapter sets it.
+
+
+def stop_engine(error: PDError) -> NoReturn:
+    """LMCache swallows any Exception, and after a SystemExit its threads keep the process."""
+    log.critical("pdtransfer cannot be LMCache's PD backend: %s", error)
+    os._exit(1)
 
 
 def remove_drops_reference(config: Any) -> bool:

@@ -31,6 +31,7 @@ class ChunkObject(TensorMemoryObj):
         self,
         memory: torch.Tensor,
         form: Form,
+        pool: Pool | None = None,
         page: int = -1,
         view: torch.Tensor | None = None,
         on_free: Callable[[], None] | None = None,
@@ -40,6 +41,7 @@ class ChunkObject(TensorMemoryObj):
             shapes[0], dtypes[0], page, memory.nbytes, 1, fmt=fmt, shapes=shapes, dtypes=dtypes
         )
         super().__init__(memory, metadata, _Freer)
+        self.pool = pool
         self._view = view
         self.on_free = on_free
 
@@ -72,7 +74,9 @@ class Views:
         known_form, memory, view = self._pages.get(page) or self._new_views(page, form)
         if known_form != form:
             _, memory, view = self._new_views(page, form)
-        return ChunkObject(memory=memory, form=form, page=page, view=view, on_free=on_free)
+        return ChunkObject(
+            memory=memory, form=form, pool=self._pool, page=page, view=view, on_free=on_free
+        )
 
     def _new_views(self, page: int, form: Form) -> tuple[Form, torch.Tensor, torch.Tensor | None]:
         # With MLA, LMCache broadcasts this memory to ranks that expect just the chunk's bytes.

@@ -1,4 +1,4 @@
-"""Tells keys.py what vLLM knows and LMCache's connector leaves out.
+"""Tells keys.py and copier.py what vLLM knows and LMCache's connector leaves out.
 
 Requests and weights are identified as for our own connector. That takes much of vLLM, so those
 modules are imported only once an engine starts.
@@ -10,18 +10,21 @@ import copy
 import functools
 import logging
 import uuid
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from pdtransfer import contract
 from pdtransfer.engine.identity.records import TARGET, Weights
-from pdtransfer.errors import ConfigError
+from pdtransfer.errors import ConfigError, PDError
 from pdtransfer.integrations.lmcache import compat
+from pdtransfer.integrations.lmcache.copier import CHUNK_ORDER, Copier
 from pdtransfer.integrations.lmcache.keys import NOTE, Adapter, Identity, Note, digest_of
 from pdtransfer.integrations.lmcache.settings import names_our_backend, read_model_id
 from pdtransfer.integrations.vllm import hooks
 
 if TYPE_CHECKING:
+    import torch
     from vllm.config import VllmConfig
     from vllm.v1.request import Request
 
@@ -52,6 +55,8 @@ def _will_start(manager: Any, config: Any, factory: Any, connector: Any = None) 
 
     if problem := support.model_problem(factory.vllm_config):
         raise ConfigError(f"LMCache's connector cannot serve {problem}")
+    if config.remote_serde == "cachegen":
+        raise ConfigError("remote_serde: cachegen changes the KV's values; write naive")
     # The default is Python's own hash, for which a client can make two prompts with one key.
     if not config.pre_caching_hash_algorithm.startswith("sha256"):
         config.pre_caching_hash_algorithm = "sha256_cbor"
@@ -66,6 +71,8 @@ def _has_started(_: None, manager: Any, config: Any, factory: Any, connector: An
             hooks.wrap(connector, method, before=lambda request, *_, **__: _note(request))
     elif _loaded and manager.lmcache_engine:
         _identity_of(factory.vllm_config, _loaded).attach(manager.lmcache_engine)
+        give_copier = functools.partial(_give_copier, manager.lmcache_engine)
+        hooks.wrap(connector, "register_kv_caches", before=give_copier)
 
 
 # ---- the scheduler
@@ -149,6 +156,22 @@ def watch_worker(worker: Any) -> None:
     _loaded = loaded
 
 
+def _give_copier(engine: Any, kv_caches: Mapping[str, torch.Tensor]) -> None:
+    try:
+        engine.gpu_connector = Copier(plain_layers(kv_caches), engine.metadata)
+    except PDError as error:
+        compat.stop_engine(error)
+
+
+def plain_layers(kv_caches: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+    """Only vLLM's kernels for CUDA keep a block as its shape says."""
+    from pdtransfer.integrations.vllm.compat import current_platform
+
+    if not current_platform.is_cuda():
+        raise ConfigError("LMCache's connector needs an NVIDIA GPU: use PDTransferConnector")
+    return list(kv_caches.values())
+
+
 def _identity_of(vllm: VllmConfig, loaded: Loaded) -> Identity:
     from pdtransfer.engine.identity.names import shown
     from pdtransfer.engine.orders import RequestPrompt
@@ -168,6 +191,7 @@ def _identity_of(vllm: VllmConfig, loaded: Loaded) -> Identity:
         shares = loaded.weights()
         names = {part: _name_of(x, vllm.parallel_config.world_size) for part, x in shares.items()}
         facts = fingerprint(vllm, weights="", traits={})
+        facts["chunk order"] = CHUNK_ORDER
         for part, share in shares.items():
             name = names[part] or f"unknown in engine {engine}, {_why_unknown(share)}"
             facts[f"{part}weights"] = shown(name)

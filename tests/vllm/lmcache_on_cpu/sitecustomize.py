@@ -1,6 +1,7 @@
 """Lets LMCache's own connector run under vLLM's CPU build, in each process with this on its path.
 
-The CPU's worker cannot start beside the real numba, and LMCache copies only to and from a GPU.
+The CPU's worker cannot start beside the real numba, LMCache has no copies of its own for a CPU, and
+the CPU's blocks are not as their shape says.
 """
 
 import importlib.abc
@@ -8,52 +9,33 @@ import importlib.util
 import sys
 import types
 
-COPIERS = "lmcache.inprocess.v1.gpu_connector"
 
-
-class Copier:
+def plain_layers(kv_caches):
     """In float32 a block has each head's keys by dimension, and then its values by token."""
+    views = []
+    for layer in kv_caches.values():
+        blocks, heads, size, _ = layer.shape
+        views.append(layer.view(blocks, heads, 2, -1, size)[:, :, 0].transpose(2, 3))
+        views.append(layer.view(blocks, heads, 2, size, -1)[:, :, 1])
+    return views
 
-    def __init__(self, config, metadata, *_, **__):
-        self._metadata = metadata
 
-    def get_shape(self, tokens):
-        return self._metadata.get_shapes(tokens)[0]
-
-    def batched_from_gpu(self, chunks, starts, ends, **engine):
-        for paged, slots, staged in self._places(chunks, starts, ends, engine):
-            staged.copy_(paged[slots])
-
-    def batched_to_gpu(self, chunks, starts, ends, **engine):
-        with sys.modules["torch"].inference_mode():
-            for paged, slots, staged in self._places(chunks, starts, ends, engine):
-                paged[slots] = staged
-
-    def _places(self, chunks, starts, ends, engine):
-        layers = engine["kvcaches"]
-        blocks, heads, size, _ = layers[0].shape
-        for chunk, start, end in zip(chunks, starts, ends, strict=True):
-            slots = engine["slot_mapping"][start:end]
-            slots = slots // size, slots % size
-            by_layer = chunk.tensor.view(len(layers), 2, end - start, heads, -1)
-            for layer, staged in zip(layers, by_layer, strict=True):
-                keys = layer.view(blocks, heads, 2, -1, size)[:, :, 0]
-                values = layer.view(blocks, heads, 2, size, -1)[:, :, 1]
-                yield keys.permute(0, 3, 1, 2), slots, staged[0]
-                yield values.permute(0, 2, 1, 3), slots, staged[1]
+STAND_INS = {
+    "lmcache.inprocess.v1.gpu_connector": {"CreateGPUConnector": lambda *_, **__: None},
+    "pdtransfer.integrations.lmcache.under_vllm": {"plain_layers": plain_layers},
+}
 
 
 class Replacer(importlib.abc.MetaPathFinder):
     def find_spec(self, name, path, target=None):
-        if name != COPIERS:
+        if not (stand_ins := STAND_INS.pop(name, None)):
             return None
-        sys.meta_path.remove(self)
         spec = importlib.util.find_spec(name)
         execute = spec.loader.exec_module
 
         def execute_and_replace(module):
             execute(module)
-            module.CreateGPUConnector = Copier
+            vars(module).update(stand_ins)
 
         spec.loader.exec_module = execute_and_replace
         return spec
