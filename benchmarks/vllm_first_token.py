@@ -67,7 +67,7 @@ def parse_arguments() -> argparse.Namespace:
         nargs="+",
         choices=["new", "scattered"],
         default=["new"],
-        help="the idle table's passes: on new engines, and after traffic has scattered the blocks",
+        help="the idle table's passes: with blocks in order, and after traffic has scattered them",
     )
     parser.add_argument(
         "--beside",

@@ -14,7 +14,7 @@ priorities   Half and twice the capacity. A tenth of the requests have a high pr
 tenants      One tenant offers twice the capacity, and the other 0.75 times.
 no-target    Twice the capacity, with a proxy that is told no target.
 
-The peers run only the first two. load/nixl_connectors.py says how they are helped. Two variants
+The peers run only the first two. nixl_connectors.py says how they are helped. Two variants
 refuse load: a "-capped" system's engines answer 503 beyond --queued-tokens, and under each of
 --router-limits vllm-router answers 429.
 """
@@ -139,6 +139,7 @@ def measure_load(
         row[name] = max(0, later - earlier)
     skipped = [answer.request.prompt for answer in answers if answer.has_skipped_prefiller]
     row["skipped_prefiller"] = len(skipped)
+    # No two prompts share a block, so a decoder computes all of one that skips the prefiller.
     row["twice_tokens"] = max(0, row["twice_tokens"] - sum(len(each) - 1 for each in skipped))
     return row
 

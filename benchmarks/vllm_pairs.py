@@ -14,15 +14,15 @@ from pathlib import Path
 
 from servers import HOST, free_port
 from vllm_rig import (
+    AIDED,
     MARKED,
     OURS,
-    TRANSFERRED,
     Api,
     Engine,
     Params,
     Served,
-    new_prompt,
     streamed_params,
+    wait_until_it_transfers,
 )
 
 PUSH = "NixlPushConnector"
@@ -71,7 +71,9 @@ class Pair:
 
     def _start(self, args: argparse.Namespace, side: str) -> Engine:
         transfer = {"kv_connector": PUSH, "kv_role": f"kv_{side}", "engine_id": side + self._id}
-        if self.name != PUSH:
+        if self.name == PUSH:
+            transfer |= AIDED
+        else:
             settings = {"pd_secret": self._id}
             settings |= {"pd_buffer_size": args.pool} if args.pool else {}
             transfer |= {"kv_connector": OURS, "kv_connector_extra_config": settings}
@@ -95,6 +97,12 @@ class Pair:
             "held": functools.partial(held, self.prefiller, self.decoder),
         }
 
+    def order_blocks(self) -> None:
+        """Give the next request a new engine's blocks. Our own times do not depend on that."""
+        if self.name == PUSH:
+            for engine in (self.prefiller, self.decoder):
+                engine.complete([1], {"order_blocks": True})
+
     def _proxy(self) -> Api:
         port, log = free_port(), self._logs / f"{self.name}-proxy.log"
         program = "benchmarks.marks" if self._is_marked else "pdtransfer"
@@ -104,13 +112,7 @@ class Pair:
         proxy = Api(command, HOST, port, log, {"PDTRANSFER_PD_SECRET": self._id}, self._cwd)
         self._stack.callback(proxy.close)
         proxy.wait_until_ready()
-
-        def transfers() -> bool:
-            before = self.decoder.metric(TRANSFERRED)
-            proxy.two_tokens(new_prompt(300))
-            return self.decoder.metric(TRANSFERRED) >= before + 299
-
-        proxy.wait(transfers, "transfer")
+        wait_until_it_transfers(proxy, self.decoder, 300)
         return proxy
 
     def _streamed(self, prompt: list[int]) -> Served:

@@ -30,6 +30,7 @@ Measure = Callable[[argparse.Namespace, contextlib.ExitStack], Iterable[Row]]
 OURS = "PDTransferConnector"
 PLAIN = "no connector"
 MARKED = {"kv_connector_module_path": "benchmarks.marked_connector"}  # to add to our config
+AIDED = {"kv_connector_module_path": "benchmarks.nixl_connectors"}  # to add to NIXL's
 TRANSFERRED = "vllm:external_prefix_cache_hits_total"
 FIRST_TOKENS = "pdtransfer_first_tokens_total"
 WARM_UPS = 3
@@ -70,10 +71,11 @@ class Api(Server):
         stream: bool,
         name: str = "",
         tokens: int = 1,
+        logprobs: int | None = None,
     ) -> requests.Response:
         """Ask for so many `tokens` after each prompt. `name` is the request's id."""
         body = {"model": "m", "prompt": prompt, "temperature": 0, "stream": stream}
-        body |= {"max_tokens": tokens, "ignore_eos": True}
+        body |= {"max_tokens": tokens, "ignore_eos": True, "logprobs": logprobs}
         response = self._session.post(
             f"{self.url}/v1/completions",
             data=msgspec.json.encode(body | {"kv_transfer_params": params}),
@@ -124,6 +126,7 @@ class Engine(Api):
         namespace: str | None = None,
         flags: Sequence[str] = (),
         cwd: Path | None = None,
+        variables: Mapping[str, str] | None = None,
     ) -> None:
         port, self.nixl_port = free_port(), free_port()
         failing = {"kv_load_failure_policy": "fail"}  # A peer's recompute is then no transfer.
@@ -138,6 +141,7 @@ class Engine(Api):
             "VLLM_SERVER_DEV_MODE": "1",  # for resets
             "VLLM_NIXL_SIDE_CHANNEL_HOST": host,
             "VLLM_NIXL_SIDE_CHANNEL_PORT": str(self.nixl_port),
+            **(variables or {}),
         }
         if transfer and transfer["kv_connector"].startswith("Nixl"):
             environment["VLLM_SSM_CONV_STATE_LAYOUT"] = "DS"  # which NIXL's connectors demand
@@ -187,6 +191,17 @@ class Engine(Api):
         return takes_tokens
 
 
+def wait_until_it_transfers(router: Api, decoder: Engine, tokens: int) -> None:
+    """A router answers before it has paired its engines."""
+
+    def transfers() -> bool:
+        before = decoder.metric(TRANSFERRED)
+        router.two_tokens(new_prompt(tokens))
+        return decoder.metric(TRANSFERRED) >= before + tokens - 1
+
+    router.wait(transfers, "transfer", limit_s=30)
+
+
 def streamed_params(ports: Params) -> tuple[Params, Params]:
     """The prefiller's and the decoder's, for one new request in the streamed flow."""
     req_id = uuid.uuid4().hex
@@ -215,7 +230,8 @@ def new_parser(description: str | None, flags: str = CPU_FLAGS) -> argparse.Argu
 
 def new_shape_parser(description: str | None) -> argparse.ArgumentParser:
     parser = new_parser(description, GPU_FLAGS)
-    parser.add_argument("--shape", help="a model with dummy weights: 8b, qwen3.5-4b or tiny")
+    parser.add_argument("--shape", help="a model that is made on the spot, such as 8b or tiny")
+    parser.set_defaults(has_weights=False)
     parser.add_argument("--logs", type=Path, metavar="FOLDER", help="keep the servers' logs there")
     parser.add_argument("--plot", type=Path, metavar="FILE")
     return parser
@@ -240,8 +256,9 @@ def _prepare(args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
     if args.shape:
         if args.shape not in SHAPES:
             raise SystemExit(f"--shape {args.shape} is not one of {', '.join(SHAPES)}")
-        args.model = str(make_model(folder / args.shape, args.shape, has_weights=False))
-        args.vllm_flags += " --load-format dummy"
+        args.model = str(make_model(folder / args.shape, args.shape, has_weights=args.has_weights))
+        if not args.has_weights:
+            args.vllm_flags += " --load-format dummy"
 
 
 def run_and_plot(

@@ -38,18 +38,25 @@ def idle(args: argparse.Namespace, plain: Engine, flows: Flows) -> Iterator[Row]
             with ThreadPoolExecutor(len(engines)) as pool:
                 list(pool.map(lambda engine: _scatter(engine, args), engines))
         for tokens in args.tokens:
-            for row in _idle_rows(args, plain, flows, tokens):
+            for row in _idle_rows(args, plain, flows, tokens, is_ordered=blocks == "new"):
                 yield {"table": "idle", "blocks": blocks} | row
 
 
-def _idle_rows(args: argparse.Namespace, plain: Engine, flows: Flows, tokens: int) -> Iterator[Row]:
-    def ask(key: Hashable, flow: Flow) -> dict[Hashable, Timing]:
-        return {key: timed(flow, new_prompt(tokens))}
+def _idle_rows(
+    args: argparse.Namespace, plain: Engine, flows: Flows, tokens: int, *, is_ordered: bool
+) -> Iterator[Row]:
+    def ask_alone() -> dict[Hashable, Timing]:
+        return {ALONE: timed(plain.two_tokens, new_prompt(tokens))}
+
+    def ask(pair: Pair, name: str) -> dict[Hashable, Timing]:
+        if is_ordered:
+            pair.order_blocks()
+        return {(pair, name): timed(flows[pair, name], new_prompt(tokens))}
 
     flows_of = Counter(pair for pair, _ in flows)
     before = {pair: pair.decoder.counts() for pair in flows_of}
     turns = Turns(args, tokens, baselines=dict.fromkeys(flows, ALONE))
-    turns.take([functools.partial(ask, *x) for x in [(ALONE, plain.two_tokens), *flows.items()]])
+    turns.take([ask_alone, *(functools.partial(ask, pair, name) for pair, name in flows)])
     takes_tokens = {
         pair: pair.decoder.prove_transfers(before[pair], turns.count * count, tokens - 1)
         for pair, count in flows_of.items()

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import requests
 from servers import HOST, WAIT_S, free_port
-from vllm_rig import OURS, TRANSFERRED, Api, Engine, new_prompt
+from vllm_rig import AIDED, OURS, Api, Engine, wait_until_it_transfers
 
 CONNECTORS = {
     "ours": OURS,
@@ -122,7 +122,7 @@ class System:
         if self.name == "ours":
             transfer["kv_connector_extra_config"] = {"pd_secret": self._secret}
         else:
-            transfer["kv_connector_module_path"] = "benchmarks.load.nixl_connectors"
+            transfer |= AIDED
         flags = [f"--max-num-seqs={args.seats}", f"--max-num-batched-tokens={args.step_tokens}"]
         if self.name.endswith(CAPPED):
             flags.append(f"--max-num-queued-tokens={args.queued_tokens}")
@@ -160,17 +160,8 @@ class System:
         router.wait_until_ready()
         if self.name == "ours":
             router.wait(lambda: _health(router)["prefillers"], "pair", limit_s=60)
-        if not self.is_divided:
-            return
-        decoder = self.engines[1]
-        tokens = self._args.prompt_tokens[1]
-
-        def transfers() -> bool:
-            before = decoder.metric(TRANSFERRED)
-            router.two_tokens(new_prompt(tokens))
-            return decoder.metric(TRANSFERRED) >= before + tokens - 1
-
-        router.wait(transfers, "transfer", limit_s=30)
+        if self.is_divided:
+            wait_until_it_transfers(router, self.engines[1], self._args.prompt_tokens[1])
 
 
 def _is_idle(engine: Engine) -> bool:

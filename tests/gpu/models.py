@@ -41,6 +41,11 @@ SHAPES = {
     ),
     "eagle": ("Llama", _SMALL | {"num_hidden_layers": 1}),
     "hybrid": ("Qwen3_5", _SMALL | _QWEN | {"initializer_range": 0.03}),
+    # This has an 8B model's KV, and a twentieth of its weights.
+    "deep": (
+        "Llama",
+        _SMALL | {"num_hidden_layers": 32, "num_key_value_heads": 8, "initializer_range": 0.03},
+    ),
     # These run with dummy weights. Four layers of an 8B model have activations as large as all.
     "wide": ("Llama", _8B),
     "tiny": ("Llama", _SMALL | {"hidden_size": 256, "intermediate_size": 256}),  # for a CPU
