@@ -43,6 +43,7 @@ OVER_OURS = "pdtransfer"
 # Each of LMCache's own back ends has its pd_backend_mode here.
 STOCK = {"LMCache, async": "async", "LMCache, sync": "sync"}
 FLAGS = "--max-num-seqs 8 --gpu-memory-utilization 0.02 --kv-cache-memory-bytes 1342177280"
+_POOL_BYTES = 2 << 30  # LMCache's own back ends drop the chunks that do not fit.
 _ANSWER_TOKENS = 16
 _LOGPROBS = 20
 
@@ -74,6 +75,7 @@ class Pair:
     def _start(self, side: str, role: str, **ports: object) -> Engine:
         settings = yaml.safe_load((EXAMPLES / f"{side}.yaml").read_text()) | ports
         settings |= {"pd_buffer_device": self._args.device, "local_cpu": False}
+        settings["pd_buffer_size"] = _POOL_BYTES
         if self.name in STOCK:
             settings["pd_backend_mode"] = STOCK[self.name]
         self._file(f"{side}.yaml").write_text(json.dumps(settings))
