@@ -3,7 +3,8 @@
     PYTHONPATH=. python benchmarks/vllm_lmcache.py --json FILE
 
 Each pair has the settings of examples/, and stands behind our proxy. For its own back end,
-LMCache's kernels must be built for the engines' torch, or it falls back on slow copies.
+LMCache's kernels must be built for the engines' torch, or it falls back on slow copies. It also
+gets the aid of lmcache_connector.py.
 
 answers   A pair's tokens and logprobs, beside those of an engine with no connector. That one is
           asked twice, so that it too computes only the last token before it answers.
@@ -65,6 +66,7 @@ class Pair:
         port = free_port()
         command = [sys.executable, "-m", "pdtransfer", "proxy", "--port", str(port)]
         command += ["--proxy-port", str(self._report_port), "--min-prefill-tokens", "0"]
+        command += ["--canary-tolerance", "inf"]  # A pair that answers wrongly is timed too.
         command += ["--prefiller", self.prefiller.url]
         command += ["--decoder", f"{self.decoder.url}?config={self._file('decoder.yaml')}"]
         self.proxy = Api(command, HOST, port, self._file("proxy.log"))
@@ -76,12 +78,14 @@ class Pair:
         settings = yaml.safe_load((EXAMPLES / f"{side}.yaml").read_text()) | ports
         settings |= {"pd_buffer_device": self._args.device, "local_cpu": False}
         settings["pd_buffer_size"] = _POOL_BYTES
+        module = "lmcache.integration.vllm.lmcache_connector_v1"
         if self.name in STOCK:
             settings["pd_backend_mode"] = STOCK[self.name]
+            module = "benchmarks.lmcache_connector"
         self._file(f"{side}.yaml").write_text(json.dumps(settings))
         transfer = {
             "kv_connector": "LMCacheConnectorV1Dynamic",
-            "kv_connector_module_path": "lmcache.integration.vllm.lmcache_connector_v1",
+            "kv_connector_module_path": module,
             "kv_role": role,
             "kv_connector_extra_config": {"discard_partial_chunks": False},
         }
@@ -154,7 +158,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--tokens", type=int, nargs="+", default=[512, 2048, 8192])
     add("--prompts", type=int, default=5, help="of each length, whose answers are compared")
     add("--seconds", type=float, nargs="+", default=[15], help="each length's budget for turns")
-    add("--beside", nargs="*", choices=STOCK.values(), default=list(STOCK.values()))
+    add("--beside", nargs="*", choices=STOCK.values(), default=["async"], help="pd_backend_modes")
     add("--device", default="cuda", help="pd_buffer_device")
     return parser.parse_args()
 

@@ -99,13 +99,12 @@ class Engine:
         """Have the copier serve vLLM's tensors, which are [layer, block, head, token, content]."""
         from pdtransfer.integrations.lmcache.copier import Copier
 
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        self._blocks = torch.from_numpy(memory.values).to(device).permute(memory.axes)
+        self._blocks = torch.from_numpy(memory.values).permute(memory.axes)
         self.engine.gpu_connector = Copier(list(self._blocks), self.engine.metadata)
         self.engine.gpu_connector.load_stream = self.connector.load_stream
 
     def blocks(self):
-        return self._blocks.cpu().numpy()
+        return self._blocks.numpy()
 
     def with_slots(self, method, slots, *arguments, **options):
         return getattr(self, method)(*arguments, slot_mapping=torch.tensor(slots), **options)

@@ -39,7 +39,6 @@ def test_only_the_switch_replaces_lmcaches_backends(switch, expected, monkeypatc
 
 @pytest.mark.timeout(START_S)
 @pytest.mark.long
-@pytest.mark.servers  # It starts none, but once is enough, on the build that those tests use.
 def test_lmcaches_connector_shares_only_what_is_identified(smol_model, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(sys.prefix, "lmcache")), prepend=os.pathsep)
     monkeypatch.setenv("PDTRANSFER_LMCACHE", "1")

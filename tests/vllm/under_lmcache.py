@@ -78,8 +78,8 @@ class Engine:
         self._connector = connector_class(vllm, KVConnectorRole.WORKER, cache)
         metadata = self._connector._lmcache_engine.lmcache_engine.metadata
         layers, _, _, heads, width = metadata.kv_shape
-        blocks = torch.zeros(layers, 64, heads, 32, 2 * width, dtype=metadata.kv_dtype)
-        self._connector.register_kv_caches({str(i): x for i, x in enumerate(blocks)})
+        self.blocks = torch.zeros(layers, 64, heads, 32, 2 * width, dtype=metadata.kv_dtype)
+        self._connector.register_kv_caches({str(i): x for i, x in enumerate(self.blocks)})
         self.worker.compile_or_warm_up_model()
         self._scheduler = versions.scheduler(vllm, planned, StructuredOutputManager(vllm), 32, 32)
         self.core = EngineCore.__new__(EngineCore)
@@ -89,16 +89,17 @@ class Engine:
         )
 
     def run(self, params=None, tokens=TOKENS, sampling=None, **fields):
-        """Return how many of the prompt's tokens it computed."""
+        """Return how many tokens it computed."""
         extra_args = {"kv_transfer_params": params}
-        sampling = SamplingParams(max_tokens=1, extra_args=extra_args, **sampling or {})
+        sampling = SamplingParams(extra_args=extra_args, **{"max_tokens": 1} | (sampling or {}))
         self._scheduler.add_request(TextRequest(fresh_id(), tokens, sampling, None, **fields))
         computed = 0
         while self._scheduler.has_requests():
             plan = self._scheduler.schedule()
             metadata = pickle.loads(pickle.dumps(plan.kv_connector_metadata))
             self._connector.bind_connector_metadata(metadata)
-            self._connector.start_load_kv(SimpleNamespace(attn_metadata={}))
+            # A step that replays a CUDA graph has this context.
+            self._connector.start_load_kv(SimpleNamespace(attn_metadata=None))
             self._connector.wait_for_save()
             assert not self._connector.get_block_ids_with_load_errors()
             names = list(plan.num_scheduled_tokens)
@@ -128,6 +129,11 @@ def main(model, folder):
         spec |= {"receiver_init_port": [init], "receiver_alloc_port": [alloc]}
         prefiller.run({"disagg_spec": spec} | (params or {}), **fields)
         assert proxy.next()["req_id"] == spec["req_id"]
+
+    prefiller.blocks.fill_(1)
+    send()
+    assert decoder.run(sampling={"max_tokens": 3}) == 3
+    assert decoder.blocks.all(dim=4).all(dim=2).all(dim=0).sum() == len(TOKENS)
 
     # Each comes to the decoder while the KV of all before it lies unread in its pool.
     one, other = (adapter(folder / name, x, x) for name, x in (("one", 1), ("other", 2)))

@@ -20,6 +20,7 @@ from pdtransfer.errors import ConfigError, PDError
 from pdtransfer.integrations.lmcache import compat
 from pdtransfer.integrations.lmcache.copier import CHUNK_ORDER, Copier
 from pdtransfer.integrations.lmcache.keys import NOTE, Adapter, Identity, Note, digest_of
+from pdtransfer.integrations.lmcache.mends import mend
 from pdtransfer.integrations.lmcache.settings import names_our_backend, read_model_id
 from pdtransfer.integrations.vllm import hooks
 
@@ -65,6 +66,7 @@ def _will_start(manager: Any, config: Any, factory: Any, connector: Any = None) 
 def _has_started(_: None, manager: Any, config: Any, factory: Any, connector: Any = None) -> None:
     if not (hasattr(factory, "vllm_config") and names_our_backend(config)):
         return
+    mend(connector)
     if factory.role == "scheduler":
         _watch_calls_to_workers()
         for method in ("get_num_new_matched_tokens", "update_state_after_alloc"):
