@@ -1,8 +1,8 @@
 """One thread that runs a state machine, its sockets and its mover.
 
 Everything happens on that thread, because each hand-off between threads costs tens of
-microseconds and a fight for the GIL. Other threads have two ways in: `call`, which does not wait,
-and `machine_lock`, for a question whose answer is needed at once.
+microseconds and a fight for the GIL. Other threads have three ways in: `call`, which does not wait,
+`machine_lock`, for a question whose answer is needed at once, and `send_at_once`.
 """
 
 from __future__ import annotations
@@ -61,7 +61,8 @@ class Loop:
         # These are released when the loop has stopped.
         self.resources = contextlib.ExitStack()
         self.is_stopped = False
-        # This lock guards the machine. It is never held across a wait or a copy.
+        # This lock guards the machine, and the sockets that `_send` uses. It is never held
+        # across a wait or a copy.
         self._lock = threading.RLock()
         self._calls: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
         self._futures: dict[Future[Any], None] = {}
@@ -111,6 +112,24 @@ class Loop:
         if self._sleeping:
             self._sleeping = False
             self.hub.wake()
+
+    def send_at_once(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Do as `call`, but on this thread, and send the messages from here too.
+
+        That saves the wait for the GIL. It is only for a machine that has no Reply and no Push.
+        """
+        with self.machine_lock() as now:
+            if self.is_stopped:
+                return
+            out = self._machine.out
+            earlier = len(out)
+            function(*arguments, now)
+            for action in out[earlier:]:
+                if isinstance(action, Send):
+                    out.remove(action)
+                    self._send(action)
+        # A send can swallow the signal of a reply.
+        self.wake()
 
     def wake(self) -> None:
         self.call(lambda now: None)
@@ -175,7 +194,8 @@ class Loop:
             log.exception("the %s stopped", self.role)
             error = PDError(f"the {self.role} stopped after an internal error: {cause!r}")
         finally:
-            self.is_stopped = True
+            with self._lock:
+                self.is_stopped = True
             try:
                 self._tear_down()
             finally:
@@ -293,12 +313,13 @@ class Loop:
     def _send(self, action: Send) -> None:
         host, port, message = action
         reader = functools.partial(self._read_reply, host, port)
-        try:
-            socket = self.hub.connection(host, port, monotonic(), reader)
-        except Exception as error:
-            self.call(self._machine.on_reply, host, port, as_failure(error))
-        else:
-            self.hub.send(socket, b"", wire.encode(message))
+        with self._lock:
+            try:
+                socket = self.hub.connection(host, port, monotonic(), reader)
+            except Exception as error:
+                self.call(self._machine.on_reply, host, port, as_failure(error))
+            else:
+                self.hub.send(socket, b"", wire.encode(message))
 
     def _reply(self, action: Reply) -> None:
         socket, envelope = action.caller

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import stat
+import threading
 from pathlib import Path
 
 import msgspec
@@ -89,6 +90,19 @@ def test_a_scheduler_in_the_receivers_process_needs_no_message(lab, courier):
     assert isinstance(stopped.exception(WAIT_S), Cancelled)
     receiver.close()
     assert isinstance(closed.exception(WAIT_S), Closed)
+
+
+def test_a_token_leaves_on_the_thread_that_posts_it(lab, courier):
+    receiver, poster = lab.receiver(), courier()
+    hub, threads = poster._loop.hub, []
+    send = hub.send
+    hub.send = lambda *arguments: (threads.append(threading.current_thread()), send(*arguments))
+    poster.post(spec_for("r", receiver), TOKEN)
+    assert threads[0] is threading.current_thread()
+    until(lambda: not posts_under_way(poster))
+    poster.close()
+    poster.post(spec_for("r", receiver), TOKEN)
+    assert not poster._machine.posts
 
 
 def test_a_second_post_does_not_replace_the_first(lab, courier):

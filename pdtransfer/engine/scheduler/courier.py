@@ -65,7 +65,7 @@ class Courier:
         address = spec.addresses[0]
         if not self._dialling.receiver_refusal(address):
             place = Pigeonhole(host=address.host, port=address.alloc_port, req_id=spec.req_id)
-            self._loop.call(self._machine.post, place, token)
+            self._loop.send_at_once(self._machine.post, place, token)
 
     def collect(self, first_rank: RankPorts, req_id: str) -> Collection:
         """Await a token at this engine's own first rank."""

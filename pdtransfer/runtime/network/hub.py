@@ -95,7 +95,8 @@ class Hub:
         """Pass the messages that have come to their readers. A busy socket starves no other."""
         to_read = self._to_read
         self._to_read = {}
-        for fd in to_read:
+        # Another thread's `connection` may have hung one up during the wait.
+        for fd in filter(self._readers.__contains__, to_read):
             socket, reader = self._readers[fd]
             messages = socket.receive(_READ_AT_ONCE)
             if len(messages) == _READ_AT_ONCE:
