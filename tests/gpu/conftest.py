@@ -47,7 +47,10 @@ class Fleet:
         flags += ["--kv-cache-memory-bytes", kv_bytes, "--gpu-memory-utilization", 0.02]
         settings = {"pd_buffer_size": "256MiB", "pd_progress_timeout_sec": 30} | settings
         log = self.folder / f"{name}.log"
-        server = GpuServer(self.model(shape), log, *flags, role=role, **settings)
+        # The batch then has no bearing on how such an engine rounds.
+        environment = {"VLLM_BATCH_INVARIANT": "1"} if name.startswith("invariant") else {}
+        model = self.model(shape)
+        server = GpuServer(model, log, *flags, role=role, environment=environment, **settings)
         self.engines[name] = self._stack.enter_context(server)
 
     def stop(self):

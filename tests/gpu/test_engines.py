@@ -2,7 +2,6 @@
 
 import operator
 import signal
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import takewhile
 from statistics import fmean
@@ -22,6 +21,8 @@ pytestmark = pytest.mark.timeout(600)
 CHUNK = 256
 # Around the edges of a block, a chunk, the window and a prefill step.
 LENGTHS = [2, 17, 65, 66, 256, 257, 258, WINDOW, WINDOW + 1, WINDOW + 19, 2049, 2050, 3000, 9000]
+# In one crowd of twelve, even a third undivided run is further from two than they are apart.
+CROWDS = 4
 LLAMA = pytest.mark.engines("llama-prefiller", "llama-decoder")
 HYBRID = pytest.mark.engines("hybrid-prefiller", "hybrid-decoder")
 
@@ -120,48 +121,67 @@ def test_the_logprobs_are_those_of_an_engine_that_takes_the_same_steps(engines):
     assert_same(answer, engines[0].alone(ids), tolerance=0)
 
 
+def new_crowd(engines, proxy):
+    prompts = (tokens(length) for length in range(500, 1000, 20))
+    users = crowd.Crowd(*engines, proxy, prompts, seed={"seed": 3, "temperature": 1} | crowd.LONG)
+    for fields in users.requests.values():
+        fields["ignore_eos"] = True  # The engines' own `post` adds it, and the proxy's does not.
+    return users
+
+
+def answers_to(users, decoder):
+    """Return each kind's answers in each flow, first without faults and then with them."""
+    taken, computed = decoder.first_tokens(), decoder.computed()
+    answers = users.served()
+    until(lambda: decoder.first_tokens() == taken + len(answers), "each token to be taken")
+    assert decoder.computed() == computed
+    answers = [*answers.items(), *users.served(with_faults=True).items()]
+    until(decoder.is_clean)
+    return [(name, answer) for (_, name), answer in answers]
+
+
+def distance(one, other):
+    """Compare up to the first token that differs, which need not be the likeliest."""
+    ids = [answer["choices"][0]["token_ids"] for answer in (one, other)]
+    places = 1 + len(list(takewhile(bool, map(operator.eq, *ids))))
+    return distance_of(top_logprobs(one)[:places], top_logprobs(other)[:places])
+
+
+@pytest.mark.engines("invariant-prefiller", "invariant-decoder")
+def test_many_kinds_of_request_get_exactly_one_engines_answers(engines, tmp_path):
+    prefiller, decoder = engines
+    with servers.proxy(*engines, tmp_path / "log") as proxy:
+        for _ in range(CROWDS):
+            users = new_crowd(engines, servers.routing(proxy, decoder))
+            expected = users.alone(prefiller)
+            for name, answer in answers_to(users, decoder):
+                assert crowd.exact_part(answer) == crowd.exact_part(expected[name]), name
+                assert crowd.logprobs(answer) == crowd.logprobs(expected[name]), name
+
+
 @pytest.mark.parametrize("kind", [*map(pair, ["llama", "window", "draft", "hybrid"])])
 def test_many_kinds_of_request_differ_no_more_than_two_undivided_runs_do(engines, kind, tmp_path):
     """Rounding depends on the batch. So one run takes its requests at once, and one in turn."""
     prefiller, decoder = engines
-    more = {"seed": {"seed": 3, "temperature": 1} | crowd.LONG}
-    prompts = (tokens(length) for length in range(500, 1000, 20))
+    own, ours = [], []
     with servers.proxy(*engines, tmp_path / "log") as proxy:
-        users = crowd.Crowd(*engines, servers.routing(proxy, decoder), prompts, **more)
-        runs = users.alone(prefiller), {x: decoder.alone(**y) for x, y in users.requests.items()}
-        taken, computed = decoder.first_tokens(), decoder.computed()
-        answers = users.served()
-        until(lambda: decoder.first_tokens() == taken + len(answers), "each token to be taken")
-        assert decoder.computed() == computed
-        answers = [*answers.items(), *users.served(with_faults=True).items()]
-    until(lambda: all(engine.is_clean() for engine in engines))
-
-    def distance(one, other):
-        """Compare up to the first token that differs, which need not be the likeliest."""
-        ids = [answer["choices"][0]["token_ids"] for answer in (one, other)]
-        places = 1 + len(list(takewhile(bool, map(operator.eq, *ids))))
-        return distance_of(top_logprobs(one)[:places], top_logprobs(other)[:places])
-
-    names = [name for name in users.requests if top_logprobs(runs[0][name])]
-    own = fmean(distance(runs[0][name], runs[1][name]) for name in names)
-    ours = fmean(
-        min(distance(run[name], answer) for run in runs)
-        for (_, name), answer in answers
-        if name in names
-    )
-    alike = Counter(
-        name
-        for (_, name), answer in answers
-        if crowd.exact_part(answer) in [crowd.exact_part(run[name]) for run in runs]
-    )
-    twins = sum(crowd.exact_part(runs[0][x]) == crowd.exact_part(runs[1][x]) for x in runs[0])
-    print(f"{ours=:.4f} {own=:.4f} {alike.total()} of {len(answers)}; {twins} of {len(runs[0])}")
-    assert ours <= max(own, 1e-4) < 1  # Even float32 rounds by that much.
-    # A tie may part any one answer, but a setting that was lost would part all of a kind at once.
-    for name in users.requests:
-        starts = [run[name]["choices"][0]["token_ids"][:2] for run in runs]
-        ids = [answer["choices"][0]["token_ids"] for (_, x), answer in answers if x == name]
-        assert any(each[:2] in starts for each in ids), name
+        for _ in range(CROWDS):
+            users = new_crowd(engines, servers.routing(proxy, decoder))
+            in_turn = {name: decoder.alone(**fields) for name, fields in users.requests.items()}
+            runs = users.alone(prefiller), in_turn
+            answers = answers_to(users, decoder)
+            for name in users.requests:
+                undivided = [run[name] for run in runs]
+                divided = [answer for its_name, answer in answers if its_name == name]
+                if top_logprobs(undivided[0]):
+                    own.append(distance(*undivided))
+                    ours += [min(distance(x, answer) for x in undivided) for answer in divided]
+                # A tie may part any one answer, but a lost setting would part all of a kind.
+                starts = [x["choices"][0]["token_ids"][:2] for x in undivided]
+                assert any(x["choices"][0]["token_ids"][:2] in starts for x in divided), name
+    until(prefiller.is_clean)
+    print(f"{kind}: {fmean(ours):.4f} nats from an undivided run, which has {fmean(own):.4f}")
+    assert fmean(ours) <= max(fmean(own), 1e-4) < 1  # Even float32 rounds by that much.
 
 
 @LLAMA
