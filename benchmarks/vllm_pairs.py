@@ -98,7 +98,7 @@ class Pair:
         }
 
     def order_blocks(self) -> None:
-        """Give the next request a new engine's blocks. Our own times do not depend on that."""
+        """Give the next request a new engine's blocks. Only NIXL's times swing with their order."""
         if self.name == PUSH:
             for engine in (self.prefiller, self.decoder):
                 engine.complete([1], {"order_blocks": True})
