@@ -47,13 +47,15 @@ test-vllm-smol:
 # The tests that take long or need servers of their own, and then the older versions of vLLM.
 test-vllm-long:
 	bash tests/vllm/run.sh -m long $(ARGS)
+	VLLM_VERSION=$(VLLM) bash tests/vllm/run.sh -q -m 'long and not servers'
 	$(MAKE) --jobs=2 --output-sync $(addprefix test-vllm-,cpu 0.34.0 0.35.0)
 
 # The tests that start no server: on the CPU build, or on an official wheel.
 test-vllm-cpu:
 	bash tests/vllm/run.sh -q -m 'not servers' $(ARGS)
 
-test-vllm-newest: test-vllm-$(VLLM) ;
+test-vllm-newest:
+	VLLM_VERSION=$(VLLM) bash tests/vllm/run.sh -q -m 'not servers and not long' $(ARGS)
 
 test-vllm-%:
 	VLLM_VERSION=$* bash tests/vllm/run.sh -q $(ARGS)
