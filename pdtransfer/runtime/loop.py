@@ -116,7 +116,8 @@ class Loop:
     def send_at_once(self, function: Callable[..., None], *arguments: Any) -> None:
         """Do as `call`, but on this thread, and send the messages from here too.
 
-        That saves the wait for the GIL. It is only for a machine that has no Reply and no Push.
+        That saves the wait for the GIL. Each action of the `function` must be a Send, and its
+        machine must have no Reply and no Push, whose sockets the lock does not guard.
         """
         with self.machine_lock() as now:
             if self.is_stopped:
@@ -125,9 +126,8 @@ class Loop:
             earlier = len(out)
             function(*arguments, now)
             for action in out[earlier:]:
-                if isinstance(action, Send):
-                    out.remove(action)
-                    self._send(action)
+                self._send(action)
+            del out[earlier:]
         # A send can swallow the signal of a reply.
         self.wake()
 
